@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= review
+BIN := $(VENV)/bin
+
+.PHONY: review lab test lint
+
+review: $(VENV)/.base
+	$(BIN)/servebench review $(if $(DUMP),"$$DUMP") -o "$(OUT)" $(ARGS)
+
+lab: $(VENV)/.base
+	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/00_overview.ipynb $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit("servebench needs Python 3.11+; set PYTHON=" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@ $(VENV)/.base

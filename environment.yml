@@ -1,0 +1,34 @@
+name: servebench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - fastapi>=0.110
+  - httpx>=0.27
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.10
+  - msgspec>=0.19
+  - nbconvert>=7.16
+  - numpy>=2.0
+  - orjson>=3.10
+  - pandas>=3.0
+  - papermill>=2.6
+  - psutil>=5.9
+  - pyarrow>=17
+  - pybase64>=1.4
+  - scipy>=1.13
+  - seaborn>=0.13.2
+  - tqdm>=4.66
+  - uvicorn>=0.30
+  - zstandard>=0.23
+  # For the tests.
+  - distributed
+  - hypothesis
+  - pytest
+  - pytest-xdist
+  - pip
+  - pip:
+      - -e .

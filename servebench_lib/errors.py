@@ -1,0 +1,16 @@
+"""What the library raises and warns about bad input."""
+
+
+class InputError(ValueError):
+    """A file or an argument that cannot be used. The message names it and the cause."""
+
+
+class DataWarning(UserWarning):
+    """Input that was usable only after a repair or with something left out."""
+
+
+def require_positive(**arguments: float | None) -> None:
+    """Refuse any argument that is given and is not a finite number above zero."""
+    for name, value in arguments.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{name}={value!r}: must be a finite number above zero")

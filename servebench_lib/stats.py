@@ -1,0 +1,126 @@
+"""Estimates with 95% intervals for samples whose neighbours in time are alike.
+
+Slow requests come in bursts, so a run holds far fewer independent observations than records.
+Intervals here come from a few consecutive blocks of a sample that is in time order.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+Array = NDArray[Any]
+BLOCKS = 4  # more blocks are shorter than a burst, and their intervals come out too narrow
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval. What the data cannot give is NaN."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(*(part * factor for part in self))
+
+    def clipped(self, low: float, high: float = math.inf) -> "Estimate":
+        return Estimate(*(float(part) for part in np.clip(self, low, high)))
+
+
+def t_critical(dof: float) -> float:
+    return float(special.stdtrit(dof, 0.975))
+
+
+def mean_interval(values: ArrayLike) -> Estimate:
+    """Student's interval for the mean of independent values."""
+    sample = np.asarray(values, float)
+    if len(sample) < 2:
+        return Estimate(*sample.tolist())
+    mean = float(sample.mean())
+    half = t_critical(len(sample) - 1) * float(sample.std(ddof=1)) / math.sqrt(len(sample))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def welch_interval(before: Array, after: Array) -> Estimate:
+    """Welch's interval for mean(after) − mean(before)."""
+    change = float(after.mean() - before.mean())
+    a, b = before.var(ddof=1) / len(before), after.var(ddof=1) / len(after)
+    if a + b == 0:
+        return Estimate(change, change, change)
+    dof = (a + b) ** 2 / (a**2 / (len(before) - 1) + b**2 / (len(after) - 1))
+    half = t_critical(dof) * math.sqrt(a + b)
+    return Estimate(change, change - half, change + half)
+
+
+def jackknife(
+    statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS
+) -> list[Estimate]:
+    """Intervals for the values of a smooth statistic, leaving out one block at a time."""
+    values, n = np.atleast_1d(np.asarray(statistic(*columns), float)), len(columns[0])
+    if n < 2 * blocks:
+        return [Estimate(float(value)) for value in values]
+    cuts = [slice(n * i // blocks, n * (i + 1) // blocks) for i in range(blocks)]
+    others = [np.atleast_1d(statistic(*(np.delete(c, cut, 0) for c in columns))) for cut in cuts]
+    halves = t_critical(blocks - 1) * np.std(others, axis=0) * math.sqrt(blocks - 1)
+    return [
+        Estimate(v, v - h, v + h) for v, h in zip(values.tolist(), halves.tolist(), strict=True)
+    ]
+
+
+def share_interval(part: Array, whole: Array) -> Estimate:
+    """sum(part) / sum(whole)."""
+    share = jackknife(lambda p, w: p.sum() / w.sum() if w.any() else math.nan, part, whole)
+    return share[0].clipped(0, 1)
+
+
+def binomial_interval(hits: int, n: int) -> tuple[float, float]:
+    """Clopper and Pearson's interval for a share of independent trials."""
+    low = special.betaincinv(hits, n - hits + 1, 0.025) if hits else 0.0
+    return float(low), float(special.betaincinv(hits + 1, n - hits, 0.975)) if hits < n else 1.0
+
+
+def line(x: Array, y: Array) -> tuple[float, float, float]:
+    """Least squares: intercept, slope and R². NaN unless x varies over three points or more."""
+    if len(x) < 3 or np.ptp(x) == 0:
+        return math.nan, math.nan, math.nan
+    dx, dy = x - x.mean(), y - y.mean()
+    xx, xy, yy = (float(np.einsum("i,i", a, b)) for a, b in ((dx, dx), (dx, dy), (dy, dy)))
+    return float(y.mean() - xy / xx * x.mean()), xy / xx, xy**2 / (xx * yy) if yy else math.nan
+
+
+def sorted_quantile(ordered: Array, q: float) -> float:
+    """numpy's linear quantile of sorted values, but infinity where that would give NaN."""
+    position = q * (len(ordered) - 1)
+    low, high = float(ordered[math.floor(position)]), float(ordered[math.ceil(position)])
+    return high if math.isinf(high) else low + (high - low) * (position % 1)
+
+
+def quantile_interval(values: Array, q: float) -> Estimate:
+    """A quantile, between the exact order-statistic bounds or the blocks' bounds if wider.
+
+    An end that the sample is too small to bound is 0 or infinity: values are durations.
+    """
+    n = len(values)
+    if n == 0:
+        return Estimate()
+    ordered = np.sort(values)
+    value = sorted_quantile(ordered, q)
+    low, high = (_binomial_quantile(tail, n, q) for tail in (0.025, 0.975))
+    low -= 1
+    if n >= 5 * BLOCKS:
+        below = mean_interval([part.mean() for part in np.array_split(values <= value, BLOCKS)])
+        half = below.high - below.value
+        low = min(low, max(0, math.floor((q - half) * n)))
+        high = max(high, min(n - 1, math.ceil((q + half) * n) - 1))
+    return Estimate(
+        value,
+        float(ordered[low]) if low >= 0 else 0.0,
+        float(ordered[high]) if high < n else math.inf,
+    )
+
+
+def _binomial_quantile(tail: float, n: int, p: float) -> int:
+    return 0 if (1 - p) ** n >= tail else math.ceil(special.bdtrik(tail, n, p))
