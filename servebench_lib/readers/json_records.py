@@ -1,0 +1,164 @@
+"""JSON records, as a list or one after another, into a frame with a column a field.
+
+The file is decoded a chunk at a time into structs, so only one chunk ever exists as Python
+objects. Whatever that path cannot take goes to a slower one, which also locates faults.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ..source import Source
+from .files import decode
+
+MAX_NESTING = 64
+MAX_FIELDS = 1_000
+_CHUNK_BYTES = 1 << 20
+_OPENING = re.compile(rb"\s*\[")
+_BETWEEN_ITEMS = re.compile(rb"\}\s*,(?=\s*\{)")
+_BETWEEN_LINES = re.compile(rb"\}\s*\n(?=\{)")
+_GAP = re.compile(r"[\s,]*")
+_LAST_TOKEN = re.compile(r"[\w.+\-\\]*\s*\Z")
+Columns = dict[str, Sequence[Any]]
+
+
+def read_json(data: bytes, source: Source) -> pd.DataFrame:
+    """Nested values stay Python objects; `dig` reads them."""
+    try:
+        frames = [_frame(columns, source) for columns in _batches(data, source)]
+    except RecursionError:
+        raise _too_deep(source) from None
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+
+
+def dig(records: pd.DataFrame, column: str, *keys: str) -> "pd.Series[Any]":
+    """The value at a nested path in each record, or None. Integers keep all their bits."""
+    values = records[column].tolist() if column in records else [None] * len(records)
+    for key in keys:
+        values = [value.get(key) if isinstance(value, dict) else None for value in values]
+    return pd.Series(values, index=records.index, dtype=object)
+
+
+def _batches(data: bytes, source: Source) -> Iterator[Columns]:
+    opening = _OPENING.match(data)
+    position = opening.end() if opening else 0
+    boundary = _BETWEEN_ITEMS if opening else _BETWEEN_LINES
+    fields: list[str] = []
+    # A chunk that starts at a record and parses must also end at one.
+    while cut := boundary.search(data, position + _CHUNK_BYTES):
+        body = data[position : cut.start() + 1]
+        chunk = b"[%b]" % (body if opening else _BETWEEN_LINES.sub(b"},\n", body))
+        try:
+            yield _known_fields(chunk, fields)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            try:
+                records = json.loads(chunk)  # takes new fields and bare NaN
+            except ValueError:
+                break
+            columns = _any_fields(records, source)
+            fields = list(dict.fromkeys([*fields, *columns]))
+            yield columns
+        position = cut.end()
+    records = _one_by_one(data, position, bool(opening), source)
+    if records:
+        yield _any_fields(records, source)
+
+
+def _known_fields(chunk: bytes, fields: list[str]) -> Columns:
+    names = {f"f{i}": name for i, name in enumerate(fields) if name.isidentifier()}
+    record: Any = msgspec.defstruct(
+        "Record",
+        [(f, Any, None) for f in names],
+        rename=names,
+        forbid_unknown_fields=True,
+        gc=False,
+    )
+    rows = msgspec.json.decode(chunk, type=list[record])
+    return {name: list(map(attrgetter(f), rows)) for f, name in names.items()}
+
+
+def _any_fields(items: list[Any], source: Source) -> Columns:
+    records = [item for item in items if isinstance(item, dict)]
+    others = [item for item in items if not isinstance(item, dict)]
+    _check_nesting(others, source)
+    source.drop("not a JSON object", len(others))
+    names = dict.fromkeys(chain.from_iterable(records))
+    if len(names) > MAX_FIELDS:
+        raise source.error(
+            f"more than {MAX_FIELDS:,} different fields; expected one record a request"
+        )
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[Any]:
+    text = decode(data[start:], source).rstrip("\0")
+    decoder, records, position = json.JSONDecoder(), [], 0
+    while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
+        if text[position] == ("]" if in_list else "["):  # lists may follow one another
+            in_list, position = not in_list, position + 1
+            continue
+        try:
+            record, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            at_end = error.msg.startswith("Unterminated") or _LAST_TOKEN.match(text, error.pos)
+            line = data.count(b"\n", 0, start) + error.lineno
+            if not at_end or not (records or start > _CHUNK_BYTES):
+                cause = "the file is cut off inside its first record" if at_end else error.msg
+                raise source.error(
+                    f"line {line}, column {error.colno}: bad JSON: {cause}"
+                ) from None
+            source.drop("cut off mid-write")
+            source.warnings.append(f"the file is cut off in line {line}; its last record is lost")
+            return records
+        except ValueError as error:
+            raise source.error(f"record {len(records) + 1}: {error}") from None
+        records.append(record)
+    if in_list:
+        source.warnings.append("the list is never closed, so the file may be cut off")
+    return records
+
+
+def _frame(columns: Columns, source: Source) -> pd.DataFrame:
+    return pd.DataFrame({name: _column(values, source) for name, values in columns.items()})
+
+
+def _column(values: Sequence[Any], source: Source) -> Any:
+    kinds = set(map(type, values))
+    present = kinds - {type(None)}
+    try:
+        if present == {str}:
+            return pd.array(pa.array(values, pa.large_string()), dtype="str")
+        if kinds == {int}:
+            return np.array(values, np.int64)
+        if float in present and present <= {int, float}:
+            return np.array(values, float)
+    except OverflowError:
+        pass
+    except UnicodeError:
+        values = [value and value.encode(errors="replace").decode() for value in values]
+    if kinds & {dict, list}:
+        _check_nesting(values, source)
+    return pd.Series(values, dtype=object)
+
+
+def _check_nesting(level: Sequence[Any], source: Source) -> None:
+    for _ in range(MAX_NESTING):
+        containers = [
+            v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)
+        ]
+        if not containers:
+            return
+        level = list(chain.from_iterable(containers))
+    raise _too_deep(source)
+
+
+def _too_deep(source: Source) -> Exception:
+    return source.error(f"JSON is nested deeper than the limit of {MAX_NESTING} levels")

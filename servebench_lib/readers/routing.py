@@ -1,0 +1,96 @@
+"""MoE routing: ids for each token, or load counts for each expert. Nothing is ever unpickled."""
+
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pybase64
+
+from ..models import ModelShape
+from ..source import Source
+from ..stats import Array
+from .files import read_bytes
+
+_NPY = b"\x93NUMPY"
+
+
+def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> Array:
+    """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or an SGLang response."""
+    content, source = _read(ids)
+    return _ids(content, shape, source)
+
+
+def load_expert_counts(
+    counts: str | os.PathLike[str] | Array, shape: ModelShape | None
+) -> tuple[Array, list[int], Source]:
+    """Counts as [steps, layers, experts], and the layers' numbers.
+
+    An array or `.npy` with three axes holds ids if a model is given, and counts otherwise.
+    """
+    content, source = _read(counts)
+    layers = None
+    if isinstance(content, dict) and "logical_count" in content:
+        source.synthetic, layers = content.get("synthetic") is True, content.get("layers")
+        content = content["logical_count"]
+    elif not isinstance(content, np.ndarray) or (shape and content.ndim == 3):
+        if shape is None:
+            raise source.error("no logical_count in it; to count routed-expert ids, give the model")
+        ids = _ids(content, shape, source)
+        content = np.array(
+            [np.bincount(x[x >= 0], minlength=shape.experts) for x in ids.swapaxes(0, 1)]
+        )
+        content[list(shape.dense_layers)] = 0
+    try:
+        table = np.array(content, float, ndmin=3)
+    except (ValueError, TypeError):
+        raise source.error("the counts are not a rectangular array of numbers") from None
+    if table.ndim != 3 or not (np.isfinite(table) & (table >= 0)).all() or not table.any():
+        raise source.error(
+            "expected counts as [layers, experts] or [steps, layers, experts], none negative"
+        )
+    if not isinstance(layers, list) or len(layers) != table.shape[1]:
+        layers = list(range(table.shape[1]))
+    return table, layers, source
+
+
+def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:
+    if isinstance(given, np.ndarray):
+        return given, Source("array")
+    source = Source(str(given))
+    data = read_bytes(Path(given), source)
+    try:
+        return np.load(io.BytesIO(data)) if data.startswith(_NPY) else json.loads(data), source
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise source.error(
+            f"not a numeric .npy or JSON file ({error}). A .pt file is a pickle and is never opened: "
+            "save its logical_count as JSON"
+        ) from None
+
+
+def _ids(content: Any, shape: ModelShape, source: Source) -> Array:
+    row = (shape.layers, shape.top_k)
+    if not isinstance(content, np.ndarray):
+        try:
+            reply = content[0] if isinstance(content, list) else content
+            reply = reply["choices"][0] if "choices" in reply else reply
+            raw = pybase64.b64decode(reply["meta_info"]["routed_experts"], validate=True)
+        except (LookupError, TypeError, ValueError):
+            raise source.error("no base64 meta_info.routed_experts in it") from None
+        rows, spare = divmod(len(raw), 4 * shape.layers * shape.top_k)
+        if spare:
+            raise source.error(
+                f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has"
+            )
+        content = np.frombuffer(raw, "<i4").reshape(rows, *row)
+    if content.dtype.kind not in "iu" or content.shape[1:] != row or not content.size:
+        raise source.error(
+            f"holds {content.dtype} {content.shape}, but {shape.name} needs integers (tokens, {row[0]}, {row[1]})"
+        )
+    if content.min() < -1 or content.max() >= shape.experts:
+        raise source.error(
+            f"ids run from {content.min()} to {content.max()}, but {shape.name} has {shape.experts} experts"
+        )
+    return np.ascontiguousarray(content, np.int32)

@@ -1,0 +1,75 @@
+"""SGLang's per-rank `Decode batch` and `Prefill batch` log lines."""
+
+import os
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from ..source import Source
+from .files import log_lines, read_bytes
+
+_LINE = re.compile(
+    r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?)(?P<tags>[^\]]*)\] *"
+    r"(?P<kind>Decode|Prefill) batch(?: \[\d+\])?[,.](?P<pairs>.*)"
+)
+_MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
+_PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
+_TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
+_DP_SIZE = re.compile(rb"[ (]dp_size=(\d+)")
+_FIELDS = {
+    "Decode": (("#running-req",), ("#token", "#full token")),
+    "Prefill": (("#new-seq",), ("#new-token",)),
+}
+
+
+def matches(data: bytes) -> bool:
+    return _MARK.search(data) is not None
+
+
+def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. `attrs["ranks"]` is the DP size."""
+    source = Source(str(path), "SGLang batch lines")
+    data, rows = read_bytes(Path(path), source), []
+    source.synthetic = data.startswith(b"# synthetic")
+    for _, line in log_lines(data, " batch"):
+        if match := _LINE.search(line):
+            tags, pairs = dict(_TAG.findall(match["tags"])), dict(_PAIR.findall(match["pairs"]))
+            values = [
+                next((int(pairs[k]) for k in keys if k in pairs), None)
+                for keys in _FIELDS[match["kind"]]
+            ]
+            if "DP" not in tags or None in values:
+                source.drop("incomplete line" if "DP" in tags else "line with no DP rank")
+                continue
+            copy = (int(tags.get("PP", 0)), int(tags.get("TP", 0)))
+            rows.append(
+                (
+                    match["time"].replace(",", "."),
+                    match["kind"].lower(),
+                    int(tags["DP"]),
+                    *values,
+                    copy,
+                )
+            )
+    if not rows:
+        raise source.error(
+            "no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'"
+        )
+    lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "tokens", "copy"])
+    first_copy = lines["copy"] == lines.groupby("rank")["copy"].transform("min")
+    source.drop("copy from another TP or PP rank", int((~first_copy).sum()))
+    lines = lines[first_copy].drop(columns="copy")
+    try:
+        moments = pd.to_datetime(lines["time_s"], format="ISO8601")
+    except ValueError as error:
+        raise source.error(
+            f"a batch line has an impossible time: {str(error).splitlines()[0]}"
+        ) from None
+    lines["time_s"] = (moments - moments.min()).dt.total_seconds()
+    sizes = [int(size) for size in _DP_SIZE.findall(data)]
+    if len(sizes) > 1:
+        source.warnings.append(f"the log holds {len(sizes)} server starts, which are pooled")
+    lines = source.attach(lines.sort_values("time_s", kind="stable", ignore_index=True))
+    lines.attrs["ranks"] = max(sizes, default=None)
+    return lines
