@@ -1,0 +1,206 @@
+"""The ways to send a sample, each from arrays in the sender to arrays in the receiver."""
+
+import base64
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+import pybase64
+import zstandard
+
+from ..errors import InputError
+from ..models import DEFAULT_MODEL, Model, ModelShape
+from .frame import narrowest, pack, unpack
+from .memory import peak_memory
+from .payload import Sample, flat_bytes, from_body, moe_shape, to_body
+
+TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
+VARIATIONS = (
+    "stdlib-json-base64",
+    "orjson-narrow",
+    "orjson-no-dense",
+    "frame-checksum",
+    "frame-widened",
+)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A pair of functions. `ignored_layers` need not survive them."""
+
+    name: str
+    encode: Callable[[Sample], bytes]
+    decode: Callable[[bytes], Sample]
+    ignored_layers: tuple[int, ...] = ()
+
+
+def stdlib_dumps(body: Any) -> bytes:
+    """What FastAPI's default JSON response does."""
+    return json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def default_codecs(model: Model = DEFAULT_MODEL) -> list[Codec]:
+    """Today's codec first, then one change at a time."""
+    shape = moe_shape(model)
+    frame = Codec(SHIPPED, _frame, _unframe)
+    return [
+        _int32_json(TODAY, shape, stdlib_dumps, json.loads, pybase64),
+        _int32_json("stdlib-json-base64", shape, stdlib_dumps, json.loads, base64),
+        _int32_json("orjson", shape, orjson.dumps, orjson.loads, pybase64),
+        _narrow_json("orjson-narrow", shape, ()),
+        *(
+            [_narrow_json("orjson-no-dense", shape, shape.dense_layers)]
+            if shape.dense_layers
+            else []
+        ),
+        _vllm_npy(shape),
+        Codec("msgpack", _msgpack, _unmsgpack),
+        frame,
+        replace(frame, name="frame-checksum", encode=lambda sample: _frame(sample, checksum=True)),
+        replace(frame, name="frame-widened", decode=lambda data: _unframe(data, widen=True)),
+        Codec(
+            COMPRESSED,
+            lambda sample: zstandard.compress(_frame(sample), 1),
+            lambda data: _unframe(zstandard.decompress(data)),
+        ),
+    ]
+
+
+def check_lossless(codec: Codec, sample: Sample) -> dict[str, int]:
+    """Show that the sample comes back with the same values; give the size and the peak memory."""
+    try:
+        with peak_memory() as peak:
+            data = codec.encode(sample)
+            back = codec.decode(data)
+        sent, received = sample.arrays(), back.arrays()
+    except Exception as error:
+        raise InputError(f"codec {codec.name!r} fails on this sample: {error!r}") from error
+    if codec.ignored_layers:
+        for arrays in (sent, received):
+            arrays["routing"] = np.delete(arrays["routing"], codec.ignored_layers, axis=1)
+    changed = [
+        name
+        for name in sent
+        if not np.array_equal(sent[name], received[name], equal_nan=name == "log_probs")
+    ]
+    changed += [
+        name for name in ("session_id", "metadata") if getattr(sample, name) != getattr(back, name)
+    ]
+    if changed:
+        raise InputError(f"codec {codec.name!r} is not lossless: it changes {', '.join(changed)}")
+    return {"bytes": len(data), "peak_bytes": peak[0]}
+
+
+def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
+    """Which values that a real run can hold the codec would lose or refuse."""
+    padded = sample.routing.copy()
+    padded[0, -1, -1], padded[-1, -1, 0] = -1, shape.experts - 1
+    cases = {
+        "padding id -1": replace(sample, routing=padded),
+        "-inf log-prob": replace(sample, log_probs=np.array([-np.inf])),
+    }
+    failed = []
+    for name, case in cases.items():
+        try:
+            check_lossless(codec, case)
+        except InputError:
+            failed.append(name)
+    return ", ".join(failed)
+
+
+def _int32_json(
+    name: str,
+    shape: ModelShape,
+    dumps: Callable[[Any], bytes],
+    loads: Callable[[bytes], Any],
+    b64: Any,
+) -> Codec:
+    def encode(sample: Sample) -> bytes:
+        routed = (
+            b64.b64encode(flat_bytes(sample.routing, "<i4")).decode() if b64 is base64 else None
+        )
+        return dumps(to_body(sample, routed))
+
+    def decode(data: bytes) -> Sample:
+        body = loads(data)
+        raw = b64.b64decode(body["sample"]["rollout_routed_experts"], validate=b64 is pybase64)
+        return from_body(body, np.frombuffer(raw, "<i4").reshape(-1, shape.layers, shape.top_k))
+
+    return Codec(name, encode, decode)
+
+
+def _narrow_json(name: str, shape: ModelShape, dropped: tuple[int, ...]) -> Codec:
+    kept = [layer for layer in range(shape.layers) if layer not in dropped]
+
+    def encode(sample: Sample) -> bytes:
+        ids = sample.routing.astype(narrowest(sample.routing))
+        ids = ids.take(kept, axis=1) if dropped else ids
+        body = to_body(sample, pybase64.b64encode_as_string(flat_bytes(ids, ids.dtype)))
+        return orjson.dumps(body | {"routing_dtype": ids.dtype.str})
+
+    def decode(data: bytes) -> Sample:
+        body = orjson.loads(data)
+        ids = np.frombuffer(_routed_bytes(body), body["routing_dtype"]).reshape(
+            -1, len(kept), shape.top_k
+        )
+        if dropped:
+            ids, sent = np.zeros((len(ids), shape.layers, shape.top_k), ids.dtype), ids
+            ids[:, kept] = sent
+        return from_body(body, ids)
+
+    return Codec(name, encode, decode, dropped)
+
+
+def _vllm_npy(shape: ModelShape) -> Codec:
+    def encode(sample: Sample) -> bytes:
+        # vLLM takes the type from the expert count; a signed one is used here only to keep -1.
+        dtype = (
+            np.int16
+            if sample.routing.min() < 0
+            else np.uint8
+            if shape.experts <= 256
+            else np.uint16
+        )
+        file = io.BytesIO()
+        np.save(file, sample.routing.astype(dtype))
+        return orjson.dumps(to_body(sample, pybase64.b64encode_as_string(file.getbuffer())))
+
+    def decode(data: bytes) -> Sample:
+        body = orjson.loads(data)
+        return from_body(body, np.load(io.BytesIO(_routed_bytes(body))))
+
+    return Codec(PEER, encode, decode)
+
+
+def _routed_bytes(body: dict[str, Any]) -> bytes:
+    return pybase64.b64decode(body["sample"]["rollout_routed_experts"], validate=True)
+
+
+def _msgpack(sample: Sample) -> bytes:
+    ids = sample.routing.astype(narrowest(sample.routing))
+    routing = [ids.dtype.str, ids.shape, flat_bytes(ids, ids.dtype)]
+    return msgspec.msgpack.encode(to_body(sample, "") | {"routing": routing})
+
+
+def _unmsgpack(data: bytes) -> Sample:
+    body = msgspec.msgpack.decode(data)
+    dtype, shape, raw = body["routing"]
+    return from_body(body, np.frombuffer(raw, dtype).reshape(shape))
+
+
+def _frame(sample: Sample, checksum: bool = False) -> bytes:
+    return pack(
+        sample.arrays(),
+        {"session_id": sample.session_id, "metadata": sample.metadata},
+        checksum=checksum,
+    )
+
+
+def _unframe(data: bytes, widen: bool = False) -> Sample:
+    arrays, extras = unpack(data, widen=widen)
+    return Sample(**arrays, **extras)

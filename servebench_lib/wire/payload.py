@@ -1,0 +1,161 @@
+"""The merged-sample body of Rollout Routing Replay: its arrays, its JSON form and its size."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pybase64
+
+from ..errors import InputError
+from ..models import DEFAULT_MODEL, Model, ModelShape, model_shape
+from ..readers.routing import load_routing
+from ..stats import Array
+
+Routing = str | os.PathLike[str] | Array
+_ENVELOPE_BYTES = 152  # the body with its lists and its routing string empty
+_LOG_PROB_BYTES = 19.645  # the mean printed length of the negative of exponential(0.3)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One trajectory as arrays. `routing` is [tokens − 1, layers, top-k]."""
+
+    tokens: Array
+    loss_mask: Array
+    log_probs: Array
+    routing: Array
+    session_id: str = "s" * 32
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def arrays(self) -> dict[str, Array]:
+        return {
+            name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")
+        }
+
+
+def moe_shape(model: Model) -> ModelShape:
+    shape = model_shape(model)
+    if not (0 < shape.top_k <= shape.experts and shape.vocabulary > 0):
+        raise InputError(
+            f"model={shape.name!r}: not a MoE model; it needs experts, top-k and a vocabulary"
+        )
+    return shape
+
+
+def build_sample(
+    tokens: int,
+    model: Model = DEFAULT_MODEL,
+    *,
+    policy_fraction: float = 0.5,
+    seed: int = 0,
+    routing: Routing = "uniform",
+) -> Sample:
+    """A synthetic trajectory.
+
+    `routing` is "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or
+    one's own ids, as an array, a `.npy` file or an SGLang response. Of those, the first
+    `tokens − 1` rows are used.
+    """
+    shape, rng = moe_shape(model), np.random.default_rng(seed)
+    policy = _policy_tokens(tokens, policy_fraction)
+    size = (tokens - 1, shape.layers, shape.top_k)
+    own = own_ids(routing, shape)
+    if own is not None:
+        if len(own) < size[0]:
+            raise InputError(f"tokens={tokens}: the routing ids given cover only {len(own) + 1:,}")
+        ids = own[: size[0]]
+    elif routing == "uniform":
+        ids = rng.integers(0, shape.experts, size=size, dtype=np.int32)
+    else:
+        ids = _skewed_ids(size[0], shape, rng)
+    token_ids = rng.integers(0, shape.vocabulary, size=tokens)
+    return Sample(
+        token_ids, (np.arange(tokens) < policy).astype(int), -rng.exponential(0.3, policy), ids
+    )
+
+
+def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
+    """The user's ids, or None if `routing` names a generator."""
+    generated = isinstance(routing, str) and routing in ("uniform", "skewed")
+    return None if generated else load_routing(routing, shape)
+
+
+def _policy_tokens(tokens: int, policy_fraction: float) -> int:
+    if tokens < 2 or not 0 <= policy_fraction <= 1:
+        raise InputError(
+            f"tokens={tokens}, policy_fraction={policy_fraction}: needs 2 tokens or more and a "
+            "fraction from 0 to 1"
+        )
+    return int(tokens * policy_fraction)
+
+
+def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array:
+    """Popularity falls as rank to the power −0.6. A repeated expert is drawn again."""
+    ids = np.zeros((rows, shape.layers, shape.top_k), np.int32)
+    tickets = np.ceil(1000 * np.arange(1, shape.experts + 1) ** -0.6).astype(int)
+    for layer in sorted(set(range(shape.layers)) - set(shape.dense_layers)):
+        urn, picks = (
+            np.repeat(rng.permutation(shape.experts), tickets),
+            np.zeros((shape.top_k, rows), int),
+        )
+        for slot in range(shape.top_k):
+            again = np.arange(rows)
+            while len(again):
+                picks[slot, again] = rng.choice(urn, len(again))
+                again = again[(picks[:slot, again] == picks[slot, again]).any(axis=0)]
+        ids[:, layer] = picks.T
+    return ids
+
+
+def to_body(sample: Sample, routed: str | None = None) -> dict[str, Any]:
+    """The body as Python objects; by default with the routing as base64 of int32, as today."""
+    if routed is None:
+        routed = pybase64.b64encode_as_string(flat_bytes(sample.routing, "<i4"))
+    return {
+        "session_id": sample.session_id,
+        "sample": {
+            "tokens": sample.tokens.tolist(),
+            "loss_mask": sample.loss_mask.tolist(),
+            "rollout_log_probs": sample.log_probs.tolist(),
+            "rollout_routed_experts": routed,
+        },
+        "metadata": sample.metadata,
+    }
+
+
+def from_body(body: dict[str, Any], routing: Array) -> Sample:
+    inner = body["sample"]
+    tokens, mask = np.array(inner["tokens"], int), np.array(inner["loss_mask"], int)
+    log_probs = np.array(inner["rollout_log_probs"], float)
+    return Sample(tokens, mask, log_probs, routing, body["session_id"], body["metadata"])
+
+
+def flat_bytes(array: Array, dtype: Any) -> memoryview:
+    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
+
+
+def field_sizes(
+    tokens: int, model: Model = DEFAULT_MODEL, *, policy_fraction: float = 0.5
+) -> pd.DataFrame:
+    """The bytes of each field in today's body, without building it.
+
+    Token ids and log-probs are printed in decimal, so theirs are expected values.
+    """
+    shape, policy = moe_shape(model), _policy_tokens(tokens, policy_fraction)
+    digits = 1 + sum(max(0, 1 - 10**power / shape.vocabulary) for power in range(1, 12))
+    rows = [
+        ("rollout_routed_experts", 4 * math.ceil(routing_ids(tokens, shape) * 4 / 3), True),
+        ("tokens", round(tokens * (digits + 1)) - 1, False),
+        ("rollout_log_probs", max(0, round(policy * (_LOG_PROB_BYTES + 1)) - 1), False),
+        ("loss_mask", 2 * tokens - 1, True),
+        ("keys and session_id", _ENVELOPE_BYTES, True),
+    ]
+    table = pd.DataFrame(rows, columns=["field", "bytes", "exact"])
+    return table.assign(share=table["bytes"] / table["bytes"].sum())
+
+
+def routing_ids(tokens: int, shape: ModelShape) -> int:
+    return (tokens - 1) * shape.layers * shape.top_k

@@ -1,0 +1,179 @@
+"""Timing today's four paths and the codecs. Results keep every run, and their provenance."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pandas as pd
+
+from ..display import progress_bar
+from ..errors import InputError, require_positive
+from ..models import DEFAULT_MODEL, Model, ModelShape
+from ..store import load_table, provenance, save_table
+from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
+from .memory import require_memory
+from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, to_body
+
+TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
+
+
+def describe(
+    rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any
+) -> pd.DataFrame:
+    kind = routing if isinstance(routing, str) and routing in ("uniform", "skewed") else "own"
+    table = pd.DataFrame(rows)
+    table.attrs = {"model": shape.name, "routing": kind, **settings, **provenance()}
+    return table
+
+
+def time_paths(
+    tokens: int = 58_000,
+    model: Model = DEFAULT_MODEL,
+    *,
+    policy_fraction: float = 0.5,
+    seed: int = 0,
+    routing: Routing = "uniform",
+    repeats: int = 10,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A row a path, after two warm-ups. `attrs` has the body's sizes and the provenance."""
+    shape, warmups = moe_shape(model), 2
+    require_positive(repeats=repeats)
+    require_memory(tokens, shape)
+    body = to_body(
+        build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
+    )
+    data = stdlib_dumps(body)
+    paths: dict[str, Callable[[], Any]] = {
+        "server, stdlib": partial(stdlib_dumps, body),
+        "server, orjson": partial(orjson.dumps, body),
+        "client, stdlib": partial(json.loads, data),
+        "client, orjson": partial(orjson.loads, data),
+    }
+    runs = []
+    with progress_bar(warmups + repeats, "Today's paths", progress) as bar:
+        for _ in range(warmups + repeats):
+            runs.append([_timed(path)[0] for path in paths.values()])
+            bar.update()
+    rows = [
+        {
+            "name": name,
+            "median_s": np.median(s),
+            "min_s": s.min(),
+            "max_s": s.max(),
+            "mb_per_s": len(data) / 1e6 / np.median(s),
+        }
+        for name, s in zip(paths, np.array(runs[warmups:]).T, strict=True)
+    ]
+    return describe(
+        rows, shape, routing, tokens=tokens, repeats=repeats, seed=seed, body_bytes=len(data),
+        routing_bytes=len(body["sample"]["rollout_routed_experts"]), uint8_bytes=routing_ids(tokens, shape),
+    )  # fmt: skip
+
+
+def time_codecs(
+    tokens: Sequence[int] = TOKENS,
+    model: Model = DEFAULT_MODEL,
+    *,
+    codecs: Sequence[Codec] | None = None,
+    variations_at: int | None = None,
+    policy_fraction: float = 0.5,
+    seed: int = 0,
+    routing: Routing = "uniform",
+    repeats: int = 3,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A row for each token count, codec and run.
+
+    The warm-up checks that each codec is lossless and takes its peak memory. The timed runs take
+    the codecs in a shuffled turn, so noise hits all alike. To save time, `variations_at` runs the
+    minor variations of the main codecs at that one token count.
+    """
+    shape = moe_shape(model)
+    codecs = default_codecs(shape) if codecs is None else codecs
+    if not len(tokens) or not codecs or len({codec.name for codec in codecs}) < len(codecs):
+        raise InputError("a sweep needs token counts, and codecs with different names")
+    require_positive(repeats=repeats)
+    require_memory(max(tokens), shape)
+    own = own_ids(routing, shape)
+    build = partial(
+        build_sample,
+        model=shape,
+        policy_fraction=policy_fraction,
+        seed=seed,
+        routing=routing if own is None else own,
+    )
+    risks = {codec.name: hazards(codec, build(2), shape) for codec in codecs}
+    rng, rows = np.random.default_rng(seed), []
+    plan = {
+        count: [c for c in codecs if variations_at in (None, count) or c.name not in VARIATIONS]
+        for count in sorted(set(tokens), reverse=True)  # whatever cannot work fails at once
+    }
+    work = sum(count * len(chosen) for count, chosen in plan.items()) * (repeats + 1)
+    with progress_bar(work, "Codecs", progress) as bar:
+        for count, chosen in plan.items():
+            sample, facts = build(count), {}
+            for codec in chosen:
+                facts[codec.name] = check_lossless(codec, sample)
+                bar.update(count)
+            for run in range(repeats):
+                for codec in (chosen[i] for i in rng.permutation(len(chosen))):
+                    encode_s, data = _timed(partial(codec.encode, sample))
+                    decode_s = _timed(partial(codec.decode, data))[0]
+                    del data
+                    rows.append(
+                        {
+                            "tokens": int(count),
+                            "name": codec.name,
+                            "run": run,
+                            "encode_s": encode_s,
+                            "decode_s": decode_s,
+                        }
+                        | facts[codec.name]
+                        | {"fails_on": risks[codec.name]}
+                    )
+                    bar.update(count)
+    return describe(
+        rows, shape, routing, repeats=repeats, seed=seed, policy_fraction=policy_fraction
+    )
+
+
+def remembered(
+    folder: str | os.PathLike[str] | None,
+    measure: Callable[..., pd.DataFrame],
+    *args: Any,
+    **options: Any,
+) -> pd.DataFrame:
+    """`measure(*args, **options)`, saved in `folder` and read back when asked for again.
+
+    The file's name holds a digest of the arguments, so other settings are measured afresh. A codec
+    counts by its name, and a path by its text: after changing what is behind one, delete the file.
+    """
+    if folder is None:
+        return measure(*args, **options)
+
+    def plain(value: Any) -> str:
+        return (
+            value.name
+            if isinstance(value, Codec)
+            else hashlib.sha256(value.tobytes()).hexdigest()
+            if isinstance(value, np.ndarray)
+            else str(value)
+        )
+
+    digest = hashlib.sha256(json.dumps([args, options], default=plain, sort_keys=True).encode())
+    path = Path(folder, f"{measure.__name__}-{digest.hexdigest()[:10]}.parquet")
+    return load_table(path if path.exists() else save_table(measure(*args, **options), path))
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
