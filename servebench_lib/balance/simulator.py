@@ -1,0 +1,207 @@
+"""Data-parallel ranks that step together, as in SGLang's schedule simulator, and beyond it."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..errors import DataWarning, InputError, require_positive
+from ..source import source_of
+from ..stats import Array
+from . import metrics
+from .engine import Dispatcher, StepTime, run_at_once, run_timed
+from .measured import RankLoads
+from .rank import NEVER, Job, Rank
+from .recorders import ATTENTION, BATCH, MetricRecorder
+from .routers import ORACLE, Router, make_router, router_name
+from .workloads import as_workload
+
+ARRIVALS, STOP_RULES = ("all-at-once", "trace"), ("all_done", "exist_no_pending")
+DEFAULT_STEP_TIME = StepTime()
+
+
+class RankState(NamedTuple):
+    """What a recorder sees of a rank."""
+
+    gpu_id: int
+    running: int
+    tokens: int
+
+    def batch_size(self) -> int:
+        return self.running
+
+    def total_attention_compute(self) -> int:
+        return self.tokens
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`requests` has a row a request: its rank, arrival, wait, latency and evictions."""
+
+    steps: int
+    summary: dict[str, Any]
+    loads: RankLoads = field(repr=False)
+    requests: pd.DataFrame = field(repr=False)
+
+
+def simulate(
+    requests: pd.DataFrame,
+    *,
+    ranks: int,
+    max_total_tokens: int,
+    router: str | Router = "round_robin",
+    arrivals: str = "all-at-once",
+    stop: str = "all_done",
+    max_steps: int | None = None,
+    step_time: StepTime = DEFAULT_STEP_TIME,
+    report_age_s: float = 0.0,
+    recorders: Sequence[MetricRecorder] = (),
+    seed: int = 0,
+) -> Simulation:
+    """Run a workload, or any request table, on `ranks` ranks of `max_total_tokens` each.
+
+    `arrivals` is "all-at-once" or "trace". Routers see loads that are `report_age_s` old, plus
+    their own dispatches since. The summaries of `recorders` are added to the result's.
+    """
+    require_positive(ranks=ranks, max_total_tokens=max_total_tokens)
+    for name, value, allowed in (("arrivals", arrivals, ARRIVALS), ("stop", stop, STOP_RULES)):
+        if value not in allowed:
+            raise InputError(f"{name}={value!r}: expected one of {', '.join(allowed)}")
+    if not report_age_s >= 0 or (max_steps or 0) < 0:
+        raise InputError(
+            f"report_age_s={report_age_s}, max_steps={max_steps}: neither can be negative"
+        )
+    work, timed = as_workload(requests), arrivals == "trace"
+    if timed:
+        if work["arrival_s"].isna().any():
+            raise source_of(work).error("arrivals='trace' needs an arrival time for every request")
+        work = work.sort_values("arrival_s", kind="stable")
+    lengths, outputs, prefixes = (
+        work[c].to_numpy() for c in ("input_length", "output_length", "prefix_length")
+    )
+    too_big = _too_big(work, lengths + np.maximum(outputs, 1) - 1, max_total_tokens)
+    if too_big and max_steps is None and stop == "all_done":
+        raise source_of(work).error(too_big)
+    codes, groups = work["group"].factorize()
+    jobs = list(
+        map(
+            Job,
+            range(len(work)),
+            lengths.tolist(),
+            outputs.tolist(),
+            codes.tolist(),
+            prefixes.tolist(),
+        )
+    )
+    pool = [Rank(max_total_tokens) for _ in range(ranks)]
+    dispatcher = Dispatcher(
+        pool, jobs, groups.tolist(), make_router(router), router == ORACLE, seed
+    )
+    limit, early, ends = NEVER if max_steps is None else max_steps, stop == "exist_no_pending", None
+    arrived = work["arrival_s"].to_numpy() if timed else np.zeros(len(work))
+    if timed:
+        steps, ends = run_timed(dispatcher, arrived.tolist(), step_time, report_age_s, early, limit)
+    else:
+        steps = run_at_once(dispatcher, early, limit)
+    if steps == NEVER:
+        raise source_of(work).error(too_big)
+    if too_big:
+        warnings.warn(too_big, DataWarning, stacklevel=2)
+    runs = np.array([run for rank in pool for run in rank.close(steps)], np.int64).reshape(-1, 5)
+    placed = np.full(len(work), -1)
+    placed[: len(dispatcher.placed)] = dispatcher.placed
+    label = f"Simulated with {router_name(router)} on {source_of(work).label}"
+    result = _collect(
+        runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label
+    )
+    result.requests.index = work.index
+    for recorder in recorders:
+        for step, row in enumerate(
+            zip(result.loads.batch.to_numpy(), result.loads.tokens.to_numpy(), strict=True)
+        ):
+            recorder.on_step_end(
+                step, list(map(RankState, range(ranks), *(v.tolist() for v in row)))
+            )
+        result.summary.update(recorder.get_summary())
+    return result
+
+
+def _too_big(work: pd.DataFrame, peak: Array, capacity: int) -> str:
+    over = np.flatnonzero(peak > capacity)
+    if not len(over):
+        return ""
+    return (
+        f"request {work.index[over[0]] + 1} grows to {peak[over[0]]:,} tokens and can never fit in "
+        f"max_total_tokens={capacity:,} ({len(over):,} such requests; the largest needs {peak.max():,})"
+    )
+
+
+def _collect(
+    runs: Array,
+    placed: Array,
+    arrived: Array,
+    steps: int,
+    ranks: int,
+    step_time: StepTime,
+    ends: Array | None,
+    label: str,
+) -> Simulation:
+    """Fill in every step from the stretches during which each request ran."""
+    request, first, last, offset, finished = runs.T
+    finished, last = (finished == 1) & (last <= steps), np.minimum(last, steps)
+    rank, clock = placed[request], np.arange(steps)[:, None]
+
+    def total(until: Array, weights: Array) -> Array:
+        size = (steps + 1) * ranks
+        changes = np.bincount(first * ranks + rank, weights, size) - np.bincount(
+            until * ranks + rank, weights, size
+        )
+        return changes.reshape(-1, ranks).cumsum(axis=0)[:-1].astype(np.int64)
+
+    ones = np.ones(len(runs))
+    working = total(last, offset) + clock * total(last, ones)
+    # Recorders look after a step, when requests have grown and the finished ones have left.
+    batch = total(last - finished, ones)
+    tokens = total(last - finished, offset) + (clock + 1) * batch
+    lasts = step_time.base_s + step_time.per_token_s * working.max(axis=1)
+    ends = lasts.cumsum() if ends is None else ends
+    n, begins = len(placed), ends - lasts
+    done = np.full(n, np.nan)
+    done[request[finished]] = ends[last[finished] - 1]
+    horizon = float(ends[-1]) if steps else 0.0
+    running_s = np.bincount(request, ends[last - 1] - begins[first], n)
+    # Whoever is still waiting when the run stops has waited until then.
+    wait_s = np.where(
+        placed >= 0, np.maximum(np.fmin(done, horizon) - arrived - running_s, 0), np.nan
+    )
+    evictions = np.bincount(request[~finished & (last < steps)], minlength=n)
+    table = pd.DataFrame(
+        {
+            "rank": placed,
+            "arrival_s": arrived,
+            "wait_s": wait_s,
+            "latency_s": done - arrived,
+            "evictions": evictions,
+        }
+    )
+    span_s = horizon - arrived.min() if steps else np.nan
+    waits = wait_s[placed >= 0] if (placed >= 0).any() else np.full(1, np.nan)
+    summary = (
+        metrics.summarise(batch, BATCH)
+        | metrics.summarise(tokens, ATTENTION)
+        | {
+            "avg_batch_size": float(batch.mean()) if steps else 0.0,
+            "completed": int(finished.sum()),
+            "evictions": int(evictions.sum()),
+            "duration_s": span_s,
+            "tokens_per_s": float((last - first).sum() / span_s),
+            "wait_mean_s": float(waits.mean()),
+            "wait_p99_s": float(np.quantile(waits, 0.99)),
+            "latency_mean_s": float(table["latency_s"].mean()),
+        }
+    )
+    loads = RankLoads(pd.DataFrame(batch, ends), pd.DataFrame(tokens, ends), label)
+    return Simulation(steps, summary, loads, table)

@@ -1,0 +1,103 @@
+"""Whatever can be said about balance from the inputs at hand."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from ..findings import Findings
+from ..models import Model
+from ..source import accounting
+from .engine import StepTime
+from .experts import expert_balance, expert_findings
+from .measured import RankLoads, loads_from_log, loads_from_requests
+from .routers import Router
+from .simulator import DEFAULT_STEP_TIME, simulate
+from .sweeps import paced, recommend, router_table, sweep_routers
+from .workloads import as_workload
+
+_EXAMPLE_REQUESTS = 3000
+
+
+@dataclass(frozen=True)
+class Study:
+    """A part that the inputs cannot give is None, and `findings` says what it needs."""
+
+    findings: Findings
+    summary: Findings
+    measured: RankLoads | None = field(repr=False)
+    simulated: RankLoads | None = field(repr=False)
+    sweep: pd.DataFrame | None = field(repr=False)
+    routers: pd.DataFrame | None = field(repr=False)
+    experts: pd.DataFrame | None = field(repr=False)
+
+
+def study(
+    requests: pd.DataFrame | None = None,
+    *,
+    log: str | os.PathLike[str] | None = None,
+    experts: str | os.PathLike[str] | None = None,
+    ranks: Sequence[int] = (4, 8),
+    max_total_tokens: int = 1_000_000,
+    loads: Sequence[float] = (0.3, 0.6, 0.9),
+    routers: Sequence[str | Router] | None = None,
+    seeds: int = 5,
+    step_time: StepTime = DEFAULT_STEP_TIME,
+    report_age_s: float = 0.0,
+    hash_groups: bool = False,
+    ep_size: int = 8,
+    model: Model | None = None,
+) -> Study:
+    """Measure balance from `log` or else `requests`, sweep routers, and read expert counts.
+
+    `simulated` is one example: round robin at the largest rank count and the highest load.
+    """
+    found, measured, simulated, sweep, layers = Findings(), None, None, None, None
+    if requests is not None:
+        found |= {f"requests_{topic}": text for topic, text in accounting(requests).items()}
+        measured = None if log else loads_from_requests(requests)
+    if measured := loads_from_log(log) if log else measured:
+        found |= {k: text for k, text in measured.findings.items() if text not in found.values()}
+    else:
+        found["balance"] = (
+            "Balance was not measured: that takes an SGLang log, or requests with decode_worker, "
+            "t_first_token and t_done."
+        )
+    if (
+        requests is not None
+        and len(requests[["input_length", "output_length"]].dropna()) >= 10 * seeds
+    ):
+        work = as_workload(requests, hash_groups=hash_groups)
+        sweep = sweep_routers(
+            work, max_total_tokens=max_total_tokens, ranks=ranks, loads=loads, routers=routers,
+            seeds=seeds, step_time=step_time, report_age_s=report_age_s,
+        )  # fmt: skip
+        found |= recommend(sweep)
+        example = paced(
+            work[:_EXAMPLE_REQUESTS],
+            load=max(loads),
+            ranks=max(ranks),
+            max_total_tokens=max_total_tokens,
+            step_time=step_time,
+        )
+        simulated = simulate(
+            example,
+            ranks=max(ranks),
+            max_total_tokens=max_total_tokens,
+            arrivals="trace",
+            step_time=step_time,
+        ).loads
+        found["simulated"] = simulated.findings["balance"]
+    else:
+        found["router"] = (
+            f"No router was simulated: that takes {10 * seeds} requests with input and output lengths."
+        )
+    if experts:
+        layers = expert_balance(experts, ep_size=ep_size, model=model)
+        found |= expert_findings(layers)
+    summary, means = (
+        found.without("method", "oracle", "simulated"),
+        None if sweep is None else router_table(sweep),
+    )
+    return Study(found, summary, measured, simulated, sweep, means, layers)
