@@ -1,0 +1,134 @@
+"""Making one call, timing it and judging its answer."""
+
+import asyncio
+from collections.abc import AsyncIterable, Callable, Coroutine
+from dataclasses import dataclass
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Check = Callable[[Any], Any]
+Caller = Callable[..., Coroutine[Any, Any, float]]
+Row = tuple[float, float, float, "Details | None"]  # due, sent, done; no details if plain and ok
+
+
+class WrongAnswerError(AssertionError):
+    """A call returned something other than what was expected."""
+
+
+class Usage(NamedTuple):
+    """Yield this from a stream to report its token counts. It is not counted as an item."""
+
+    input_length: float
+    output_length: float
+
+
+@dataclass(slots=True)
+class Details:
+    outcome: str = "ok"
+    error: str | None = None
+    item_times: list[float] | None = None
+    usage: Usage | None = None
+    slot_wait_s: float = 0.0
+
+
+def same(answer: Any, expected: Any) -> bool:
+    """Equality by value, also for arrays and for containers that hold them."""
+    if type(answer) in (int, str, bytes, float) and type(answer) is type(expected):
+        return bool(answer == expected)
+    if hasattr(answer, "__array__") or hasattr(expected, "__array__"):
+        a, b = np.asarray(answer), np.asarray(expected)
+        return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f"))
+    if isinstance(answer, dict) and isinstance(expected, dict):
+        return answer.keys() == expected.keys() and all(
+            same(v, expected[k]) for k, v in answer.items()
+        )
+    if isinstance(answer, list | tuple) and type(answer) is type(expected):
+        return len(answer) == len(expected) and all(map(same, answer, expected))
+    return bool(answer == expected)
+
+
+def make_caller(
+    async_fn: Callable[[Any], Any], args: Any, check: Check | None, timeout_s: float | None,
+    rows: list[Row], strict: bool,
+) -> Caller:  # fmt: skip
+    """A coroutine function that makes one call, appends its row and returns when it ended.
+
+    With `strict`, a failure is raised as well as recorded.
+    """
+    clock, record = asyncio.get_running_loop().time, rows.append
+
+    async def drain(stream: AsyncIterable[Any], details: Details) -> list[Any]:
+        items = []
+        times = details.item_times = []
+        async for item in stream:
+            if isinstance(item, Usage):
+                details.usage = item
+                continue
+            times.append(clock())
+            if check:
+                items.append(item)
+        if not times:
+            raise EOFError("the stream ended before its first item")
+        return items
+
+    async def call(due: float | None = None, slot_wait_s: float = 0.0) -> float:
+        sent = clock()
+        due = sent if due is None else due
+        details = Details(slot_wait_s=slot_wait_s) if slot_wait_s else None
+        try:
+            if timeout_s is None:  # entering a timeout costs as much as all the rest
+                answer = await _start(async_fn, args)
+                if hasattr(answer, "__aiter__"):
+                    answer = await drain(answer, details := details or Details())
+            elif sent >= due + timeout_s:
+                raise TimeoutError("its time ran out before it could be sent")
+            else:
+                async with asyncio.timeout_at(due + timeout_s):
+                    answer = await _start(async_fn, args)
+                    if hasattr(answer, "__aiter__"):
+                        answer = await drain(answer, details := details or Details())
+            done = clock()
+            if check and not check(answer):
+                raise WrongAnswerError(f"unexpected answer {repr(answer)[:200]}")
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            stopping = isinstance(error, asyncio.CancelledError) and bool(
+                task and task.cancelling()
+            )
+            details = details or Details()
+            details.outcome = "cancelled" if stopping else _outcome(error)
+            details.error = f"{type(error).__name__}: {error}"[:300]
+            record((due, sent, done := clock(), details))
+            if strict or stopping:
+                raise
+            return done
+        record((due, sent, done, details))
+        return done
+
+    return call
+
+
+def _start(async_fn: Callable[[Any], Any], args: Any) -> Any:
+    """Something to await for the answer, or for the stream if the call streams."""
+    started = async_fn(args)
+    if type(started) is CoroutineType:
+        return started
+    # A Ray response has both __await__ and __aiter__; only a streaming one has __anext__.
+    streams = hasattr(started, "__anext__" if hasattr(started, "__await__") else "__aiter__")
+    return _ready(started) if streams else started
+
+
+async def _ready(stream: Any) -> Any:
+    return stream
+
+
+def _outcome(error: BaseException) -> str:
+    return (
+        "timeout"
+        if isinstance(error, TimeoutError)
+        else "wrong"
+        if isinstance(error, WrongAnswerError)
+        else "error"
+    )

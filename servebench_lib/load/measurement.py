@@ -1,0 +1,199 @@
+"""The one measurement: a row for each call, as a request table."""
+
+import asyncio
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from ..display import progress_bar
+from ..errors import DataWarning, InputError, require_positive
+from ..looplag import LoopWatch
+from ..readers.tidy import tidy
+from ..source import Source
+from ..stats import Array
+from ..store import provenance
+from .calls import Check, Details, Row, make_caller, same
+from .drivers import closed_loop, open_loop, stop
+
+MAX_CALLS = 20_000_000
+_UNSET: Any = object()
+_BUSY_CPU_SHARE, _LEAST_LAG_S = 0.85, 0.005
+kept: list[pd.DataFrame] = []  # what the last interrupted run had so far
+
+
+def interrupted_result() -> pd.DataFrame:
+    """What the last interrupted `measure` or `sweep` had gathered."""
+    if not kept:
+        raise InputError("no measurement has been interrupted")
+    return kept[0]
+
+
+async def measure(
+    async_fn: Callable[[Any], Any],
+    args: Any = None,
+    *,
+    clients: int | None = None,
+    rate: float | None = None,
+    arrivals: str = "poisson",
+    times: ArrayLike | None = None,
+    duration_s: float = 10.0,
+    calls_per_client: int | None = None,
+    timeout_s: float | None = None,
+    max_in_flight: int = 10_000,
+    expected: Any = _UNSET,
+    check: Check | None = None,
+    warmup_s: float = 1.0,
+    seed: int = 0,
+    name: str | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Call `async_fn(args)` under load and return a row a call.
+
+    Choose one load: a closed loop of `clients` (one by default), for `duration_s` or for
+    `calls_per_client`; an open loop at `rate` calls a second, with "poisson" or "constant"
+    `arrivals`; or an open loop at `times`, in seconds from the start. Latency and `timeout_s`
+    count from when a call was due. The answer, or a stream's list of items, is held against
+    `expected` or the predicate `check`. Failures are rows, not exceptions. If the run is
+    interrupted, `interrupted_result()` has the rows so far.
+    """
+    require_positive(
+        clients=clients, rate=rate, duration_s=duration_s, calls_per_client=calls_per_client,
+        timeout_s=timeout_s, max_in_flight=max_in_flight,
+    )  # fmt: skip
+    if sum(load is not None for load in (clients or calls_per_client, rate, times)) > 1:
+        raise InputError("choose one load: clients (with calls_per_client), rate, or times")
+    offsets = _schedule(rate, arrivals, times, duration_s, seed)
+    if not check and expected is not _UNSET:
+        check = partial(same, expected=expected)
+    loop, clients, rows = asyncio.get_running_loop(), clients or 1, list[Row]()
+    caller = partial(make_caller, async_fn, args, check, timeout_s, strict=False)
+    await closed_loop([caller(rows=[])] * clients, until=loop.time() + warmup_s)
+    planned = len(offsets) if offsets is not None else (calls_per_client or 0) * clients
+    about: dict[str, Any] = (
+        {"clients": clients} if offsets is None else {"rate": rate, "max_in_flight": max_in_flight}
+    )
+    source = Source(name or getattr(async_fn, "__name__", "calls"), "measured calls")
+
+    async def show_progress() -> None:
+        with progress_bar(planned or duration_s, "Calls", progress) as bar:
+            try:
+                while progress:
+                    await asyncio.sleep(0.5)
+                    bar.set_postfix_str(f"{len(rows):,} done", refresh=False)
+                    bar.update(
+                        (len(rows) if planned else min(loop.time() - start, duration_s)) - bar.n
+                    )
+            finally:
+                bar.n = len(rows) if planned else min(loop.time() - start, duration_s)
+
+    start = loop.time()
+    reporter = asyncio.create_task(show_progress())
+    await asyncio.sleep(0)  # the first bar imports its library, which must not be timed
+    watch, cpu_s, start = LoopWatch(0.01), time.thread_time(), loop.time()
+
+    def table() -> pd.DataFrame:
+        cpu_share = (time.thread_time() - cpu_s) / max(loop.time() - start, 1e-9)
+        return _table(rows, start, source, about | {"cpu_share": cpu_share}, watch.stop())
+
+    try:
+        if offsets is not None:
+            await open_loop(caller(rows=rows), (start + offsets).tolist(), max_in_flight)
+        elif calls_per_client:
+            await closed_loop([caller(rows=rows)] * clients, calls_each=calls_per_client)
+        else:
+            await closed_loop([caller(rows=rows)] * clients, until=start + duration_s)
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        source.warnings.append("the run was interrupted, so these are the calls made until then")
+        kept[:] = [table()]
+        print(
+            f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr
+        )
+        raise
+    finally:
+        watch.stop()
+        await stop([reporter])
+    calls = table()
+    for warning in source.warnings:
+        warnings.warn(warning, DataWarning, stacklevel=2)
+    return calls
+
+
+def _schedule(
+    rate: float | None, arrivals: str, times: ArrayLike | None, duration_s: float, seed: int
+) -> Array | None:
+    if times is not None:
+        offsets = np.sort(np.asarray(times, float).ravel())
+        if not len(offsets) or not (offsets[0] >= 0 and offsets[-1] < 1e8):
+            raise InputError(
+                "times: expected seconds from the start of the run, none missing or negative"
+            )
+        return offsets
+    if rate is None:
+        return None
+    if rate * duration_s > MAX_CALLS:
+        raise InputError(f"rate={rate}, duration_s={duration_s}: more than {MAX_CALLS:,} calls")
+    if arrivals == "constant":
+        return np.arange(math.ceil(rate * duration_s)) / rate
+    if arrivals != "poisson":
+        raise InputError(f"arrivals={arrivals!r}: expected 'poisson' or 'constant'")
+    rng = np.random.default_rng(seed)
+    return np.sort(rng.uniform(0, duration_s, rng.poisson(rate * duration_s)))
+
+
+def _table(
+    rows: list[Row], start: float, source: Source, about: dict[str, Any], lags_s: list[float]
+) -> pd.DataFrame:
+    rows, plain = sorted(rows, key=lambda row: row[0]), Details()
+    due, sent, done = (np.array([row[i] for row in rows], float) - start for i in range(3))
+    details = [row[3] or plain for row in rows]
+    raw = pd.DataFrame(
+        {
+            "t_proxy_recv": due,
+            "t_sent": sent,
+            "t_done": done,
+            "outcome": [d.outcome for d in details],
+            "error": [d.error for d in details],
+            "slot_wait_s": [d.slot_wait_s for d in details],
+        }
+    ).astype({"error": "str", "outcome": "str"})
+    if any(d.item_times is not None for d in details):
+        raw["t_first_token"] = [
+            d.item_times[0] - start if d.item_times else np.nan for d in details
+        ]
+        raw["items"] = [len(d.item_times or ()) for d in details]
+        raw["gaps_s"] = [np.diff(d.item_times or ()).tolist() for d in details]
+        raw[["input_length", "output_length"]] = np.array(
+            [d.usage or (np.nan, np.nan) for d in details], float
+        )
+    # A timer may fire a clock tick early; a call is never sent before it is due.
+    raw["t_proxy_recv"] = np.minimum(due, sent)
+    lag_s, typical_s = (
+        float(np.quantile(lags_s, 0.99)),
+        float(np.median(done - sent)) if rows else 0.0,
+    )
+    late_s = float(np.quantile(sent - due - raw["slot_wait_s"], 0.99)) if rows else 0.0
+    about |= {"loop_lag_p99_s": lag_s, "send_lag_p99_s": late_s}
+    about["client_bound"] = about["cpu_share"] > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(
+        _LEAST_LAG_S, typical_s / 4
+    )
+    if about["client_bound"]:
+        source.warnings.append(
+            f"the client, not the server, may be the bottleneck: its event loop used {about['cpu_share']:.0%} "
+            f"of a core, and at p99 ran {max(lag_s, late_s) * 1e3:.3g} ms late"
+        )
+    if waited := int((raw["slot_wait_s"] > 0).sum()):
+        source.warnings.append(
+            f"{waited:,} calls waited for one of the {about['max_in_flight']:,} slots, for up to "
+            f"{raw['slot_wait_s'].max():.3g} s, which counts as latency"
+        )
+    calls = tidy(raw, source, trusted=True)
+    calls.attrs["load"] = about | provenance()
+    return calls

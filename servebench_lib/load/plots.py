@@ -1,0 +1,129 @@
+"""Figures of latency and throughput. Each takes `ax` and returns it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from .. import figures as f
+from ..findings import number, seconds
+from ..source import source_of
+from ..stats import quantile_interval
+from ..table import in_time_order
+from .analysis import METRICS, latencies
+from .sweeps import highest_rate, slo_words
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@f.styled
+def plot_latency(
+    runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: Axes | None = None
+) -> Axes:
+    """The tails of named runs. A curve that stops short of the bottom has that share of failures."""
+    ax, samples = f.axes(ax), {name: latencies(calls, metric)[1] for name, calls in runs.items()}
+    samples = {name: values for name, values in samples.items() if np.isfinite(values).any()}
+    if not samples:
+        return f.blank(ax, f"load-{metric}", f"no call has a {METRICS[metric]} on record.")
+    data = f.draw_tails(ax, samples)
+    title = f"p90 {METRICS[metric]}: " + ", ".join(
+        f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
+    )
+    labels = ", ".join(dict.fromkeys(source_of(runs[name]).label for name in samples))
+    note = f"n = {', '.join(f'{len(v):,}' for v in samples.values())}; {labels}"
+    return f.finish(
+        ax,
+        f"load-{metric}",
+        title,
+        x=f"{METRICS[metric]} (s)",
+        y="share of calls at least this slow",
+        note=note,
+        data=data,
+    )
+
+
+@f.styled
+def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Each call's latency against when it was due, which shows stalls and growing backlogs."""
+    ax, rows = f.axes(ax), in_time_order(calls, "t_proxy_recv", "e2e_s", "outcome").dropna()
+    if rows.empty:
+        return f.blank(ax, "load-calls", "it needs each call's start and end.")
+    rows = rows.assign(due_s=rows["t_proxy_recv"] - rows["t_proxy_recv"].min()).drop(
+        columns="t_proxy_recv"
+    )
+    ok = rows["outcome"] == "ok"
+    drawn = [f.thin(rows[ok])[0], f.thin(rows[~ok])[0]]
+    for part, marker, colour, label in zip(
+        drawn, "ox", (f.BLUE, f.RED), ("succeeded", "failed"), strict=True
+    ):
+        if len(part):
+            ax.scatter(
+                part["due_s"],
+                part["e2e_s"],
+                s=18,
+                marker=marker,
+                color=colour,
+                alpha=0.7,
+                label=label,
+            )
+    ax.set_ylim(bottom=0)
+    worst, data = rows.iloc[int(rows["e2e_s"].argmax())], pd.concat(drawn)
+    title = (
+        f"The slowest call took {seconds(worst['e2e_s'])}, {seconds(worst['due_s'])} into the run"
+    )
+    note = f"n = {len(rows):,}{f', of which {len(data):,} are drawn' * (len(data) < len(rows))}; {source_of(calls).label}"
+    return f.finish(
+        ax,
+        "load-calls",
+        title,
+        x="time at which the call was due (s)",
+        y="latency (s)",
+        note=note,
+        data=data,
+    )
+
+
+@f.styled
+def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Latency against throughput, with the SLO."""
+    ax, about = f.axes(ax), table.attrs
+    rows = table[np.isfinite(table["p50_s"])]
+    if rows.empty:
+        return f.blank(ax, "load-sweep", "most calls failed at every rate.")
+    ax.plot(rows["throughput"], rows["p50_s"], "o-", color=f.GREY, label="p50")
+    rows = rows[np.isfinite(rows["tail_s"])]
+    ax.plot(rows["throughput"], rows["tail_s"], color=f.INK, linewidth=1.2)
+    for verdict, marker, colour in (
+        ("meets", "o", f.GREEN),
+        ("unsure", "s", f.ORANGE),
+        ("misses", "X", f.RED),
+    ):
+        if len(part := rows[rows["verdict"] == verdict]):
+            ax.vlines(
+                part["throughput"],
+                part["tail_low_s"],
+                part["tail_high_s"].replace(np.inf, np.nan).fillna(part["tail_s"]),
+                color=colour,
+            )
+            ax.plot(
+                part["throughput"],
+                part["tail_s"],
+                marker,
+                color=colour,
+                markersize=10,
+                label=f"p{about['quantile'] * 100:g}, {verdict}",
+            )
+    ax.axhline(about["slo_s"], color=f.INK, linestyle=":", label="SLO")
+    f.log_axis(ax, "y")
+    best = highest_rate(table)
+    title = f"No rate tried is shown to keep {slo_words(table)}"
+    if not math.isnan(best):
+        title = f"Offered up to {number(best)} calls a second, it keeps {slo_words(table)}"
+    note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {about['label']}"
+    x, y = "throughput (successful calls a second)", f"{METRICS[about['metric']]} (s, log scale)"
+    return f.finish(ax, "load-sweep", title, x=x, y=y, note=note, data=table)
