@@ -1,0 +1,34 @@
+"""The `servebench` command: arguments in, text or JSON out, errors in one line."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import DataWarning, InputError
+from . import commands
+from .arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0, 1 when `compare --fail-if-worse` finds a regression, 2 for an error."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", DataWarning)
+            args = parser().parse_args(argv)
+            status: int = getattr(commands, args.command)(args) or 0
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError, MemoryError) as error:
+        print(
+            f"servebench: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr
+        )
+        return 2
+    except KeyboardInterrupt:
+        print("servebench: interrupted", file=sys.stderr)
+        return 130
+    for warning in caught:
+        print(f"servebench: warning: {warning.message}", file=sys.stderr)
+    return status

@@ -1,0 +1,206 @@
+"""The command line's flags. Those named like a keyword of the library are passed straight on."""
+
+import argparse
+from importlib import metadata
+from typing import NoReturn
+
+from ..errors import InputError
+from ..models import DEFAULT_MODEL
+
+DEFAULT_DUMP = "outputs/v2_offload/breakdown.json"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form name=value")
+    return name, value
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _edges(text: str) -> list[float]:
+    return [float(edge) for edge in _names(text)]
+
+
+def parser() -> argparse.ArgumentParser:
+    reading = _Parser(add_help=False)
+    add = reading.add_argument
+    add(
+        "--map",
+        type=_pair,
+        action="append",
+        metavar="OURS=THEIRS",
+        help="read our field from yours; may be repeated",
+    )
+    add(
+        "--offload-class",
+        metavar="NAME",
+        help="the route_class of offloaded requests (HEAVY_OFFLOAD)",
+    )
+    add(
+        "--skip-first",
+        type=float,
+        dest="skip_first_s",
+        metavar="SECONDS",
+        help="leave out a warm-up",
+    )
+    add(
+        "--time-unit",
+        choices=("s", "ms", "us", "ns"),
+        help="for stamps that are neither seconds nor epoch time",
+    )
+    add("--run", type=int, metavar="N", help="which run of a benchmark file (the last)")
+
+    link = _Parser(add_help=False)
+    add = link.add_argument
+    add("--model", metavar="CONFIG", help="a config.json or a preset, for GB/s")
+    add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (2; 1 for fp8)")
+    add("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
+
+    as_json = _Parser(add_help=False)
+    as_json.add_argument("--json", action="store_true", help="print one JSON object")
+    repeats = _Parser(add_help=False)
+    repeats.add_argument(
+        "--baseline-runs",
+        type=int,
+        metavar="N",
+        help="the first N dumps repeat the baseline, and the rest the candidate",
+    )
+
+    top = _Parser(prog="servebench", description="Diagnose LLM serving runs from their records.")
+    top.add_argument("--version", action="version", version=metadata.version("servebench"))
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, *parents: _Parser) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, parents=parents)
+
+    add = command("review", "Run the notebooks into a report.", reading, link, repeats).add_argument
+    add(
+        "dumps",
+        nargs="*",
+        metavar="DUMP",
+        help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)",
+    )
+    add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
+    add(
+        "--with",
+        type=_names,
+        action="extend",
+        default=[],
+        dest="include",
+        metavar="NAMES",
+        help="add wire, balance, load, compare or all",
+    )
+    add(
+        "-p",
+        "--parameter",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set a notebook parameter; VALUE is JSON or text",
+    )
+
+    add = command(
+        "kv", "Analyse KV transfer and name its cause.", reading, link, as_json
+    ).add_argument
+    add(
+        "dump",
+        nargs="?",
+        default=DEFAULT_DUMP,
+        metavar="DUMP",
+        help=f"a file or a run's folder ({DEFAULT_DUMP})",
+    )
+    add(
+        "--split",
+        type=float,
+        dest="split_s",
+        metavar="SECONDS",
+        help="where to split low from high (1.5)",
+    )
+    add(
+        "--bins",
+        type=_edges,
+        dest="bin_edges",
+        metavar="EDGES",
+        help="bin edges, such as 20000,50000,120000",
+    )
+    add("--link-speed", type=float, metavar="K", help="what if the link were K times as fast")
+    add("--traffic", type=float, metavar="K", help="what if there were K times the traffic")
+    add(
+        "--decode-memory",
+        type=float,
+        metavar="K",
+        help="what if there were K times the decode memory",
+    )
+    add(
+        "--skip-cached",
+        action="store_const",
+        const=True,
+        help="what if cached prefixes were not sent",
+    )
+
+    add = command(
+        "compare", "Say whether a change helped.", reading, link, repeats, as_json
+    ).add_argument
+    add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")
+    add("--fail-if-worse", action="store_true", help="exit with 1 if any verdict is worse")
+    add("--only", type=_names, metavar="METRICS", help="gate on these alone, such as ttft,kv:p50")
+    add("--min-change", type=float, metavar="SHARE", help="the least change that counts (0.05)")
+
+    add = command("runs", "Summarise many dumps, a row each.", reading, as_json).add_argument
+    add("paths", nargs="+", metavar="PATH", help="a folder of runs, a glob, or several runs")
+
+    add = command("wire", "Time a routing payload's codecs.", as_json).add_argument
+    add("--tokens", type=int, default=58_000, metavar="N", help="the trajectory's length (58000)")
+    add("--model", default=DEFAULT_MODEL, metavar="PRESET_OR_CONFIG", help=f"({DEFAULT_MODEL})")
+    add("--repeats", type=int, metavar="N", help="timed runs (10 for the paths, 3 for the codecs)")
+    add("--policy-fraction", type=float, metavar="SHARE", help="tokens with a log-prob (0.5)")
+    add("--routing", metavar="IDS", help="uniform, skewed, a .npy file or an SGLang response")
+    add("--seed", type=int, metavar="N")
+    add("--sizes-only", action="store_true", help="give the sizes and build nothing")
+
+    add = command(
+        "balance", "Simulate a workload, or measure a log or expert counts.", reading, as_json
+    ).add_argument
+    add("file", metavar="FILE")
+    add("--ranks", type=int, metavar="N", help="data-parallel ranks")
+    add(
+        "--max-total-tokens",
+        type=int,
+        metavar="N",
+        help="KV capacity a rank; without it, balance is measured",
+    )
+    add(
+        "--router",
+        metavar="NAME",
+        help="round_robin (the default), random, sticky, total_requests, total_tokens, power_of_two or oracle",
+    )
+    add("--arrivals", choices=("all-at-once", "trace"), help="(all-at-once)")
+    add("--stop", choices=("all_done", "exist_no_pending"), help="(all_done)")
+    add("--max-steps", type=int, metavar="N")
+    add(
+        "--report-age",
+        type=float,
+        dest="report_age_s",
+        metavar="SECONDS",
+        help="how stale the router's load reports are (0)",
+    )
+    add(
+        "--step-time", type=float, nargs=2, metavar=("BASE_S", "PER_TOKEN_S"), help="(0.015 2.5e-8)"
+    )
+    add("--hash-groups", action="store_true", help="form prefix groups from Mooncake's hash_ids")
+    add("--seed", type=int, metavar="N")
+    add("--ep-size", type=int, metavar="N", help="read FILE as expert counts or ids, over N ranks")
+    add("--model", metavar="PRESET_OR_CONFIG", help="the model, if FILE holds routed-expert ids")
+
+    command("init", "Copy out the notebooks and sample data.").add_argument("folder", metavar="DIR")
+    return top

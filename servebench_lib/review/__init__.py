@@ -1,0 +1,97 @@
+"""Run notebooks into a report. This is the only part of the library that loads Jupyter."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..bundled import sample
+from ..errors import InputError
+from ..readers import load_requests, run_files
+from ..store import provenance
+from . import execute, page, publish
+
+__all__ = ["write_review"]
+
+MANIFEST_VERSION = 1
+NOTEBOOKS = {
+    "overview": "00_overview",
+    "kv": "01_kv_transfer",
+    "wire": "02_wire_cost",
+    "balance": "03_balancedness",
+    "load": "04_latency_throughput",
+    "compare": "05_compare_runs",
+}
+_READING = ("fields", "offload_class", "skip_first_s", "time_unit", "run")
+_PATHS = ("log", "experts", "routing", "model", "saved", "folder")
+
+
+def write_review(
+    dumps: Sequence[str | os.PathLike[str]],
+    folder: str | os.PathLike[str],
+    *,
+    include: Sequence[str] = (),
+    parameters: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write the report for `dumps` (none means the samples) into `folder`, and return its page.
+
+    The overview and KV notebooks always run, on the first dump; a second dump adds the comparison.
+    `include` adds "wire", "balance", "load", "compare" or "all". Each of `parameters` goes to the
+    notebooks that have it. Nothing in `folder` changes unless every notebook succeeds.
+    """
+    if unknown := set(include) - {*NOTEBOOKS, "all"}:
+        raise InputError(
+            f"--with {', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all"
+        )
+    if "compare" in include and len(dumps) == 1:
+        raise InputError("--with compare needs a second dump")
+    wanted = {"overview", "kv", *include, *(NOTEBOOKS if "all" in include else ())}
+    wanted = wanted - {"compare"} if len(dumps) == 1 else wanted | {"compare"} if dumps else wanted
+    notebooks = {stem: execute.read(stem) for key, stem in NOTEBOOKS.items() if key in wanted}
+    given = {k: _absolute(v) if k in _PATHS else v for k, v in (parameters or {}).items()}
+    known = {name for notebook in notebooks.values() for name in execute.defaults(notebook)}
+    if unknown := set(given) - known:
+        raise InputError(
+            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(known))}"
+        )
+    target = Path(folder).resolve()
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    for dump in dumps:  # fail now, in one line, rather than in a notebook
+        load_requests(dump, **{key: given[key] for key in _READING if key in given})
+    paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
+    given |= {"dump": paths[0], "dumps": paths} if paths else {}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=".servebench-", dir=target if target.exists() else target.parent
+    ) as scratch:
+        draft = Path(scratch)
+        executed = {
+            stem: execute.run(stem, notebook, given, draft) for stem, notebook in notebooks.items()
+        }
+        inputs = [file for path in paths or [sample()] for file in run_files(path)]
+        inputs += [Path(str(given[key])) for key in _PATHS if Path(str(given.get(key))).is_file()]
+        manifest = {
+            "format_version": MANIFEST_VERSION,
+            "inputs": [{"path": str(file), "sha256": publish.sha256(file)} for file in inputs],
+            "parameters": {
+                stem: execute.parameters_used(notebook) for stem, notebook in executed.items()
+            },
+            **provenance(),
+        }
+        (draft / "report.html").write_text(page.html_report(executed, manifest), encoding="utf-8")
+        (draft / "findings.md").write_text(page.markdown_findings(executed), encoding="utf-8")
+        for kept in publish.publish(draft, target, manifest):
+            print(f"A file that was in the way is kept as {kept}", file=sys.stderr)
+    return Path(folder) / "report.html"
+
+
+def _absolute(value: Any) -> Any:
+    """Executed notebooks are opened from another folder, so their paths must not be relative."""
+    return (
+        str(Path(value).absolute())
+        if isinstance(value, str) and value and (Path(value).exists() or "*" in value)
+        else value
+    )
