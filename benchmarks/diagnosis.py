@@ -28,7 +28,7 @@ def trial(case: tuple[int, str, int]) -> dict[str, object]:
         capacity_tokens=int(rng.integers(125_000, 170_000)),
     )
     diagnosis = sb.kv.diagnose(dump)
-    by_r2 = diagnosis.scores.sort_values("r2")["model"].iloc[-1]
+    by_r2 = diagnosis.scores.dropna().sort_values("r2")["model"].iloc[-1]
     return {"transfers": transfers, "truth": cause, "named": diagnosis.cause, "highest R²": by_r2}
 
 

@@ -11,20 +11,11 @@ import servebench_lib as sb
 from servebench_lib.table import STAMPS
 
 HERE = Path(__file__).parent
-FIELDS = [
-    "request_id",
-    "route_class",
-    "input_length",
-    "cache_hit",
-    "output_length",
-    "decode_worker",
-]
+FIELDS = ["request_id", "route_class", "input_length", "cache_hit", "output_length", "decode_worker"]
 
 
 def write_dump(name: str, seed: int, link_speed: float) -> None:
-    dump = sb.kv.synthetic_dump(
-        "shared_link", transfers=320, utilisation=0.6, seed=seed, link_speed=link_speed
-    )
+    dump = sb.kv.synthetic_dump("shared_link", transfers=320, utilisation=0.6, seed=seed, link_speed=link_speed)
     dump = dump.astype(dict.fromkeys(FIELDS[2:5], int))[[*FIELDS, *STAMPS, "synthetic"]].round(4)
     lines = [json.dumps(row.dropna().to_dict()) for _, row in dump.iterrows()]
     (HERE / name).write_text("[\n" + ",\n".join(lines) + "\n]\n")
@@ -45,16 +36,14 @@ def workload(count: int = 8000) -> pd.DataFrame:
 def write_log(requests: pd.DataFrame) -> None:
     """Every 40th step of a simulation, in the form of SGLang's lines. Idle ranks log nothing."""
     run = sb.balance.simulate(requests, ranks=8, max_total_tokens=1_000_000, arrivals="trace")
-    lines = [
-        "# synthetic: written by make_samples.py",
-        "[2026-01-01 00:00:00] ServerArgs(tp_size=8, dp_size=8)",
-    ]
+    lines = ["# synthetic: written by make_samples.py", "[2026-01-01 00:00:00] ServerArgs(tp_size=8, dp_size=8)"]
     for (seconds, batch), tokens in zip(
         run.loads.batch[::40].iterrows(), run.loads.tokens[::40].to_numpy(), strict=True
     ):
         moment = datetime(2026, 1, 1) + timedelta(seconds=int(seconds))
         lines += [
-            f"[{moment} DP{rank} TP{rank}] Decode batch, #running-req: {batch[rank]}, #token: {tokens[rank]}, #queue-req: 0"
+            f"[{moment} DP{rank} TP{rank}] Decode batch, #running-req: {batch[rank]}, #token: {tokens[rank]}, "
+            "#queue-req: 0"
             for rank in np.flatnonzero(batch)
         ]
     (HERE / "decode_dp8.log").write_text("\n".join(lines) + "\n")
@@ -63,9 +52,7 @@ def write_log(requests: pd.DataFrame) -> None:
 def write_expert_counts() -> None:
     ids = sb.wire.build_sample(4000, "Qwen3-30B-A3B", routing="skewed").routing[:, :12]
     counts = [np.bincount(layer.ravel(), minlength=128).tolist() for layer in ids.swapaxes(0, 1)]
-    (HERE / "expert_counts.json").write_text(
-        json.dumps({"synthetic": True, "logical_count": counts}) + "\n"
-    )
+    (HERE / "expert_counts.json").write_text(json.dumps({"synthetic": True, "logical_count": counts}) + "\n")
 
 
 if __name__ == "__main__":

@@ -73,9 +73,7 @@ def progress_bar(total: float, description: str, enabled: bool = True) -> tqdm[A
     from tqdm import tqdm
 
     shape = "{desc}: {percentage:3.0f}%|{bar:25}| {elapsed}<{remaining}{postfix}"
-    return tqdm(
-        total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5
-    )
+    return tqdm(total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5)
 
 
 def _cell(value: Any) -> str:

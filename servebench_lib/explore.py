@@ -34,23 +34,14 @@ def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | No
     """The overview's figures under widgets. Other dumps are loaded with the options `reading`."""
 
     def view(selected: pd.DataFrame) -> tuple[Findings, Plots]:
-        plots = {
-            "phases": overview.plot_phases,
-            "TTFT": overview.plot_ttft,
-            "timeline": overview.plot_timeline,
-        }
-        return overview.findings(selected), {
-            name: partial(plot, selected) for name, plot in plots.items()
-        }
+        plots = {"phases": overview.plot_phases, "TTFT": overview.plot_ttft, "timeline": overview.plot_timeline}
+        return overview.findings(selected), {name: partial(plot, selected) for name, plot in plots.items()}
 
     return _widget(requests, view, reading)
 
 
 def kv_explorer(
-    requests: pd.DataFrame,
-    *,
-    reading: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Any] | None = None,
+    requests: pd.DataFrame, *, reading: Mapping[str, Any] | None = None, settings: Mapping[str, Any] | None = None
 ) -> Any:
     """The KV figures under widgets, analysed with the options `settings`."""
 
@@ -88,11 +79,7 @@ class Explorer:
             *sample().parent.glob("breakdown*"),
         ]
         self.dump = w.Combobox(
-            value=path,
-            options=sorted(set(map(str, nearby))),
-            description="Dump",
-            continuous_update=False,
-            **wide,
+            value=path, options=sorted(set(map(str, nearby))), description="Dump", continuous_update=False, **wide
         )
         self.classes = w.SelectMultiple(description="Route class", rows=4, **half)
         self.workers = w.SelectMultiple(description="Worker", rows=4, **half)
@@ -100,10 +87,7 @@ class Explorer:
         self.length = w.IntRangeSlider(description="Input length", continuous_update=False, **wide)
         self.figure = w.Dropdown(description="Figure", **half)
         self.stem = w.Text("figures/explored", description="Export to", **half)
-        self.export, self.reset = (
-            w.Button(description="Export figure"),
-            w.Button(description="Select all"),
-        )
+        self.export, self.reset = (w.Button(description="Export figure"), w.Button(description="Select all"))
         self.status, self.text = w.HTML(), w.HTML()
         self.image = w.Image(format="png", layout={"max_width": "900px", "width": "100%"})
         rows = [
@@ -147,19 +131,14 @@ class Explorer:
             pd.concat([requests["prefill_worker"], requests["decode_worker"]]).dropna().unique()
         )
         start = pd.Series(start_times(requests))
-        for slider, top in (
-            (self.window, start.max() - start.min()),
-            (self.length, requests["input_length"].max()),
-        ):
+        for slider, top in ((self.window, start.max() - start.min()), (self.length, requests["input_length"].max())):
             slider.disabled, slider.max = not top > 0, math.ceil(top) if top > 0 else 1
             slider.value = (0, slider.max)
         self._resetting = False
         self._analyse()
 
     def _analyse(self) -> None:
-        window, length = (
-            s.value if s.value != (0, s.max) else None for s in (self.window, self.length)
-        )
+        window, length = (s.value if s.value != (0, s.max) else None for s in (self.window, self.length))
         selected = narrow(
             self._requests,
             route_classes=self.classes.value,

@@ -27,15 +27,7 @@ R = TypeVar("R")
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, "#332288", "#999933")
-PHASE_COLOURS = {
-    "queue": GREY,
-    "prefill": BLUE,
-    "kv": RED,
-    "decode": GREEN,
-    "ttft": PINK,
-    "e2e": INK,
-    "unsplit": SKY,
-}
+PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": RED, "decode": GREEN, "ttft": PINK, "e2e": INK, "unsplit": SKY}
 METRIC_NAMES = {
     "kv": "KV time",
     "ttft": "TTFT",
@@ -95,15 +87,14 @@ def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
 
 
-def finish(
-    ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame
-) -> Axes:
+def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:
     """Add the finding as the title, the axis labels, a legend and a footnote, and keep the data."""
     ax.set_title(textwrap.fill(title, 62), loc="left")
     ax.set(xlabel=x, ylabel=y)
+    # Users' names come with a leading space, since matplotlib hides labels that start with "_".
     handles, labels = ax.get_legend_handles_labels()
     if labels:
-        labels = [textwrap.fill(label, 24, max_lines=3) for label in labels]
+        labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
         ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
     footnote = ax.annotate(
         textwrap.fill(note, 85),
@@ -162,9 +153,7 @@ def thin(rows: pd.DataFrame, most: int = MAX_POINTS) -> tuple[pd.DataFrame, str]
     return drawn, f"n = {len(rows):,}, of which {most:,} are drawn"
 
 
-def draw_tails(
-    ax: Axes, samples: Mapping[str, Array], colours: Mapping[str, str] | None = None
-) -> pd.DataFrame:
+def draw_tails(ax: Axes, samples: Mapping[str, Array], colours: Mapping[str, str] | None = None) -> pd.DataFrame:
     """Complementary ECDFs on log axes. Infinite values count as slow but are not drawn."""
     curves = []
     for index, (label, values) in enumerate(samples.items()):
@@ -172,17 +161,11 @@ def draw_tails(
         n = len(ordered)
         ranks = np.arange(n)
         if n > 1000:
-            ranks = np.unique(
-                np.r_[np.linspace(0, n - 1, 300), n - np.geomspace(1, n, 300)].astype(int)
-            )
-        curve = pd.DataFrame(
-            {"series": label, "time_s": ordered[ranks], "share_as_slow": 1 - ranks / max(n, 1)}
-        )
+            ranks = np.unique(np.r_[np.linspace(0, n - 1, 300), n - np.geomspace(1, n, 300)].astype(int))
+        curve = pd.DataFrame({"series": label, "time_s": ordered[ranks], "share_as_slow": 1 - ranks / max(n, 1)})
         curve = curve[curve["time_s"].between(0, np.inf, inclusive="neither")]
         shade = (colours or {}).get(label, colour(index))
-        ax.step(
-            curve["time_s"], curve["share_as_slow"], where="pre", color=shade, label=f" {label}"
-        )
+        ax.step(curve["time_s"], curve["share_as_slow"], where="pre", color=shade, label=f" {label}")
         curves.append(curve)
     drawn = pd.concat(curves, ignore_index=True)
     if len(drawn):
@@ -208,9 +191,7 @@ def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = Fal
         figure.savefig(path, dpi=200, bbox_inches="tight")
     if chart is None or chart.data is None:
         return images
-    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(
-        data_file, index=False
-    )
+    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
     return [*images, data_file]
 
 

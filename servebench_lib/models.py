@@ -73,10 +73,7 @@ def _from_config(name: str, config: dict[str, Any]) -> ModelShape:
     else:
         head = first("head_dim") or first("hidden_size") // (first("num_attention_heads") or 1)
         per_layer = 2 * first("num_key_value_heads", "num_attention_heads") * head
-    bounded = sum(
-        kind in ("sliding_attention", "linear_attention")
-        for kind in config.get("layer_types") or ()
-    )
+    bounded = sum(kind in ("sliding_attention", "linear_attention") for kind in config.get("layer_types") or ())
     left_out = [f"{bounded} layers whose cache does not grow"] if bounded else []
     left_out += ["the sparse-attention index"] if first("index_head_dim") else []
     return ModelShape(

@@ -55,9 +55,7 @@ def welch_interval(before: Array, after: Array) -> Estimate:
     return Estimate(change, change - half, change + half)
 
 
-def jackknife(
-    statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS
-) -> list[Estimate]:
+def jackknife(statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS) -> list[Estimate]:
     """Intervals for the values of a smooth statistic, leaving out one block at a time."""
     values, n = np.atleast_1d(np.asarray(statistic(*columns), float)), len(columns[0])
     if n < 2 * blocks:
@@ -65,9 +63,7 @@ def jackknife(
     cuts = [slice(n * i // blocks, n * (i + 1) // blocks) for i in range(blocks)]
     others = [np.atleast_1d(statistic(*(np.delete(c, cut, 0) for c in columns))) for cut in cuts]
     halves = t_critical(blocks - 1) * np.std(others, axis=0) * math.sqrt(blocks - 1)
-    return [
-        Estimate(v, v - h, v + h) for v, h in zip(values.tolist(), halves.tolist(), strict=True)
-    ]
+    return [Estimate(v, v - h, v + h) for v, h in zip(values.tolist(), halves.tolist(), strict=True)]
 
 
 def share_interval(part: Array, whole: Array) -> Estimate:
@@ -115,11 +111,7 @@ def quantile_interval(values: Array, q: float) -> Estimate:
         half = below.high - below.value
         low = min(low, max(0, math.floor((q - half) * n)))
         high = max(high, min(n - 1, math.ceil((q + half) * n) - 1))
-    return Estimate(
-        value,
-        float(ordered[low]) if low >= 0 else 0.0,
-        float(ordered[high]) if high < n else math.inf,
-    )
+    return Estimate(value, float(ordered[low]) if low >= 0 else 0.0, float(ordered[high]) if high < n else math.inf)
 
 
 def _binomial_quantile(tail: float, n: int, p: float) -> int:

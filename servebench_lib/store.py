@@ -16,9 +16,19 @@ from .source import Source, source_of
 FORMAT_VERSION = 1
 _VERSION_KEY = "servebench_format_version"
 _PACKAGES = (
-    "servebench", "numpy", "pandas", "scipy", "matplotlib", "msgspec", "orjson", "pybase64",
-    "zstandard", "fastapi", "uvicorn", "httpx",
-)  # fmt: skip
+    "servebench",
+    "numpy",
+    "pandas",
+    "scipy",
+    "matplotlib",
+    "msgspec",
+    "orjson",
+    "pybase64",
+    "zstandard",
+    "fastapi",
+    "uvicorn",
+    "httpx",
+)
 
 
 def provenance() -> dict[str, Any]:
@@ -37,9 +47,7 @@ def provenance() -> dict[str, Any]:
     }
 
 
-def save_table(
-    table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False
-) -> Path:
+def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a request table or a measurement as Parquet, with its `attrs` and a format version."""
     target = Path(path)
     if target.exists() and not overwrite:

@@ -39,13 +39,7 @@ class Dispatcher:
     """Routes requests in order, and counts what it has sent to each rank."""
 
     def __init__(
-        self,
-        ranks: list[Rank],
-        jobs: list[Job],
-        groups: list[str],
-        router: Router,
-        oracle: bool,
-        seed: int,
+        self, ranks: list[Rank], jobs: list[Job], groups: list[str], router: Router, oracle: bool, seed: int
     ) -> None:
         self.ranks, self.jobs, self.placed = ranks, jobs, list[int]()
         self.requests, self.tokens = [0] * len(ranks), [0] * len(ranks)
@@ -59,9 +53,7 @@ class Dispatcher:
         group = self._groups[job.group] if job.group >= 0 else None
         rank = self._router(Request(job.index, job.length, group, job.prefix), loads, self._rng)
         if not isinstance(rank, int | np.integer) or not 0 <= rank < len(self.ranks):
-            raise InputError(
-                f"the router gave {rank!r} for request {job.index}; ranks are 0 to {len(self.ranks) - 1}"
-            )
+            raise InputError(f"the router gave {rank!r} for request {job.index}; ranks are 0 to {len(self.ranks) - 1}")
         self.placed.append(rank)
         self.requests[rank] += 1
         self.tokens[rank] += job.length
@@ -86,11 +78,7 @@ def run_at_once(dispatcher: Dispatcher, until_a_queue_empties: bool, max_steps: 
     stops = []
     for rank in dispatcher.ranks:
         step = 0
-        while (
-            rank.next_step <= max_steps
-            and rank.next_step < NEVER
-            and (rank.queue or not until_a_queue_empties)
-        ):
+        while rank.next_step <= max_steps and rank.next_step < NEVER and (rank.queue or not until_a_queue_empties):
             rank.schedule(step := rank.next_step)
         stops.append(NEVER if rank.queue or (rank.running and not until_a_queue_empties) else step)
     return min(max_steps, min(stops) if until_a_queue_empties else max(stops))
@@ -115,14 +103,8 @@ def run_timed(
 
     def remember() -> None:
         state = [
-            (
-                len(r.running) + len(r.queue) - requests,
-                r.offset + r.queued_tokens - tokens,
-                len(r.running),
-            )
-            for r, requests, tokens in zip(
-                ranks, dispatcher.requests, dispatcher.tokens, strict=True
-            )
+            (len(r.running) + len(r.queue) - requests, r.offset + r.queued_tokens - tokens, len(r.running))
+            for r, requests, tokens in zip(ranks, dispatcher.requests, dispatcher.tokens, strict=True)
         ]
         history.append((now, step, state))
 

@@ -14,9 +14,7 @@ from ..stats import Array
 from .metrics import work_weighted
 
 
-def expert_balance(
-    counts: str | os.PathLike[str] | Array, *, ep_size: int, model: Model | None = None
-) -> pd.DataFrame:
+def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, model: Model | None = None) -> pd.DataFrame:
     """A row for each layer that routes anything.
 
     `counts` is a file or array of load counts, or of routed-expert ids if `model` is given.
@@ -24,9 +22,7 @@ def expert_balance(
     chosen on these same counts, and so flatters it.
     """
     require_positive(ep_size=ep_size)
-    table, layers, source = load_expert_counts(
-        counts, None if model is None else model_shape(model)
-    )
+    table, layers, source = load_expert_counts(counts, None if model is None else model_shape(model))
     steps, _, experts = table.shape
     if experts % ep_size:
         raise source.error(f"ep_size={ep_size} does not divide its {experts} experts")
@@ -41,9 +37,7 @@ def expert_balance(
             rows.append((layer, in_order, max(in_order, greedy), total.max() / total.mean()))
     source.format = "expert counts"
     source.drop("layer with no routed tokens", len(layers) - len(rows))
-    result = source.attach(
-        pd.DataFrame(rows, columns=["layer", "balancedness", "rearranged", "hottest_over_mean"])
-    )
+    result = source.attach(pd.DataFrame(rows, columns=["layer", "balancedness", "rearranged", "hottest_over_mean"]))
     result.attrs |= {"ep_size": ep_size, "steps": steps}
     return result
 

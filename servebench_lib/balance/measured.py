@@ -36,9 +36,7 @@ class RankLoads:
     @property
     def findings(self) -> Findings:
         found = Findings(self._notes)
-        tokens, batch = (
-            share_interval(*metrics.mean_and_max(loads)) for loads in (self.tokens, self.batch)
-        )
+        tokens, batch = (share_interval(*metrics.mean_and_max(loads)) for loads in (self.tokens, self.batch))
         if math.isnan(tokens.value):
             return Findings(found | {"balance": f"{self._label}: no rank ever has any load."})
         ranks, shares = self.tokens.shape[1], self.tokens.sum() / self.tokens.sum().sum()
@@ -57,9 +55,7 @@ class RankLoads:
         return found
 
 
-def loads_from_log(
-    path: str | os.PathLike[str], *, ranks: int | None = None, kind: str | None = None
-) -> RankLoads:
+def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, kind: str | None = None) -> RankLoads:
     """Loads from SGLang's batch lines. `kind` is "decode" (the default, if any) or "prefill".
 
     An idle rank logs nothing. So a decode line stands for the time since the rank's last line, but
@@ -80,23 +76,15 @@ def loads_from_log(
         )
     gaps = chosen.groupby("rank")["time_s"].diff()
     # Stamps are whole seconds, so the mean of the short gaps is finer than their median.
-    usual_s = (
-        max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.median() + 1].mean())), 0.1)
-        if gaps.count()
-        else 1.0
-    )
+    usual_s = max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.median() + 1].mean())), 0.1) if gaps.count() else 1.0
     bin_s = max(1, round(usual_s)) if kind == "prefill" else 1
     slot = np.ceil(chosen["time_s"] / bin_s).astype(int)
     cells = (
-        chosen.groupby([slot, "rank"])[["batch", "tokens"]]
-        .agg("sum" if kind == "prefill" else "mean")
-        .reset_index()
+        chosen.groupby([slot, "rank"])[["batch", "tokens"]].agg("sum" if kind == "prefill" else "mean").reset_index()
     )
     if kind == "decode":
         silence = cells.groupby("rank")["time_s"].diff()
-        covers = silence.where(
-            silence <= math.ceil(_EXPIRES_AFTER * usual_s), max(1, round(usual_s))
-        ).astype(int)
+        covers = silence.where(silence <= math.ceil(_EXPIRES_AFTER * usual_s), max(1, round(usual_s))).astype(int)
         cells = cells.loc[cells.index.repeat(covers)]
         cells["time_s"] -= cells.groupby(level=0).cumcount().to_numpy()
     moments = np.unique(np.r_[cells["time_s"], cells["time_s"] - 1, cells["time_s"] + 1])[1:-1]
@@ -108,8 +96,7 @@ def loads_from_log(
         for name in ("batch", "tokens")
     )
     notes = accounting(
-        source.attach(lines),
-        count_records(lines, lines["kind"].where(lines["kind"] != kind) + " lines"),
+        source.attach(lines), count_records(lines, lines["kind"].where(lines["kind"] != kind) + " lines")
     )
     counts = chosen["rank"].value_counts().reindex(range(ranks), fill_value=0)
     notes["method"] = (
@@ -140,27 +127,16 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
         start, end = (own[name].to_numpy() - origin for name in needed[1:])
         growth = (own["output_length"].fillna(0) / own["decode_s"]).to_numpy()
         offset = own["input_length"].fillna(0).to_numpy() - growth * start
-        count, offsets, slopes = (
-            _while_running(moments, start, end, w) for w in (np.ones(len(own)), offset, growth)
-        )
-        batch[worker], tokens[worker] = (
-            count,
-            np.maximum(offsets + slopes * moments, 0) * (count > 0),
-        )
+        count, offsets, slopes = (_while_running(moments, start, end, w) for w in (np.ones(len(own)), offset, growth))
+        batch[worker], tokens[worker] = (count, np.maximum(offsets + slopes * moments, 0) * (count > 0))
     names = [*batch, *(f"unused {i + 1}" for i in range((ranks or 0) - len(batch)))]
-    frames = (
-        pd.DataFrame(v, moments).reindex(columns=names, fill_value=0) for v in (batch, tokens)
-    )
+    frames = (pd.DataFrame(v, moments).reindex(columns=names, fill_value=0) for v in (batch, tokens))
     notes = accounting(requests, count_records(requests, reasons))
-    notes["method"] = (
-        "Workers are taken as ranks. They wait for each other only if they step together."
-    )
+    notes["method"] = "Workers are taken as ranks. They wait for each other only if they step together."
     return RankLoads(next(frames), next(frames), source_of(requests).label, notes)
 
 
 def _while_running(moments: Array, start: Array, end: Array, weights: Array) -> Array:
-    opens, closes = (
-        np.bincount(moments.searchsorted(t), weights, len(moments) + 1) for t in (start, end)
-    )
+    opens, closes = (np.bincount(moments.searchsorted(t), weights, len(moments) + 1) for t in (start, end))
     total: Array = (opens - closes).cumsum()[:-1]
     return total

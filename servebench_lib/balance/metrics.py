@@ -13,9 +13,7 @@ def mean_and_max(loads: ArrayLike) -> tuple[Array, Array]:
     values = np.asarray(loads, float)
     values = values.reshape(0, 0) if values.shape == (0,) else values
     if values.ndim != 2 or not (values >= 0).all():
-        raise InputError(
-            f"loads of shape {values.shape}: expected steps × ranks, none missing or negative"
-        )
+        raise InputError(f"loads of shape {values.shape}: expected steps × ranks, none missing or negative")
     return values.sum(axis=1) / max(values.shape[1], 1), values.max(axis=1, initial=0)
 
 
@@ -43,7 +41,13 @@ def summarise(loads: ArrayLike, name: str = "balancedness") -> dict[str, float]:
     weighted = work_weighted(loads)
     p10, p50, p90 = np.quantile(steps[busy], [0.1, 0.5, 0.9]) if busy.any() else [math.nan] * 3
     values = {
-        "mean": steps.mean(), "min": steps.min(), "max": steps.max(), "p10": p10, "p50": p50, "p90": p90,
-        "work_weighted": weighted, "waiting_share": 1 - weighted,
-    }  # fmt: skip
+        "mean": steps.mean(),
+        "min": steps.min(),
+        "max": steps.max(),
+        "p10": p10,
+        "p50": p50,
+        "p90": p90,
+        "work_weighted": weighted,
+        "waiting_share": 1 - weighted,
+    }
     return {f"{name}_{key}": float(value) for key, value in values.items()}

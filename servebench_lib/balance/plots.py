@@ -20,9 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLUMNS = 400
-_NO_LOADS = (
-    "it needs a log with batch lines, or requests with decode_worker, t_first_token and t_done."
-)
+_NO_LOADS = "it needs a log with batch lines, or requests with decode_worker, t_first_token and t_done."
 _MEASURES = {
     "token_balance": "work-weighted token balance",
     "batch_balance": "work-weighted balance by requests",
@@ -45,19 +43,9 @@ def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
         return f.blank(ax, "balance-loads", _NO_LOADS)
     tokens, moments = loads.tokens, loads.tokens.index.to_numpy()
     edges = np.linspace(moments[0], moments[-1] + 1e-9, min(_COLUMNS, len(moments)) + 1)
-    data = (
-        tokens.groupby(edges.searchsorted(moments, "right") - 1)
-        .mean()
-        .reindex(range(len(edges) - 1))
-        .fillna(0)
-    )
+    data = tokens.groupby(edges.searchsorted(moments, "right") - 1).mean().reindex(range(len(edges) - 1)).fillna(0)
     mesh = ax.pcolormesh(
-        edges,
-        np.arange(tokens.shape[1] + 1) - 0.5,
-        data.T / 1e3,
-        cmap="Blues",
-        vmin=0,
-        rasterized=True,
+        edges, np.arange(tokens.shape[1] + 1) - 0.5, data.T / 1e3, cmap="Blues", vmin=0, rasterized=True
     )
     ax.figure.colorbar(mesh, ax=ax, label="tokens on the rank (thousands)")
     every = -(-tokens.shape[1] // 16)
@@ -86,14 +74,14 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
         return f.blank(ax, "balance-distribution", _NO_LOADS)
     busy, shares = loads.batch.to_numpy().any(axis=1), np.linspace(0, 1, 201)
     data = pd.DataFrame({"quantile": shares})
-    for name, frame, colour in (
-        ("tokens", loads.tokens, f.BLUE),
-        ("requests", loads.batch, f.ORANGE),
-    ):
+    for name, frame, colour in (("tokens", loads.tokens, f.BLUE), ("requests", loads.batch, f.ORANGE)):
         data[name] = np.quantile(metrics.balancedness(frame[busy]), shares)
         sns.ecdfplot(x=data[name], color=colour, label=f"by {name}", ax=ax)
     ax.set_xlim(0, 1.01)
-    title = f"Token balance is below {percent(data['tokens'][100])} half the time, and below {percent(data['tokens'][20])} a tenth of it"
+    title = (
+        f"Token balance is below {percent(data['tokens'][100])} half the time, "
+        f"and below {percent(data['tokens'][20])} a tenth of it"
+    )
     x, y = "balancedness (mean over ranks / maximum)", "share of busy moments at or below"
     return f.finish(
         ax,
@@ -107,9 +95,7 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
 
 
 @f.styled
-def plot_routers(
-    sweep: pd.DataFrame | None, *, measure: str = "token_balance", ax: Axes | None = None
-) -> Axes:
+def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", ax: Axes | None = None) -> Axes:
     """One measure for each router, at each rank count and load, with its interval over seeds."""
     if measure not in _MEASURES:
         raise InputError(f"measure={measure!r}: expected one of {', '.join(_MEASURES)}")
@@ -117,10 +103,7 @@ def plot_routers(
     if sweep is None:
         return f.blank(ax, "balance-routers", "it needs requests with input and output lengths.")
     data = pd.DataFrame(
-        [
-            (*key, *mean_interval(rows[measure]).clipped(0))
-            for key, rows in sweep.groupby(keys, sort=False)
-        ],
+        [(*key, *mean_interval(rows[measure]).clipped(0)) for key, rows in sweep.groupby(keys, sort=False)],
         columns=[*keys, "mean", "low", "high"],
     )
     names = list(data["router"].unique())
@@ -128,24 +111,16 @@ def plot_routers(
     for index, (name, rows) in enumerate(data.groupby("router", sort=False)):
         x = np.arange(len(rows)) + (index - (len(names) - 1) / 2) * 0.7 / len(names)
         label = "oracle (not deployable)" if name == ORACLE else f" {name}"
-        ax.vlines(
-            x,
-            rows["low"],
-            rows["high"],
-            color=(colour := f.colour(known.index(name))),
-            linewidth=1.6,
-        )
+        ax.vlines(x, rows["low"], rows["high"], color=(colour := f.colour(known.index(name))), linewidth=1.6)
         ax.plot(x, rows["mean"], "osD^vPX"[index % 7], color=colour, markersize=7, label=label)
     cases = data.drop_duplicates(["ranks", "load"]).to_dict("records")
-    ax.set_xticks(
-        range(len(cases)), [f"{case['ranks']} ranks\n{percent(case['load'])}" for case in cases]
-    )
+    ax.set_xticks(range(len(cases)), [f"{case['ranks']} ranks\n{percent(case['load'])}" for case in cases])
     ax.grid(False, axis="x")
     means = sweep.groupby("router")[measure].mean()
     means = means.drop(ORACLE, errors="ignore") if len(means) > 1 else means
     best = means.idxmin() if measure.endswith(("mean_s", "p99_s")) else means.idxmax()
     word = percent if measure.endswith("balance") else number
-    title = f"Simulated: on average {best} has the best {_MEASURES[measure]}, {word(means[best])}"
+    title = f"Simulated: on average {best} has the best {_MEASURES[measure]}, {word(means[str(best)])}"
     if names[0] != best and names[0] in means:
         title += f" against {word(means[names[0]])} for {names[0]}"
     note = f"Bars are 95% intervals over n = {sweep['seed'].nunique()} stretches of {sweep.attrs['label']}"
@@ -172,14 +147,11 @@ def plot_experts(table: pd.DataFrame | None, *, ax: Axes | None = None) -> Axes:
     ax.set_xticks(x[::every], table["layer"].astype("str").tolist()[::every])
     ax.set_ylim(0, 1.05)
     ax.grid(False, axis="x")
-    title = f"Over {table.attrs['ep_size']} expert-parallel ranks, the worst layer is {percent(table['balancedness'].min())} balanced"
+    title = (
+        f"Over {table.attrs['ep_size']} expert-parallel ranks, "
+        f"the worst layer is {percent(table['balancedness'].min())} balanced"
+    )
     note = f"n = {len(table)} layers; {source_of(table).label}"
     return f.finish(
-        ax,
-        "balance-experts",
-        title,
-        x="layer",
-        y="balancedness (mean over ranks / maximum)",
-        note=note,
-        data=table,
+        ax, "balance-experts", title, x="layer", y="balancedness (mean over ranks / maximum)", note=note, data=table
     )

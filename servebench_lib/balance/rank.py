@@ -61,16 +61,11 @@ class Rank:
         if look_again:
             self.next_step = step + 1
         else:
-            self.next_step = (
-                min(endings[0][0], step + free // len(running) + 1) if running else NEVER
-            )
+            self.next_step = min(endings[0][0], step + free // len(running) + 1) if running else NEVER
 
     def close(self, step: int) -> list[Run]:
         """Every run, those still going at `step` included."""
-        going = [
-            (j.index, j.since, min(j.ends, step), j.offset, j.ends <= step)
-            for j in self.running.values()
-        ]
+        going = [(j.index, j.since, min(j.ends, step), j.offset, j.ends <= step) for j in self.running.values()]
         return self.runs + going
 
     def _walk(self, step: int, free: int) -> tuple[int, bool]:

@@ -35,9 +35,7 @@ class BalancednessRecorder(MetricRecorder):
 
     def get_summary(self) -> dict[str, Any]:
         values = (
-            {"mean": self._total / self._steps, "min": self._min, "max": self._max}
-            if self._steps
-            else {"mean": 0.0}
+            {"mean": self._total / self._steps, "min": self._min, "max": self._max} if self._steps else {"mean": 0.0}
         )
         return {f"{self._name}_{key}": value for key, value in values.items()}
 

@@ -60,9 +60,7 @@ def _sticky() -> Router:
     return sticky
 
 
-_STATELESS = {
-    r.__name__: r for r in (round_robin, random, total_requests, total_tokens, power_of_two)
-}
+_STATELESS = {r.__name__: r for r in (round_robin, random, total_requests, total_tokens, power_of_two)}
 ROUTERS = (*_STATELESS, "sticky", ORACLE)
 
 

@@ -71,35 +71,20 @@ def simulate(
         if value not in allowed:
             raise InputError(f"{name}={value!r}: expected one of {', '.join(allowed)}")
     if not report_age_s >= 0 or (max_steps or 0) < 0:
-        raise InputError(
-            f"report_age_s={report_age_s}, max_steps={max_steps}: neither can be negative"
-        )
+        raise InputError(f"report_age_s={report_age_s}, max_steps={max_steps}: neither can be negative")
     work, timed = as_workload(requests), arrivals == "trace"
     if timed:
         if work["arrival_s"].isna().any():
             raise source_of(work).error("arrivals='trace' needs an arrival time for every request")
         work = work.sort_values("arrival_s", kind="stable")
-    lengths, outputs, prefixes = (
-        work[c].to_numpy() for c in ("input_length", "output_length", "prefix_length")
-    )
+    lengths, outputs, prefixes = (work[c].to_numpy() for c in ("input_length", "output_length", "prefix_length"))
     too_big = _too_big(work, lengths + np.maximum(outputs, 1) - 1, max_total_tokens)
     if too_big and max_steps is None and stop == "all_done":
         raise source_of(work).error(too_big)
     codes, groups = work["group"].factorize()
-    jobs = list(
-        map(
-            Job,
-            range(len(work)),
-            lengths.tolist(),
-            outputs.tolist(),
-            codes.tolist(),
-            prefixes.tolist(),
-        )
-    )
+    jobs = list(map(Job, range(len(work)), lengths.tolist(), outputs.tolist(), codes.tolist(), prefixes.tolist()))
     pool = [Rank(max_total_tokens) for _ in range(ranks)]
-    dispatcher = Dispatcher(
-        pool, jobs, groups.tolist(), make_router(router), router == ORACLE, seed
-    )
+    dispatcher = Dispatcher(pool, jobs, list(map(str, groups)), make_router(router), router == ORACLE, seed)
     limit, early, ends = NEVER if max_steps is None else max_steps, stop == "exist_no_pending", None
     arrived = work["arrival_s"].to_numpy() if timed else np.zeros(len(work))
     if timed:
@@ -114,17 +99,11 @@ def simulate(
     placed = np.full(len(work), -1)
     placed[: len(dispatcher.placed)] = dispatcher.placed
     label = f"Simulated with {router_name(router)} on {source_of(work).label}"
-    result = _collect(
-        runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label
-    )
+    result = _collect(runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label)
     result.requests.index = work.index
     for recorder in recorders:
-        for step, row in enumerate(
-            zip(result.loads.batch.to_numpy(), result.loads.tokens.to_numpy(), strict=True)
-        ):
-            recorder.on_step_end(
-                step, list(map(RankState, range(ranks), *(v.tolist() for v in row)))
-            )
+        for step, row in enumerate(zip(result.loads.batch.to_numpy(), result.loads.tokens.to_numpy(), strict=True)):
+            recorder.on_step_end(step, list(map(RankState, range(ranks), *(v.tolist() for v in row))))
         result.summary.update(recorder.get_summary())
     return result
 
@@ -156,9 +135,7 @@ def _collect(
 
     def total(until: Array, weights: Array) -> Array:
         size = (steps + 1) * ranks
-        changes = np.bincount(first * ranks + rank, weights, size) - np.bincount(
-            until * ranks + rank, weights, size
-        )
+        changes = np.bincount(first * ranks + rank, weights, size) - np.bincount(until * ranks + rank, weights, size)
         return changes.reshape(-1, ranks).cumsum(axis=0)[:-1].astype(np.int64)
 
     ones = np.ones(len(runs))
@@ -174,18 +151,10 @@ def _collect(
     horizon = float(ends[-1]) if steps else 0.0
     running_s = np.bincount(request, ends[last - 1] - begins[first], n)
     # Whoever is still waiting when the run stops has waited until then.
-    wait_s = np.where(
-        placed >= 0, np.maximum(np.fmin(done, horizon) - arrived - running_s, 0), np.nan
-    )
+    wait_s = np.where(placed >= 0, np.maximum(np.fmin(done, horizon) - arrived - running_s, 0), np.nan)
     evictions = np.bincount(request[~finished & (last < steps)], minlength=n)
     table = pd.DataFrame(
-        {
-            "rank": placed,
-            "arrival_s": arrived,
-            "wait_s": wait_s,
-            "latency_s": done - arrived,
-            "evictions": evictions,
-        }
+        {"rank": placed, "arrival_s": arrived, "wait_s": wait_s, "latency_s": done - arrived, "evictions": evictions}
     )
     span_s = horizon - arrived.min() if steps else np.nan
     waits = wait_s[placed >= 0] if (placed >= 0).any() else np.full(1, np.nan)

@@ -64,15 +64,18 @@ def study(
             "Balance was not measured: that takes an SGLang log, or requests with decode_worker, "
             "t_first_token and t_done."
         )
-    if (
-        requests is not None
-        and len(requests[["input_length", "output_length"]].dropna()) >= 10 * seeds
-    ):
+    if requests is not None and len(requests[["input_length", "output_length"]].dropna()) >= 10 * seeds:
         work = as_workload(requests, hash_groups=hash_groups)
         sweep = sweep_routers(
-            work, max_total_tokens=max_total_tokens, ranks=ranks, loads=loads, routers=routers,
-            seeds=seeds, step_time=step_time, report_age_s=report_age_s,
-        )  # fmt: skip
+            work,
+            max_total_tokens=max_total_tokens,
+            ranks=ranks,
+            loads=loads,
+            routers=routers,
+            seeds=seeds,
+            step_time=step_time,
+            report_age_s=report_age_s,
+        )
         found |= recommend(sweep)
         example = paced(
             work[:_EXAMPLE_REQUESTS],
@@ -82,22 +85,13 @@ def study(
             step_time=step_time,
         )
         simulated = simulate(
-            example,
-            ranks=max(ranks),
-            max_total_tokens=max_total_tokens,
-            arrivals="trace",
-            step_time=step_time,
+            example, ranks=max(ranks), max_total_tokens=max_total_tokens, arrivals="trace", step_time=step_time
         ).loads
         found["simulated"] = simulated.findings["balance"]
     else:
-        found["router"] = (
-            f"No router was simulated: that takes {10 * seeds} requests with input and output lengths."
-        )
+        found["router"] = f"No router was simulated: that takes {10 * seeds} requests with input and output lengths."
     if experts:
         layers = expert_balance(experts, ep_size=ep_size, model=model)
         found |= expert_findings(layers)
-    summary, means = (
-        found.without("method", "oracle", "simulated"),
-        None if sweep is None else router_table(sweep),
-    )
+    summary, means = (found.without("method", "oracle", "simulated"), None if sweep is None else router_table(sweep))
     return Study(found, summary, measured, simulated, sweep, means, layers)

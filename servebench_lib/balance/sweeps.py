@@ -46,14 +46,8 @@ def paced(
     times = work["arrival_s"].to_numpy()
     if not len(work) or not times[-1] > times[0]:
         times = np.random.default_rng(seed).exponential(size=len(work) + 1).cumsum()[1:]
-    demand = np.sum(
-        token_steps(
-            work["input_length"].to_numpy(), np.maximum(work["output_length"].to_numpy(), 1)
-        )
-    )
-    capacity = (
-        ranks * max_total_tokens / (step_time.base_s + step_time.per_token_s * max_total_tokens)
-    )
+    demand = np.sum(token_steps(work["input_length"].to_numpy(), np.maximum(work["output_length"].to_numpy(), 1)))
+    capacity = ranks * max_total_tokens / (step_time.base_s + step_time.per_token_s * max_total_tokens)
     times = (times - times[:1]) / (np.ptp(times) if len(times) > 1 else 1)
     return work.assign(arrival_s=times * demand / capacity / load)
 
@@ -88,20 +82,11 @@ def sweep_routers(
         size = min(count * requests_per_rank, len(work) // seeds)  # stretches never overlap
         stretch = work.iloc[seed * (len(work) // seeds) :][:size]
         timed = paced(
-            stretch,
-            load=load,
-            ranks=count,
-            max_total_tokens=max_total_tokens,
-            step_time=step_time,
-            seed=seed,
+            stretch, load=load, ranks=count, max_total_tokens=max_total_tokens, step_time=step_time, seed=seed
         )
         cases.append((timed, count, load, seed))
     run = partial(
-        _run_case,
-        routers=routers,
-        max_total_tokens=max_total_tokens,
-        step_time=step_time,
-        report_age_s=report_age_s,
+        _run_case, routers=routers, max_total_tokens=max_total_tokens, step_time=step_time, report_age_s=report_age_s
     )
     rows = []
     with progress_bar(len(cases), "Routers", progress) as bar:
@@ -124,16 +109,8 @@ def _run_case(
     work, ranks, load, seed = case
     rows = []
     for router in routers:
-        summary = simulate(
-            work, ranks=ranks, router=router, arrivals="trace", seed=seed, **settings
-        ).summary
-        keys = {
-            "ranks": ranks,
-            "load": load,
-            "seed": seed,
-            "router": router_name(router),
-            "requests": len(work),
-        }
+        summary = simulate(work, ranks=ranks, router=router, arrivals="trace", seed=seed, **settings).summary
+        keys = {"ranks": ranks, "load": load, "seed": seed, "router": router_name(router), "requests": len(work)}
         rows.append(keys | {name: summary[key] for name, key in _MEASURES.items()})
     return rows
 
@@ -153,46 +130,41 @@ def recommend(sweep: pd.DataFrame) -> Findings:
 
     def change(measure: str, router: str, against: str, relative: bool = True) -> Estimate:
         ours, theirs = wide[measure][router], wide[measure][against]
-        return mean_interval(
-            (ours / theirs - 1 if relative else ours - theirs).groupby("seed").mean()
-        )
+        return mean_interval((ours / theirs - 1 if relative else ours - theirs).groupby("seed").mean())
 
     def harmless(router: str) -> bool:
-        starves = (
-            change("wait_p99_s", router, baseline, False).low
-            > 0.1 * wide["latency_mean_s"][baseline].mean()
-        )
+        starves = change("wait_p99_s", router, baseline, False).low > 0.1 * wide["latency_mean_s"][baseline].mean()
         return not starves and not change("tokens_per_s", router, baseline).high < -_WORTH_A_CHANGE
 
-    names = [
-        name
-        for name in sweep["router"].unique()
-        if name == baseline or (name != ORACLE and harmless(name))
-    ]
+    names = [name for name in sweep["router"].unique() if name == baseline or (name != ORACLE and harmless(name))]
     best = min(names, key=lambda name: change("latency_mean_s", name, baseline).value)
     gain, means, signed = (
         change("latency_mean_s", best, baseline),
         router_table(sweep).set_index("router"),
         "{:+.1%}".format,
     )
-    text = f"Simulated: no router is clearly better than {baseline} on {about['label']}, so the data gives no reason to change."
+    text = (
+        f"Simulated: no router is clearly better than {baseline} on {about['label']}, "
+        "so the data gives no reason to change."
+    )
     if gain.high < 0 and gain.value < -_WORTH_A_CHANGE:
         text = (
-            f"Simulated on {about['label']}: use {best}. Against {baseline}, mean latency changes by {with_interval(gain, signed)} "
-            f"and throughput by {with_interval(change('tokens_per_s', best, baseline), signed)}; token balance goes from "
-            f"{percent(means['token_balance'][baseline])} to {percent(means['token_balance'][best])}, and p99 waiting from "
+            f"Simulated on {about['label']}: use {best}. Against {baseline}, "
+            f"mean latency changes by {with_interval(gain, signed)} "
+            f"and throughput by {with_interval(change('tokens_per_s', best, baseline), signed)}; "
+            "token balance goes from "
+            f"{percent(means['token_balance'][baseline])} to {percent(means['token_balance'][best])}, "
+            "and p99 waiting from "
             f"{seconds(means['wait_p99_s'][baseline])} to {seconds(means['wait_p99_s'][best])}."
         )
-        if ties := [
-            n
-            for n in names
-            if n not in (best, baseline) and not change("latency_mean_s", n, best).low > 0
-        ]:
+        if ties := [n for n in names if n not in (best, baseline) and not change("latency_mean_s", n, best).low > 0]:
             text += f" The data cannot tell it from {', '.join(ties)}."
     found = Findings(router=text)
     found["model"] = (
-        f"The simulation assumes {about['max_total_tokens']:,} tokens a rank, load reports {seconds(about['report_age_s'])} old, "
-        f"and a step of {about['step_time']}; prefill takes no time. Intervals are over {sweep['seed'].nunique()} stretches of "
+        f"The simulation assumes {about['max_total_tokens']:,} tokens a rank, "
+        f"load reports {seconds(about['report_age_s'])} old, "
+        f"and a step of {about['step_time']}; prefill takes no time. "
+        f"Intervals are over {sweep['seed'].nunique()} stretches of "
         f"up to {sweep['requests'].max():,} requests."
     )
     if (sweep["requests"] < 50 * sweep["ranks"]).any():
@@ -201,7 +173,8 @@ def recommend(sweep: pd.DataFrame) -> Findings:
         )
     if ORACLE in means.index:
         found["oracle"] = (
-            f"The oracle, which knows output lengths and cannot be deployed, reaches {percent(means['token_balance'][ORACLE])} "
+            "The oracle, which knows output lengths and cannot be deployed, "
+            f"reaches {percent(means['token_balance'][ORACLE])} "
             "token balance. It bounds only its own greedy rule, so a real router can beat it."
         )
     return found

@@ -22,9 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, OSError, MemoryError) as error:
-        print(
-            f"servebench: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr
-        )
+        print(f"servebench: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("servebench: interrupted", file=sys.stderr)

@@ -33,30 +33,10 @@ def _edges(text: str) -> list[float]:
 def parser() -> argparse.ArgumentParser:
     reading = _Parser(add_help=False)
     add = reading.add_argument
-    add(
-        "--map",
-        type=_pair,
-        action="append",
-        metavar="OURS=THEIRS",
-        help="read our field from yours; may be repeated",
-    )
-    add(
-        "--offload-class",
-        metavar="NAME",
-        help="the route_class of offloaded requests (HEAVY_OFFLOAD)",
-    )
-    add(
-        "--skip-first",
-        type=float,
-        dest="skip_first_s",
-        metavar="SECONDS",
-        help="leave out a warm-up",
-    )
-    add(
-        "--time-unit",
-        choices=("s", "ms", "us", "ns"),
-        help="for stamps that are neither seconds nor epoch time",
-    )
+    add("--map", type=_pair, action="append", metavar="OURS=THEIRS", help="read our field from yours; may be repeated")
+    add("--offload-class", metavar="NAME", help="the route_class of offloaded requests (HEAVY_OFFLOAD)")
+    add("--skip-first", type=float, dest="skip_first_s", metavar="SECONDS", help="leave out a warm-up")
+    add("--time-unit", choices=("s", "ms", "us", "ns"), help="for stamps that are neither seconds nor epoch time")
     add("--run", type=int, metavar="N", help="which run of a benchmark file (the last)")
 
     link = _Parser(add_help=False)
@@ -83,12 +63,7 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, parents=parents)
 
     add = command("review", "Run the notebooks into a report.", reading, link, repeats).add_argument
-    add(
-        "dumps",
-        nargs="*",
-        metavar="DUMP",
-        help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)",
-    )
+    add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
     add(
         "--with",
@@ -109,48 +84,16 @@ def parser() -> argparse.ArgumentParser:
         help="set a notebook parameter; VALUE is JSON or text",
     )
 
-    add = command(
-        "kv", "Analyse KV transfer and name its cause.", reading, link, as_json
-    ).add_argument
-    add(
-        "dump",
-        nargs="?",
-        default=DEFAULT_DUMP,
-        metavar="DUMP",
-        help=f"a file or a run's folder ({DEFAULT_DUMP})",
-    )
-    add(
-        "--split",
-        type=float,
-        dest="split_s",
-        metavar="SECONDS",
-        help="where to split low from high (1.5)",
-    )
-    add(
-        "--bins",
-        type=_edges,
-        dest="bin_edges",
-        metavar="EDGES",
-        help="bin edges, such as 20000,50000,120000",
-    )
+    add = command("kv", "Analyse KV transfer and name its cause.", reading, link, as_json).add_argument
+    add("dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})")
+    add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
+    add("--bins", type=_edges, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
     add("--link-speed", type=float, metavar="K", help="what if the link were K times as fast")
     add("--traffic", type=float, metavar="K", help="what if there were K times the traffic")
-    add(
-        "--decode-memory",
-        type=float,
-        metavar="K",
-        help="what if there were K times the decode memory",
-    )
-    add(
-        "--skip-cached",
-        action="store_const",
-        const=True,
-        help="what if cached prefixes were not sent",
-    )
+    add("--decode-memory", type=float, metavar="K", help="what if there were K times the decode memory")
+    add("--skip-cached", action="store_const", const=True, help="what if cached prefixes were not sent")
 
-    add = command(
-        "compare", "Say whether a change helped.", reading, link, repeats, as_json
-    ).add_argument
+    add = command("compare", "Say whether a change helped.", reading, link, repeats, as_json).add_argument
     add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")
     add("--fail-if-worse", action="store_true", help="exit with 1 if any verdict is worse")
     add("--only", type=_names, metavar="METRICS", help="gate on these alone, such as ttft,kv:p50")
@@ -168,17 +111,10 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=int, metavar="N")
     add("--sizes-only", action="store_true", help="give the sizes and build nothing")
 
-    add = command(
-        "balance", "Simulate a workload, or measure a log or expert counts.", reading, as_json
-    ).add_argument
+    add = command("balance", "Simulate a workload, or measure a log or expert counts.", reading, as_json).add_argument
     add("file", metavar="FILE")
     add("--ranks", type=int, metavar="N", help="data-parallel ranks")
-    add(
-        "--max-total-tokens",
-        type=int,
-        metavar="N",
-        help="KV capacity a rank; without it, balance is measured",
-    )
+    add("--max-total-tokens", type=int, metavar="N", help="KV capacity a rank; without it, balance is measured")
     add(
         "--router",
         metavar="NAME",
@@ -194,9 +130,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how stale the router's load reports are (0)",
     )
-    add(
-        "--step-time", type=float, nargs=2, metavar=("BASE_S", "PER_TOKEN_S"), help="(0.015 2.5e-8)"
-    )
+    add("--step-time", type=float, nargs=2, metavar=("BASE_S", "PER_TOKEN_S"), help="(0.015 2.5e-8)")
     add("--hash-groups", action="store_true", help="form prefix groups from Mooncake's hash_ids")
     add("--seed", type=int, metavar="N")
     add("--ep-size", type=int, metavar="N", help="read FILE as expert counts or ids, over N ranks")

@@ -35,9 +35,7 @@ _COLUMNS = [
 ]
 
 
-def summarise_runs(
-    paths: Paths, *, executor: Executor | None = None, **reading: Any
-) -> pd.DataFrame:
+def summarise_runs(paths: Paths, *, executor: Executor | None = None, **reading: Any) -> pd.DataFrame:
     """A row for each file or subfolder of a folder, match of a glob, or path in a list.
 
     A run that cannot be read gets a row with its `error`. `reading` goes to `load_requests`. An
@@ -53,9 +51,7 @@ def summarise_runs(
         if not found:
             raise InputError(f"{paths}: no file matches")
         paths = sorted(found, key=_natural_order)
-    rows = (executor.map if executor else map)(
-        partial(_summarise, **reading), list(map(str, paths))
-    )
+    rows = (executor.map if executor else map)(partial(_summarise, **reading), list(map(str, paths)))
     return pd.DataFrame(list(rows), columns=_COLUMNS)
 
 
@@ -88,9 +84,7 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
         "run": path,
         "requests": len(rows),
         "skipped": len(requests) - len(rows) + sum(source.dropped.values()),
-        "failed_share": 1 - len(ok) / len(rows)
-        if len(rows)
-        else source.summary.get("failed_share"),
+        "failed_share": 1 - len(ok) / len(rows) if len(rows) else source.summary.get("failed_share"),
         "throughput": rates.mean() if len(rates) else source.summary.get("request_throughput"),
         "cause": diagnose(requests).cause if rows["kv_s"].notna().any() else None,
         "synthetic": source.synthetic,
@@ -99,7 +93,5 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
     for key in _TIMES:
         metric, stat, _ = key.split("_")
         values = ok[f"{metric}_s"].dropna()
-        row[key] = (
-            values.quantile(int(stat[1:]) / 100) if len(values) else source.summary.get(key[:-2])
-        )
+        row[key] = values.quantile(int(stat[1:]) / 100) if len(values) else source.summary.get(key[:-2])
     return row

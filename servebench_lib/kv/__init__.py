@@ -2,15 +2,7 @@
 
 from .analysis import Analysis, analyse
 from .causes import Diagnosis, diagnose
-from .plots import (
-    plot_bins,
-    plot_causes,
-    plot_evidence,
-    plot_fit,
-    plot_payoff,
-    plot_tail,
-    plot_what_if,
-)
+from .plots import plot_bins, plot_causes, plot_evidence, plot_fit, plot_payoff, plot_tail, plot_what_if
 from .synthetic import synthetic_dump
 from .whatif import WhatIf, what_if
 

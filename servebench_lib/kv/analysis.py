@@ -74,9 +74,7 @@ def analyse(
     `model` gives KV bytes a token, at `kv_value_bytes` a value: that is a server flag, so the
     config cannot say. `link_gbps` is the link's rate in gigabits a second.
     """
-    require_positive(
-        split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps
-    )
+    require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
     unit, reasons = selection.unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests)
     sized_by = "as the engine counts them"
@@ -84,30 +82,14 @@ def analyse(
         shape = model_shape(model)
         if not shape.kv_values_per_token:
             raise InputError(f"model={shape.name!r}: its KV size is unknown; give its config.json")
-        transfers["kv_bytes"] = (
-            transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes
-        )
-        sized_by = (
-            f"{shape.name} at {kv_value_bytes:g} bytes a value"
-            + f"; {shape.kv_caveat}" * bool(shape.kv_caveat)
-        )
+        transfers["kv_bytes"] = transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes
+        sized_by = f"{shape.name} at {kv_value_bytes:g} bytes a value" + f"; {shape.kv_caveat}" * bool(shape.kv_caveat)
     diagnosis, fit = diagnose(requests), tables.fit(transfers, unit)
     split, bins = tables.split(transfers, unit, split_s), tables.bins(transfers, unit, bin_edges)
     points = tables.ttft_points(requests)
     payoff, rate = tables.payoff(points), _gb_per_s(transfers, diagnosis)
     found = accounting(requests, records)
-    lead = [
-        *found,
-        "nothing",
-        "cause",
-        "cost",
-        "second_cause",
-        "parts",
-        "memory_wait",
-        "unfinished",
-        "blind",
-        "next",
-    ]
+    lead = [*found, "nothing", "cause", "cost", "second_cause", "parts", "memory_wait", "unfinished", "blind", "next"]
     if len(transfers):
         found |= diagnosis.findings | readings.left_out(requests, unit) | readings.parts(transfers)
         found["fit"] = readings.fit(transfers, fit, unit)
@@ -121,9 +103,20 @@ def analyse(
         found["nothing"] = readings.nothing(requests, source_of(requests).format)
     found = Findings({topic: sentence for topic, sentence in found.items() if sentence})
     return Analysis(
-        records, transfers, fit, split, bins, *tables.extremes(transfers, unit, extremes), payoff,
-        rate, diagnosis, found, found.on(*lead), split_s, points,
-    )  # fmt: skip
+        records,
+        transfers,
+        fit,
+        split,
+        bins,
+        *tables.extremes(transfers, unit, extremes),
+        payoff,
+        rate,
+        diagnosis,
+        found,
+        found.on(*lead),
+        split_s,
+        points,
+    )
 
 
 def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:

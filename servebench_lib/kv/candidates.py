@@ -44,6 +44,10 @@ class Candidate:
         effects = (self.cause not in ("size", "slow_worker")) + (self.slope_per is not None)
         return effects, self.basis != "size"
 
+    @property
+    def has_slow_worker(self) -> bool:
+        return bool(self.fit.slopes.max() > SLOW_FACTOR * self.fit.slopes.min())
+
     def beats(self, other: "Candidate") -> bool:
         return clearly_better(self.fit, other.fit, self.penalty - other.penalty)
 
@@ -85,8 +89,7 @@ def _search(loss: Callable[[float], float], grid: Array, rounds: int = 2) -> flo
         at = ties[len(ties) // 2]
         best = float(grid[at])
         grid = np.r_[
-            np.linspace(grid[max(at - 1, 0)], best, 4)[:-1],
-            np.linspace(best, grid[min(at + 1, len(grid) - 1)], 4),
+            np.linspace(grid[max(at - 1, 0)], best, 4)[:-1], np.linspace(best, grid[min(at + 1, len(grid) - 1)], 4)
         ]
     return best
 
@@ -114,17 +117,13 @@ def _memory(timeline: pd.DataFrame, size: Candidate) -> Iterator[Candidate]:
     """Engines differ in whether output tokens and requests served in place share the pool."""
     for in_place in (False, True)[: 1 + (not timeline["moving"].all())]:
         for output in (False, True)[: 1 + bool(timeline["output"].any())]:
-            model = replace(
-                size, cause="decode_memory", holds_output=output, holds_in_place=in_place
-            )
+            model = replace(size, cause="decode_memory", holds_output=output, holds_in_place=in_place)
             yield from _with_capacity(replace(model, searched=1 + in_place), timeline)
 
 
 def _with_capacity(model: Candidate, timeline: pd.DataFrame) -> Iterator[Candidate]:
     rows, tokens = model.holders(timeline)
-    start, end, first, done, scored = (
-        rows[name].to_numpy() for name in ("start", "end", "first", "done", "scored")
-    )
+    start, end, first, done, scored = (rows[name].to_numpy() for name in ("start", "end", "first", "done", "scored"))
     worker = labels(rows, "decode_worker")
     admitted = links.admission_times(start, done, tokens, worker)
     if admitted is None:
@@ -135,9 +134,7 @@ def _with_capacity(model: Candidate, timeline: pd.DataFrame) -> Iterator[Candida
     sizes = model.fit.size
     capacity = _search(lambda c: rough_loss((end - admitted(c))[scored], sizes), grid)
     granted = admitted(capacity)
-    yield _with_delay(
-        replace(model, capacity=capacity), lambda d: (end - np.maximum(granted, start + d))[scored]
-    )
+    yield _with_delay(replace(model, capacity=capacity), lambda d: (end - np.maximum(granted, start + d))[scored])
 
 
 def _worker_slopes(base: Candidate, scored: pd.DataFrame, scope: str) -> Iterator[Candidate]:
@@ -148,9 +145,8 @@ def _worker_slopes(base: Candidate, scored: pd.DataFrame, scope: str) -> Iterato
     # Workers with too few transfers for a slope of their own go with the busiest one.
     group = np.maximum(named.get_indexer(pd.Index(scored[scope])), 0)
     fit = fit_line(base.fit.time, base.fit.size, group)
-    if fit.slopes.max() > SLOW_FACTOR * fit.slopes.min():
-        cause = "slow_worker" if base.cause == "size" else base.cause
-        yield replace(base, cause=cause, fit=fit, slope_per=scope, slope_names=tuple(named))
+    cause = "slow_worker" if base.cause == "size" else base.cause
+    yield replace(base, cause=cause, fit=fit, slope_per=scope, slope_names=tuple(named))
 
 
 def with_blocks(base: Candidate) -> tuple[Candidate | None, float | None]:
@@ -160,9 +156,7 @@ def with_blocks(base: Candidate) -> tuple[Candidate | None, float | None]:
     if span < top / 20:
         return None, None
     round_sizes = np.outer([1, 1.5], 2.0 ** np.arange(4, 40)).ravel()
-    round_sizes = np.r_[
-        round_sizes, np.outer([1, 2, 2.5, 3, 4, 5, 6, 8], 10.0 ** np.arange(2, 11)).ravel()
-    ]
+    round_sizes = np.r_[round_sizes, np.outer([1, 2, 2.5, 3, 4, 5, 6, 8], 10.0 ** np.arange(2, 11)).ravel()]
     round_sizes = np.sort(round_sizes[(round_sizes > top / 512) & (round_sizes < span)])
     any_sizes = top / np.arange(top / span, 64, 1 / 16)
     smooth = log_ratio(fit.time, fit.predicted)
@@ -176,9 +170,7 @@ def with_blocks(base: Candidate) -> tuple[Candidate | None, float | None]:
     def stepped(block: float, searched: int) -> Candidate:
         rounded = fit_line(fit.time, np.ceil(fit.size / block) * block, fit.group)
         cause = "blocks" if base.cause == "size" else base.cause
-        return replace(
-            base, cause=cause, fit=rounded, block=block, searched=base.searched + searched
-        )
+        return replace(base, cause=cause, fit=rounded, block=block, searched=base.searched + searched)
 
     misfits = np.array([misfit(block) for block in round_sizes])
     best = min(

@@ -104,8 +104,9 @@ def _diagnose_span(requests: pd.DataFrame, span: str) -> Diagnosis:
     if timeline["scored"].sum() < MIN_TRANSFERS:
         return replace(result, _doubt=f"it takes at least {MIN_TRANSFERS} transfers")
     candidates = all_candidates(timeline)
-    best = min(candidates, key=lambda c: c.cost)
-    tied = [c for c in candidates if not best.beats(c)]
+    eligible = [c for c in candidates if not c.slope_per or c.has_slow_worker]
+    best = min(eligible, key=lambda c: c.cost)
+    tied = [c for c in eligible if not best.beats(c)]
     model = min(tied, key=lambda c: (c.complexity, c.cost))
     rivals = [c for c in tied if c.cause != model.cause and c.cost < model.cost + 3]
     stepped, no_steps_from = with_blocks(model)
@@ -118,9 +119,16 @@ def _diagnose_span(requests: pd.DataFrame, span: str) -> Diagnosis:
     bunching, crowding = evidence.bunching(timeline), evidence.crowding(timeline, candidates[0].fit)
     cause, doubt = _judge(model, rivals, bunching, crowding)
     result = replace(
-        result, cause=cause, scores=_scores(shown), _doubt=doubt, _timeline=timeline,
-        _model=model, _no_steps_from=no_steps_from, _bunching=bunching, _crowding=crowding,
-    )  # fmt: skip
+        result,
+        cause=cause,
+        scores=_scores(shown, bunching),
+        _doubt=doubt,
+        _timeline=timeline,
+        _model=model,
+        _no_steps_from=no_steps_from,
+        _bunching=bunching,
+        _crowding=crowding,
+    )
     if cause in ("unexplained", "too_few"):
         return result
     if cause == "worker_stall":
@@ -146,19 +154,14 @@ def _judge(
         misfit = f"the best model, {model.cause}, still leaves {fit.scatter:.0%} scatter"
     elif late.mean() >= 0.1 or (late.sum() >= max(5, 0.01 * n) and excess > 1 / 3):
         misfit = f"{late.mean():.0%} of transfers are far slower than the best model, {model.cause}, allows"
-    stalled_together = (
-        late.sum() >= 3 and late[bunching.members].sum() >= bunching.members.sum() / 3
-    )
+    stalled_together = late.sum() >= 3 and late[bunching.members].sum() >= bunching.members.sum() / 3
     if bunching.significant and (misfit or stalled_together or fit.scatter > _LOOSE_SCATTER):
         return "worker_stall", ""
     if misfit:
         return "unexplained", misfit
     if model.cause in ("size", "blocks"):
         if np.ptp(fit.size) < fit.size.max() / 20:
-            return (
-                "too_few",
-                "the transfers are all about one size, and nothing else moves their time",
-            )
+            return ("too_few", "the transfers are all about one size, and nothing else moves their time")
         if not evidence.rank_correlation(fit.size, fit.time) > 0.5:
             return "unexplained", "the time is fairly steady, but hardly follows size"
         if crowding.low > 0.2 and fit.scatter > 0.1:
@@ -189,15 +192,13 @@ def _with_costs(result: Diagnosis, fit: Fit) -> Diagnosis:
         # The refits reuse the delay, which rests on the transfers that nothing held up.
         scored = result._timeline[result._timeline["scored"]]
         free = np.mean(fit.time > 0.99 * (scored["end"] - scored["start"]))
-        half = (setup_s.high - setup_s.value) / math.sqrt(max(free, 0.05))
+        half = (setup_s.high - setup_s.value) / math.sqrt(max(float(free), 0.05))
         setup_s = Estimate(setup_s.value, setup_s.value - half, setup_s.value + half)
     one_size = np.ptp(fit.size) == 0
-    return replace(
-        result, setup_s=Estimate() if one_size else setup_s.clipped(0), slope=slope.clipped(0)
-    )
+    return replace(result, setup_s=Estimate() if one_size else setup_s.clipped(0), slope=slope.clipped(0))
 
 
-def _scores(candidates: list[Candidate]) -> pd.DataFrame:
+def _scores(candidates: list[Candidate], bunching: evidence.Bunching) -> pd.DataFrame:
     """Each cause's simplest good form: a second effect is shown only where it clearly helps."""
     best: dict[str, Candidate] = {}
     for candidate in sorted(candidates, key=lambda c: (c.complexity, c.cost)):
@@ -213,6 +214,8 @@ def _scores(candidates: list[Candidate]) -> pd.DataFrame:
         }
         for cause, c in best.items()
     ]
+    stall = f"{bunching.ends:.0%} of ends bunch, against {max(bunching.starts, bunching.by_chance):.0%} expected"
+    rows.append({"model": "worker_stall", "form": stall})
     return pd.DataFrame(rows).sort_values("scatter", ignore_index=True)
 
 

@@ -37,12 +37,8 @@ def crowding(timeline: pd.DataFrame, size_only: Fit) -> Estimate:
     moving = timeline[timeline["moving"]]
     start, size, scored = (moving[name].to_numpy() for name in ("start", "size", "scored"))
     window_s, total = 2 * np.median(size_only.time), np.r_[0, size.cumsum()]
-    nearby = (
-        total[start.searchsorted(start + window_s)] - total[start.searchsorted(start - window_s)]
-    )
-    return jackknife(rank_correlation, (nearby - size)[scored], size_only.residual)[0].clipped(
-        -1, 1
-    )
+    nearby = total[start.searchsorted(start + window_s)] - total[start.searchsorted(start - window_s)]
+    return jackknife(rank_correlation, (nearby - size)[scored], size_only.residual)[0].clipped(-1, 1)
 
 
 def bunching(timeline: pd.DataFrame) -> Bunching:
@@ -68,9 +64,7 @@ def bunching(timeline: pd.DataFrame) -> Bunching:
         expected = max(*shares[1:], 1 / n)
         p_value = special.bdtrc(close.sum() // 2 - 1, n // 2, min(expected, 1))  # ends pair up
         significant = bool(p_value < 1e-3 and shares[0] > max(3 * expected, 0.05))
-        results.append(
-            Bunching(float(window_s), shares[0], shares[1], shares[2], significant, close)
-        )
+        results.append(Bunching(float(window_s), shares[0], shares[1], shares[2], significant, close))
     return max(results, key=lambda r: (r.significant, r.ends - 2 * max(r.starts, r.by_chance)))
 
 

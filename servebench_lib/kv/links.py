@@ -69,9 +69,7 @@ def serial_ends(start: Array, need: Array, link: Array) -> Array:
     return end
 
 
-def admission_times(
-    start: Array, done: Array, tokens: Array, worker: Array
-) -> Callable[[float], Array] | None:
+def admission_times(start: Array, done: Array, tokens: Array, worker: Array) -> Callable[[float], Array] | None:
     """A function from a capacity to when each request would get its memory, first come first served.
 
     `start` is sorted. None if the backlog is too deep to search.
@@ -104,9 +102,7 @@ def admission_times(
     return admitted
 
 
-def memory_ends(
-    start: Array, need: Array, hold: Array, tokens: Array, worker: Array, capacity: float
-) -> Array:
+def memory_ends(start: Array, need: Array, hold: Array, tokens: Array, worker: Array, capacity: float) -> Array:
     """Each request waits for room, transfers for `need`, and keeps its tokens for `hold` more."""
     end = np.empty(len(start))
     for label in np.unique(worker):

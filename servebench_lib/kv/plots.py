@@ -38,14 +38,11 @@ def plot_causes(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
     ax, scores = f.axes(ax), diagnosis.scores
     if scores.empty:
         return f.blank(ax, "kv-causes", f"{diagnosis._doubt}.")
+    scores = scores.dropna(subset="scatter")  # a stall has no line
     colours = [f.RED if name == diagnosis.cause else f.GREY for name in scores["model"]]
     bars = ax.barh(range(len(scores)), scores["scatter"] * 100, color=colours, height=0.62)
-    ax.bar_label(
-        bars, [percent(s) for s in scores["scatter"]], padding=4, bbox={"color": "white", "pad": 1}
-    )
-    ax.axvline(
-        MAX_SCATTER * 100, color=f.INK, linestyle=":", label="most that still explains", zorder=2
-    )
+    ax.bar_label(bars, [percent(s) for s in scores["scatter"]], padding=4, bbox={"color": "white", "pad": 1})
+    ax.axvline(MAX_SCATTER * 100, color=f.INK, linestyle=":", label="limit for naming a cause", zorder=2)
     ax.margins(x=0.12)
     f.label_rows(ax, scores["model"].tolist())
     note = f"A model is named only if it clearly beats the simpler ones. {_note(diagnosis)}"
@@ -66,14 +63,9 @@ def plot_evidence(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
     if diagnosis.cause == "worker_stall":
         bunching = diagnosis._bunching
         data = data.assign(end_s=scored["end"], bunched=bunching.members)
-        for bunched, colour, label in (
-            (False, f.GREY, "ends alone"),
-            (True, f.RED, "ends with another"),
-        ):
+        for bunched, colour, label in ((False, f.GREY, "ends alone"), (True, f.RED, "ends with another")):
             rows = data[data["bunched"] == bunched]
-            ax.scatter(
-                rows["end_s"], rows["observed_s"], s=18, color=colour, alpha=0.7, label=label
-            )
+            ax.scatter(rows["end_s"], rows["observed_s"], s=18, color=colour, alpha=0.7, label=label)
         title = f"{percent(bunching.ends)} of transfers end together, but {percent(bunching.starts)} start together"
         x = "time at which the transfer ends (s into the run)"
     else:
@@ -85,11 +77,7 @@ def plot_evidence(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
         for group, rows in data.groupby(model.fit.group):
             ordered = rows.sort_values("size")
             ax.plot(
-                ordered["size"],
-                ordered["line_s"],
-                color=f.INK,
-                linewidth=1.4,
-                label=None if group else "fitted cost",
+                ordered["size"], ordered["line_s"], color=f.INK, linewidth=1.4, label=None if group else "fitted cost"
             )
         scatter = percent(model.fit.scatter)
         title = f"{quantity[0].upper()}{quantity[1:]} stays within about {scatter} of its line"
@@ -114,28 +102,13 @@ def plot_fit(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     ends = np.array([size.min(), size.max()])
     title = "Too few different transfers to fit a line"
     if not math.isnan(fit["r2"].value):
-        ax.plot(
-            ends,
-            fit["setup_s"].value + fit["slope"].value * ends,
-            color=f.INK,
-            label="least squares",
-        )
-        title = (
-            f"{unit.noun[0].upper()}{unit.noun[1:]} explains {percent(fit['r2'].value)} of KV time"
-        )
+        ax.plot(ends, fit["setup_s"].value + fit["slope"].value * ends, color=f.INK, label="least squares")
+        title = f"{unit.noun[0].upper()}{unit.noun[1:]} explains {percent(fit['r2'].value)} of KV time"
     if not math.isnan(diagnosis.setup_s.value) and diagnosis._travels != "uncached":
         alone = diagnosis.setup_s.value + diagnosis.slope.value * ends
         ax.plot(ends, alone, color=f.BLUE, linestyle="--", label="uncontended cost")
     ax.set_ylim(bottom=0)
-    return f.finish(
-        ax,
-        "kv-fit",
-        title,
-        x=_size_label(unit),
-        y="KV time (s)",
-        note=_note(diagnosis, count),
-        data=data,
-    )
+    return f.finish(ax, "kv-fit", title, x=_size_label(unit), y="KV time (s)", note=_note(diagnosis, count), data=data)
 
 
 @f.styled
@@ -149,19 +122,10 @@ def plot_tail(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     data = f.draw_tails(ax, {v: transfers[k].to_numpy() for k, v in names.items()}, colours)
     kv_s = transfers["kv_s"]
     if kv_s.min() < analysis._split_s < kv_s.max():
-        ax.axvline(
-            analysis._split_s,
-            color=f.GREY,
-            linestyle=":",
-            label=f"split at {analysis._split_s:g} s",
-        )
-    title = (
-        f"Median KV time is {seconds(kv_s.median())}, and the slowest took {seconds(kv_s.max())}"
-    )
+        ax.axvline(analysis._split_s, color=f.GREY, linestyle=":", label=f"split at {analysis._split_s:g} s")
+    title = f"Median KV time is {seconds(kv_s.median())}, and the slowest took {seconds(kv_s.max())}"
     y = "share of transfers at least this slow"
-    return f.finish(
-        ax, "kv-tail", title, x="time (s)", y=y, note=_note(analysis.diagnosis), data=data
-    )
+    return f.finish(ax, "kv-tail", title, x="time (s)", y=y, note=_note(analysis.diagnosis), data=data)
 
 
 @f.styled
@@ -199,15 +163,11 @@ def plot_payoff(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     gap, at = payoff["gap_s"], f"At {number(payoff['typical_tokens'])} tokens, offload"
     title = f"{at} makes no clear difference to TTFT"
     if gap.low > 0 or gap.high < 0:
-        title = (
-            f"{at} {'adds' if gap.value > 0 else 'saves'} about {seconds(abs(gap.value))} of TTFT"
-        )
+        title = f"{at} {'adds' if gap.value > 0 else 'saves'} about {seconds(abs(gap.value))} of TTFT"
     title += ", by extrapolation" * payoff["gap_is_extrapolated"]
     ax.set_ylim(bottom=0)
     note = f"Dotted lines are extrapolations. {_note(analysis.diagnosis, count)}"
-    return f.finish(
-        ax, "kv-payoff", title, x="uncached tokens (thousands)", y="TTFT (s)", note=note, data=data
-    )
+    return f.finish(ax, "kv-payoff", title, x="uncached tokens (thousands)", y="TTFT (s)", note=note, data=data)
 
 
 @f.styled
@@ -239,6 +199,4 @@ def plot_what_if(result: WhatIf, *, ax: Axes | None = None) -> Axes:
         p50, p99 = (times(best[key] / table[key].iloc[1]) for key in ("kv_p50_s", "kv_p99_s"))
         title = f"Modelled: with {best['scenario']}, KV time is {p50} at p50 and {p99} at p99"
     note = f"Only the first row is measured. n = {result._n:,}; {result._label}"
-    return f.finish(
-        ax, "kv-what-if", title, x="KV time (s, log scale)", y="", note=note, data=table
-    )
+    return f.finish(ax, "kv-what-if", title, x="KV time (s, log scale)", y="", note=note, data=table)

@@ -55,9 +55,7 @@ def parts(transfers: pd.DataFrame) -> Findings:
     found, shares = Findings(), []
     for column, name in PART_NAMES.items():
         if column in transfers and len(timed := transfers[[column, "kv_s"]].dropna()):
-            shares.append(
-                f"{name} is {with_interval(share_interval(*timed.to_numpy().T), percent)}"
-            )
+            shares.append(f"{name} is {with_interval(share_interval(*timed.to_numpy().T), percent)}")
     if shares:
         found["parts"] = f"Of KV time, {'; '.join(shares)}."
     if "decode_alloc_wait_s" in transfers:
@@ -142,20 +140,12 @@ def payoff(result: dict[str, Any] | None) -> str:
 
 
 def rate(transfers: pd.DataFrame, alone: Estimate, sized_by: str, link_gbps: float | None) -> str:
-    copy_s = (
-        transfers["kv_copy_s"].fillna(transfers["kv_s"])
-        if "kv_copy_s" in transfers
-        else transfers["kv_s"]
-    )
+    copy_s = transfers["kv_copy_s"].fillna(transfers["kv_s"]) if "kv_copy_s" in transfers else transfers["kv_s"]
     rates = (transfers["kv_bytes"] / 1e9 / copy_s.where(copy_s > 0)).dropna()
     if not len(rates):
         return "A rate in GB/s needs the model's config.json (--model)."
     text = f"The median transfer moves {number(rates.median())} GB/s (bytes: {sized_by})"
-    text += (
-        "."
-        if math.isnan(alone.value)
-        else f"; uncontended and after setup, {with_interval(alone)} GB/s."
-    )
+    text += "." if math.isnan(alone.value) else f"; uncontended and after setup, {with_interval(alone)} GB/s."
     if link_gbps is None:
         return text
     limit = link_gbps / 8
@@ -167,5 +157,8 @@ def rate(transfers: pd.DataFrame, alone: Estimate, sized_by: str, link_gbps: flo
             "check the bytes a token, and whether sending starts before t_prefill_done."
         )
     if alone.high < 0.05 * limit:
-        return f"{text} So steady a rate so far below the link's points to a fallback to a slow path, such as TCP in place of RDMA."
+        return (
+            f"{text} So steady a rate so far below the link's points to a fallback to a slow path, "
+            "such as TCP in place of RDMA."
+        )
     return text

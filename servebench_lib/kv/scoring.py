@@ -31,7 +31,7 @@ class Fit:
 
     @cached_property
     def predicted(self) -> Array:
-        return np.maximum(self.setup_s + self.slopes[self.group] * self.size, TINY_S)
+        return np.asarray(self.setup_s + self.slopes[self.group] * self.size).clip(TINY_S)
 
     @cached_property
     def residual(self) -> Array:
@@ -76,10 +76,7 @@ def fit_line(time: Array, size: Array, group: Array | None = None) -> Fit:
             weight = (_DOF + 1) / (_DOF + (residual / scale) ** 2)
             scale = max(math.sqrt(weight @ residual**2 / weight.sum()), _LEAST_SCALE)
         relative = design / predicted[:, None]
-        gram, target = (
-            relative.T @ (relative * weight[:, None]),
-            relative.T @ (weight * (1 + residual)),
-        )
+        gram, target = (relative.T @ (relative * weight[:, None]), relative.T @ (weight * (1 + residual)))
         free, costs = np.diag(gram) > 0, np.zeros(design.shape[1])
         while free.any():
             costs[:] = 0

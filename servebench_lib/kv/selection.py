@@ -46,9 +46,7 @@ def skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
     faults[f"with {unit.column} zero or missing"] = ~(requests[unit.column].to_numpy() > 0)
     earlier, names = requests["skip_reason"].factorize()
     reasons = list(dict.fromkeys([*names, *faults]))
-    codes = np.select(
-        [earlier >= 0, *faults.values()], [earlier, *map(reasons.index, faults)], default=-1
-    )
+    codes = np.select([earlier >= 0, *faults.values()], [earlier, *map(reasons.index, faults)], default=-1)
     return pd.Series(pd.Categorical.from_codes(codes, pd.Index(reasons)), index=requests.index)
 
 
@@ -57,15 +55,7 @@ def transfers(requests: pd.DataFrame) -> pd.DataFrame:
     rows = np.flatnonzero(skip_reasons(requests).isna())
     rows = rows[requests["t_prefill_done"].to_numpy()[rows].argsort(kind="stable")]
     unit = unit_of(requests)
-    names = [
-        "input_length",
-        "cache_hit",
-        "kv_bytes",
-        "t_prefill_done",
-        "prefill_s",
-        "kv_s",
-        "ttft_s",
-    ]
+    names = ["input_length", "cache_hit", "kv_bytes", "t_prefill_done", "prefill_s", "kv_s", "ttft_s"]
     names += [name for name in (*KV_PARTS, "decode_alloc_wait_s") if name in requests]
     table = requests[names].take(rows)
     table[unit.per_key] = table["kv_s"] / table[unit.column] * unit.per
@@ -121,9 +111,7 @@ def timeline(requests: pd.DataFrame, begin: str, finish: str) -> pd.DataFrame:
             "decode_worker": chosen["decode_worker"].fillna("unnamed").to_numpy(),
         }
     )
-    table["pair"] = (
-        table["prefill_worker"].astype("str") + " to " + table["decode_worker"].astype("str")
-    )
+    table["pair"] = table["prefill_worker"].astype("str") + " to " + table["decode_worker"].astype("str")
     table.attrs = {"transfers": int(scored.sum()), "covered_s": max(float(gaps_s.sum()), 1e-9)}
     return table
 
@@ -138,4 +126,4 @@ def _stretches(rows: Array, slowness: Array) -> Array:
     runs = rows[: len(rows) // _STRETCH * _STRETCH].reshape(-1, _STRETCH)
     ranked = slowness[runs].mean(axis=1).argsort()
     picks = ((np.arange(_STRETCHES) + 0.5) / _STRETCHES * len(runs)).astype(int)
-    return runs[np.sort(ranked[picks])].ravel()
+    return np.ravel(runs[np.sort(ranked[picks])])

@@ -10,10 +10,7 @@ from ..stats import Array
 from ..table import OFFLOAD_CLASS
 from . import links
 
-CAUSES = (
-    "size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory",
-    "worker_stall", "unexplained",
-)  # fmt: skip
+CAUSES = ("size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory", "worker_stall", "unexplained")
 
 
 def synthetic_dump(
@@ -40,9 +37,14 @@ def synthetic_dump(
     if cause not in CAUSES:
         raise InputError(f"cause={cause!r}: expected one of {', '.join(CAUSES)}")
     require_positive(
-        transfers=transfers, s_per_1k=s_per_1k, utilisation=utilisation, link_speed=link_speed,
-        workers=workers, block_tokens=block_tokens, capacity_tokens=capacity_tokens,
-    )  # fmt: skip
+        transfers=transfers,
+        s_per_1k=s_per_1k,
+        utilisation=utilisation,
+        link_speed=link_speed,
+        workers=workers,
+        block_tokens=block_tokens,
+        capacity_tokens=capacity_tokens,
+    )
     rng, n = np.random.default_rng(seed), transfers
     tokens = np.clip(rng.lognormal(np.log(44_000), 0.45, n), 20_000, 119_000).astype(int)
     cached = (tokens * rng.choice([0, 0, 0.2, 0.5], n)).astype(int)

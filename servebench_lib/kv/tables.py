@@ -116,8 +116,7 @@ def payoff(points: pd.DataFrame) -> dict[str, Any] | None:
         return intercept, slope, intercept + slope * typical
 
     away, here = (
-        jackknife(line_and_height, x, side["ttft_s"].to_numpy())
-        for x, side in zip(sizes, sides, strict=True)
+        jackknife(line_and_height, x, side["ttft_s"].to_numpy()) for x, side in zip(sizes, sides, strict=True)
     )
     intercept, slope, gap = (
         Estimate(a.value - h.value, a.value - h.value - half, a.value - h.value + half)

@@ -73,13 +73,9 @@ def _evidence(d: Diagnosis) -> str:
     if d.cause == "too_few" or model is None or bunching is None:
         return f"The reason: {d._doubt}."
     if d.cause == "unexplained":
-        tried = [name for name in d.scores["model"]] + ["worker_stall"]
+        tried = d.scores["model"].tolist()
         untested = [name for name in _EXPERIMENTS if name not in tried]
-        missing = (
-            f" Not tested, or with no sign in these fields: {', '.join(untested)}."
-            if untested
-            else ""
-        )
+        missing = f" Not testable on these fields: {', '.join(untested)}." if untested else ""
         return f"Ruled out as the whole story: {', '.join(tried)}; {d._doubt}.{missing}"
     if d.cause == "worker_stall":
         return (
@@ -133,9 +129,7 @@ def _cost(d: Diagnosis, model: Candidate) -> str:
         return f"{text}."
     scored = d._timeline[d._timeline["scored"]]
     size = scored["size"] if d.cause == "worker_stall" else fit.size
-    alone_s = (0 if not setup else d.setup_s.value) * len(
-        scored
-    ) + d.slope.value * size.sum() / d._unit.per
+    alone_s = (0 if not setup else d.setup_s.value) * len(scored) + d.slope.value * size.sum() / d._unit.per
     lost = max(0.0, 1 - alone_s / (scored["end"] - scored["start"]).sum())
     sample = f" in the {len(scored):,} transfers searched" if len(scored) < d.n else ""
     return f"{text}, so this cause accounts for {percent(lost)} of {d._span}{sample}."
@@ -152,14 +146,8 @@ def _steps(d: Diagnosis) -> str:
 def _crowding(d: Diagnosis) -> str:
     rho = d._crowding
     if math.isnan(rho.value):
-        return (
-            "The traffic around each transfer does not vary, so it says nothing about contention."
-        )
-    reading = (
-        "transfers are slower"
-        if rho.low > 0
-        else "there is no clear sign that transfers are slower"
-    )
+        return "The traffic around each transfer does not vary, so it says nothing about contention."
+    reading = "transfers are slower" if rho.low > 0 else "there is no clear sign that transfers are slower"
     return (
         f"With no model of the link, {reading} when more data starts near them: rank correlation "
         f"{with_interval(rho, '{:.2f}'.format)}. A closed-loop client bends this test."

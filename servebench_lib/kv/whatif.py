@@ -57,9 +57,7 @@ def what_if(
         f"link {link_speed:g}× as fast": {"link_speed": link_speed} if link_speed != 1 else {},
         "cached prefixes not sent": {"skip_cached": True} if skip_cached else {},
         f"{traffic:g}× the traffic": {"traffic": traffic} if traffic != 1 else {},
-        f"{decode_memory:g}× the decode memory": {"memory": decode_memory}
-        if decode_memory != 1
-        else {},
+        f"{decode_memory:g}× the decode memory": {"memory": decode_memory} if decode_memory != 1 else {},
     }
     scenarios = {name: change for name, change in levers.items() if change}
     if scenarios and not separately:
@@ -71,19 +69,12 @@ def what_if(
     if model and not refusal:
         scored = timeline[timeline["scored"]]
         seen = dict(zip(_KEYS, _percentiles(scored["kv_s"], scored["ttft_s"]), strict=True))
-        rows = [
-            {"scenario": "the dump", **seen},
-            {"scenario": "replay, no change", **_predict(model, timeline)},
-        ]
+        rows = [{"scenario": "the dump", **seen}, {"scenario": "replay, no change", **_predict(model, timeline)}]
         match = " and ".join(
-            f"{key[3:6]} {seconds(rows[1][key])} against the dump's {seconds(seen[key])}"
-            for key in _MATCH_WITHIN
+            f"{key[3:6]} {seconds(rows[1][key])} against the dump's {seconds(seen[key])}" for key in _MATCH_WITHIN
         )
         found["match"] = f"Replayed with nothing changed, KV time has {match}."
-        if any(
-            not 1 / limit <= rows[1][key] / seen[key] <= limit
-            for key, limit in _MATCH_WITHIN.items()
-        ):
+        if any(not 1 / limit <= rows[1][key] / seen[key] <= limit for key, limit in _MATCH_WITHIN.items()):
             refusal = "the unchanged replay does not match the dump"
         else:
             found["saturation"] = _saturation(model, rows[1]["saturates_at"])
@@ -91,15 +82,12 @@ def what_if(
         declined = refusal or (_out_of_reach(model, change) if model else "")
         if declined or model is None:
             rows.append({"scenario": name, "declined": declined})
-            found["what_if" if refusal else name] = (
-                f"No prediction{'' if refusal else f' for {name}'}: {declined}."
-            )
+            found["what_if" if refusal else name] = f"No prediction{'' if refusal else f' for {name}'}: {declined}."
         elif change:
             rows.append({"scenario": name, **_predict(model, timeline, **change)})
             found[name] = _sentence(rows[-1], rows[1])
     table = pd.DataFrame(
-        rows,
-        columns=["scenario", *_KEYS, "kv_p50_low_s", "kv_p50_high_s", "saturates_at", "declined"],
+        rows, columns=["scenario", *_KEYS, "kv_p50_low_s", "kv_p50_high_s", "saturates_at", "declined"]
     )
     return WhatIf(table.fillna({"declined": ""}), found, diagnosis._label, diagnosis.n)
 
@@ -121,7 +109,7 @@ def _out_of_reach(model: Candidate, change: dict[str, Any]) -> str:
 
 
 def _percentiles(kv_s: Any, ttft_s: Any) -> Array:
-    return np.r_[np.quantile(kv_s, [0.5, 0.99]), np.quantile(ttft_s, [0.5, 0.99])]
+    return np.ravel([np.quantile(values, [0.5, 0.99]) for values in (kv_s, ttft_s)])
 
 
 def _predict(
@@ -137,34 +125,24 @@ def _predict(
     scored, moving = rows["scored"].to_numpy(), rows["moving"].to_numpy()
     size = rows["uncached" if skip_cached else model.basis].to_numpy()
     size = np.ceil(size / model.block) * model.block if model.block else size
-    group = (
-        pd.Index(model.slope_names).get_indexer(pd.Index(rows[model.slope_per]))
-        if model.slope_per
-        else 0
-    )
+    group = pd.Index(model.slope_names).get_indexer(pd.Index(rows[model.slope_per])) if model.slope_per else 0
     delay_s = min(model.delay_s, fit.setup_s)
     cost_s = (fit.setup_s - delay_s + fit.slopes[np.maximum(group, 0)] * size / link_speed) * moving
-    errors = np.maximum(fit.time - delay_s, 0) / np.maximum(
-        fit.predicted - delay_s, fit.predicted / 10
-    )
+    errors = np.maximum(fit.time - delay_s, 0) / np.maximum(fit.predicted - delay_s, fit.predicted / 10)
     start, hold = rows["start"].to_numpy() / traffic, (rows["done"] - rows["end"]).to_numpy()
     lane = labels(rows, "decode_worker" if model.capacity else model.link_per)
     rng, results = np.random.default_rng(0), []
     for _ in range(_REPLAYS):
         need = cost_s * rng.choice(errors, len(rows))
         if model.capacity:
-            end = links.memory_ends(
-                start + delay_s, need, hold, tokens, lane, model.capacity * memory
-            )
+            end = links.memory_ends(start + delay_s, need, hold, tokens, lane, model.capacity * memory)
         elif model.cause in ("shared_link", "serial_link"):
             play = links.shared_ends if model.cause == "shared_link" else links.serial_ends
             end = play(start + delay_s, need, lane)
         else:
             end = start + delay_s + need
         change = end - start - (rows["end"] - rows["start"])
-        results.append(
-            _percentiles((rows["kv_s"] + change)[scored], (rows["ttft_s"] + change)[scored])
-        )
+        results.append(_percentiles((rows["kv_s"] + change)[scored], (rows["ttft_s"] + change)[scored]))
     demand = cost_s * errors.mean()
     if model.capacity:
         demand = (demand + hold) * tokens / (model.capacity * memory)

@@ -41,18 +41,20 @@ def same(answer: Any, expected: Any) -> bool:
         a, b = np.asarray(answer), np.asarray(expected)
         return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f"))
     if isinstance(answer, dict) and isinstance(expected, dict):
-        return answer.keys() == expected.keys() and all(
-            same(v, expected[k]) for k, v in answer.items()
-        )
+        return answer.keys() == expected.keys() and all(same(v, expected[k]) for k, v in answer.items())
     if isinstance(answer, list | tuple) and type(answer) is type(expected):
         return len(answer) == len(expected) and all(map(same, answer, expected))
     return bool(answer == expected)
 
 
 def make_caller(
-    async_fn: Callable[[Any], Any], args: Any, check: Check | None, timeout_s: float | None,
-    rows: list[Row], strict: bool,
-) -> Caller:  # fmt: skip
+    async_fn: Callable[[Any], Any],
+    args: Any,
+    check: Check | None,
+    timeout_s: float | None,
+    rows: list[Row],
+    strict: bool,
+) -> Caller:
     """A coroutine function that makes one call, appends its row and returns when it ended.
 
     With `strict`, a failure is raised as well as recorded.
@@ -94,9 +96,7 @@ def make_caller(
                 raise WrongAnswerError(f"unexpected answer {repr(answer)[:200]}")
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()
-            stopping = isinstance(error, asyncio.CancelledError) and bool(
-                task and task.cancelling()
-            )
+            stopping = isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
             details = details or Details()
             details.outcome = "cancelled" if stopping else _outcome(error)
             details.error = f"{type(error).__name__}: {error}"[:300]
@@ -125,10 +125,4 @@ async def _ready(stream: Any) -> Any:
 
 
 def _outcome(error: BaseException) -> str:
-    return (
-        "timeout"
-        if isinstance(error, TimeoutError)
-        else "wrong"
-        if isinstance(error, WrongAnswerError)
-        else "error"
-    )
+    return "timeout" if isinstance(error, TimeoutError) else "wrong" if isinstance(error, WrongAnswerError) else "error"

@@ -23,30 +23,20 @@ async def openai_chat(
     import httpx
 
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    tls, idle, clients = (
-        httpx.create_ssl_context(),
-        list[httpx.AsyncClient](),
-        list[httpx.AsyncClient](),
-    )
+    tls, idle, clients = (httpx.create_ssl_context(), list[httpx.AsyncClient](), list[httpx.AsyncClient]())
 
     def borrow() -> httpx.AsyncClient:
         # A client for each call in flight: one pool would cap them, and searches all its
         # connections on every request.
         if not idle:
             clients.append(
-                httpx.AsyncClient(
-                    base_url=base_url, headers=headers, timeout=None, verify=tls, trust_env=False
-                )
+                httpx.AsyncClient(base_url=base_url, headers=headers, timeout=None, verify=tls, trust_env=False)
             )
             return clients[-1]
         return idle.pop()
 
     async def chat(prompt: str) -> AsyncIterator[Any]:
-        request = {
-            "model": model,
-            "messages": [{"role": "user", "content": prompt}],
-            **(body or {}),
-        }
+        request = {"model": model, "messages": [{"role": "user", "content": prompt}], **(body or {})}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
         client, finished = borrow(), False
         try:

@@ -11,9 +11,7 @@ _YIELD_EVERY_S = 0.005
 _BURST = 128
 
 
-async def closed_loop(
-    clients: Sequence[Caller], *, until: float = math.inf, calls_each: float = math.inf
-) -> None:
+async def closed_loop(clients: Sequence[Caller], *, until: float = math.inf, calls_each: float = math.inf) -> None:
     """Each client calls again as soon as its last call returns, until the loop's time `until`."""
     clock = asyncio.get_running_loop().time
 

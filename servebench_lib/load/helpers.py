@@ -28,9 +28,7 @@ async def measure_latency_ms(
     check: Check | bool = True,
 ) -> list[float]:
     """The latency in ms of each of `num_requests` calls of `async_fn(args)`, one after another."""
-    return await _latencies_ms(
-        async_fn, args, _checker(check, expected_output), warmup_s, num_requests, 1
-    )
+    return await _latencies_ms(async_fn, args, _checker(check, expected_output), warmup_s, num_requests, 1)
 
 
 async def measure_throughput_tps(
@@ -43,9 +41,7 @@ async def measure_throughput_tps(
     check: Check | bool = True,
 ) -> list[int]:
     """The calls that one client completes in each second."""
-    return await _counts(
-        async_fn, args, _checker(check, expected_output), warmup_s, duration_secs, 1
-    )
+    return await _counts(async_fn, args, _checker(check, expected_output), warmup_s, duration_secs, 1)
 
 
 async def benchmark_latency_ms(
@@ -58,11 +54,7 @@ async def benchmark_latency_ms(
     check: Check | bool = True,
 ) -> tuple[float, float]:
     """Mean and population std of latency, over `num_requests` calls of `async_fn(0)` a client."""
-    return _mean_std(
-        await _latencies_ms(
-            async_fn, 0, _checker(check, expected), warmup_s, num_requests, num_clients
-        )
-    )
+    return _mean_std(await _latencies_ms(async_fn, 0, _checker(check, expected), warmup_s, num_requests, num_clients))
 
 
 async def benchmark_throughput_tps(
@@ -78,9 +70,7 @@ async def benchmark_throughput_tps(
 
     The total is the mean times `num_clients`.
     """
-    return _mean_std(
-        await _counts(async_fn, 0, _checker(check, expected), warmup_s, duration_secs, num_clients)
-    )
+    return _mean_std(await _counts(async_fn, 0, _checker(check, expected), warmup_s, duration_secs, num_clients))
 
 
 def _checker(check: Check | bool, expected: Any) -> Check | None:

@@ -65,9 +65,13 @@ async def measure(
     interrupted, `interrupted_result()` has the rows so far.
     """
     require_positive(
-        clients=clients, rate=rate, duration_s=duration_s, calls_per_client=calls_per_client,
-        timeout_s=timeout_s, max_in_flight=max_in_flight,
-    )  # fmt: skip
+        clients=clients,
+        rate=rate,
+        duration_s=duration_s,
+        calls_per_client=calls_per_client,
+        timeout_s=timeout_s,
+        max_in_flight=max_in_flight,
+    )
     if sum(load is not None for load in (clients or calls_per_client, rate, times)) > 1:
         raise InputError("choose one load: clients (with calls_per_client), rate, or times")
     offsets = _schedule(rate, arrivals, times, duration_s, seed)
@@ -77,9 +81,7 @@ async def measure(
     caller = partial(make_caller, async_fn, args, check, timeout_s, strict=False)
     await closed_loop([caller(rows=[])] * clients, until=loop.time() + warmup_s)
     planned = len(offsets) if offsets is not None else (calls_per_client or 0) * clients
-    about: dict[str, Any] = (
-        {"clients": clients} if offsets is None else {"rate": rate, "max_in_flight": max_in_flight}
-    )
+    about: dict[str, Any] = {"clients": clients} if offsets is None else {"rate": rate, "max_in_flight": max_in_flight}
     source = Source(name or getattr(async_fn, "__name__", "calls"), "measured calls")
 
     async def show_progress() -> None:
@@ -88,9 +90,7 @@ async def measure(
                 while progress:
                     await asyncio.sleep(0.5)
                     bar.set_postfix_str(f"{len(rows):,} done", refresh=False)
-                    bar.update(
-                        (len(rows) if planned else min(loop.time() - start, duration_s)) - bar.n
-                    )
+                    bar.update((len(rows) if planned else min(loop.time() - start, duration_s)) - bar.n)
             finally:
                 bar.n = len(rows) if planned else min(loop.time() - start, duration_s)
 
@@ -113,9 +113,7 @@ async def measure(
     except (asyncio.CancelledError, KeyboardInterrupt):
         source.warnings.append("the run was interrupted, so these are the calls made until then")
         kept[:] = [table()]
-        print(
-            f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr
-        )
+        print(f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr)
         raise
     finally:
         watch.stop()
@@ -126,15 +124,11 @@ async def measure(
     return calls
 
 
-def _schedule(
-    rate: float | None, arrivals: str, times: ArrayLike | None, duration_s: float, seed: int
-) -> Array | None:
+def _schedule(rate: float | None, arrivals: str, times: ArrayLike | None, duration_s: float, seed: int) -> Array | None:
     if times is not None:
         offsets = np.sort(np.asarray(times, float).ravel())
         if not len(offsets) or not (offsets[0] >= 0 and offsets[-1] < 1e8):
-            raise InputError(
-                "times: expected seconds from the start of the run, none missing or negative"
-            )
+            raise InputError("times: expected seconds from the start of the run, none missing or negative")
         return offsets
     if rate is None:
         return None
@@ -144,13 +138,11 @@ def _schedule(
         return np.arange(math.ceil(rate * duration_s)) / rate
     if arrivals != "poisson":
         raise InputError(f"arrivals={arrivals!r}: expected 'poisson' or 'constant'")
-    rng = np.random.default_rng(seed)
-    return np.sort(rng.uniform(0, duration_s, rng.poisson(rate * duration_s)))
+    # A Poisson process given its count, so that a short run offers the rate that was asked for.
+    return np.sort(np.random.default_rng(seed).uniform(0, duration_s, math.ceil(rate * duration_s)))
 
 
-def _table(
-    rows: list[Row], start: float, source: Source, about: dict[str, Any], lags_s: list[float]
-) -> pd.DataFrame:
+def _table(rows: list[Row], start: float, source: Source, about: dict[str, Any], lags_s: list[float]) -> pd.DataFrame:
     rows, plain = sorted(rows, key=lambda row: row[0]), Details()
     due, sent, done = (np.array([row[i] for row in rows], float) - start for i in range(3))
     details = [row[3] or plain for row in rows]
@@ -165,20 +157,13 @@ def _table(
         }
     ).astype({"error": "str", "outcome": "str"})
     if any(d.item_times is not None for d in details):
-        raw["t_first_token"] = [
-            d.item_times[0] - start if d.item_times else np.nan for d in details
-        ]
+        raw["t_first_token"] = [d.item_times[0] - start if d.item_times else np.nan for d in details]
         raw["items"] = [len(d.item_times or ()) for d in details]
         raw["gaps_s"] = [np.diff(d.item_times or ()).tolist() for d in details]
-        raw[["input_length", "output_length"]] = np.array(
-            [d.usage or (np.nan, np.nan) for d in details], float
-        )
+        raw[["input_length", "output_length"]] = np.array([d.usage or (np.nan, np.nan) for d in details], float)
     # A timer may fire a clock tick early; a call is never sent before it is due.
     raw["t_proxy_recv"] = np.minimum(due, sent)
-    lag_s, typical_s = (
-        float(np.quantile(lags_s, 0.99)),
-        float(np.median(done - sent)) if rows else 0.0,
-    )
+    lag_s, typical_s = (float(np.quantile(lags_s, 0.99)), float(np.median(done - sent)) if rows else 0.0)
     late_s = float(np.quantile(sent - due - raw["slot_wait_s"], 0.99)) if rows else 0.0
     about |= {"loop_lag_p99_s": lag_s, "send_lag_p99_s": late_s}
     about["client_bound"] = about["cpu_share"] > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(

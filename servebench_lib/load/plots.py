@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 
 
 @f.styled
-def plot_latency(
-    runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: Axes | None = None
-) -> Axes:
+def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: Axes | None = None) -> Axes:
     """The tails of named runs. A curve that stops short of the bottom has that share of failures."""
     ax, samples = f.axes(ax), {name: latencies(calls, metric)[1] for name, calls in runs.items()}
     samples = {name: values for name, values in samples.items() if np.isfinite(values).any()}
@@ -53,38 +51,20 @@ def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax, rows = f.axes(ax), in_time_order(calls, "t_proxy_recv", "e2e_s", "outcome").dropna()
     if rows.empty:
         return f.blank(ax, "load-calls", "it needs each call's start and end.")
-    rows = rows.assign(due_s=rows["t_proxy_recv"] - rows["t_proxy_recv"].min()).drop(
-        columns="t_proxy_recv"
-    )
+    rows = rows.assign(due_s=rows["t_proxy_recv"] - rows["t_proxy_recv"].min()).drop(columns="t_proxy_recv")
     ok = rows["outcome"] == "ok"
     drawn = [f.thin(rows[ok])[0], f.thin(rows[~ok])[0]]
-    for part, marker, colour, label in zip(
-        drawn, "ox", (f.BLUE, f.RED), ("succeeded", "failed"), strict=True
-    ):
+    for part, marker, colour, label in zip(drawn, "ox", (f.BLUE, f.RED), ("succeeded", "failed"), strict=True):
         if len(part):
-            ax.scatter(
-                part["due_s"],
-                part["e2e_s"],
-                s=18,
-                marker=marker,
-                color=colour,
-                alpha=0.7,
-                label=label,
-            )
+            ax.scatter(part["due_s"], part["e2e_s"], s=18, marker=marker, color=colour, alpha=0.7, label=label)
     ax.set_ylim(bottom=0)
     worst, data = rows.iloc[int(rows["e2e_s"].argmax())], pd.concat(drawn)
-    title = (
-        f"The slowest call took {seconds(worst['e2e_s'])}, {seconds(worst['due_s'])} into the run"
+    title = f"The slowest call took {seconds(worst['e2e_s'])}, {seconds(worst['due_s'])} into the run"
+    note = (
+        f"n = {len(rows):,}{f', of which {len(data):,} are drawn' * (len(data) < len(rows))}; {source_of(calls).label}"
     )
-    note = f"n = {len(rows):,}{f', of which {len(data):,} are drawn' * (len(data) < len(rows))}; {source_of(calls).label}"
     return f.finish(
-        ax,
-        "load-calls",
-        title,
-        x="time at which the call was due (s)",
-        y="latency (s)",
-        note=note,
-        data=data,
+        ax, "load-calls", title, x="time at which the call was due (s)", y="latency (s)", note=note, data=data
     )
 
 
@@ -98,11 +78,7 @@ def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.plot(rows["throughput"], rows["p50_s"], "o-", color=f.GREY, label="p50")
     rows = rows[np.isfinite(rows["tail_s"])]
     ax.plot(rows["throughput"], rows["tail_s"], color=f.INK, linewidth=1.2)
-    for verdict, marker, colour in (
-        ("meets", "o", f.GREEN),
-        ("unsure", "s", f.ORANGE),
-        ("misses", "X", f.RED),
-    ):
+    for verdict, marker, colour in (("meets", "o", f.GREEN), ("unsure", "s", f.ORANGE), ("misses", "X", f.RED)):
         if len(part := rows[rows["verdict"] == verdict]):
             ax.vlines(
                 part["throughput"],

@@ -31,17 +31,19 @@ def slo_table(
         first, *_, last = np.array_split(values, 4)
         # Latency that keeps climbing is a backlog, even while it is still under the SLO.
         climbing = len(last) >= 10 and np.quantile(last, 0.1) > max(3 * np.median(first), slo_s / 4)
-        verdict = (
-            "misses"
-            if tail.low > slo_s
-            else "meets"
-            if tail.high <= slo_s and not climbing
-            else "unsure"
-        )
+        verdict = "misses" if tail.low > slo_s else "meets" if tail.high <= slo_s and not climbing else "unsure"
         rows.append(
-            (about.get("rate") or rate, len(values), rate, analysis.goodput(calls, slo_s, metric=metric).value,
-             quantile_interval(values, 0.5).value, *tail, verdict, about.get("client_bound", False))
-        )  # fmt: skip
+            (
+                about.get("rate") or rate,
+                len(values),
+                rate,
+                analysis.goodput(calls, slo_s, metric=metric).value,
+                quantile_interval(values, 0.5).value,
+                *tail,
+                verdict,
+                about.get("client_bound", False),
+            )
+        )
     names = [
         "rate",
         "n",
@@ -92,10 +94,20 @@ async def sweep(
     async def run(rate: float) -> None:
         runs.append(
             await measurement.measure(
-                async_fn, args, rate=rate, arrivals=arrivals, duration_s=duration_s, timeout_s=timeout_s,
-                max_in_flight=max_in_flight, check=check, warmup_s=warmup_s, seed=seed + len(runs), name=name, progress=progress,
+                async_fn,
+                args,
+                rate=rate,
+                arrivals=arrivals,
+                duration_s=duration_s,
+                timeout_s=timeout_s,
+                max_in_flight=max_in_flight,
+                check=check,
+                warmup_s=warmup_s,
+                seed=seed + len(runs),
+                name=name,
+                progress=progress,
             )
-        )  # fmt: skip
+        )
 
     try:
         for rate in sorted(rates):
@@ -127,16 +139,12 @@ def sweep_findings(table: pd.DataFrame) -> Findings:
     best, missed = highest_rate(table), table.loc[table["verdict"] == "misses", "rate"]
     text = f"No rate tried is shown to keep {slo_words(table)}."
     if not math.isnan(best):
-        text = (
-            f"The highest rate shown to keep {slo_words(table)} is {number(best)} calls a second."
-        )
+        text = f"The highest rate shown to keep {slo_words(table)} is {number(best)} calls a second."
     text += (
-        f" The lowest that misses it is {number(missed.min())}."
-        if len(missed)
-        else " No rate tried clearly misses it."
+        f" The lowest that misses it is {number(missed.min())}." if len(missed) else " No rate tried clearly misses it."
     )
     if len(unsure := table.loc[table["verdict"] == "unsure", "rate"]):
         text += f" The data cannot tell at {', '.join(map(number, unsure))}; run for longer."
     if len(bound := table.loc[table["client_bound"].astype(bool), "rate"]):
         text += f" At {', '.join(map(number, bound))} the client itself was lagging, so the server may do better."
-    return Findings(sweep=text)
+    return Findings(sweep=f"{text} Near saturation, a longer run can build a backlog that these did not.")

@@ -52,9 +52,7 @@ def load_requests(
             f"no time stamps among the fields found ({table.listing(raw.columns)}); map yours "
             f"onto {', '.join(table.STAMPS)} with --map ours=theirs"
         )
-    requests = tidy(
-        raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit
-    )
+    requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
     for warning in source.warnings:
         warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
     return requests
@@ -89,9 +87,7 @@ def _is_data(file: Path) -> bool:
     return Path(file.name.removesuffix(".gz")).suffix.lower() in _DATA_SUFFIXES
 
 
-def _read_format(
-    contents: dict[Path, bytes], source: Source, fields: dict[str, str], run: int | None
-) -> pd.DataFrame:
+def _read_format(contents: dict[Path, bytes], source: Source, fields: dict[str, str], run: int | None) -> pd.DataFrame:
     first = next(iter(contents.values()))
     # A log can open with a JSON line, so only a JSON list is spared the search for log lines.
     if not (_is_json(first) and first[:4096].lstrip().startswith(b"[")):
@@ -136,11 +132,7 @@ def _read_records(data: bytes, source: Source, fields: dict[str, str]) -> pd.Dat
         records = read_json(data, source)
         wrapped = [v for v in records.head(1).to_numpy().flat if isinstance(v, list) and v]
         one_list = len(records) == len(wrapped) == 1 and isinstance(wrapped[0][0], dict)
-        if (
-            one_list
-            and not bench.matches(records)
-            and records.columns.intersection(table.STAMPS).empty
-        ):
+        if one_list and not bench.matches(records) and set(table.STAMPS).isdisjoint(records.columns):
             return read_json(json.dumps(wrapped[0]).encode(), source)  # {"requests": [...]}
         return records
     if data.startswith(b"PK\x03\x04"):

@@ -31,11 +31,7 @@ def read(records: pd.DataFrame, source: Source) -> pd.DataFrame:
         return numbers(dig(records, "metadata", name), source, name) / 1e9
 
     start, latency = stamp("request_start_ns"), duration_s("request_latency")
-    faults = [
-        dig(records, "metadata", "was_cancelled").eq(True),
-        dig(records, "error").notna(),
-        latency.isna(),
-    ]
+    faults = [dig(records, "metadata", "was_cancelled").eq(True), dig(records, "error").notna(), latency.isna()]
     return pd.DataFrame(
         {
             "request_id": dig(records, "metadata", "x_request_id"),

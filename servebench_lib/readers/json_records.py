@@ -75,11 +75,7 @@ def _batches(data: bytes, source: Source) -> Iterator[Columns]:
 def _known_fields(chunk: bytes, fields: list[str]) -> Columns:
     names = {f"f{i}": name for i, name in enumerate(fields) if name.isidentifier()}
     record: Any = msgspec.defstruct(
-        "Record",
-        [(f, Any, None) for f in names],
-        rename=names,
-        forbid_unknown_fields=True,
-        gc=False,
+        "Record", [(f, Any, None) for f in names], rename=names, forbid_unknown_fields=True, gc=False
     )
     rows = msgspec.json.decode(chunk, type=list[record])
     return {name: list(map(attrgetter(f), rows)) for f, name in names.items()}
@@ -92,15 +88,13 @@ def _any_fields(items: list[Any], source: Source) -> Columns:
     source.drop("not a JSON object", len(others))
     names = dict.fromkeys(chain.from_iterable(records))
     if len(names) > MAX_FIELDS:
-        raise source.error(
-            f"more than {MAX_FIELDS:,} different fields; expected one record a request"
-        )
+        raise source.error(f"more than {MAX_FIELDS:,} different fields; expected one record a request")
     return {name: [record.get(name) for record in records] for name in names}
 
 
 def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[Any]:
     text = decode(data[start:], source).rstrip("\0")
-    decoder, records, position = json.JSONDecoder(), [], 0
+    decoder, records, position = json.JSONDecoder(), list[Any](), 0
     while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
         if text[position] == ("]" if in_list else "["):  # lists may follow one another
             in_list, position = not in_list, position + 1
@@ -112,9 +106,7 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
             line = data.count(b"\n", 0, start) + error.lineno
             if not at_end or not (records or start > _CHUNK_BYTES):
                 cause = "the file is cut off inside its first record" if at_end else error.msg
-                raise source.error(
-                    f"line {line}, column {error.colno}: bad JSON: {cause}"
-                ) from None
+                raise source.error(f"line {line}, column {error.colno}: bad JSON: {cause}") from None
             source.drop("cut off mid-write")
             source.warnings.append(f"the file is cut off in line {line}; its last record is lost")
             return records
@@ -151,9 +143,7 @@ def _column(values: Sequence[Any], source: Source) -> Any:
 
 def _check_nesting(level: Sequence[Any], source: Source) -> None:
     for _ in range(MAX_NESTING):
-        containers = [
-            v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)
-        ]
+        containers = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
         if not containers:
             return
         level = list(chain.from_iterable(containers))

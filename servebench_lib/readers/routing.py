@@ -39,18 +39,14 @@ def load_expert_counts(
         if shape is None:
             raise source.error("no logical_count in it; to count routed-expert ids, give the model")
         ids = _ids(content, shape, source)
-        content = np.array(
-            [np.bincount(x[x >= 0], minlength=shape.experts) for x in ids.swapaxes(0, 1)]
-        )
+        content = np.array([np.bincount(x[x >= 0], minlength=shape.experts) for x in ids.swapaxes(0, 1)])
         content[list(shape.dense_layers)] = 0
     try:
         table = np.array(content, float, ndmin=3)
     except (ValueError, TypeError):
         raise source.error("the counts are not a rectangular array of numbers") from None
     if table.ndim != 3 or not (np.isfinite(table) & (table >= 0)).all() or not table.any():
-        raise source.error(
-            "expected counts as [layers, experts] or [steps, layers, experts], none negative"
-        )
+        raise source.error("expected counts as [layers, experts] or [steps, layers, experts], none negative")
     if not isinstance(layers, list) or len(layers) != table.shape[1]:
         layers = list(range(table.shape[1]))
     return table, layers, source
@@ -81,9 +77,7 @@ def _ids(content: Any, shape: ModelShape, source: Source) -> Array:
             raise source.error("no base64 meta_info.routed_experts in it") from None
         rows, spare = divmod(len(raw), 4 * shape.layers * shape.top_k)
         if spare:
-            raise source.error(
-                f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has"
-            )
+            raise source.error(f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has")
         content = np.frombuffer(raw, "<i4").reshape(rows, *row)
     if content.dtype.kind not in "iu" or content.shape[1:] != row or not content.size:
         raise source.error(

@@ -17,10 +17,7 @@ _MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
 _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
 _DP_SIZE = re.compile(rb"[ (]dp_size=(\d+)")
-_FIELDS = {
-    "Decode": (("#running-req",), ("#token", "#full token")),
-    "Prefill": (("#new-seq",), ("#new-token",)),
-}
+_FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
 
 
 def matches(data: bytes) -> bool:
@@ -35,27 +32,14 @@ def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
     for _, line in log_lines(data, " batch"):
         if match := _LINE.search(line):
             tags, pairs = dict(_TAG.findall(match["tags"])), dict(_PAIR.findall(match["pairs"]))
-            values = [
-                next((int(pairs[k]) for k in keys if k in pairs), None)
-                for keys in _FIELDS[match["kind"]]
-            ]
+            values = [next((int(pairs[k]) for k in keys if k in pairs), None) for keys in _FIELDS[match["kind"]]]
             if "DP" not in tags or None in values:
                 source.drop("incomplete line" if "DP" in tags else "line with no DP rank")
                 continue
             copy = (int(tags.get("PP", 0)), int(tags.get("TP", 0)))
-            rows.append(
-                (
-                    match["time"].replace(",", "."),
-                    match["kind"].lower(),
-                    int(tags["DP"]),
-                    *values,
-                    copy,
-                )
-            )
+            rows.append((match["time"].replace(",", "."), match["kind"].lower(), int(tags["DP"]), *values, copy))
     if not rows:
-        raise source.error(
-            "no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'"
-        )
+        raise source.error("no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'")
     lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "tokens", "copy"])
     first_copy = lines["copy"] == lines.groupby("rank")["copy"].transform("min")
     source.drop("copy from another TP or PP rank", int((~first_copy).sum()))
@@ -63,9 +47,7 @@ def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
     try:
         moments = pd.to_datetime(lines["time_s"], format="ISO8601")
     except ValueError as error:
-        raise source.error(
-            f"a batch line has an impossible time: {str(error).splitlines()[0]}"
-        ) from None
+        raise source.error(f"a batch line has an impossible time: {str(error).splitlines()[0]}") from None
     lines["time_s"] = (moments - moments.min()).dt.total_seconds()
     sizes = [int(size) for size in _DP_SIZE.findall(data)]
     if len(sizes) > 1:

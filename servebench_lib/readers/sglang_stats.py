@@ -40,8 +40,7 @@ def read(logs: Mapping[str, bytes], source: Source) -> pd.DataFrame:
     timed = prefill["send_s"].notna()
     if unpaired := (~joined).sum():
         source.warnings.append(
-            f"{unpaired:,} requests have only a prefill or only a decode line; a run is a folder "
-            "with the logs of both"
+            f"{unpaired:,} requests have only a prefill or only a decode line; a run is a folder with the logs of both"
         )
     if untimed := (joined & ~timed).sum():
         source.warnings.append(f"{untimed:,} prefill lines have no transfer_speed, so no KV time")

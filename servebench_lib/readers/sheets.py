@@ -21,9 +21,7 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
     try:
         start, delimiter = max(
             ((i, d) for i in range(min(len(lines), _HEADER_WITHIN_LINES)) for d in ",;\t|"),
-            key=lambda at: sum(
-                field_name(c.strip('" \r\n')) in known for c in lines[at[0]].split(at[1])
-            ),
+            key=lambda at: sum(field_name(c.strip('" \r\n')) in known for c in lines[at[0]].split(at[1])),
         )
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
         rows = [(start + reader.line_num, row) for row in reader if "".join(row).strip()]
@@ -46,9 +44,7 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
     cells = []
     for number, row in body:
         if "".join(row[len(names) :]).strip():
-            raise source.error(
-                f"line {number} has {len(row)} cells, but the header has {len(names)}"
-            )
+            raise source.error(f"line {number} has {len(row)} cells, but the header has {len(names)}")
         if row == header:
             source.drop("repeated header")
         else:

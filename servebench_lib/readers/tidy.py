@@ -77,7 +77,7 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
     stamps = [name for name in (*t.STAMPS, *t.EXTRA_STAMPS) if name in rows]
     for name in stamps:
         unset = rows[name].isin([0, -1]) if (rows[name] <= 0).any() else None
-        if unset is not None and unset.any() and rows.loc[unset, stamps].max(axis=None) > 1e5:
+        if unset is not None and unset.any() and (rows.loc[unset, stamps].to_numpy() > 1e5).any():
             rows.loc[unset, name] = np.nan
             source.warnings.append(f"{unset.sum():,} values of {name} are 0 or -1, read as missing")
 
@@ -177,7 +177,7 @@ def _add_outcome(rows: pd.DataFrame) -> None:
 
 def _add_offloaded(rows: pd.DataFrame, source: Source, offload_class: str) -> None:
     codes, names = rows["route_class"].factorize()
-    classes = [*names.str.upper(), "OFFLOADED", "UNLABELLED"]
+    classes = [*(str(name).upper() for name in names), "OFFLOADED", "UNLABELLED"]
     wanted = offload_class.strip().upper()
     if wanted not in (*classes[:-2], t.OFFLOAD_CLASS):
         raise source.error(

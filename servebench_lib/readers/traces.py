@@ -9,11 +9,7 @@ from ..table import STAMPS, field_name
 from .files import log_lines
 from .values import numbers
 
-AZURE_FIELDS = {
-    "timestamp": "t_proxy_recv",
-    "contexttokens": "input_length",
-    "generatedtokens": "output_length",
-}
+AZURE_FIELDS = {"timestamp": "t_proxy_recv", "contexttokens": "input_length", "generatedtokens": "output_length"}
 REQUEST_LOG_MARK = '"request.finished"'
 
 

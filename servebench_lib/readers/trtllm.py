@@ -77,9 +77,7 @@ def read(records: pd.DataFrame, source: Source) -> pd.DataFrame:
 
 def _join_workers(records: pd.DataFrame, source: Source) -> pd.DataFrame:
     """Pair the workers' own records on `ctx_request_id`; the context side is the earlier."""
-    arrival = numbers(
-        dig(records, "perf_metrics", "timing_metrics", "arrival_time"), source, "arrival_time"
-    )
+    arrival = numbers(dig(records, "perf_metrics", "timing_metrics", "arrival_time"), source, "arrival_time")
     by_request: dict[str, list[dict[Any, Any]]] = {}
     rows = records.astype(object).where(records.notna(), None).to_dict("records")
     for index in np.argsort(arrival.to_numpy()):

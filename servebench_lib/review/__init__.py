@@ -42,9 +42,7 @@ def write_review(
     notebooks that have it. Nothing in `folder` changes unless every notebook succeeds.
     """
     if unknown := set(include) - {*NOTEBOOKS, "all"}:
-        raise InputError(
-            f"--with {', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all"
-        )
+        raise InputError(f"--with {', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all")
     if "compare" in include and len(dumps) == 1:
         raise InputError("--with compare needs a second dump")
     wanted = {"overview", "kv", *include, *(NOTEBOOKS if "all" in include else ())}
@@ -68,17 +66,13 @@ def write_review(
         prefix=".servebench-", dir=target if target.exists() else target.parent
     ) as scratch:
         draft = Path(scratch)
-        executed = {
-            stem: execute.run(stem, notebook, given, draft) for stem, notebook in notebooks.items()
-        }
-        inputs = [file for path in paths or [sample()] for file in run_files(path)]
+        executed = {stem: execute.run(stem, notebook, given, draft) for stem, notebook in notebooks.items()}
+        inputs = [file for path in paths or [str(sample())] for file in run_files(path)]
         inputs += [Path(str(given[key])) for key in _PATHS if Path(str(given.get(key))).is_file()]
         manifest = {
             "format_version": MANIFEST_VERSION,
             "inputs": [{"path": str(file), "sha256": publish.sha256(file)} for file in inputs],
-            "parameters": {
-                stem: execute.parameters_used(notebook) for stem, notebook in executed.items()
-            },
+            "parameters": {stem: execute.parameters_used(notebook) for stem, notebook in executed.items()},
             **provenance(),
         }
         (draft / "report.html").write_text(page.html_report(executed, manifest), encoding="utf-8")

@@ -46,23 +46,24 @@ def parameters_used(notebook: NotebookNode) -> dict[str, Any]:
     return defaults(notebook) | dict(notebook.metadata.papermill.parameters)
 
 
-def run(
-    stem: str, notebook: NotebookNode, parameters: Mapping[str, Any], folder: Path
-) -> NotebookNode:
+def run(stem: str, notebook: NotebookNode, parameters: Mapping[str, Any], folder: Path) -> NotebookNode:
     """Execute it, leaving its figures and its executed copy in `folder`."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
     own = {name: value for name, value in parameters.items() if name in defaults(notebook)}
     os.environ[FIGURE_DIR_VARIABLE] = str(folder / "figures")
     try:
         executed: NotebookNode = papermill.execute_notebook(
-            notebook, None, parameters=own, kernel_name="python3", kernel_manager_class=_OwnKernel,
-            progress_bar={"desc": stem, "unit": "cell"}, extra_arguments=["--log-level=ERROR"],
-        )  # fmt: skip
+            notebook,
+            None,
+            parameters=own,
+            kernel_name="python3",
+            kernel_manager_class=_OwnKernel,
+            progress_bar={"desc": stem, "unit": "cell"},
+            extra_arguments=["--log-level=ERROR"],
+        )
     except papermill.PapermillExecutionError as error:
         kind = "" if error.ename == InputError.__name__ else f"{error.ename}: "
-        raise InputError(
-            f"notebook {stem}, cell {error.cell_index + 1}: {kind}{error.evalue}"
-        ) from error
+        raise InputError(f"notebook {stem}, cell {error.cell_index + 1}: {kind}{error.evalue}") from error
     except DeadKernelError as error:
         raise InputError(f"notebook {stem}: its kernel died, perhaps for lack of memory") from error
     finally:

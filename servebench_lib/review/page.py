@@ -22,21 +22,13 @@ def _title(notebook: NotebookNode) -> str:
 def _sentences(notebook: NotebookNode, *, leading: bool) -> list[str]:
     cells = [cell for cell in notebook.cells if has_tag(cell, "findings") == leading]
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    return list(
-        dict.fromkeys(s for output in outputs for s in output.get("data", {}).get(MIME_TYPE, ()))
-    )
+    return list(dict.fromkeys(s for output in outputs for s in output.get("data", {}).get(MIME_TYPE, ())))
 
 
 def markdown_findings(notebooks: Notebooks) -> str:
-    lines = [
-        "# Findings",
-        "",
-        "Ranges in brackets are 95% intervals unless the sentence says otherwise.",
-    ]
+    lines = ["# Findings", "", "Ranges in brackets are 95% intervals unless the sentence says otherwise."]
     for notebook in notebooks.values():
-        sentences = dict.fromkeys(
-            _sentences(notebook, leading=True) + _sentences(notebook, leading=False)
-        )
+        sentences = dict.fromkeys(_sentences(notebook, leading=True) + _sentences(notebook, leading=False))
         lines += ["", f"## {_title(notebook)}", "", *(f"- {markdown_text(s)}" for s in sentences)]
     return "\n".join(lines) + "\n"
 
@@ -44,20 +36,13 @@ def markdown_findings(notebooks: Notebooks) -> str:
 def _body(notebook: NotebookNode) -> str:
     """Figures, readings and prose. Code, progress and the parts for JupyterLab are left out."""
     shown = copy.deepcopy(notebook)
-    shown.cells = [
-        cell for cell in shown.cells if not (has_tag(cell, "findings") or has_tag(cell, "lab-only"))
-    ]
+    shown.cells = [cell for cell in shown.cells if not (has_tag(cell, "findings") or has_tag(cell, "lab-only"))]
     for cell in (cell for cell in shown.cells if cell.cell_type == "code"):
         cell.outputs = [output for output in cell.outputs if output.output_type != "stream"]
         for output in cell.outputs:
             if "image/png" in output.data:
-                alt, image = (
-                    html.escape(output.data["text/plain"]),
-                    output.data["image/png"].strip(),
-                )
-                output.data = {
-                    "text/html": f'<img alt="{alt}" src="data:image/png;base64,{image}">'
-                }
+                alt, image = (html.escape(output.data["text/plain"]), output.data["image/png"].strip())
+                output.data = {"text/html": f'<img alt="{alt}" src="data:image/png;base64,{image}">'}
     exporter = HTMLExporter(
         template_name="basic",
         exclude_input=True,
@@ -75,9 +60,7 @@ def html_report(notebooks: Notebooks, manifest: Mapping[str, Any]) -> str:
         f'<h2><a href="#{stem}">{titles[stem]}</a></h2>{html_list(_sentences(notebook, leading=True))}'
         for stem, notebook in notebooks.items()
     )
-    sections = "".join(
-        f'<section id="{stem}">{_body(nb)}</section>' for stem, nb in notebooks.items()
-    )
+    sections = "".join(f'<section id="{stem}">{_body(nb)}</section>' for stem, nb in notebooks.items())
     inputs = html.escape(", ".join(Path(item["path"]).name for item in manifest["inputs"]))
     style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
     return f"""<!DOCTYPE html>

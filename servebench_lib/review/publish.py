@@ -16,12 +16,8 @@ def sha256(file: Path) -> str:
 
 def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
     """Replace the earlier report's own files. Others in the way are renamed, and returned."""
-    files = {
-        f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()
-    }
-    (draft / _MANIFEST).write_text(
-        json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8"
-    )
+    files = {f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()}
+    (draft / _MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
     for name in files:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
     ours, kept = _untouched(target), []
@@ -43,13 +39,6 @@ def _untouched(target: Path) -> set[Path]:
         hashes = dict(json.loads((target / _MANIFEST).read_bytes())["files"])
     except (OSError, ValueError, KeyError, TypeError):
         return set()
-    present = (
-        f
-        for pattern in ("*", "figures/*", "notebooks/*")
-        for f in target.glob(pattern)
-        if f.is_file()
-    )
+    present = (f for pattern in ("*", "figures/*", "notebooks/*") for f in target.glob(pattern) if f.is_file())
     listed = {f: hashes.get(f.relative_to(target).as_posix()) for f in present}
-    return {f for f, digest in listed.items() if digest and digest == sha256(f)} | {
-        target / _MANIFEST
-    }
+    return {f for f, digest in listed.items() if digest and digest == sha256(f)} | {target / _MANIFEST}

@@ -20,13 +20,7 @@ from .memory import peak_memory
 from .payload import Sample, flat_bytes, from_body, moe_shape, to_body
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
-VARIATIONS = (
-    "stdlib-json-base64",
-    "orjson-narrow",
-    "orjson-no-dense",
-    "frame-checksum",
-    "frame-widened",
-)
+VARIATIONS = ("stdlib-json-base64", "orjson-narrow", "orjson-no-dense", "frame-checksum", "frame-widened")
 
 
 @dataclass(frozen=True)
@@ -53,11 +47,7 @@ def default_codecs(model: Model = DEFAULT_MODEL) -> list[Codec]:
         _int32_json("stdlib-json-base64", shape, stdlib_dumps, json.loads, base64),
         _int32_json("orjson", shape, orjson.dumps, orjson.loads, pybase64),
         _narrow_json("orjson-narrow", shape, ()),
-        *(
-            [_narrow_json("orjson-no-dense", shape, shape.dense_layers)]
-            if shape.dense_layers
-            else []
-        ),
+        *([_narrow_json("orjson-no-dense", shape, shape.dense_layers)] if shape.dense_layers else []),
         _vllm_npy(shape),
         Codec("msgpack", _msgpack, _unmsgpack),
         frame,
@@ -83,14 +73,8 @@ def check_lossless(codec: Codec, sample: Sample) -> dict[str, int]:
     if codec.ignored_layers:
         for arrays in (sent, received):
             arrays["routing"] = np.delete(arrays["routing"], codec.ignored_layers, axis=1)
-    changed = [
-        name
-        for name in sent
-        if not np.array_equal(sent[name], received[name], equal_nan=name == "log_probs")
-    ]
-    changed += [
-        name for name in ("session_id", "metadata") if getattr(sample, name) != getattr(back, name)
-    ]
+    changed = [name for name in sent if not np.array_equal(sent[name], received[name], equal_nan=name == "log_probs")]
+    changed += [name for name in ("session_id", "metadata") if getattr(sample, name) != getattr(back, name)]
     if changed:
         raise InputError(f"codec {codec.name!r} is not lossless: it changes {', '.join(changed)}")
     return {"bytes": len(data), "peak_bytes": peak[0]}
@@ -114,16 +98,10 @@ def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
 
 
 def _int32_json(
-    name: str,
-    shape: ModelShape,
-    dumps: Callable[[Any], bytes],
-    loads: Callable[[bytes], Any],
-    b64: Any,
+    name: str, shape: ModelShape, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any], b64: Any
 ) -> Codec:
     def encode(sample: Sample) -> bytes:
-        routed = (
-            b64.b64encode(flat_bytes(sample.routing, "<i4")).decode() if b64 is base64 else None
-        )
+        routed = b64.b64encode(flat_bytes(sample.routing, "<i4")).decode() if b64 is base64 else None
         return dumps(to_body(sample, routed))
 
     def decode(data: bytes) -> Sample:
@@ -145,9 +123,7 @@ def _narrow_json(name: str, shape: ModelShape, dropped: tuple[int, ...]) -> Code
 
     def decode(data: bytes) -> Sample:
         body = orjson.loads(data)
-        ids = np.frombuffer(_routed_bytes(body), body["routing_dtype"]).reshape(
-            -1, len(kept), shape.top_k
-        )
+        ids = np.frombuffer(_routed_bytes(body), body["routing_dtype"]).reshape(-1, len(kept), shape.top_k)
         if dropped:
             ids, sent = np.zeros((len(ids), shape.layers, shape.top_k), ids.dtype), ids
             ids[:, kept] = sent
@@ -159,13 +135,7 @@ def _narrow_json(name: str, shape: ModelShape, dropped: tuple[int, ...]) -> Code
 def _vllm_npy(shape: ModelShape) -> Codec:
     def encode(sample: Sample) -> bytes:
         # vLLM takes the type from the expert count; a signed one is used here only to keep -1.
-        dtype = (
-            np.int16
-            if sample.routing.min() < 0
-            else np.uint8
-            if shape.experts <= 256
-            else np.uint16
-        )
+        dtype = np.int16 if sample.routing.min() < 0 else np.uint8 if shape.experts <= 256 else np.uint16
         file = io.BytesIO()
         np.save(file, sample.routing.astype(dtype))
         return orjson.dumps(to_body(sample, pybase64.b64encode_as_string(file.getbuffer())))
@@ -194,13 +164,9 @@ def _unmsgpack(data: bytes) -> Sample:
 
 
 def _frame(sample: Sample, checksum: bool = False) -> bytes:
-    return pack(
-        sample.arrays(),
-        {"session_id": sample.session_id, "metadata": sample.metadata},
-        checksum=checksum,
-    )
+    return pack(sample.arrays(), {"session_id": sample.session_id, "metadata": sample.metadata}, checksum=checksum)
 
 
 def _unframe(data: bytes, widen: bool = False) -> Sample:
     arrays, extras = unpack(data, widen=widen)
-    return Sample(**arrays, **extras)
+    return Sample(**(arrays | extras))

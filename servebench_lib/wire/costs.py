@@ -40,10 +40,15 @@ def rates(sweep: pd.DataFrame) -> pd.DataFrame:
     products = sweep[["encode_s", "decode_s", "bytes"]].mul(thousands, axis=0).groupby(keys).sum()
     slopes = products.div((thousands**2).groupby(keys).sum(), axis=0)
     rows = [
-        (name, runs["encode_s"].mean() * 1e3, runs["decode_s"].mean() * 1e3,
-         *mean_interval(runs["encode_s"] + runs["decode_s"]).scaled(1e3).clipped(0), runs["bytes"].mean() / 1e6)
+        (
+            name,
+            runs["encode_s"].mean() * 1e3,
+            runs["decode_s"].mean() * 1e3,
+            *mean_interval(runs["encode_s"] + runs["decode_s"]).scaled(1e3).clipped(0),
+            runs["bytes"].mean() / 1e6,
+        )
         for name, runs in slopes.groupby(level="name")
-    ]  # fmt: skip
+    ]
     names = [
         "name",
         "encode_ms_per_1k",
@@ -53,9 +58,7 @@ def rates(sweep: pd.DataFrame) -> pd.DataFrame:
         "ms_per_1k_high",
         "mb_per_1k",
     ]
-    return pd.DataFrame(rows, columns=names).sort_values(
-        "ms_per_1k", ascending=False, ignore_index=True
-    )
+    return pd.DataFrame(rows, columns=names).sort_values("ms_per_1k", ascending=False, ignore_index=True)
 
 
 def trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) -> pd.DataFrame:
@@ -72,16 +75,8 @@ def trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) ->
         parses = per_1k["decode_ms_per_1k"][[first_parse, name]].tolist()
         steps_ms = [per_1k["encode_ms_per_1k"][name], *parses]
         for sends, sent in rows_sent.items():
-            columns = {
-                "name": name,
-                "sends": sends,
-                "turn": turn,
-                "cpu_s": sum(steps_ms) * sent / 1e6,
-            }
-            columns |= {
-                "busiest_loop_s": max(steps_ms) * sent / 1e6,
-                "mb": per_1k["mb_per_1k"][name] * sent / 1e3,
-            }
+            columns = {"name": name, "sends": sends, "turn": turn, "cpu_s": sum(steps_ms) * sent / 1e6}
+            columns |= {"busiest_loop_s": max(steps_ms) * sent / 1e6, "mb": per_1k["mb_per_1k"][name] * sent / 1e3}
             frames.append(pd.DataFrame(columns))
     table = pd.concat(frames, ignore_index=True)
     table["trajectories_per_s"] = 1 / table["busiest_loop_s"]

@@ -37,9 +37,7 @@ def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     low, high = 0, 0
     for block in _blocks(values):
         low, high = min(low, int(block.min())), max(high, int(block.max()))
-    return next(
-        np.dtype(t) for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max
-    )
+    return next(np.dtype(t) for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
 
 
 def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False) -> bytes:
@@ -49,9 +47,7 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
     for name, array in values.items():
         original = array.dtype.newbyteorder("<").str
         if not isinstance(name, str) or original not in _DTYPES:
-            raise FrameError(
-                f"array {name!r} of {array.dtype}: needs a text name and a number type"
-            )
+            raise FrameError(f"array {name!r} of {array.dtype}: needs a text name and a number type")
         dtype = "|u1" if original in _INTEGERS else original
         entries.append({"name": name, "shape": array.shape, "dtype": dtype, "original": original})
     try:
@@ -62,9 +58,7 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
     if header_bytes > MAX_HEADER_BYTES:
         raise FrameError(f"the header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
     out = io.BytesIO()
-    out.write(
-        _PREFIX.pack(_MAGIC, VERSION, _CHECKSUM * checksum, header_bytes) + bytes(header_bytes)
-    )
+    out.write(_PREFIX.pack(_MAGIC, VERSION, _CHECKSUM * checksum, header_bytes) + bytes(header_bytes))
     for entry, array in zip(entries, values.values(), strict=True):
         out.write(bytes(-out.tell() % 8))
         if entry["original"] in _INTEGERS:
@@ -83,9 +77,7 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
     return out.getvalue()
 
 
-def unpack(
-    frame: bytes | bytearray | memoryview, *, widen: bool = False
-) -> tuple[dict[str, NDArray[Any]], Any]:
+def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tuple[dict[str, NDArray[Any]], Any]:
     """The arrays and the metadata.
 
     The arrays are views of `frame` in their narrow type, read-only if it is. With `widen` they
@@ -101,35 +93,21 @@ def unpack(
         raise FrameError(f"frame version {version} with flags {flags} is not supported")
     end, position = len(data) - _CRC.size * flags, _PREFIX.size + header_bytes
     if position > end or header_bytes > MAX_HEADER_BYTES:
-        raise FrameError(
-            f"truncated or oversized header: it claims {header_bytes:,} bytes of {len(data):,}"
-        )
+        raise FrameError(f"truncated or oversized header: it claims {header_bytes:,} bytes of {len(data):,}")
     arrays = {}
     try:
         header = json.loads(bytes(data[_PREFIX.size : position]))
         for entry in header["arrays"]:
-            name, shape, dtype, original = (
-                entry[k] for k in ("name", "shape", "dtype", "original")
-            )
+            name, shape, dtype, original = (entry[k] for k in ("name", "shape", "dtype", "original"))
             narrowed = dtype in _INTEGERS and original in _INTEGERS
-            if (
-                not isinstance(name, str)
-                or name in arrays
-                or not (narrowed or dtype == original in _DTYPES)
-            ):
+            if not isinstance(name, str) or name in arrays or not (narrowed or dtype == original in _DTYPES):
                 raise ValueError(f"bad name or type in {str(entry)[:100]}")
-            if (
-                not isinstance(shape, list)
-                or len(shape) > 32
-                or not all(type(n) is int and n >= 0 for n in shape)
-            ):
+            if not isinstance(shape, list) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
                 raise ValueError(f"bad shape for {name!r}")
             start = position + -position % 8
             position = start + math.prod(shape) * np.dtype(dtype).itemsize
             if position > end:
-                raise FrameError(
-                    f"truncated frame: {name!r} needs more than its {len(data):,} bytes"
-                )
+                raise FrameError(f"truncated frame: {name!r} needs more than its {len(data):,} bytes")
             arrays[name] = np.frombuffer(data[start:position], dtype).reshape(shape)
         metadata = header["metadata"]
     except FrameError:

@@ -41,9 +41,7 @@ def peak_memory() -> Iterator[list[int]]:
         tracemalloc.start()
     try:
         yield peak
-        peak.append(
-            tracemalloc.get_traced_memory()[1] if before is None else _high_water_bytes() - before
-        )
+        peak.append(tracemalloc.get_traced_memory()[1] if before is None else _high_water_bytes() - before)
     finally:
         if before is None:
             tracemalloc.stop()

@@ -31,17 +31,13 @@ class Sample:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def arrays(self) -> dict[str, Array]:
-        return {
-            name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")
-        }
+        return {name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")}
 
 
 def moe_shape(model: Model) -> ModelShape:
     shape = model_shape(model)
     if not (0 < shape.top_k <= shape.experts and shape.vocabulary > 0):
-        raise InputError(
-            f"model={shape.name!r}: not a MoE model; it needs experts, top-k and a vocabulary"
-        )
+        raise InputError(f"model={shape.name!r}: not a MoE model; it needs experts, top-k and a vocabulary")
     return shape
 
 
@@ -72,9 +68,7 @@ def build_sample(
     else:
         ids = _skewed_ids(size[0], shape, rng)
     token_ids = rng.integers(0, shape.vocabulary, size=tokens)
-    return Sample(
-        token_ids, (np.arange(tokens) < policy).astype(int), -rng.exponential(0.3, policy), ids
-    )
+    return Sample(token_ids, (np.arange(tokens) < policy).astype(int), -rng.exponential(0.3, policy), ids)
 
 
 def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
@@ -86,8 +80,7 @@ def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
 def _policy_tokens(tokens: int, policy_fraction: float) -> int:
     if tokens < 2 or not 0 <= policy_fraction <= 1:
         raise InputError(
-            f"tokens={tokens}, policy_fraction={policy_fraction}: needs 2 tokens or more and a "
-            "fraction from 0 to 1"
+            f"tokens={tokens}, policy_fraction={policy_fraction}: needs 2 tokens or more and a fraction from 0 to 1"
         )
     return int(tokens * policy_fraction)
 
@@ -97,10 +90,7 @@ def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array
     ids = np.zeros((rows, shape.layers, shape.top_k), np.int32)
     tickets = np.ceil(1000 * np.arange(1, shape.experts + 1) ** -0.6).astype(int)
     for layer in sorted(set(range(shape.layers)) - set(shape.dense_layers)):
-        urn, picks = (
-            np.repeat(rng.permutation(shape.experts), tickets),
-            np.zeros((shape.top_k, rows), int),
-        )
+        urn, picks = (np.repeat(rng.permutation(shape.experts), tickets), np.zeros((shape.top_k, rows), int))
         for slot in range(shape.top_k):
             again = np.arange(rows)
             while len(again):
@@ -137,9 +127,7 @@ def flat_bytes(array: Array, dtype: Any) -> memoryview:
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
-def field_sizes(
-    tokens: int, model: Model = DEFAULT_MODEL, *, policy_fraction: float = 0.5
-) -> pd.DataFrame:
+def field_sizes(tokens: int, model: Model = DEFAULT_MODEL, *, policy_fraction: float = 0.5) -> pd.DataFrame:
     """The bytes of each field in today's body, without building it.
 
     Token ids and log-probs are printed in decimal, so theirs are expected values.

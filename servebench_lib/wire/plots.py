@@ -17,14 +17,7 @@ from .realpath import DEFAULT_JSON
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLOURS = {
-    TODAY: f.RED,
-    "orjson": f.ORANGE,
-    PEER: f.PINK,
-    "msgpack": f.GREEN,
-    COMPRESSED: f.SKY,
-    SHIPPED: f.BLUE,
-}
+_COLOURS = {TODAY: f.RED, "orjson": f.ORANGE, PEER: f.PINK, "msgpack": f.GREEN, COMPRESSED: f.SKY, SHIPPED: f.BLUE}
 
 
 def _note(table: pd.DataFrame, what: str) -> str:
@@ -40,61 +33,41 @@ def plot_codecs(sweep: pd.DataFrame, *, tokens: int | None = None, ax: Axes | No
     spread = [total_ms - table["total_min_s"] * 1e3, table["total_max_s"] * 1e3 - total_ms]
     colours = [_COLOURS.get(name, f.GREY) for name in table["name"]]
     bars = ax.barh(range(len(table)), total_ms, 0.7, xerr=spread, color=colours)
-    labels = [
-        f"{seconds(s)}, {number(b / 1e6)} MB"
-        for s, b in zip(table["total_s"], table["bytes"], strict=True)
-    ]
+    labels = [f"{seconds(s)}, {number(b / 1e6)} MB" for s, b in zip(table["total_s"], table["bytes"], strict=True)]
     ax.bar_label(bars, labels, padding=5, fontsize=12)
     ax.set_xlim(0, table["total_max_s"].max() * 1.33e3)
     f.label_rows(ax, table["name"].tolist())
     best, today = table.iloc[-1], table[table["name"] == TODAY]
     title = f"At {tokens or sweep['tokens'].max():,} tokens, {best['name']} is the fastest"
     if len(today) and best["name"] != TODAY:
-        title += (
-            f": {times(today['total_s'].iloc[0] / best['total_s'])} the speed of today's {TODAY}"
-        )
+        title += f": {times(today['total_s'].iloc[0] / best['total_s'])} the speed of today's {TODAY}"
     note = _note(sweep, "Measured medians; whiskers are the range")
     return f.finish(
-        ax,
-        "wire-codecs",
-        title,
-        x="encode plus decode, arrays to arrays (ms)",
-        y="",
-        note=note,
-        data=table,
+        ax, "wire-codecs", title, x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table
     )
 
 
 @f.styled
-def plot_cost_curve(
-    sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None, ax: Axes | None = None
-) -> Axes:
+def plot_cost_curve(sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None, ax: Axes | None = None) -> Axes:
     """Round trip against token count, with a dump's p50 and p99 lengths if one is given."""
     ax, rates = f.axes(ax), costs.rates(sweep).set_index("name")["ms_per_1k"]
     data = sweep.assign(total_ms=(sweep["encode_s"] + sweep["decode_s"]) * 1e3)
     data = data.groupby(["name", "tokens"], as_index=False).agg(total_ms=("total_ms", "median"))
     for name in rates.index.difference(list(VARIATIONS), sort=False):
         rows = data[data["name"] == name]
-        ax.plot(
-            rows["tokens"],
-            rows["total_ms"],
-            "o-",
-            color=_COLOURS.get(name, f.INK),
-            label=f" {name}",
-        )
+        ax.plot(rows["tokens"], rows["total_ms"], "o-", color=_COLOURS.get(name, f.INK), label=f" {name}")
     if len(lengths := costs.request_lengths(requests)):
-        for name, length, style in zip(
-            ("p50", "p99"), np.quantile(lengths, [0.5, 0.99]), (":", "--"), strict=True
-        ):
+        for name, length, style in zip(("p50", "p99"), np.quantile(lengths, [0.5, 0.99]), (":", "--"), strict=True):
             ax.axvline(length, color=f.GREY, linestyle=style, label=f"dump's {name} length")
     f.log_axis(ax, "x")
     f.log_axis(ax, "y")
     first = TODAY if TODAY in rates.index else rates.index[0]
-    title = f"Each 1k tokens costs {number(rates[first])} ms with {first} and {number(rates.iloc[-1])} ms with {rates.index[-1]}"
-    x, y = "trajectory length (tokens)", "encode plus decode (ms)"
-    return f.finish(
-        ax, "wire-cost-curve", title, x=x, y=y, note=_note(sweep, "Measured medians"), data=data
+    title = (
+        f"Each 1k tokens costs {number(rates[first])} ms with {first} and {number(rates.iloc[-1])} ms with "
+        f"{rates.index[-1]}"
     )
+    x, y = "trajectory length (tokens)", "encode plus decode (ms)"
+    return f.finish(ax, "wire-cost-curve", title, x=x, y=y, note=_note(sweep, "Measured medians"), data=data)
 
 
 @f.styled
@@ -121,40 +94,28 @@ def plot_http(http: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         )
     f.label_rows(ax, median.index.tolist())
     worst = median[["server_stall_s", "client_stall_s"]].max(axis="columns")
-    title = f"One reply blocks an event loop for {seconds(worst[DEFAULT_JSON])} as default JSON and {seconds(worst[SHIPPED])} as a frame"
-    note = _note(
-        http, f"Measured at {http.attrs['tokens']:,} tokens on loopback; whiskers are the range"
+    title = (
+        f"One reply blocks an event loop for {seconds(worst[DEFAULT_JSON])} as default JSON and "
+        f"{seconds(worst[SHIPPED])} as a frame"
     )
+    note = _note(http, f"Measured at {http.attrs['tokens']:,} tokens on loopback; whiskers are the range")
     return f.finish(ax, "wire-http", title, x="time (ms)", y="", note=note, data=http)
 
 
 @f.styled
-def plot_trajectory(
-    sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30, ax: Axes | None = None
-) -> Axes:
+def plot_trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30, ax: Axes | None = None) -> Axes:
     """Modelled cumulative cost over an agent's turns."""
     ax, data = f.axes(ax), costs.trajectory(sweep, tokens=tokens, turns=turns)
     wanted = data["name"].isin([TODAY, SHIPPED])
     data = data[wanted] if wanted.any() else data
     for (name, sends), rows in data.groupby(["name", "sends"], sort=False):
         style = "-" if sends == "whole prefix" else "--"
-        ax.plot(
-            rows["turn"],
-            rows["cpu_s"],
-            style,
-            color=_COLOURS.get(str(name), f.INK),
-            label=f" {name}, {sends}",
-        )
+        ax.plot(rows["turn"], rows["cpu_s"], style, color=_COLOURS.get(str(name), f.INK), label=f" {name}, {sends}")
     f.log_axis(ax, "y")
     final = data.loc[data["turn"] == turns, "cpu_s"]
-    title = f"Modelled: {turns} turns cost {seconds(final.max())} of CPU the dearest way and {seconds(final.min())} the cheapest"
-    note = _note(sweep, f"Modelled from measured rates, growing evenly to {tokens:,} tokens")
-    return f.finish(
-        ax,
-        "wire-trajectory",
-        title,
-        x="turn",
-        y="CPU time so far (s, log scale)",
-        note=note,
-        data=data,
+    title = (
+        f"Modelled: {turns} turns cost {seconds(final.max())} of CPU the dearest way and {seconds(final.min())} "
+        "the cheapest"
     )
+    note = _note(sweep, f"Modelled from measured rates, growing evenly to {tokens:,} tokens")
+    return f.finish(ax, "wire-trajectory", title, x="turn", y="CPU time so far (s, log scale)", note=note, data=data)

@@ -12,11 +12,7 @@ from . import costs
 from .codecs import PEER, SHIPPED, TODAY
 from .realpath import DEFAULT_JSON, IN_THREAD
 
-IDS = {
-    "uniform": "synthetic, uniform ids",
-    "skewed": "synthetic, skewed ids",
-    "own": "your ids in a synthetic body",
-}
+IDS = {"uniform": "synthetic, uniform ids", "skewed": "synthetic, skewed ids", "own": "your ids in a synthetic body"}
 
 
 def findings(
@@ -31,17 +27,13 @@ def findings(
     """What a sweep shows at `tokens`, with today's paths, the HTTP timings and a dump if given."""
     found = Findings() if requests is None else accounting(requests)
     tokens, about = tokens or int(sweep["tokens"].max()), sweep.attrs
-    versions = ", ".join(
-        f"{name} {about['versions'][name]}" for name in ("python", "numpy", "orjson", "pybase64")
-    )
+    versions = ", ".join(f"{name} {about['versions'][name]}" for name in ("python", "numpy", "orjson", "pybase64"))
     found["setup"] = (
         f"Payloads are {IDS[about['routing']]} for {about['model']}. Measured on {about['machine']}, with {versions}."
     )
     if paths is not None:
         body, routed, narrow = (paths.attrs[f"{key}_bytes"] for key in ("body", "routing", "uint8"))
-        timed = "; ".join(
-            f"{row['name']} {seconds(row['median_s'])}" for row in paths.to_dict("records")
-        )
+        timed = "; ".join(f"{row['name']} {seconds(row['median_s'])}" for row in paths.to_dict("records"))
         found["size"] = (
             f"At {paths.attrs['tokens']:,} tokens the body is {number(body / 1e6)} MB, {percent(routed / body)} of it "
             f"routing. At one byte an id the routing would be {number(narrow / 1e6)} MB."
@@ -55,9 +47,14 @@ def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
     table, found = costs.summarise(sweep, tokens).set_index("name"), Findings()
     name = SHIPPED if SHIPPED in table.index else table.index[-1]
     ours = table.loc[[name]].iloc[0]
-    text = f"Measured at {tokens:,} tokens, arrays to arrays: {name} takes {seconds(ours['total_s'])} for {number(ours['bytes'] / 1e6)} MB."
+    text = (
+        f"Measured at {tokens:,} tokens, arrays to arrays: "
+        f"{name} takes {seconds(ours['total_s'])} for {number(ours['bytes'] / 1e6)} MB."
+    )
     for other, row in table[table.index.isin([TODAY, PEER]) & (table.index != name)].iterrows():
-        spread = f"{times(row['total_min_s'] / ours['total_max_s'])} to {times(row['total_max_s'] / ours['total_min_s'])}"
+        spread = (
+            f"{times(row['total_min_s'] / ours['total_max_s'])} to {times(row['total_max_s'] / ours['total_min_s'])}"
+        )
         text += (
             f" {other} takes {times(row['total_s'] / ours['total_s'])} as long ({spread} over the runs) "
             f"and {times(row['bytes'] / ours['bytes'])} the bytes."
@@ -88,18 +85,17 @@ def _totals(sweep: pd.DataFrame, tokens: int, turns: int, lengths: np.ndarray) -
     found["rate"] = (
         "Fitted to the measurements, per 1k tokens: "
         + "; ".join(
-            f"{r['name']} costs {with_interval(Estimate(r['ms_per_1k'], r['ms_per_1k_low'], r['ms_per_1k_high']).scaled(1e-3), seconds)}"
+            f"{r['name']} costs "
+            f"{with_interval(Estimate(r['ms_per_1k'], r['ms_per_1k_low'], r['ms_per_1k_high']).scaled(1e-3), seconds)}"
             for r in rows
         )
         + "."
     )
-    final = costs.trajectory(sweep, tokens=tokens, turns=turns).query("turn == @turns")
-    final = final[final["name"].isin(shown["name"])].to_dict("records")
+    last = costs.trajectory(sweep, tokens=tokens, turns=turns).query("turn == @turns")
+    final = last[last["name"].isin(shown["name"])].to_dict("records")
     found["trajectory"] = (
         f"Modelled CPU time for a trajectory of {turns} turns: "
-        + "; ".join(
-            f"{seconds(r['cpu_s'])} with {r['name']} sending the {r['sends']}" for r in final
-        )
+        + "; ".join(f"{seconds(r['cpu_s'])} with {r['name']} sending the {r['sends']}" for r in final)
         + "."
     )
     found["saturation"] = (
@@ -114,9 +110,11 @@ def _totals(sweep: pd.DataFrame, tokens: int, turns: int, lengths: np.ndarray) -
         p50, p99 = np.quantile(lengths, [0.5, 0.99])
         thousands = lengths.sum() / 1e3
         found["dump"] = (
-            f"Modelled for the dump's {len(lengths):,} requests (p50 {number(p50)} and p99 {number(p99)} tokens), one body each: "
+            f"Modelled for the dump's {len(lengths):,} requests (p50 {number(p50)} and p99 {number(p99)} tokens), "
+            "one body each: "
             + "; ".join(
-                f"{seconds(r['ms_per_1k'] * thousands / 1e3)} of CPU and {number(r['mb_per_1k'] * thousands / 1e3)} GB with {r['name']}"
+                f"{seconds(r['ms_per_1k'] * thousands / 1e3)} of CPU and "
+                f"{number(r['mb_per_1k'] * thousands / 1e3)} GB with {r['name']}"
                 for r in rows
             )
             + ". Its longest requests are beyond the sweep, so their cost is extrapolated"
@@ -129,8 +127,8 @@ def _totals(sweep: pd.DataFrame, tokens: int, turns: int, lengths: np.ndarray) -
 def _http(http: pd.DataFrame) -> Findings:
     runs, about = http.groupby("name"), http.attrs
     median = runs.median()
-    stalls = runs["client_stall_s"].agg(["min", "max", "median"])
-    plain, threaded = stalls.loc[DEFAULT_JSON], stalls.loc[IN_THREAD]
+    stalls = runs["client_stall_s"].agg(["min", "max", "median"]).to_dict("index")
+    plain, threaded = stalls[DEFAULT_JSON], stalls[IN_THREAD]
     helps = threaded["max"] < plain["min"] and about["repeats"] >= 3
     verdict = (
         "makes no clear difference"

@@ -47,9 +47,7 @@ def time_http(
     shape = moe_shape(model)
     require_positive(repeats=repeats)
     require_memory(tokens, shape, bodies=14)
-    sample = build_sample(
-        tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing
-    )
+    sample = build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
     stop = Event()
     with serve(f"{__package__}.server:make_app") as url, ThreadPoolExecutor(1) as thread:
         try:
@@ -69,9 +67,7 @@ async def _fetch_all(
     codecs, rows = {codec.name: codec for codec in default_codecs(shape)}, []
     turns = [(run, name) for run in range(-1, repeats) for name in _VARIANTS]
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as client:
-        (
-            await client.post("/sample", content=pack(sample.arrays(), asdict(shape)))
-        ).raise_for_status()
+        (await client.post("/sample", content=pack(sample.arrays(), asdict(shape)))).raise_for_status()
         with progress_bar(len(turns), "Over HTTP", progress) as bar:
             for run, name in turns:
                 if stop.is_set():
@@ -85,9 +81,7 @@ async def _fetch_all(
                 latency_s, client_s = time.perf_counter() - start, max(watch.stop())
                 server_s = (await client.delete("/watch")).json()
                 if run < 0:  # the warm-up also shows that what arrives is the sample
-                    check_lossless(
-                        replace(codecs[reader], encode=lambda _, sent=data: sent), sample
-                    )  # type: ignore[misc]
+                    check_lossless(replace(codecs[reader], encode=lambda _, sent=data: sent), sample)  # type: ignore[misc]
                 else:
                     rows.append(
                         {

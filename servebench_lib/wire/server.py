@@ -35,7 +35,7 @@ def make_app() -> FastAPI:
     @app.post("/sample")
     async def set_sample(request: Request) -> None:
         arrays, shape = unpack(await request.body(), widen=True)
-        state.sample = Sample(**arrays)
+        state.sample = Sample(arrays["tokens"], arrays["loss_mask"], arrays["log_probs"], arrays["routing"])
         state.codecs = {codec.name: codec for codec in default_codecs(ModelShape(**shape))}
 
     @app.post("/watch")
@@ -56,16 +56,12 @@ def make_app() -> FastAPI:
 
     @app.get("/codec/{name}")
     async def as_bytes(name: str) -> Response:
-        return Response(
-            state.codecs[name].encode(state.sample), media_type="application/octet-stream"
-        )
+        return Response(state.codecs[name].encode(state.sample), media_type="application/octet-stream")
 
     @app.get("/tiny")
     async def tiny_model(infinite: bool = False) -> Fields:
         log_prob = -math.inf if infinite else -1.0
-        return Fields(
-            tokens=[], loss_mask=[], rollout_log_probs=[log_prob], rollout_routed_experts=""
-        )
+        return Fields(tokens=[], loss_mask=[], rollout_log_probs=[log_prob], rollout_routed_experts="")
 
     @app.get("/behaviour")
     async def behaviour() -> dict[str, Any]:
@@ -74,15 +70,10 @@ def make_app() -> FastAPI:
 
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            with mock.patch.object(
-                JSONResponse, "render", autospec=True, return_value=b""
-            ) as render:
+            with mock.patch.object(JSONResponse, "render", autospec=True, return_value=b"") as render:
                 await client.get("/tiny")
             reply = await client.get("/tiny", params={"infinite": True})
         sent = reply.text.partition('probs":[')[2].partition("]")[0]
-        return {
-            "model_uses_stdlib_json": render.called,
-            "minus_infinity": sent or f"HTTP {reply.status_code}",
-        }
+        return {"model_uses_stdlib_json": render.called, "minus_infinity": sent or f"HTTP {reply.status_code}"}
 
     return app

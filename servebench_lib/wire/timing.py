@@ -24,12 +24,10 @@ from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, to_
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
 
 
-def describe(
-    rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any
-) -> pd.DataFrame:
+def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
     kind = routing if isinstance(routing, str) and routing in ("uniform", "skewed") else "own"
     table = pd.DataFrame(rows)
-    table.attrs = {"model": shape.name, "routing": kind, **settings, **provenance()}
+    table.attrs.update(model=shape.name, routing=kind, **settings, **provenance())
     return table
 
 
@@ -47,9 +45,7 @@ def time_paths(
     shape, warmups = moe_shape(model), 2
     require_positive(repeats=repeats)
     require_memory(tokens, shape)
-    body = to_body(
-        build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
-    )
+    body = to_body(build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing))
     data = stdlib_dumps(body)
     paths: dict[str, Callable[[], Any]] = {
         "server, stdlib": partial(stdlib_dumps, body),
@@ -73,9 +69,16 @@ def time_paths(
         for name, s in zip(paths, np.array(runs[warmups:]).T, strict=True)
     ]
     return describe(
-        rows, shape, routing, tokens=tokens, repeats=repeats, seed=seed, body_bytes=len(data),
-        routing_bytes=len(body["sample"]["rollout_routed_experts"]), uint8_bytes=routing_ids(tokens, shape),
-    )  # fmt: skip
+        rows,
+        shape,
+        routing,
+        tokens=tokens,
+        repeats=repeats,
+        seed=seed,
+        body_bytes=len(data),
+        routing_bytes=len(body["sample"]["rollout_routed_experts"]),
+        uint8_bytes=routing_ids(tokens, shape),
+    )
 
 
 def time_codecs(
@@ -104,11 +107,7 @@ def time_codecs(
     require_memory(max(tokens), shape)
     own = own_ids(routing, shape)
     build = partial(
-        build_sample,
-        model=shape,
-        policy_fraction=policy_fraction,
-        seed=seed,
-        routing=routing if own is None else own,
+        build_sample, model=shape, policy_fraction=policy_fraction, seed=seed, routing=routing if own is None else own
     )
     risks = {codec.name: hazards(codec, build(2), shape) for codec in codecs}
     rng, rows = np.random.default_rng(seed), []
@@ -140,16 +139,11 @@ def time_codecs(
                         | {"fails_on": risks[codec.name]}
                     )
                     bar.update(count)
-    return describe(
-        rows, shape, routing, repeats=repeats, seed=seed, policy_fraction=policy_fraction
-    )
+    return describe(rows, shape, routing, repeats=repeats, seed=seed, policy_fraction=policy_fraction)
 
 
 def remembered(
-    folder: str | os.PathLike[str] | None,
-    measure: Callable[..., pd.DataFrame],
-    *args: Any,
-    **options: Any,
+    folder: str | os.PathLike[str] | None, measure: Callable[..., pd.DataFrame], *args: Any, **options: Any
 ) -> pd.DataFrame:
     """`measure(*args, **options)`, saved in `folder` and read back when asked for again.
 
