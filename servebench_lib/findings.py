@@ -65,7 +65,7 @@ def times(ratio: float) -> str:
 
 
 def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> str:
-    """For example "21 ms (20 ms to 22 ms)". Every interval in the library is 95%."""
+    """For example "21 ms (20 ms to 22 ms)"."""
     if math.isnan(estimate.low):
         return f"{word(estimate.value)} (no interval)"
     return f"{word(estimate.value)} ({word(estimate.low)} to {word(estimate.high)})"

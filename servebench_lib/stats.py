@@ -30,8 +30,8 @@ class Estimate(NamedTuple):
         return Estimate(*(float(part) for part in np.clip(self, low, high)))
 
 
-def t_critical(dof: float) -> float:
-    return float(special.stdtrit(dof, 0.975))
+def t_critical(dof: float, level: float = 0.95) -> float:
+    return float(special.stdtrit(dof, (1 + level) / 2))
 
 
 def mean_interval(values: ArrayLike) -> Estimate:
@@ -44,14 +44,14 @@ def mean_interval(values: ArrayLike) -> Estimate:
     return Estimate(mean, mean - half, mean + half)
 
 
-def welch_interval(before: Array, after: Array) -> Estimate:
+def welch_interval(before: Array, after: Array, level: float = 0.95) -> Estimate:
     """Welch's interval for mean(after) − mean(before)."""
     change = float(after.mean() - before.mean())
     a, b = before.var(ddof=1) / len(before), after.var(ddof=1) / len(after)
     if a + b == 0:
         return Estimate(change, change, change)
     dof = (a + b) ** 2 / (a**2 / (len(before) - 1) + b**2 / (len(after) - 1))
-    half = t_critical(dof) * math.sqrt(a + b)
+    half = t_critical(dof, level) * math.sqrt(a + b)
     return Estimate(change, change - half, change + half)
 
 

@@ -1,39 +1,39 @@
 """JSON records, as a list or one after another, into a frame with a column a field.
 
-The file is decoded a chunk at a time into structs, so only one chunk ever exists as Python
-objects. Whatever that path cannot take goes to a slower one, which also locates faults.
+The file is decoded a chunk at a time. The standard library reads the first chunk, and any that
+brings a new field, a new type or nesting; Arrow reads the others straight into typed columns.
+The end of the file, and all that follows a fault, is read record by record to locate the fault.
 """
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.json
 
 from ..source import Source
 from .files import decode
 
 MAX_NESTING = 64
 MAX_FIELDS = 1_000
-_CHUNK_BYTES = 1 << 20
+_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 1 << 17, 1 << 22
 _OPENING = re.compile(rb"\s*\[")
-_BETWEEN_ITEMS = re.compile(rb"\}\s*,(?=\s*\{)")
+_BETWEEN_ITEMS = re.compile(rb"\}\s*,\s*(?=\{)")
 _BETWEEN_LINES = re.compile(rb"\}\s*\n(?=\{)")
 _GAP = re.compile(r"[\s,]*")
 _LAST_TOKEN = re.compile(r"[\w.+\-\\]*\s*\Z")
-Columns = dict[str, Sequence[Any]]
+_ARROW_TYPES = {"string": pa.large_string(), "floating": pa.float64(), "integer": pa.int64(), "boolean": pa.bool_()}
 
 
 def read_json(data: bytes, source: Source) -> pd.DataFrame:
     """Nested values stay Python objects; `dig` reads them."""
     try:
-        frames = [_frame(columns, source) for columns in _batches(data, source)]
+        frames = list(_chunks(data, source))
     except RecursionError:
         raise _too_deep(source) from None
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
@@ -47,41 +47,51 @@ def dig(records: pd.DataFrame, column: str, *keys: str) -> "pd.Series[Any]":
     return pd.Series(values, index=records.index, dtype=object)
 
 
-def _batches(data: bytes, source: Source) -> Iterator[Columns]:
+def _chunks(data: bytes, source: Source) -> Iterator[pd.DataFrame]:
     opening = _OPENING.match(data)
     position = opening.end() if opening else 0
     boundary = _BETWEEN_ITEMS if opening else _BETWEEN_LINES
-    fields: list[str] = []
+    types: dict[str, pa.DataType | None] = {}
     # A chunk that starts at a record and parses must also end at one.
-    while cut := boundary.search(data, position + _CHUNK_BYTES):
+    while cut := boundary.search(data, position + (_CHUNK_BYTES if types else _FIRST_CHUNK_BYTES)):
         body = data[position : cut.start() + 1]
-        chunk = b"[%b]" % (body if opening else _BETWEEN_LINES.sub(b"},\n", body))
-        try:
-            yield _known_fields(chunk, fields)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        frame = _typed(body, cut[0], types)
+        if frame is None:
             try:
-                records = json.loads(chunk)  # takes new fields and bare NaN
+                records = json.loads(b"[%b]" % (body if opening else _BETWEEN_LINES.sub(b"},\n", body)))
             except ValueError:
                 break
-            columns = _any_fields(records, source)
-            fields = list(dict.fromkeys([*fields, *columns]))
-            yield columns
+            frame = _untyped(records, source)
+            for name, column in frame.items():
+                if column.notna().any():
+                    types[str(name)] = _ARROW_TYPES.get(pd.api.types.infer_dtype(column))
+                types.setdefault(str(name), pa.null())
+        yield frame
         position = cut.end()
-    records = _one_by_one(data, position, bool(opening), source)
-    if records:
-        yield _any_fields(records, source)
+    if records := _one_by_one(data, position, bool(opening), source):
+        yield _untyped(records, source)
 
 
-def _known_fields(chunk: bytes, fields: list[str]) -> Columns:
-    names = {f"f{i}": name for i, name in enumerate(fields) if name.isidentifier()}
-    record: Any = msgspec.defstruct(
-        "Record", [(f, Any, None) for f in names], rename=names, forbid_unknown_fields=True, gc=False
-    )
-    rows = msgspec.json.decode(chunk, type=list[record])
-    return {name: list(map(attrgetter(f), rows)) for f, name in names.items()}
+def _typed(body: bytes, separator: bytes, types: dict[str, pa.DataType | None]) -> pd.DataFrame | None:
+    """None unless the chunk has only the flat fields, and the types, seen so far."""
+    if not types or any(kind is None for kind in types.values()):
+        return None
+    # Were the separator inside a string or a nested list, the newline would be a parse error.
+    lines = body.replace(separator + b"{", b"}\n{")
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(lines),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+            pyarrow.json.ParseOptions(pa.schema(types), newlines_in_values=True, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except (pa.ArrowException, UnicodeError):
+        return None
+    frame: pd.DataFrame = table.to_pandas(integer_object_nulls=True, use_threads=False)
+    return frame
 
 
-def _any_fields(items: list[Any], source: Source) -> Columns:
+def _untyped(items: list[Any], source: Source) -> pd.DataFrame:
     records = [item for item in items if isinstance(item, dict)]
     others = [item for item in items if not isinstance(item, dict)]
     _check_nesting(others, source)
@@ -89,7 +99,8 @@ def _any_fields(items: list[Any], source: Source) -> Columns:
     names = dict.fromkeys(chain.from_iterable(records))
     if len(names) > MAX_FIELDS:
         raise source.error(f"more than {MAX_FIELDS:,} different fields; expected one record a request")
-    return {name: [record.get(name) for record in records] for name in names}
+    columns = {name: _column([record.get(name) for record in records], source) for name in names}
+    return pd.DataFrame(columns, index=range(len(records)))
 
 
 def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[Any]:
@@ -104,7 +115,7 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
         except json.JSONDecodeError as error:
             at_end = error.msg.startswith("Unterminated") or _LAST_TOKEN.match(text, error.pos)
             line = data.count(b"\n", 0, start) + error.lineno
-            if not at_end or not (records or start > _CHUNK_BYTES):
+            if not at_end or not (records or start > _FIRST_CHUNK_BYTES):
                 cause = "the file is cut off inside its first record" if at_end else error.msg
                 raise source.error(f"line {line}, column {error.colno}: bad JSON: {cause}") from None
             source.drop("cut off mid-write")
@@ -116,10 +127,6 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
     if in_list:
         source.warnings.append("the list is never closed, so the file may be cut off")
     return records
-
-
-def _frame(columns: Columns, source: Source) -> pd.DataFrame:
-    return pd.DataFrame({name: _column(values, source) for name, values in columns.items()})
 
 
 def _column(values: Sequence[Any], source: Source) -> Any:

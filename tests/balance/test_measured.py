@@ -1,0 +1,63 @@
+import numpy as np
+import pandas as pd
+import pytest
+from builders import table
+
+import servebench_lib as sb
+from servebench_lib import balance as b
+
+
+def line(second, rank, tokens="#token: 100", tp=0):
+    return (
+        f"[2026-01-01 00:{second // 60:02}:{second % 60:02} DP{rank} TP{tp}] Decode batch [40], #running-req: 2, "
+        f"{tokens}, #queue-req: 0\n"
+    )
+
+
+def test_silent_ranks_count_as_idle(write):
+    busy = [line(s, 0) + line(s, 0, tp=1) for s in range(100)]
+    halfway = [line(s, 1, "#full token: 100, #swa token: 7") for s in range(50)]
+    loads = b.loads_from_log(write("args(tp_size=8, dp_size=4)\n" + "".join(busy + halfway)))
+    assert b.work_weighted(loads.tokens) == pytest.approx(1.5 / 4)
+    assert "100 copy from another TP" in loads.findings["records"]
+
+
+def test_prefill_chunks_are_summed(write):
+    text = "".join(
+        f"[2026-01-01 00:00:0{s} DP{rank}] Prefill batch. #new-seq: 1, #new-token: 8, #cached-token: 0\n"
+        for s in range(5)
+        for rank in (0, 0, 1)
+    )
+    assert b.work_weighted(b.loads_from_log(write(text)).tokens) == 0.75
+
+
+def test_workers_of_a_request_table():
+    rows = [
+        {"decode_worker": worker, "input_length": n, "t_first_token": 0, "t_done": end}
+        for worker, n, end in (("a", 10_000, 10), ("b", 1000, 10), ("b", 1000, 10))
+    ]
+    loads = b.loads_from_requests(table(rows))
+    assert (b.work_weighted(loads.batch), b.work_weighted(loads.tokens)) == pytest.approx((0.75, 0.6))
+    assert b.loads_from_requests(table(rows).assign(decode_worker=None)) is None
+
+
+def test_experts_from_counts_and_from_ids(write):
+    layers = b.expert_balance(write({"layers": [0, 7], "logical_count": [[0, 0, 0, 0], [4, 4, 1, 1]]}), ep_size=2)
+    assert layers.to_numpy().tolist() == [[7, 5 / 8, 1, 1.6]]
+    ids = np.array([[[0], [e]] for e in [0] * 4 + [1] * 4 + [2, 3, -1]])
+    from_ids = b.expert_balance(ids, ep_size=2, model=sb.ModelShape("m", 2, (0,), 1, 4, 9))
+    assert from_ids["balancedness"].tolist() == [5 / 8]
+    for content, message in (({"logical_count": [[1, 2, 3]]}, "does not divide"), (b"\x80\x04pickle", "never opened")):
+        with pytest.raises(sb.InputError, match=message):
+            b.expert_balance(write(content), ep_size=2)
+
+
+def test_a_router_is_recommended_only_when_it_helps():
+    options = {"max_total_tokens": 300_000, "ranks": [4], "loads": [0.7], "requests_per_rank": 60, "progress": False}
+    uneven = b.as_workload(sb.load_requests(sb.sample("workload.csv")))
+    sweep = b.sweep_routers(uneven, routers=["round_robin", "total_tokens", "oracle"], **options)
+    assert "use total_tokens" in b.recommend(sweep)["router"]
+    starving = sweep.assign(wait_p99_s=sweep["wait_p99_s"] + 60 * (sweep["router"] == "total_tokens"))
+    assert "no reason to change" in b.recommend(starving)["router"]
+    even = pd.DataFrame({"input_length": 5000, "output_length": 100, "arrival_s": np.arange(1200.0)})
+    assert "no reason to change" in b.recommend(b.sweep_routers(even, **options))["router"]

@@ -1,0 +1,26 @@
+"""Small inputs for the tests."""
+
+import pandas as pd
+
+from servebench_lib.readers.tidy import tidy
+from servebench_lib.source import Source
+from servebench_lib.table import STAMPS
+
+EPOCH = 1_780_000_000
+
+
+def record(i, kv_s=0.5, **changes):
+    """Request i arrives at 10 i + 0.25 s, queues for 0.25 s, prefills for 1 s and decodes for 2 s."""
+    t = EPOCH + 10 * i + 0.25
+    stamps = dict(zip(STAMPS, (t, t + 0.25, t + 1.25, t + 1.25 + kv_s, t + 3.25 + kv_s), strict=True))
+    return {"request_id": f"r{i}", "route_class": "HEAVY_OFFLOAD", "input_length": 21_000 + i, **stamps} | changes
+
+
+def table(rows):
+    return tidy(pd.DataFrame(rows), Source("built"), trusted=True)
+
+
+def records_of(requests):
+    """A request table as a proxy would have dumped it."""
+    names = ["request_id", "route_class", "input_length", "output_length", "cache_hit", "decode_worker", *STAMPS]
+    return [{k: v for k, v in row.items() if not pd.isna(v)} for row in requests[names].to_dict("records")]

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from builders import record, records_of, table
+
+import servebench_lib as sb
+from servebench_lib.kv import links
+from servebench_lib.kv.synthetic import CAUSES
+
+
+def with_kv(make_ends, n=400, **options):
+    """A dump without contention, whose transfers are given new ends."""
+    dump = sb.kv.synthetic_dump("size", transfers=n, seed=2, **options)
+    rows = dump[dump["offloaded"]].sort_values("t_prefill_done")
+    end = make_ends(rows, rows["t_prefill_done"].to_numpy(), rows["kv_s"].to_numpy())
+    return table(records_of(rows.assign(t_first_token=end, t_done=end + rows["decode_s"])))
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_each_cause_is_named_with_its_costs(cause):
+    diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump(cause, seed=5))
+    assert diagnosis.cause == cause and set(diagnosis.scores["model"]) == set(CAUSES) - {"unexplained"}
+    assert diagnosis.worker == ("d1" if cause == "slow_worker" else None)
+    assert diagnosis.block == (8192 if cause == "blocks" else None)
+    assert diagnosis.capacity == (pytest.approx(140_000, rel=0.02) if cause == "decode_memory" else None)
+    if cause == "unexplained":
+        assert np.isnan(diagnosis.slope.value) and "cost" not in diagnosis.findings
+    else:
+        assert diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
+        assert diagnosis.setup_s.value == pytest.approx(0.08, abs=0.035)
+
+
+def test_small_dumps_rarely_get_a_wrong_cause():
+    named = [(c, sb.kv.diagnose(sb.kv.synthetic_dump(c, transfers=40, seed=s)).cause) for c in CAUSES for s in range(8)]
+    assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 3
+    assert sum(got == truth for truth, got in named) >= 50
+    assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"
+
+
+def test_a_link_for_each_worker():
+    dump = with_kv(
+        lambda rows, start, kv: links.shared_ends(start, kv, rows["decode_worker"].factorize()[0]), utilisation=2.5
+    )
+    assert "one link per decode worker" in sb.kv.diagnose(dump).findings["cause"]
+
+
+def test_steps_and_a_slow_worker_are_found_under_contention():
+    def ends(rows, start, kv):
+        padding = np.ceil(rows["input_length"] / 12_345) * 12_345 / rows["input_length"]
+        need = kv * padding * np.where(rows["decode_worker"] == "d2", 2, 1)
+        return links.shared_ends(start, need.to_numpy(), np.zeros(len(kv)))
+
+    diagnosis = sb.kv.diagnose(with_kv(ends, utilisation=0.5))
+    assert (diagnosis.cause, diagnosis.worker) == ("shared_link", "d2")
+    assert diagnosis.block == pytest.approx(12_345, rel=0.01)
+
+
+def test_cached_prefixes_that_do_not_travel():
+    analysis = sb.kv.analyse(
+        with_kv(lambda rows, start, kv: start + kv * (1 - rows["cache_hit"] / rows["input_length"]))
+    )
+    assert analysis.diagnosis.cause == "size" and "do not travel" in analysis.findings["cached"]
+
+
+@pytest.mark.parametrize(("share", "cause"), [(0.01, "size"), (0.25, "unexplained")])
+def test_a_few_outliers_are_forgiven_but_a_second_mode_is_not(share, cause):
+    rng = np.random.default_rng(0)
+    analysis = sb.kv.analyse(
+        with_kv(lambda _, start, kv: start + kv + (rng.random(400) < share) * rng.uniform(18, 31, 400))
+    )
+    assert analysis.diagnosis.cause == cause
+    assert ("has two clear modes" in analysis.findings["split"]) == (cause == "unexplained")
+
+
+def test_size_is_not_named_when_it_cannot_be_seen_to_matter():
+    kv = np.random.default_rng(0).normal(1, 0.03, 200)
+    assert sb.kv.diagnose(table([record(i, kv[i], input_length=30_000) for i in range(200)])).cause == "too_few"
+    assert (
+        sb.kv.diagnose(table([record(i, kv[i], input_length=20_000 + 400 * i) for i in range(200)])).cause
+        == "unexplained"
+    )
+
+
+def test_narrowing_and_unfinished_requests_keep_the_overlap():
+    dump = sb.kv.synthetic_dump("shared_link", seed=1)
+    unfinished = table(records_of(dump.assign(t_done=dump["t_done"].where(dump["decode_worker"] == "d0"))))
+    for requests in (sb.narrow(dump, workers=["d0"]), unfinished):
+        diagnosis = sb.kv.diagnose(requests)
+        assert diagnosis.cause == "shared_link" and diagnosis.n < 130
+        assert diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
+    assert "narrow()" in sb.kv.analyse(dump[dump["decode_worker"] == "d0"]).summary["blind"]
+
+
+@pytest.mark.parametrize("cause", ["serial_link", "decode_memory"])
+def test_a_large_dump_is_searched_in_stretches(cause):
+    diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump(cause, transfers=30_000))
+    assert (diagnosis.cause, diagnosis.n) == (cause, 30_000)
+    assert "3,200 transfers searched" in diagnosis.findings["cost"]

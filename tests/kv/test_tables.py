@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from builders import record, table
+from scipy import stats
+
+import servebench_lib as sb
+
+LENGTHS, TIMES = [20_000, 25_000, 30_000, 35_000, 10_000, 120_000], [0.25, 1.5, 1.5, 0.5, 0.125, 6.0]
+ROWS = [record(i, kv, input_length=n) for i, (n, kv) in enumerate(zip(LENGTHS, TIMES, strict=True))]
+
+
+def test_the_json_tables_worked_by_hand(write, cli):
+    others = [record(7, t_done=None), record(8, input_length=0), record(9, route_class="WARM")]
+    status, out, err = cli("kv", write(ROWS + others), "--json")
+    assert status == 0 and "input_length 0" in err
+    assert (out["records"]["read"], out["records"]["used"], sum(out["records"]["skipped"].values())) == (9, 6, 3)
+    fit = stats.linregress(np.array(LENGTHS) / 1000, TIMES)
+    assert [out["fit"][k] for k in ("r2", "setup_s", "s_per_1k")] == pytest.approx(
+        [fit.rvalue**2, fit.intercept, fit.slope]
+    )
+    assert out["split"]["high"] == {"n": 3, "mean_input": pytest.approx(175_000 / 3)}
+    costs = [0.0125, 0.06, 0.05]
+    assert out["bins"] == [
+        pytest.approx(
+            {"label": "20-35k", "n": 3, "mean_s_per_1k": np.mean(costs), "cv": stats.variation(costs, ddof=1)}
+        )
+    ]
+    assert out["slowest"][0] == {"input_length": 120_000, "kv_s": 6, "prefill_s": 1, "s_per_1k": pytest.approx(0.05)}
+    assert [row["kv_s"] for row in out["fastest"]] == sorted(TIMES)[:5]
+    assert out["diagnosis"]["cause"] == "too_few" and out["diagnosis"]["s_per_1k"] is None
+
+
+def test_two_stamps_and_small_prompts_are_enough():
+    rows = [
+        {"t_prefill_done": i, "t_first_token": i + 0.001 * n, "input_length": n}
+        for i, n in enumerate(range(16, 400, 8))
+    ]
+    analysis = sb.kv.analyse(table(rows))
+    assert analysis.bins["n"].sum() == analysis.records["used"] == 48 and analysis.diagnosis.cause == "size"
+
+
+def test_without_offloaded_requests_the_classes_are_listed():
+    assert "'WARM'" in sb.kv.analyse(table([record(0, route_class="warm")])).summary["nothing"]
+
+
+def test_the_proxys_gap_is_split_out():
+    rows = [record(i) | {"t_decode_sent": record(i)["t_prefill_done"] + 0.125} for i in range(10)]
+    assert "the proxy's own gap is 25%" in sb.kv.analyse(table(rows)).findings["parts"]
+
+
+@pytest.mark.parametrize(("largest_in_place", "guess"), [(60_000, False), (15_000, True)])
+def test_break_even(largest_in_place, guess):
+    away = [record(i, n * 1e-5, input_length=n) for i, n in enumerate(range(20_000, 60_000, 2000))]
+    here = [
+        {"input_length": n, "t_proxy_recv": 0.5, "t_first_token": 0.5 + n * 6e-5, "t_done": 99, "route_class": "WARM"}
+        for n in range(1000, largest_in_place, 1000)
+    ]
+    payoff = sb.kv.analyse(table(away + here)).payoff
+    assert payoff["break_even_tokens"] == pytest.approx(1.25 / 5e-5, rel=1e-4) and payoff["offload_wins_above"]
+    assert payoff["break_even_is_extrapolated"] == guess
+
+
+@pytest.mark.parametrize(
+    ("gbps", "words"), [(10, "measuring error"), (3200, "slow path"), (100, "27% of the 100 Gb/s")]
+)
+def test_rate_against_the_link(gbps, words):
+    analysis = sb.kv.analyse(sb.kv.synthetic_dump("size", noise=0.01), model="deepseek-v3", link_gbps=gbps)
+    assert analysis.gb_per_s.value == pytest.approx(61 * 576 * 2 / 21e-6 / 1e9, rel=0.01)
+    assert words in analysis.findings["rate"]

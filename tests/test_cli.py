@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+import pytest
+
+import servebench_lib as sb
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["kv", "missing.json"],
+        ["kv", sb.sample(), "--map", "nonsense"],
+        ["kv", sb.sample(), "--link-speed", "0"],
+        ["wire", "--tokens", "1"],
+        ["compare", sb.sample()],
+        ["balance", sb.sample(), "--ranks", "2", "--max-total-tokens", "9"],
+        ["balance", sb.sample(), "--ranks", "2", "--max-total-tokens", "999999", "--router", "psychic"],
+        ["review", "--with", "everything"],
+        ["review", "-p", "no_such=1"],
+    ],
+    ids=lambda args: " ".join(map(str, args))[-30:],
+)
+def test_errors_are_one_line(cli, args):
+    status, out, err = cli(*args)
+    assert (status, out, err.count("\n")) == (2, "", 1) and err.startswith("servebench: error: ")
+
+
+def test_kv_as_text_and_with_a_what_if(cli):
+    assert "(synthetic)" in cli("kv", sb.sample())[1].splitlines()[0]
+    what_if = cli("kv", sb.sample(), "--link-speed", 2, "--json")[1]["what_if"]
+    assert what_if["kv_p50_s"] < what_if["ttft_p50_s"] < what_if["ttft_p99_s"] > what_if["kv_p99_s"]
+
+
+def test_balance_measures_a_log(cli):
+    assert (
+        0.5
+        < cli("balance", sb.sample("decode_dp8.log"), "--json")[1]["summary"][
+            "attention_compute_balancedness_work_weighted"
+        ]
+        < 1
+    )
+
+
+def test_init_overwrites_nothing(cli, write, tmp_path):
+    mine = write("mine", "notebooks/00_overview.ipynb")
+    assert "Left as it was" in cli("init", tmp_path)[1]
+    assert mine.read_text() == "mine" and (tmp_path / "data/breakdown.json").read_bytes() == sb.sample().read_bytes()
+
+
+def test_importing_loads_no_framework():
+    code = "import sys; from servebench_lib import *; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "servebench_lib.wire" in loaded
+    assert not {"IPython", "ipywidgets", "nbformat", "fastapi", "uvicorn", "httpx", "matplotlib"} & set(loaded)

@@ -1,0 +1,78 @@
+"""These execute the notebooks."""
+
+import hashlib
+import json
+import re
+
+import nbformat
+import pytest
+from builders import record, records_of
+
+import servebench_lib as sb
+from servebench_lib.bundled import ROOT
+from servebench_lib.review import write_review
+from servebench_lib.review.publish import publish
+
+
+def test_all_six_notebooks_make_one_offline_report(tmp_path):
+    small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
+    small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
+    page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
+    assert len(re.findall('<section id="0', page)) == 6 and page.index("shared_link") < page.index("<img")
+    assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
+    figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
+    assert len(figures) == page.count("<img") > 25
+    assert all(
+        (tmp_path / "figures" / f"{name}.{end}").stat().st_size for name in figures for end in ("svg", "pdf", "csv")
+    )
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["inputs"][0]["sha256"] == hashlib.sha256(sb.sample().read_bytes()).hexdigest()
+    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 6
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [record(i) for i in range(3)],
+        [record(i, route_class="WARM", t_prefill_sent=None, t_prefill_done=None) for i in range(30)],
+    ],
+    ids=["three", "none offloaded"],
+)
+def test_thin_dumps_say_so(write, tmp_path, rows):
+    write_review([write(rows)], tmp_path / "out")
+    assert re.search("Too little data|no transfer to analyse", (tmp_path / "out/findings.md").read_text())
+
+
+def test_users_text_stays_text_and_a_failure_changes_nothing(write, tmp_path, cli):
+    name, out = "=<b>$x^{$ *y*", tmp_path / "out"
+    rows = json.dumps(records_of(sb.kv.synthetic_dump("slow_worker", transfers=80))).replace('"d1"', f'"{name}"')
+    path = write(rows.replace("WARM", name), 'it\'s "{a}" <i>.json')
+    assert cli("review", path, "-o", out)[0] == 0
+    page = (out / "report.html").read_text()
+    assert "<b>$x" not in page and "<i>" not in page and "=&lt;b&gt;$x^{$ *y*" in page
+    assert r"=\<b\>\$x^{\$ \*y\*" in (out / "findings.md").read_text()
+    assert "\n'=<B>" in (out / "figures/overview-phases.csv").read_text()
+    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+    status, _, err = cli("review", path, "-o", out, "-p", "split_s=-1")
+    assert status == 2 and err.splitlines()[-1].startswith("servebench: error: notebook 01_kv_transfer")
+    assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+
+
+def test_a_new_report_replaces_only_the_old_ones_untouched_files(write, tmp_path):
+    for name in ("report.html", "figures/stale.png", "notebooks/a.ipynb"):
+        write("old", f"first/{name}")
+    publish(tmp_path / "first", out := tmp_path / "out", {})
+    write("edited", "out/notebooks/a.ipynb")
+    write("mine", "out/notes.txt")
+    for name in ("report.html", "notebooks/a.ipynb"):
+        write("new", f"second/{name}")
+    publish(tmp_path / "second", out, {})
+    texts = {file.name: file.read_text() for file in out.rglob("*.*") if file.name != "manifest.json"}
+    assert texts == {"report.html": "new", "a.ipynb": "new", "a.kept-1.ipynb": "edited", "notes.txt": "mine"}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_are_committed_clean(path):
+    cells = nbformat.read(path, as_version=4).cells
+    assert sum("parameters" in cell.metadata.get("tags", ()) for cell in cells) == 1
+    assert not any(cell.get("outputs") for cell in cells)

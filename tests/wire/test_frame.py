@@ -1,0 +1,82 @@
+import json
+import struct
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from servebench_lib.wire import FrameError, pack, unpack
+
+FRAME = pack({"ids": np.arange(6).reshape(2, 3), "p": [-0.5]}, {"a": 1}, checksum=True)
+
+
+def frame_with(**entry):
+    header = json.dumps(
+        {"metadata": None, "arrays": [{"name": "a", "dtype": "|u1", "original": "<i4"} | entry]}
+    ).encode()
+    header += b" " * (-(12 + len(header)) % 8)
+    return b"SBWF" + struct.pack("<HHI", 1, 0, len(header)) + header + b"\x07\x09"
+
+
+def test_version_1_as_documented_opens():
+    values, metadata = unpack(frame_with(shape=[2]), widen=True)
+    assert values["a"].tolist() == [7, 9] and values["a"].dtype == np.int32 and metadata is None
+
+
+@given(
+    arrays.arrays(
+        arrays.integer_dtypes() | arrays.unsigned_integer_dtypes() | arrays.floating_dtypes(),
+        arrays.array_shapes(min_dims=0, min_side=0),
+    )
+)
+def test_any_array_comes_back(array):
+    back = unpack(pack({"a": array.T, "b": [True]}), widen=True)[0]["a"]
+    assert np.array_equal(back, array.T, equal_nan=True) and back.dtype == array.dtype.newbyteorder("<")
+
+
+@pytest.mark.parametrize(
+    ("ids", "dtype"), [([255], "uint8"), ([256, 511], "uint16"), ([-1, 127], "int8"), ([-1, 255], "int16")]
+)
+def test_the_type_follows_the_range_even_late_in_a_large_array(ids, dtype):
+    array = np.r_[np.zeros(200_000, np.int32), ids]
+    back = unpack(pack({"a": array}))[0]["a"]
+    assert back.dtype == dtype and np.array_equal(back, array)
+
+
+def test_every_truncation_and_any_flipped_byte_is_refused():
+    for i in range(len(FRAME)):
+        for damaged in (FRAME[:i], FRAME[:i] + bytes([FRAME[i] ^ 0x10]) + FRAME[i + 1 :]):
+            with pytest.raises(FrameError):
+                unpack(damaged)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"shape": [10**15]},
+        {"shape": [-1]},
+        {"shape": [0, 10**30]},
+        {"shape": [1]},
+        {"shape": "2"},
+        {"shape": [2], "dtype": "O"},
+        {},
+    ],
+)
+def test_a_lying_header_is_refused(entry):
+    with pytest.raises(FrameError):
+        unpack(frame_with(**entry), widen=True)
+
+
+@given(st.recursive(st.none() | st.integers() | st.text(), st.lists), st.sampled_from(["name", "dtype", "original"]))
+def test_no_header_raises_anything_else(value, key):
+    with suppress(FrameError):
+        assert [a.tolist() for a in unpack(frame_with(shape=[2], **{key: value}))[0].values()] == [[7, 9]]
+
+
+def test_what_cannot_be_packed():
+    for args in (({"a": ["text"]},), ({}, {1, 2})):
+        with pytest.raises(FrameError):
+            pack(*args)
