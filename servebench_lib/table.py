@@ -122,7 +122,7 @@ def rename_fields(raw: pd.DataFrame, fields: Mapping[str, str], source: Source) 
         if theirs not in raw:
             raise source.error(f"no field {theirs!r} to map; found {listing(raw.columns)}")
     names = {name: field_name(name) for name in raw.columns if name not in fields.values()}
-    names = {old: new for old, new in names.items() if new in FIELDS and new not in raw}
+    names = {old: new for old, new in names.items() if new in (*FIELDS, "synthetic") and new not in raw}
     if len(set(names.values())) < len(names):
         raise source.error(f"several columns spell the same field: {listing(names)}")
     raw = raw.rename(columns=names)

@@ -86,14 +86,17 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
     Give it the whole table: `narrow` selects transfers without hiding those they overlapped.
     """
     whole = _diagnose_span(requests, "KV time")
-    if whole.cause == "unexplained" and "kv_copy_s" in requests:
-        # The engine's own stamps can take an erratic wait out of the picture.
-        for span in list(_SPANS)[1:]:
-            part = _diagnose_span(requests, span)
-            if part._model and part.cause not in ("unexplained", "too_few"):
-                scored = part._timeline[part._timeline["scored"]]
-                if (scored["end"] - scored["start"]).sum() >= scored["kv_s"].sum() / 2:
-                    return part
+    if "kv_copy_s" not in requests or whole._model is None or whole._model.fit.scatter < _LOOSE_SCATTER / 2:
+        return whole
+    # The engine's own stamps can take an erratic wait out of the picture.
+    for span in list(_SPANS)[1:]:
+        part = _diagnose_span(requests, span)
+        if part._model and part.cause not in ("unexplained", "too_few"):
+            scored = part._timeline[part._timeline["scored"]]
+            most_of_it = (scored["end"] - scored["start"]).sum() >= scored["kv_s"].sum() / 2
+            sharper = part.cause == whole.cause and part._model.fit.scatter < whole._model.fit.scatter / 2
+            if most_of_it and (sharper or whole.cause == "unexplained"):
+                return part
     return whole
 
 
@@ -108,7 +111,9 @@ def _diagnose_span(requests: pd.DataFrame, span: str) -> Diagnosis:
     best = min(eligible, key=lambda c: c.cost)
     tied = [c for c in eligible if not best.beats(c)]
     model = min(tied, key=lambda c: (c.complexity, c.cost))
-    rivals = [c for c in tied if c.cause != model.cause and c.cost < model.cost + 3]
+    # A peer is a rival if it is about as good; a more complex model only if it is somewhat better.
+    others = [c for c in tied if c.cause != model.cause]
+    rivals = [c for c in others if c.cost < model.cost + (3 if c.complexity == model.complexity else -1)]
     stepped, no_steps_from = with_blocks(model)
     if stepped and clearly_better(stepped.fit, model.fit, stepped.penalty - model.penalty, 0.03):
         model = stepped

@@ -87,7 +87,11 @@ def _evidence(d: Diagnosis) -> str:
     r2, alone = scores["r2"][d.cause], scores["r2"]["size"]
     fit = f"{percent(model.fit.scatter)} scatter"
     if d.cause == "size":
-        return f"A line explains {percent(r2)} of it, with {fit}, and no other model is clearly better."
+        moving = d._timeline[d._timeline["moving"]]
+        overlapping = (moving["start"] < moving["end"].cummax().shift()).mean()
+        untested = f" Only {percent(overlapping)} of transfers overlap, so contention had little chance to show."
+        text = f"A line explains {percent(r2)} of it, with {fit}, and no other model is clearly better."
+        return text + untested if overlapping < 0.1 else text
     allowing = {
         "shared_link": f"overlap on {_link(model)}",
         "serial_link": f"the queue at {_link(model)}",

@@ -89,7 +89,9 @@ def what_if(
     table = pd.DataFrame(
         rows, columns=["scenario", *_KEYS, "kv_p50_low_s", "kv_p50_high_s", "saturates_at", "declined"]
     )
-    return WhatIf(table.fillna({"declined": ""}), found, diagnosis._label, diagnosis.n)
+    return WhatIf(
+        table.assign(declined=[row.get("declined", "") for row in rows]), found, diagnosis._label, diagnosis.n
+    )
 
 
 def _refusal(diagnosis: Diagnosis) -> str:

@@ -39,6 +39,7 @@ def tidy(
     rows = _drop_duplicates(rows, source)
     _check_lengths(rows, source)
     _add_phases(rows, source)
+    t.skip(rows, rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns"), "with no time or length")
     _add_outcome(rows)
     _add_offloaded(rows, source, offload_class)
     if skip_first_s:

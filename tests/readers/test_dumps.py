@@ -77,6 +77,10 @@ def test_every_record_is_accounted_for(write):
     assert sb.used(requests)["outcome"].tolist() == ["ok"] * 4 + ["unfinished"]
 
 
+def test_a_row_of_text_under_the_table_is_no_request(write):
+    assert count_records(sb.load_requests(write(CSV + "end of export\n")))["skipped"] == {"with no time or length": 1}
+
+
 def test_of_two_snapshots_of_a_request_the_fuller_is_kept(write):
     assert sb.load_requests(write([record(0, t_done=None), record(0)]))["outcome"].tolist() == ["ok"]
 

@@ -81,9 +81,11 @@ def test_the_copys_own_stamps_see_through_an_erratic_wait(write):
     rows, waits = offloaded("shared_link"), np.random.default_rng(0).exponential(1.5, 400)
     for row, wait in zip(rows, waits, strict=True):
         row["t_first_token"], row["t_done"] = row["t_first_token"] + wait, row["t_done"] + wait
-    assert sb.kv.diagnose(sb.load_requests(write(rows))).cause == "unexplained"
+    assert sb.kv.diagnose(sb.load_requests(write(rows))).scores["scatter"].min() > 0.15
     timed = write([engines.trtllm_record(row, i, after_s=waits[i]) for i, row in enumerate(rows)])
-    assert sb.kv.diagnose(sb.load_requests(timed)).cause == "shared_link"
+    diagnosis = sb.kv.diagnose(sb.load_requests(timed))
+    assert diagnosis.cause == "shared_link" and "up to the end of the copy" in diagnosis.findings["cause"]
+    assert diagnosis.slope.value * engines.BYTES_PER_TOKEN / 1e6 == pytest.approx(0.021, rel=0.03)
 
 
 def test_trtllm_variants(write):
