@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ..display import show
-from ..errors import InputError, require_positive
+from ..errors import require_positive
 from ..findings import Findings
 from ..models import Model, model_shape
 from ..source import accounting, count_records, source_of
@@ -77,13 +77,10 @@ def analyse(
     require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
     unit, reasons = selection.unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests)
-    sized_by = "as the engine counts them"
-    if model is not None and transfers["kv_bytes"].isna().all():
-        shape = model_shape(model)
-        if not shape.kv_values_per_token:
-            raise InputError(f"model={shape.name!r}: its KV size is unknown; give its config.json")
+    sized_by, shape = "as the engine counts them", None if model is None else model_shape(model)
+    if shape and shape.kv_values_per_token and transfers["kv_bytes"].isna().all():
         transfers["kv_bytes"] = transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes
-        sized_by = f"{shape.name} at {kv_value_bytes:g} bytes a value" + f"; {shape.kv_caveat}" * bool(shape.kv_caveat)
+        sized_by = "; ".join(filter(None, [f"{shape.name} at {kv_value_bytes:g} bytes a value", shape.kv_caveat]))
     diagnosis, fit = diagnose(requests), tables.fit(transfers, unit)
     split, bins = tables.split(transfers, unit, split_s), tables.bins(transfers, unit, bin_edges)
     points = tables.ttft_points(requests)

@@ -30,7 +30,7 @@ def slo_table(
         tail, rate = quantile_interval(values, quantile), analysis.throughput(calls).value
         first, *_, last = np.array_split(values, 4)
         # Latency that keeps climbing is a backlog, even while it is still under the SLO.
-        climbing = len(last) >= 10 and np.quantile(last, 0.1) > max(3 * np.median(first), slo_s / 4)
+        climbing = len(last) >= 10 and np.sort(last)[len(last) // 10] > max(3 * np.median(first), slo_s / 4)
         verdict = "misses" if tail.low > slo_s else "meets" if tail.high <= slo_s and not climbing else "unsure"
         rows.append(
             (

@@ -160,6 +160,16 @@ def test_chunked_reading_agrees_with_the_standard_library(runs, form):
             assert pd.isna(value) if expected is None else value == expected or value == float(expected)
 
 
+def test_a_table_in_format_version_1_opens(write):
+    stored = pd.DataFrame(ROWS)
+    source = {"path": "run.json", "format": "JSON records", "rows": 4, "dropped": {"warm-up": 2}, "warnings": []}
+    source |= {"derived": [], "synthetic": True, "narrowed": False, "summary": {}}
+    stored.attrs = {"servebench_format_version": 1, "servebench": source}
+    path = write(stored.to_parquet())
+    assert count_records(sb.load_table(path)) == {"read": 6, "used": 4, "skipped": {"warm-up": 2}}
+    assert "(synthetic)" in sb.accounting(sb.load_requests(path))["records"]
+
+
 def test_a_saved_table_comes_back_with_its_accounting(write, tmp_path):
     requests = sb.load_requests(write([*ROWS, ROWS[0]]), skip_first_s=5)
     path = sb.save_table(requests, tmp_path / "saved.parquet")
