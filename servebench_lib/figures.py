@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ def colour(index: int) -> str:
 
 def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:
     """Add the finding as the title, the axis labels, a legend and a footnote, and keep the data."""
-    ax.set_title(textwrap.fill(title, 62), loc="left")
+    ax.set_title(textwrap.fill(re.sub(r"(?<=\d) (?=m?s\b)", "\u00a0", title), 62), loc="left")
     ax.set(xlabel=x, ylabel=y)
     # Users' names come with a leading space, since matplotlib hides labels that start with "_".
     handles, labels = ax.get_legend_handles_labels()

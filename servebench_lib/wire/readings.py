@@ -150,7 +150,7 @@ def _http(http: pd.DataFrame) -> Findings:
             for name in (DEFAULT_JSON, "orjson", SHIPPED)
         )
         + f" (medians of {about['repeats']}).",
-        thread=f"Parsing in a thread {verdict}: the client's longest stall is "
+        thread=f"Parsing and decoding in a thread {verdict}: the client's longest stall is still "
         f"{seconds(threaded['min'])} to {seconds(threaded['max'])} over the runs, against "
         f"{seconds(plain['min'])} to {seconds(plain['max'])} on the loop.",
         fastapi=f"FastAPI {about['versions']['fastapi']} sends a returned model through {route}, and a "
