@@ -119,8 +119,11 @@ def rename_fields(raw: pd.DataFrame, fields: Mapping[str, str], source: Source) 
     for ours, theirs in fields.items():
         if ours not in FIELDS:
             raise source.error(f"cannot map onto {ours!r}; the fields are {', '.join(FIELDS)}")
-        if theirs not in raw:
+        if theirs not in raw and ours not in raw:
             raise source.error(f"no field {theirs!r} to map; found {listing(raw.columns)}")
+        if theirs not in raw:  # one map serves all the runs of a comparison
+            source.warnings.append(f"there is no field {theirs!r}, so the file's own {ours} was used")
+    fields = {ours: theirs for ours, theirs in fields.items() if theirs in raw}
     names = {name: field_name(name) for name in raw.columns if name not in fields.values()}
     names = {old: new for old, new in names.items() if new in (*FIELDS, "synthetic") and new not in raw}
     if len(set(names.values())) < len(names):

@@ -52,12 +52,13 @@ class Dispatcher:
             loads = Loads(loads.requests, self._foresight(job, step))
         group = self._groups[job.group] if job.group >= 0 else None
         rank = self._router(Request(job.index, job.length, group, job.prefix), loads, self._rng)
-        if not isinstance(rank, int | np.integer) or not 0 <= rank < len(self.ranks):
+        if not isinstance(rank, (int, np.integer)) or not 0 <= rank < len(self.ranks):
             raise InputError(f"the router gave {rank!r} for request {job.index}; ranks are 0 to {len(self.ranks) - 1}")
         self.placed.append(rank)
         self.requests[rank] += 1
         self.tokens[rank] += job.length
-        self._work[rank] += token_steps(job.length, job.left)
+        if self._oracle:
+            self._work[rank] += token_steps(job.length, job.left)
         self.ranks[rank].add(job, step)
 
     def _foresight(self, job: Job, step: int) -> list[int]:

@@ -75,7 +75,7 @@ async def measure(
     if sum(load is not None for load in (clients or calls_per_client, rate, times)) > 1:
         raise InputError("choose one load: clients (with calls_per_client), rate, or times")
     offsets = _schedule(rate, arrivals, times, duration_s, seed)
-    if not check and expected is not _UNSET:
+    if check is None and expected is not _UNSET:
         check = partial(same, expected=expected)
     loop, clients, rows = asyncio.get_running_loop(), clients or 1, list[Row]()
     caller = partial(make_caller, async_fn, args, check, timeout_s, strict=False)

@@ -20,7 +20,7 @@ from .tidy import tidy
 
 __all__ = ["load_requests"]
 
-_SINGLE_DUMPS = ("breakdown.*", "profile_export.jsonl*")
+_SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl*")
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"}
 
 
@@ -45,8 +45,13 @@ def load_requests(
     contents = {file: read_bytes(file, source, max_bytes) for file in run_files(path)}
     if len(contents) == 1:
         source.path = str(next(iter(contents)))
-    raw = _read_format(contents, source, dict(fields or {}), run)
+    fields = dict(fields or {})
+    raw = table.rename_fields(_read_format(contents, source, fields, run), fields, source)
     del contents
+    if traces.is_azure(raw):
+        raw = traces.read_azure(raw, source)
+    elif traces.is_mooncake(raw):
+        raw = traces.read_mooncake(raw, source)
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(
             f"no time stamps among the fields found ({table.listing(raw.columns)}); map yours "
@@ -103,14 +108,13 @@ def _read_format(contents: dict[Path, bytes], source: Source, fields: dict[str, 
         raise source.error("holds no records")
     if bench.matches(records):
         return bench.read(records, source, run)
+    if run is not None:
+        source.warnings.append(f"run={run} was not used, since this is no benchmark result")
     for reader in (aiperf, dynamo, trtllm):
         if reader.matches(records):
             converted: pd.DataFrame = reader.read(records, source)
             return converted
-    records = table.rename_fields(records, fields, source)
-    if traces.is_azure(records):
-        return traces.read_azure(records, source)
-    return traces.read_mooncake(records, source) if traces.is_mooncake(records) else records
+    return records
 
 
 def _is_json(data: bytes) -> bool:

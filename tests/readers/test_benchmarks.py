@@ -37,6 +37,12 @@ def test_aiperf(write):
     assert "the KV diagnosis needs t_prefill_done" in sb.overview.findings(requests)["needs"]
 
 
+def test_a_map_applies_to_every_format(write):
+    with pytest.warns(sb.DataWarning, match="no field 'prompt'"):
+        requests = sb.load_requests(write(RESULT), fields={"route_class": "error", "input_length": "prompt"})
+    assert requests["route_class"][2] == "RESET" and requests["input_length"][0] == 10
+
+
 def test_vllm_failures_have_no_latency(write):
     requests = sb.load_requests(write(RESULT | {"start_times": [100.0, 101.0, 102.0]}))
     assert requests["t_done"][:2].tolist() == pytest.approx([100.5, 101.9])
