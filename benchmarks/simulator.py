@@ -46,11 +46,15 @@ if __name__ == "__main__":
     args = parser.parse_args()
     work = sb.balance.as_workload(sb.load_requests(args.trace))
     ours = partial(sb.balance.simulate, ranks=RANKS, max_total_tokens=CAPACITY)
-    peer_s, expected = run_peer(args.wheel, work[:2000])
-    first_s, whole_s, timed_s = (
-        statistics.median(timeit.repeat(call, setup="import gc; gc.enable()", number=1, repeat=5))
-        for call in (partial(ours, work[:2000]), partial(ours, work), partial(ours, work, arrivals="trace"))
-    )
+
+    def median_s(requests: pd.DataFrame, **options: str) -> float:
+        call = partial(ours, requests, **options)
+        return statistics.median(timeit.repeat(call, setup="import gc; gc.enable()", number=1, repeat=5))
+
+    # In turns, so that a slow spell of the machine hits both.
+    rounds = [(*run_peer(args.wheel, work[:2000]), median_s(work[:2000])) for _ in range(3)]
+    peer_s, first_s = (statistics.median(row[i] for row in rounds) for i in (0, 2))
+    expected, whole_s, timed_s = rounds[0][1], median_s(work), median_s(work, arrivals="trace")
     gap = max(abs(ours(work[:2000]).summary[key] - value) for key, value in expected.items())
     print(f"First 2,000: SGLang {peer_s:.2f} s, ours {first_s * 1e3:.1f} ms, {peer_s / first_s:.0f} times as fast")
     print(f"Largest difference between the summaries: {gap:.1e}")

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError
 from ..stats import Array
 from .rank import NEVER, Job, Rank
-from .routers import Loads, Request, Router
+from .routers import Loads, Request, Router, round_robin
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,17 @@ class Dispatcher:
         rank = self._router(Request(job.index, job.length, group, job.prefix), loads, self._rng)
         if not isinstance(rank, (int, np.integer)) or not 0 <= rank < len(self.ranks):
             raise InputError(f"the router gave {rank!r} for request {job.index}; ranks are 0 to {len(self.ranks) - 1}")
+        self._place(job, rank, step)
+
+    def send_all(self) -> None:
+        """At step 0. Round robin looks at nothing, so it is spared the views of requests and loads."""
+        for job in self.jobs:
+            if self._router is round_robin:
+                self._place(job, job.index % len(self.ranks), 0)
+            else:
+                self.send_next(0, Loads(self.requests.copy(), self.tokens.copy()))
+
+    def _place(self, job: Job, rank: int, step: int) -> None:
         self.placed.append(rank)
         self.requests[rank] += 1
         self.tokens[rank] += job.length
@@ -74,8 +85,7 @@ class Dispatcher:
 
 def run_at_once(dispatcher: Dispatcher, until_a_queue_empties: bool, max_steps: int) -> int:
     """The steps taken, or NEVER. Once all is routed the ranks are independent, so each runs alone."""
-    for _ in dispatcher.jobs:
-        dispatcher.send_next(0, Loads(dispatcher.requests.copy(), dispatcher.tokens.copy()))
+    dispatcher.send_all()
     stops = []
     for rank in dispatcher.ranks:
         step = 0

@@ -14,7 +14,7 @@ class Job:
     __slots__ = ("ends", "floor", "group", "index", "left", "length", "offset", "prefix", "since")
 
     def __init__(self, index: int, length: int, output: int, group: int, prefix: int) -> None:
-        self.index, self.length, self.left = index, length, max(output, 1)
+        self.index, self.length, self.left = index, length, output or 1
         self.group, self.prefix = group, prefix if group >= 0 else 0
         self.floor = length - self.prefix  # the least room in which it could start
         self.since = self.ends = self.offset = -1
@@ -36,7 +36,8 @@ class Rank:
     def add(self, job: Job, step: int) -> None:
         self.queue.append(job)
         self.queued_tokens += job.length
-        self._least_floor = min(self._least_floor, job.floor)
+        if job.floor < self._least_floor:
+            self._least_floor = job.floor
         self.next_step = step
 
     def schedule(self, step: int) -> None:
@@ -69,10 +70,13 @@ class Rank:
         return self.runs + going
 
     def _walk(self, step: int, free: int) -> tuple[int, bool]:
-        started, least, groups, look_again = [], NEVER, self._groups, False
+        started, groups, look_again = [], self._groups, False
+        # The inner test runs for every queued request, so it is one comparison.
+        least = limit = NEVER
         for job in self.queue:
-            floor = job.floor
-            if floor <= free and (need := floor if job.group in groups else job.length) <= free:
+            if job.floor > limit:
+                continue
+            if (need := job.floor if job.group in groups else job.length) <= free:
                 free -= need
                 started.append(job)
                 if job.group in groups:
@@ -81,8 +85,12 @@ class Rank:
                 elif job.group >= 0:
                     groups[job.group] = [job]
                     look_again = True  # a request passed over may now share this prefix
-            elif floor < least:
-                least = floor
+                if free < self._least_floor:  # nothing else can fit
+                    least = self._least_floor
+                    break
+            elif job.floor < least:
+                least = job.floor
+            limit = free if free > least else least - 1
         self._least_floor = least
         for job in started:
             self.queue.remove(job)

@@ -89,7 +89,7 @@ def _evidence(d: Diagnosis) -> str:
     if d.cause == "size":
         moving = d._timeline[d._timeline["moving"]]
         overlapping = (moving["start"] < moving["end"].cummax().shift()).mean()
-        untested = f" Only {percent(overlapping)} of transfers overlap, so contention had little chance to show."
+        untested = f" With {percent(overlapping)} of transfers overlapping, contention had little chance to show."
         text = f"A line explains {percent(r2)} of it, with {fit}, and no other model is clearly better."
         return text + untested if overlapping < 0.1 else text
     allowing = {

@@ -69,7 +69,7 @@ def test_it_equals_a_plain_implementation(requests, ranks, capacity, stop, max_s
         {"input_length": p + q, "prefix_length": p, "output_length": out, "group": group, "arrival_s": i * gap}
         for i, (p, q, out, group) in enumerate(requests)
     ]
-    by_tokens = gap == 0
+    by_tokens = gap == 0 and capacity % 2 == 0
     loads, latencies = step_by_step(rows, ranks, capacity, stop, max_steps, by_tokens)
     result = b.simulate(
         pd.DataFrame(rows),
