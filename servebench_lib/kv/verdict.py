@@ -89,9 +89,9 @@ def _evidence(d: Diagnosis) -> str:
     if d.cause == "size":
         moving = d._timeline[d._timeline["moving"]]
         overlapping = (moving["start"] < moving["end"].cummax().shift()).mean()
-        untested = f" With {percent(overlapping)} of transfers overlapping, contention had little chance to show."
+        caveat = f" With {percent(overlapping)} of transfers overlapping, contention had little chance to show."
         text = f"A line explains {percent(r2)} of it, with {fit}, and no other model is clearly better."
-        return text + untested if overlapping < 0.1 else text
+        return text + caveat if overlapping < 0.1 else text
     allowing = {
         "shared_link": f"overlap on {_link(model)}",
         "serial_link": f"the queue at {_link(model)}",
