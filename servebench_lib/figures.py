@@ -29,7 +29,7 @@ BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, "#332288", "#999933")
 PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": RED, "decode": GREEN, "ttft": PINK, "e2e": INK, "unsplit": SKY}
-METRIC_NAMES = {
+_METRIC_NAMES = {
     "kv": "KV time",
     "ttft": "TTFT",
     "e2e": "end to end",
@@ -82,6 +82,10 @@ def axes(ax: Axes | None) -> Axes:
     import matplotlib.pyplot as plt
 
     return ax or plt.subplots()[1]
+
+
+def metric_name(metric: str) -> str:
+    return _METRIC_NAMES.get(metric, metric)
 
 
 def colour(index: int) -> str:

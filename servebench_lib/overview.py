@@ -83,7 +83,7 @@ def findings(requests: pd.DataFrame) -> Findings:
     split = rows[[*_TTFT_PARTS, "ttft_s"]].dropna()
     if split["ttft_s"].sum() > 0:
         shares = ", ".join(
-            f"{f.METRIC_NAMES.get(p[:-2], p[:-2])} is "
+            f"{f.metric_name(p[:-2])} is "
             + with_interval(share_interval(split[p].to_numpy(), split["ttft_s"].to_numpy()), percent)
             for p in split[_TTFT_PARTS].sum().sort_values(ascending=False).index
         )
@@ -110,7 +110,7 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     means = means.loc[means.sum(axis="columns").sort_values(ascending=False).index, means.any()]
     left = np.zeros(len(means))
     for name in means.columns:
-        label = f.METRIC_NAMES.get(name, name)
+        label = f.metric_name(name)
         ax.barh(range(len(means)), means[name], 0.6, left, color=f.PHASE_COLOURS[name], label=label)
         left += means[name].to_numpy()
     counts = rows["route_class"].value_counts()
@@ -118,7 +118,7 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
     if slowest.sum() > 0:
         name = str(slowest.idxmax())
-        title = f"In the slowest class, {f.METRIC_NAMES.get(name, name)} is {percent(slowest.max() / left[0])} of TTFT"
+        title = f"In the slowest class, {f.metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
     note = f"n = {len(rows):,}; {source_of(requests).label}"
     return f.finish(
         ax, "overview-phases", title, x="mean time (s)", y="", note=note, data=means.add_suffix("_s").reset_index()
@@ -157,7 +157,7 @@ def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
             bars = bars[data.loc[bars.index, "t_first_token" if name == "e2e" else "t_prefill_done"].isna()]
         if len(bars):
             kind = "unsplit" if name == "ttft" else name
-            colour, label = f.PHASE_COLOURS[kind], f.METRIC_NAMES.get(kind, kind)
+            colour, label = f.PHASE_COLOURS[kind], f.metric_name(kind)
             ax.barh(bars.index, bars[end] - bars[begin], 0.85, bars[begin], color=colour, linewidth=0, label=label)
     ax.invert_yaxis()
     ax.grid(False, axis="y")

@@ -76,7 +76,7 @@ def analyse(
     """
     require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
     unit, reasons = selection.unit_of(requests), selection.skip_reasons(requests)
-    records, transfers = count_records(requests, reasons), selection.transfers(requests)
+    records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
     sized_by, shape = "as the engine counts them", None if model is None else model_shape(model)
     if shape and shape.kv_values_per_token and transfers["kv_bytes"].isna().all():
         transfers["kv_bytes"] = transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes

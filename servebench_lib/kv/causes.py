@@ -115,12 +115,12 @@ def _diagnose_span(requests: pd.DataFrame, span: str) -> Diagnosis:
     others = [c for c in tied if c.cause != model.cause]
     rivals = [c for c in others if c.cost < model.cost + (3 if c.complexity == model.complexity else -1)]
     stepped, no_steps_from = with_blocks(model)
+    size_in_blocks = stepped if model is candidates[0] else with_blocks(candidates[0])[0]
     if stepped and clearly_better(stepped.fit, model.fit, stepped.penalty - model.penalty, 0.03):
         model = stepped
     elif stepped and stepped.cause != model.cause and stepped.cost < model.cost:
         rivals.append(stepped)
-    shown = [c for c in candidates if c.complexity[0] < 2] + [model]
-    shown += filter(None, with_blocks(candidates[0])[:1])
+    shown = [c for c in candidates if c.complexity[0] < 2] + [model] + ([size_in_blocks] if size_in_blocks else [])
     bunching, crowding = evidence.bunching(timeline), evidence.crowding(timeline, candidates[0].fit)
     cause, doubt = _judge(model, rivals, bunching, crowding)
     result = replace(

@@ -50,9 +50,9 @@ def skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
     return pd.Series(pd.Categorical.from_codes(codes, pd.Index(reasons)), index=requests.index)
 
 
-def transfers(requests: pd.DataFrame) -> pd.DataFrame:
-    """The offloaded requests that the KV tables are about, in order of `t_prefill_done`."""
-    rows = np.flatnonzero(skip_reasons(requests).isna())
+def transfers(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.DataFrame:
+    """The rows that `skip_reasons` gave no reason, which the KV tables are about, in order of `t_prefill_done`."""
+    rows = np.flatnonzero(reasons.isna())
     rows = rows[requests["t_prefill_done"].to_numpy()[rows].argsort(kind="stable")]
     unit = unit_of(requests)
     names = ["input_length", "cache_hit", "kv_bytes", "t_prefill_done", "prefill_s", "kv_s", "ttft_s"]

@@ -84,15 +84,18 @@ async def measure(
     about: dict[str, Any] = {"clients": clients} if offsets is None else {"rate": rate, "max_in_flight": max_in_flight}
     source = Source(name or getattr(async_fn, "__name__", "calls"), "measured calls")
 
+    def so_far() -> float:
+        return len(rows) if planned else min(loop.time() - start, duration_s)
+
     async def show_progress() -> None:
         with progress_bar(planned or duration_s, "Calls", progress) as bar:
             try:
                 while progress:
                     await asyncio.sleep(0.5)
                     bar.set_postfix_str(f"{len(rows):,} done", refresh=False)
-                    bar.update((len(rows) if planned else min(loop.time() - start, duration_s)) - bar.n)
+                    bar.update(so_far() - bar.n)
             finally:
-                bar.n = len(rows) if planned else min(loop.time() - start, duration_s)
+                bar.n = so_far()
 
     start = loop.time()
     reporter = asyncio.create_task(show_progress())

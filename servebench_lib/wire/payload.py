@@ -73,8 +73,12 @@ def build_sample(
 
 def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
     """The user's ids, or None if `routing` names a generator."""
-    generated = isinstance(routing, str) and routing in ("uniform", "skewed")
-    return None if generated else load_routing(routing, shape)
+    return load_routing(routing, shape) if routing_kind(routing) == "own" else None
+
+
+def routing_kind(routing: Routing) -> str:
+    """The generator's name, or "own"."""
+    return routing if isinstance(routing, str) and routing in ("uniform", "skewed") else "own"
 
 
 def _policy_tokens(tokens: int, policy_fraction: float) -> int:

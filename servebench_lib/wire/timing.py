@@ -19,15 +19,14 @@ from ..models import DEFAULT_MODEL, Model, ModelShape
 from ..store import load_table, provenance, save_table
 from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
 from .memory import require_memory
-from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, to_body
+from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, routing_kind, to_body
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
 
 
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
-    kind = routing if isinstance(routing, str) and routing in ("uniform", "skewed") else "own"
     table = pd.DataFrame(rows)
-    table.attrs.update(model=shape.name, routing=kind, **settings, **provenance())
+    table.attrs.update(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
     return table
 
 
