@@ -26,9 +26,11 @@ dependencies:
   - zstandard>=0.23
   # For the tests.
   - distributed
+  - griffe>=1.5
   - hypothesis
   - pytest
   - pytest-xdist
+  - simpy>=4.1
   - pip
   - pip:
       - -e .
