@@ -1,4 +1,4 @@
-"""The confusion matrix of `diagnose` on seeded synthetic dumps, beside picking the highest R²."""
+"""The confusion matrix of `diagnose` on seeded synthetic dumps with one cause, beside the released commit's."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
@@ -6,30 +6,47 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+from baseline import COMMIT, released_map
 
 import servebench_lib as sb
 from servebench_lib.kv.synthetic import CAUSES
 
+UNQUEUED = ("size", "blocks", "slow_worker", "unexplained")
 
-def trial(case: tuple[int, str, int]) -> dict[str, object]:
-    transfers, cause, seed = case
+
+def dump(cause: str, transfers: int, seed: int, realistic: bool) -> pd.DataFrame:
+    """Realistic dumps have 6 to 14% noise and up to 100 transfers a second; gentle ones 2 to 8% and under one."""
     rng = np.random.default_rng([seed, 1])
-    dump = sb.kv.synthetic_dump(
-        cause,
-        transfers=transfers,
-        seed=seed,
-        setup_s=rng.uniform(0.03, 0.15),
-        s_per_1k=rng.uniform(0.015, 0.03),
-        noise=rng.uniform(0.02, 0.08),
-        utilisation=rng.uniform(0.55, 0.85),
-        workers=int(rng.choice([2, 4])),
-        block_tokens=int(rng.choice([4096, 8192, 16384])),
-        slow_factor=rng.uniform(2, 5),
-        capacity_tokens=int(rng.integers(125_000, 170_000)),
-    )
-    diagnosis = sb.kv.diagnose(dump)
-    by_r2 = diagnosis.scores.dropna().sort_values("r2")["model"].iloc[-1]
-    return {"transfers": transfers, "truth": cause, "named": diagnosis.cause, "highest R²": by_r2}
+    options = {
+        "setup_s": rng.uniform(0.03, 0.15),
+        "s_per_1k": rng.uniform(0.015, 0.03),
+        "noise": rng.uniform(0.02, 0.08),
+        "utilisation": rng.uniform(0.55, 0.85),
+        "workers": int(rng.choice([2, 4])),
+        "block_tokens": int(rng.choice([4096, 8192, 16384])),
+        "slow_factor": rng.uniform(2, 5),
+        "capacity_tokens": int(rng.integers(125_000, 170_000)),
+    }
+    if realistic:
+        options["noise"] = rng.uniform(0.06, 0.14)
+        per_s = 100 ** rng.random()
+        faster = per_s * 48.5 * options["s_per_1k"] / options["utilisation"]
+        if cause in UNQUEUED:  # the same transfers, overlapping more
+            options["utilisation"] *= faster
+        else:  # a queue holds that rate only if its work shrinks
+            options["s_per_1k"] /= faster
+            options["setup_s"] /= faster
+    return sb.kv.synthetic_dump(cause, transfers=transfers, seed=seed, **options)
+
+
+def trials(case: tuple[bool, int, str, range]) -> pd.DataFrame:
+    realistic, transfers, cause, seeds = case
+    dumps = [dump(cause, transfers, seed, realistic) for seed in seeds]
+    named = {
+        "now": [sb.kv.diagnose(each).cause for each in dumps],
+        COMMIT: released_map("sb.kv.diagnose(item).cause", dumps),
+    }
+    return pd.DataFrame(named).assign(realistic=realistic, transfers=transfers, truth=cause)
 
 
 if __name__ == "__main__":
@@ -39,12 +56,13 @@ if __name__ == "__main__":
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     with ProcessPoolExecutor() as pool:
-        trials = pd.DataFrame(pool.map(trial, product((400, 40), CAUSES, seeds), chunksize=10))
-    for transfers, rows in trials.groupby("transfers", sort=False):
-        matrix = pd.crosstab(rows["truth"], rows["named"])
-        print(f"\n{transfers} transfers a dump (synthetic)")
-        print(matrix.reindex(index=CAUSES, columns=[*CAUSES, "too_few"], fill_value=0).to_string())
-        for method in ("named", "highest R²"):
+        results = pd.concat(pool.map(trials, product((True, False), (400, 40), CAUSES, [seeds])), ignore_index=True)
+    for (realistic, transfers), rows in results.groupby(["realistic", "transfers"], sort=False):
+        print(f"\n{transfers} transfers a dump (synthetic, {'realistic' if realistic else 'gentle'})")
+        matrix = pd.crosstab(rows["truth"], rows["now"]).reindex(CAUSES, columns=[*CAUSES, "too_few"], fill_value=0)
+        print(matrix.join((rows[COMMIT] == rows["truth"]).groupby(rows["truth"]).sum().rename(COMMIT)).to_string())
+        rows = rows[rows["truth"] != "decode_step"]  # the released commit has no such cause
+        for method in ("now", COMMIT):
             right = rows[method] == rows["truth"]
             wrong = ~right & ~rows[method].isin(["unexplained", "too_few"])
-            print(f"{method}: {right.mean():.1%} right, {wrong.mean():.1%} a wrong cause")
+            print(f"{method}, without decode_step: {right.mean():.1%} right, {wrong.mean():.1%} a wrong cause")

@@ -5,8 +5,7 @@ Data flows one way: file, table, result, figure, report. Each theme (`kv`, `wire
 """
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .bundled import sample
 from .display import show
@@ -21,7 +20,8 @@ from .store import load_table, save_table
 from .table import narrow, used
 
 if TYPE_CHECKING:
-    from . import balance, compare, explore, kv, load, overview, wire
+    from . import balance, compare, explore, kv, load, overview, pipeline, wire
+    from .pipeline import explain
 
 __all__ = [
     "DataWarning",
@@ -32,6 +32,7 @@ __all__ = [
     "accounting",
     "balance",
     "compare",
+    "explain",
     "explore",
     "kv",
     "load",
@@ -40,6 +41,7 @@ __all__ = [
     "model_shape",
     "narrow",
     "overview",
+    "pipeline",
     "sample",
     "save_figure",
     "save_table",
@@ -49,7 +51,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "explain":
+        return importlib.import_module(f"{__name__}.pipeline").explain
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

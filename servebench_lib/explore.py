@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from . import display, figures, kv, overview
+from . import display, figures, kv, overview, pipeline
 from .bundled import sample
 from .errors import DataWarning, InputError
 from .findings import Findings, html_list
@@ -34,8 +34,14 @@ def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | No
     """The overview's figures under widgets. Other dumps are loaded with the options `reading`."""
 
     def view(selected: pd.DataFrame) -> tuple[Findings, Plots]:
-        plots = {"phases": overview.plot_phases, "TTFT": overview.plot_ttft, "timeline": overview.plot_timeline}
-        return overview.findings(selected), {name: partial(plot, selected) for name, plot in plots.items()}
+        budget = pipeline.explain(selected)
+        return Findings(budget.findings | overview.findings(selected)), {
+            "budget": partial(pipeline.plot_budget, budget),
+            "budget over time": partial(pipeline.plot_over_time, budget),
+            "phases": partial(overview.plot_phases, selected),
+            "TTFT": partial(overview.plot_ttft, selected),
+            "timeline": partial(overview.plot_timeline, selected),
+        }
 
     return _widget(requests, view, reading)
 

@@ -29,6 +29,16 @@ BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, "#332288", "#999933")
 PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": RED, "decode": GREEN, "ttft": PINK, "e2e": INK, "unsplit": SKY}
+PART_COLOURS = {
+    "queue": GREY,
+    "prefill_wait": SKY,
+    "prefill": BLUE,
+    "memory_wait": PINK,
+    "link_wait": ORANGE,
+    "copy": RED,
+    "worker_wait": GREEN,
+    "unexplained": "#D0D0D0",
+}
 _METRIC_NAMES = {
     "kv": "KV time",
     "ttft": "TTFT",
@@ -90,6 +100,10 @@ def metric_name(metric: str) -> str:
 
 def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
+
+
+def text_on(background: str) -> str:
+    return "white" if background in (BLUE, RED, GREEN, INK) else INK
 
 
 def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:

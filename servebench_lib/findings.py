@@ -40,6 +40,11 @@ def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|$~&#]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
 
+def in_words(items: list[str]) -> str:
+    """For example "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def number(value: float) -> str:
     """Three significant digits, with thousands separators and no exponent above 1."""
     if math.isnan(value):

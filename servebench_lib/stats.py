@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
@@ -32,6 +33,19 @@ class Estimate(NamedTuple):
 
 def t_critical(dof: float, level: float = 0.95) -> float:
     return float(special.stdtrit(dof, (1 + level) / 2))
+
+
+def t_density(z: Array) -> Array:
+    """Student's t with 4 degrees of freedom. Its closed forms are several times as fast as scipy's."""
+    tail = 1 + z * z / 4
+    density: Array = 0.375 / (tail * tail * np.sqrt(tail))
+    return density
+
+
+def t_cdf(z: Array) -> Array:
+    x = z / np.sqrt(1 + z * z / 4)
+    cdf: Array = 0.5 + 0.375 * x * (1 - x * x / 12)
+    return cdf
 
 
 def mean_interval(values: ArrayLike) -> Estimate:
@@ -85,6 +99,12 @@ def line(x: Array, y: Array) -> tuple[float, float, float]:
     dx, dy = x - x.mean(), y - y.mean()
     xx, xy, yy = (float(np.einsum("i,i", a, b)) for a, b in ((dx, dx), (dx, dy), (dy, dy)))
     return float(y.mean() - xy / xx * x.mean()), xy / xx, xy**2 / (xx * yy) if yy else math.nan
+
+
+def rank_correlation(x: Array, y: Array) -> float:
+    """Spearman's, over the pairs that have both values. NaN unless both vary."""
+    ranks = pd.DataFrame({"x": x, "y": y}).dropna().rank()
+    return float(np.corrcoef(ranks["x"], ranks["y"])[0, 1]) if (ranks.nunique() > 1).all() else math.nan
 
 
 def sorted_quantile(ordered: Array, q: float) -> float:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,12 @@ from .stats import BLOCKS, Array
 
 OFFLOAD_CLASS = "HEAVY_OFFLOAD"
 STAMPS = ("t_proxy_recv", "t_prefill_sent", "t_prefill_done", "t_first_token", "t_done")
-EXTRA_STAMPS = ("t_decode_sent", "t_copy_start", "t_copy_end")
+EXTRA_STAMPS = {  # and the stamps that each lies between
+    "t_prefill_start": ("t_prefill_sent", "t_prefill_done"),
+    "t_decode_sent": ("t_prefill_done", "t_first_token"),
+    "t_copy_start": ("t_prefill_done", "t_first_token"),
+    "t_copy_end": ("t_prefill_done", "t_first_token"),
+}
 COUNTS = ("input_length", "cache_hit", "output_length", "kv_bytes")
 TEXTS = ("request_id", "route_class", "prefill_worker", "decode_worker")
 OUTCOMES = ("ok", "error", "timeout", "wrong", "cancelled", "unfinished")
@@ -34,6 +39,33 @@ KV_PARTS = {
     "kv_after_s": ("t_copy_end", "t_first_token"),
 }
 FIELDS = (*TEXTS, *COUNTS, *STAMPS, *EXTRA_STAMPS, *PHASES, "outcome")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What a transfer's size is counted in."""
+
+    column: str
+    noun: str
+    name: str
+    per: float  # costs are seconds per this many
+    per_words: str
+    per_key: str
+
+
+TOKENS = Unit("input_length", "input length", "tokens", 1e3, "1k tokens", "s_per_1k")
+BYTES = Unit("kv_bytes", "KV size", "bytes", 1e9, "GB", "s_per_gb")
+
+
+def unit_of(requests: pd.DataFrame) -> Unit:
+    only_bytes = requests["input_length"].isna().all() and requests["kv_bytes"].notna().any()
+    return BYTES if only_bytes else TOKENS
+
+
+def all_cached(requests: pd.DataFrame) -> bool:
+    """No prompt is ever cached whole, so a `cache_hit` that always says so holds something else."""
+    sized = requests["input_length"] > 0
+    return bool(sized.sum() > 1 and (requests["cache_hit"] >= requests["input_length"])[sized].all())
 
 
 def used(requests: pd.DataFrame) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Small inputs for the tests."""
 
+import numpy as np
 import pandas as pd
 
 from servebench_lib.readers.tidy import tidy
@@ -24,3 +25,19 @@ def records_of(requests):
     """A request table as a proxy would have dumped it."""
     names = ["request_id", "route_class", "input_length", "output_length", "cache_hit", "decode_worker", *STAMPS]
     return [{k: v for k, v in row.items() if not pd.isna(v)} for row in requests[names].to_dict("records")]
+
+
+def shared_ends(start, need, lane):
+    """Ends on links that are split evenly, worked out from event to event."""
+    end = np.zeros(len(start))
+    for rows in (np.flatnonzero(lane == label) for label in np.unique(lane)):
+        left, now = need[rows].astype(float), 0.0
+        while (left > 1e-12).any():
+            active = (start[rows] <= now) & (left > 1e-12)
+            until = min(
+                start[rows][start[rows] > now].min(initial=np.inf),
+                now + (left[active] * active.sum()).min(initial=np.inf),
+            )
+            left[active] -= (until - now) / max(active.sum(), 1)
+            end[rows[active]] = now = until
+    return end

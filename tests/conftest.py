@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -42,3 +43,12 @@ def cli(capsys):
         return status, json.loads(out, parse_constant=pytest.fail) if "--json" in args and out else out, err
 
     return run
+
+
+@pytest.fixture
+def shared():
+    """The folder of reference files beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("no ../shared folder")
+    return folder

@@ -84,6 +84,9 @@ def parser() -> argparse.ArgumentParser:
         help="set a notebook parameter; VALUE is JSON or text",
     )
 
+    add = command("explain", "Say where every second of TTFT goes.", reading, as_json).add_argument
+    add("dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})")
+
     add = command("kv", "Analyse KV transfer and name its cause.", reading, link, as_json).add_argument
     add("dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})")
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")

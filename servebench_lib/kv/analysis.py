@@ -13,8 +13,10 @@ from ..findings import Findings
 from ..models import Model, model_shape
 from ..source import accounting, count_records, source_of
 from ..stats import Estimate
+from ..table import unit_of
 from . import readings, selection, tables
-from .causes import Diagnosis, diagnose
+from .causes import diagnose
+from .diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench kv --json`. Tables are still DataFrames."""
-        key = self.diagnosis._unit.per_key
+        key = self.diagnosis.unit.per_key
         fit: dict[str, Any] = {"s_per_1k": None}
         for name, estimate in zip(("setup_s", key, "r2"), self.fit.values(), strict=True):
             fit |= {name: estimate.value, f"{name}_interval": estimate[1:]}
@@ -75,7 +77,7 @@ def analyse(
     config cannot say. `link_gbps` is the link's rate in gigabits a second.
     """
     require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
-    unit, reasons = selection.unit_of(requests), selection.skip_reasons(requests)
+    unit, reasons = unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
     sized_by, shape = "as the engine counts them", None if model is None else model_shape(model)
     if shape and shape.kv_values_per_token and transfers["kv_bytes"].isna().all():
@@ -86,7 +88,19 @@ def analyse(
     points = tables.ttft_points(requests)
     payoff, rate = tables.payoff(points), _gb_per_s(transfers, diagnosis)
     found = accounting(requests, records)
-    lead = [*found, "nothing", "cause", "cost", "second_cause", "parts", "memory_wait", "unfinished", "blind", "next"]
+    lead = [
+        *found,
+        "nothing",
+        "cause",
+        "cost",
+        "second_cause",
+        "follows",
+        "parts",
+        "memory_wait",
+        "unfinished",
+        "blind",
+        "next",
+    ]
     if len(transfers):
         found |= diagnosis.findings | readings.left_out(requests, unit) | readings.parts(transfers)
         found["fit"] = readings.fit(transfers, fit, unit)
@@ -118,7 +132,7 @@ def analyse(
 
 def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:
     """The rate of an uncontended transfer once it is set up."""
-    slope, unit = diagnosis.slope, diagnosis._unit
+    slope, unit = diagnosis.slope, diagnosis.unit
     if not slope.value > 0:
         return Estimate()
     gigabytes = (transfers["kv_bytes"] / transfers[unit.column]).max() * unit.per / 1e9

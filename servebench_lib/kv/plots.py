@@ -10,10 +10,16 @@ import pandas as pd
 
 from .. import figures as f
 from ..findings import number, percent, seconds, times
-from .causes import MAX_SCATTER, Diagnosis
+from ..pipeline.budget import effects_of
+from ..pipeline.fit import Fit
+from ..pipeline.stages.stall import Stall, gaps_s
+from ..pipeline.stages.worker import Step
+from ..stats import Estimate
+from ..table import TOKENS, Unit
+from .diagnosis import Diagnosis, copy_fit
+from .evidence import link_of
 from .readings import PART_NAMES
-from .selection import TOKENS, Unit
-from .verdict import HEADLINES, QUANTITIES
+from .verdict import NAMES, doubt, headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +27,7 @@ if TYPE_CHECKING:
     from .analysis import Analysis
     from .whatif import WhatIf
 
+_Drawn = tuple[str, str, str, pd.DataFrame]  # the title, the x and y labels, and the data
 _NO_TRANSFERS = "it needs finished, offloaded requests with t_prefill_done and t_first_token."
 
 
@@ -29,71 +36,104 @@ def _size_label(unit: Unit) -> str:
 
 
 def _note(diagnosis: Diagnosis, count: str = "") -> str:
-    return f"{count or f'n = {diagnosis.n:,}'}; {diagnosis._label}"
+    return f"{count or f'n = {diagnosis.n:,}'}; {diagnosis.label}"
 
 
 @f.styled
 def plot_causes(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
-    """Every candidate's scatter about its own line."""
-    ax, scores = f.axes(ax), diagnosis.scores
-    if scores.empty:
-        return f.blank(ax, "kv-causes", f"{diagnosis._doubt}.")
-    scores = scores.dropna(subset="scatter")  # a stall has no line
-    colours = [f.RED if name == diagnosis.cause else f.GREY for name in scores["model"]]
-    bars = ax.barh(range(len(scores)), scores["scatter"] * 100, color=colours, height=0.62)
-    ax.bar_label(bars, [percent(s) for s in scores["scatter"]], padding=4, bbox={"color": "white", "pad": 1})
-    ax.axvline(MAX_SCATTER * 100, color=f.INK, linestyle=":", label="limit for naming a cause", zorder=2)
-    ax.margins(x=0.12)
-    f.label_rows(ax, scores["model"].tolist())
-    note = f"A model is named only if it clearly beats the simpler ones. {_note(diagnosis)}"
-    x = "scatter about the model's line (%; lower is better)"
-    return f.finish(ax, "kv-causes", HEADLINES[diagnosis.cause], x=x, y="", note=note, data=scores)
+    """The share of KV time that goes to each cause that was tested, with its interval."""
+    ax = f.axes(ax)
+    if not diagnosis.shares:
+        return f.blank(ax, "kv-causes", f"{doubt(diagnosis)}.")
+    absent = {cause: Estimate(0) for cause in diagnosis.scores["model"] if cause not in (*diagnosis.shares, "blocks")}
+    rows = [(cause, *share) for cause, share in (diagnosis.shares | absent).items()]
+    data = pd.DataFrame(rows, columns=["cause", "share", "low", "high"])
+    named = data["cause"] == diagnosis.cause.replace("blocks", "size")
+    ax.barh(data.index, data["share"] * 100, color=np.where(named, f.RED, f.GREY), height=0.62)
+    ax.hlines(data.index, data["low"] * 100, data["high"] * 100, color=f.INK, linewidth=1.5)
+    for row, (share, right) in enumerate(zip(data["share"], np.fmax(data["share"], data["high"]), strict=True)):
+        text = percent(share) if share >= 0.0005 else "none found"
+        ax.annotate(text, (right * 100, row), xytext=(6, 0), textcoords="offset points", va="center")
+    ax.set(xlim=(0, 115), xticks=range(0, 101, 20))
+    f.label_rows(ax, [NAMES[cause] for cause in data["cause"]])
+    note = f"Lines are 95% intervals. {_note(diagnosis)}"
+    return f.finish(ax, "kv-causes", headline(diagnosis), x="share of KV time (%)", y="", note=note, data=data)
 
 
 @f.styled
 def plot_evidence(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
-    """Observed time beside the best model's quantity; for a stall, which ends bunch."""
-    ax, model, unit = f.axes(ax), diagnosis._model, diagnosis._unit
-    if model is None or diagnosis._bunching is None:
-        return f.blank(ax, "kv-evidence", f"{diagnosis._doubt}.")
-    scored = diagnosis._timeline[diagnosis._timeline["scored"]]
-    size = scored[model.basis] / unit.per
-    data = pd.DataFrame({"size": size, "observed_s": scored["end"] - scored["start"]})
-    x = _size_label(unit).replace("input", "uncached input" if model.basis != "size" else "input")
-    if diagnosis.cause == "worker_stall":
-        bunching = diagnosis._bunching
-        data = data.assign(end_s=scored["end"], bunched=bunching.members)
-        for bunched, colour, label in ((False, f.GREY, "ends alone"), (True, f.RED, "ends with another")):
-            rows = data[data["bunched"] == bunched]
-            ax.scatter(rows["end_s"], rows["observed_s"], s=18, color=colour, alpha=0.7, label=label)
-        title = f"{percent(bunching.ends)} of transfers end together, but {percent(bunching.starts)} start together"
-        x = "time at which the transfer ends (s into the run)"
+    """Observed time beside the time that is left without the waits; for the decode worker, its own mark."""
+    ax, fit = f.axes(ax), copy_fit(diagnosis.pipeline)
+    if fit is None or diagnosis.pipeline is None:
+        return f.blank(ax, "kv-evidence", f"{doubt(diagnosis)}.")
+    stage, _, source = next(
+        (e for e in effects_of(diagnosis.pipeline) if e.stage.cause == diagnosis.cause), (None,) * 3
+    )
+    if source and isinstance(stage, Stall):
+        title, x, y, data = _bunched_ends(ax, source, stage)
+    elif source and isinstance(stage, Step):
+        title, x, y, data = _waits_in_steps(ax, source, stage)
     else:
-        data = data.assign(model_s=model.fit.time, line_s=model.fit.predicted)
-        quantity = QUANTITIES[model.cause]
-        if quantity != "KV time":
-            ax.scatter(size, data["observed_s"], s=16, color=f.GREY, alpha=0.5, label="as observed")
-        ax.scatter(size, data["model_s"], s=16, color=f.RED, alpha=0.7, label=quantity)
-        for group, rows in data.groupby(model.fit.group):
-            ordered = rows.sort_values("size")
-            ax.plot(
-                ordered["size"], ordered["line_s"], color=f.INK, linewidth=1.4, label=None if group else "fitted cost"
-            )
-        scatter = percent(model.fit.scatter)
-        title = f"{quantity[0].upper()}{quantity[1:]} stays within about {scatter} of its line"
-        if diagnosis.cause != model.cause:
-            title = f"The best model, {model.cause}, scatters {scatter} and is not enough to name a cause"
-    if (data["observed_s"] > 0).any():
-        f.log_axis(ax, "y")
-    searched = f"{len(data):,} of {diagnosis.n:,} transfers" if len(data) < diagnosis.n else ""
-    y = "time (s, log scale)"
-    return f.finish(ax, "kv-evidence", title, x=x, y=y, note=_note(diagnosis, searched), data=data)
+        title, x, y, data = _own_times(ax, source if source and source.span.holds_copy else fit, diagnosis)
+    drawn = f"{len(data):,} of {diagnosis.n:,} transfers" if len(data) < diagnosis.n else ""
+    return f.finish(ax, "kv-evidence", title, x=x, y=y, note=_note(diagnosis, drawn), data=data)
+
+
+def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
+    reading, link, rows = fit.reading, link_of(fit.reading), fit.span.rows
+    columns = {
+        "size": (rows.uncached if link.uncached else rows.size) / diagnosis.unit.per,
+        "observed_s": rows.first - rows.prefill_done,
+        "model_s": np.where(reading.held, np.nan, reading.alone.own_s + link.delay_s),
+        "line_s": reading.predicted + link.delay_s,
+        "cost_factor": link.slow.of(rows) if link.slow else 1.0,
+    }
+    data = f.thin(pd.DataFrame(columns)[fit.covers])[0]
+    waited = not np.allclose(data["observed_s"], data["model_s"])
+    if waited:
+        ax.scatter(data["size"], data["observed_s"], s=16, color=f.GREY, alpha=0.5, label="KV time as observed")
+    quantity = "time without the waits" if waited else "KV time"
+    ax.scatter(data["size"], data["model_s"].where(data["model_s"] > 0), s=16, color=f.RED, alpha=0.7, label=quantity)
+    for index, (_, group) in enumerate(data.sort_values("size").groupby("cost_factor")):
+        ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
+    title = f"{quantity[0].upper()}{quantity[1:]} stays within about {percent(reading.scatter)} of its line"
+    if diagnosis.doubt:
+        title = f"No cause is named: {doubt(diagnosis)}"
+    f.log_axis(ax, "y")
+    x = _size_label(diagnosis.unit).replace("input", "uncached input" if link.uncached else "input")
+    return title, x, "time (s, log scale)", data
+
+
+def _bunched_ends(ax: Axes, fit: Fit, stall: Stall) -> _Drawn:
+    span, found = fit.span, stall.bunching
+    columns = {"end_s": span.end, "observed_s": span.duration, "bunched": gaps_s(span, span.end) <= found.window_s}
+    data = f.thin(pd.DataFrame(columns)[fit.covers])[0]
+    for bunched, colour, label in ((False, f.GREY, "ends alone"), (True, f.RED, "ends with another")):
+        rows = data[data["bunched"] == bunched]
+        ax.scatter(rows["end_s"], rows["observed_s"], s=18, color=colour, alpha=0.7, label=label)
+    f.log_axis(ax, "y")
+    title = f"{percent(found.ends)} of transfers end together, where {percent(found.expected)} should"
+    return title, "time at which the transfer ends (s into the run)", "time (s, log scale)", data
+
+
+def _waits_in_steps(ax: Axes, fit: Fit, step: Step) -> _Drawn:
+    span = fit.span
+    wait_s = span.duration if span.is_wait else fit.seconds.waits[step]
+    data = f.thin(pd.DataFrame({"step_s": span.rows.step_s, "wait_s": wait_s, "busy": span.worker_busy})[fit.covers])[0]
+    for busy, colour, label in ((True, f.RED, "its worker is decoding"), (False, f.GREY, "its worker is idle")):
+        rows = data[data["busy"] == busy]
+        ax.scatter(rows["step_s"] * 1e3, rows["wait_s"] * 1e3, s=18, color=colour, alpha=0.7, label=label)
+    ends = np.array([0, data["step_s"].max() * 1e3])
+    ax.plot(ends, ends, color=f.INK, linewidth=1.4, label="one whole step")
+    steps = (data["wait_s"] / data["step_s"])[data["busy"]]
+    title = f"On a busy worker, {percent((steps <= 1).mean())} of waits are shorter than one step"
+    return title, "decode step (ms)", "wait for the worker (ms)", data
 
 
 @f.styled
 def plot_fit(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """KV time against size, with the least-squares line and the uncontended cost."""
-    ax, diagnosis, unit = f.axes(ax), analysis.diagnosis, analysis.diagnosis._unit
+    ax, diagnosis, unit = f.axes(ax), analysis.diagnosis, analysis.diagnosis.unit
     if analysis.transfers.empty:
         return f.blank(ax, "kv-fit", _NO_TRANSFERS)
     data, count = f.thin(analysis.transfers[[unit.column, "kv_s"]])
@@ -104,7 +144,7 @@ def plot_fit(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     if not math.isnan(fit["r2"].value):
         ax.plot(ends, fit["setup_s"].value + fit["slope"].value * ends, color=f.INK, label="least squares")
         title = f"{unit.noun[0].upper()}{unit.noun[1:]} explains {percent(fit['r2'].value)} of KV time"
-    if not math.isnan(diagnosis.setup_s.value) and diagnosis._travels != "uncached":
+    if not math.isnan(diagnosis.setup_s.value) and diagnosis.travels is not False:
         alone = diagnosis.setup_s.value + diagnosis.slope.value * ends
         ax.plot(ends, alone, color=f.BLUE, linestyle="--", label="uncontended cost")
     ax.set_ylim(bottom=0)
@@ -131,7 +171,7 @@ def plot_tail(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
 @f.styled
 def plot_bins(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """The cost per unit of size in each bin, with one standard deviation."""
-    ax, bins, unit = f.axes(ax), analysis.bins, analysis.diagnosis._unit
+    ax, bins, unit = f.axes(ax), analysis.bins, analysis.diagnosis.unit
     if bins.empty:
         return f.blank(ax, "kv-bins", "no bin holds three transfers.")
     mean_ms = bins[f"mean_{unit.per_key}"] * 1e3
@@ -198,5 +238,5 @@ def plot_what_if(result: WhatIf, *, ax: Axes | None = None) -> Axes:
         best = table.iloc[2:].sort_values("kv_p99_s").iloc[0]
         p50, p99 = (times(best[key] / table[key].iloc[1]) for key in ("kv_p50_s", "kv_p99_s"))
         title = f"Modelled: with {best['scenario']}, KV time is {p50} at p50 and {p99} at p99"
-    note = f"Only the first row is measured. n = {result._n:,}; {result._label}"
+    note = f"Only the first row is measured. n = {result.n:,}; {result.label}"
     return f.finish(ax, "kv-what-if", title, x="KV time (s, log scale)", y="", note=note, data=table)

@@ -8,10 +8,9 @@ import pandas as pd
 from ..findings import Findings, number, percent, seconds, with_interval
 from ..source import source_of
 from ..stats import Estimate, share_interval
-from ..table import listing, used
+from ..table import Unit, all_cached, listing, used
 from . import tables
-from .causes import Diagnosis
-from .selection import Unit
+from .diagnosis import Diagnosis
 
 PART_NAMES = {
     "proxy_gap_s": "the proxy's own gap",
@@ -82,14 +81,16 @@ def fit(transfers: pd.DataFrame, line: dict[str, Estimate], unit: Unit) -> str:
 
 
 def cached(transfers: pd.DataFrame, line: dict[str, Estimate], diagnosis: Diagnosis) -> str:
+    if all_cached(transfers):
+        return "cache_hit equals the input length in every transfer, so that field looks wrong and was not used."
     if not (transfers["cache_hit"] > 0).any() or math.isnan(line["r2"].value):
         return ""
-    r2 = tables.fit(transfers, diagnosis._unit, uncached=True)["r2"].value
+    r2 = tables.fit(transfers, diagnosis.unit, uncached=True)["r2"].value
     verdict = {
-        "size": "Under the diagnosed model, cached prefixes travel too",
-        "uncached": "Under the diagnosed model, cached prefixes do not travel",
-        "": "The data cannot tell whether cached prefixes travel",
-    }[diagnosis._travels]
+        True: "Under the diagnosed model, cached prefixes travel too",
+        False: "Under the diagnosed model, cached prefixes do not travel",
+        None: "The data cannot tell whether cached prefixes travel",
+    }[diagnosis.travels]
     return f"On uncached tokens R² is {r2:.3f}, against {line['r2'].value:.3f} on all tokens. {verdict}."
 
 

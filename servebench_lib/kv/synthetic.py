@@ -1,16 +1,38 @@
 """Synthetic dumps whose cause is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from ..errors import InputError, require_positive
+from ..pipeline.clock import World
+from ..pipeline.replay import play
+from ..pipeline.run import DECODE_WORKER, Run
+from ..pipeline.stage import Stage
+from ..pipeline.stages.link import Link
+from ..pipeline.stages.link_costs import SlowWorkers
+from ..pipeline.stages.memory import Memory
+from ..pipeline.stages.prefill import Prefill
+from ..pipeline.stages.stall import Stall
+from ..pipeline.stages.worker import Step
 from ..readers.tidy import tidy
 from ..source import Source
 from ..stats import Array
 from ..table import OFFLOAD_CLASS
-from . import links
 
-CAUSES = ("size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory", "worker_stall", "unexplained")
+CAUSES = (
+    "size",
+    "shared_link",
+    "serial_link",
+    "blocks",
+    "slow_worker",
+    "decode_memory",
+    "decode_step",
+    "worker_stall",
+    "unexplained",
+)
+_STEP_OVER_COPY = 6
 
 
 def synthetic_dump(
@@ -33,6 +55,7 @@ def synthetic_dump(
     Arrivals are bursty and would keep one link busy for `utilisation` of the time. `link_speed`
     divides the per-token cost and changes nothing else, so one seed gives the same traffic on a
     faster link. `noise` is the spread of log cost. The slow worker is d1; `unexplained` is noise.
+    Under `decode_step` a step takes as long as six typical copies.
     """
     if cause not in CAUSES:
         raise InputError(f"cause={cause!r}: expected one of {', '.join(CAUSES)}")
@@ -52,24 +75,9 @@ def synthetic_dump(
     worker = rng.integers(0, workers, n)
     pace = np.repeat(rng.lognormal(-0.18, 0.6, n // 10 + 1), 10)[:n]  # mean 1, held for a burst
     received = rng.exponential(pace * 48.5 * s_per_1k / utilisation).cumsum()
-    sent = received + rng.uniform(0.002, 0.012, n)
-    start = sent + (0.1 + (tokens - cached) * 4e-5) * rng.lognormal(0, 0.05, n)
-    decode_s = output * s_per_1k * rng.lognormal(0, 0.05, n)
-    moved = np.ceil(tokens / block_tokens) * block_tokens if cause == "blocks" else tokens
-    need = moved / 1000 * s_per_1k / link_speed * rng.lognormal(0, noise, n)
-    end = start + setup_s + need
-    if cause == "shared_link":
-        end = links.shared_ends(start + setup_s, need, np.zeros(n))
-    elif cause == "serial_link":
-        end = links.serial_ends(start + setup_s, need, np.zeros(n))
-    elif cause == "slow_worker":
-        end += need * (slow_factor - 1) * (worker == 1)
-    elif cause == "decode_memory":
-        end = links.memory_ends(start, setup_s + need, decode_s, tokens, worker, capacity_tokens)
-    elif cause == "worker_stall":
-        end = _after_stalls(end, worker, 600 * s_per_1k, rng)
-    elif cause == "unexplained":
-        end = start + (setup_s + need) * rng.lognormal(0.5, 0.7, n)
+    queue_s, prefill_noise = rng.uniform(0.002, 0.012, n), rng.lognormal(0, 0.05, n)
+    step_s = _STEP_OVER_COPY * (setup_s + 48.5 * s_per_1k) if cause == "decode_step" else s_per_1k
+    decode_s, copy_noise = output * step_s * rng.lognormal(0, 0.05, n), rng.lognormal(0, noise, n)
     offloaded = pd.DataFrame(
         {
             "route_class": OFFLOAD_CLASS,
@@ -78,28 +86,37 @@ def synthetic_dump(
             "output_length": output,
             "decode_worker": [f"d{w}" for w in worker],
             "t_proxy_recv": received,
-            "t_prefill_sent": sent,
-            "t_prefill_done": start,
-            "t_first_token": end,
-            "t_done": end + decode_s,
         }
+    )
+    run = replace(Run.of(tidy(offloaded, Source())), received=received, step_s=decode_s / output)
+    link = Link(delay_s=setup_s, cost=(0.0, s_per_1k / 1000 / link_speed))
+    slow = tuple(code for code, name in enumerate(run.names[DECODE_WORKER]) if name == "d1")
+    stages: dict[str, list[Stage | Array]] = {
+        "size": [link],
+        "shared_link": [replace(link, sharing="shared")],
+        "serial_link": [replace(link, sharing="serial")],
+        "blocks": [replace(link, block=block_tokens)],
+        "slow_worker": [replace(link, slow=SlowWorkers(DECODE_WORKER, slow, (slow_factor,) * len(slow)))],
+        "decode_memory": [Memory(capacity_tokens), link],
+        "decode_step": [link, Step()],
+        "worker_stall": [link, Stall(600 * s_per_1k)],
+        "unexplained": [replace(link, delay_s=0.0, cost=(setup_s, link.cost[1]))],
+    }
+    if cause == "unexplained":
+        copy_noise *= rng.lognormal(0.5, 0.7, n)
+    world = World(run, run.take(np.arange(0)), {"prefill": prefill_noise, "copy": copy_noise}, rng)
+    route: list[Stage | Array | str] = [queue_s, "sent", Prefill(cost=(0.1, 4e-5, 0.0)), "prefill_done", *stages[cause]]
+    stamps = play(world, route, received, decode_s)
+    offloaded = offloaded.assign(
+        t_prefill_sent=stamps["sent"],
+        t_prefill_done=stamps["prefill_done"],
+        t_first_token=stamps["first"],
+        t_done=stamps["done"],
     )
     rows = pd.concat([offloaded, _in_place(n // 2, received[-1], workers, rng)])
     rows = rows.sort_values("t_proxy_recv", ignore_index=True)
     rows = rows.assign(request_id=[f"req-{i}" for i in range(len(rows))], synthetic=True)
     return tidy(rows, Source(f"{cause}, seed {seed}", "generated dump"))
-
-
-def _after_stalls(end: Array, worker: Array, stall_s: float, rng: np.random.Generator) -> Array:
-    """Each worker alternates between free and busy; what ends while it is busy is seen after."""
-    end = end.copy()
-    for label in np.unique(worker):
-        cycles = int(end.max() / stall_s) + 2
-        edges = (rng.uniform(0.5, 1.5, 2 * cycles) * stall_s).cumsum()
-        period = np.searchsorted(edges, end)
-        stalled = (worker == label) & (period % 2 == 1)
-        end[stalled] = edges[period[stalled]] + rng.uniform(0, 0.004, stalled.sum())
-    return end
 
 
 def _in_place(n: int, span_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:

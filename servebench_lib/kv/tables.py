@@ -10,8 +10,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..stats import Array, Estimate, jackknife, line
-from ..table import in_time_order
-from .selection import TOKENS, Unit
+from ..table import TOKENS, Unit, in_time_order
 
 SPLIT_S = 1.5
 BIN_EDGES = (20_000, 35_000, 50_000, 75_000, 120_000)

@@ -12,7 +12,7 @@ from .. import table
 from ..errors import DataWarning
 from ..source import Source
 from ..store import restore_source
-from . import aiperf, bench, dynamo, sglang_stats, traces, trtllm
+from . import aiperf, bench, distserve, dynamo, sglang_stats, traces, trtllm
 from .files import MAX_BYTES, read_bytes
 from .json_records import read_json
 from .sheets import read_csv, read_parquet
@@ -21,7 +21,7 @@ from .tidy import tidy
 __all__ = ["load_requests"]
 
 _SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl*")
-_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"}
+_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".exp"}
 
 
 def load_requests(
@@ -110,7 +110,7 @@ def _read_format(contents: dict[Path, bytes], source: Source, fields: dict[str, 
         return bench.read(records, source, run)
     if run is not None:
         source.warnings.append(f"run={run} was not used, since this is no benchmark result")
-    for reader in (aiperf, dynamo, trtllm):
+    for reader in (aiperf, distserve, dynamo, trtllm):
         if reader.matches(records):
             converted: pd.DataFrame = reader.read(records, source)
             return converted
@@ -136,7 +136,11 @@ def _read_records(data: bytes, source: Source, fields: dict[str, str]) -> pd.Dat
         records = read_json(data, source)
         wrapped = [v for v in records.head(1).to_numpy().flat if isinstance(v, list) and v]
         one_list = len(records) == len(wrapped) == 1 and isinstance(wrapped[0][0], dict)
-        if one_list and not bench.matches(records) and set(table.STAMPS).isdisjoint(records.columns):
+        if (
+            one_list
+            and not (bench.matches(records) or distserve.matches(records))
+            and set(table.STAMPS).isdisjoint(records.columns)
+        ):
             return read_json(json.dumps(wrapped[0]).encode(), source)  # {"requests": [...]}
         return records
     if data.startswith(b"PK\x03\x04"):

@@ -23,7 +23,7 @@ _CLOCKS_AGREE_S = 0.005
 def read(logs: Mapping[str, bytes], source: Source) -> pd.DataFrame:
     """`logs` maps each file's name, which stands for its host, to its content."""
     source.format = "SGLang request time stats"
-    source.derived = ["t_prefill_done", "t_copy_start", "t_copy_end", "t_first_token", "t_done"]
+    source.derived = ["t_prefill_start", "t_prefill_done", "t_copy_start", "t_copy_end", "t_first_token", "t_done"]
     parsed = [row for name, data in logs.items() for row in _parse(name, data, source)]
     if not parsed:
         raise source.error("no complete request time stats line of a real request")
@@ -64,6 +64,7 @@ def read(logs: Mapping[str, bytes], source: Source) -> pd.DataFrame:
             "decode_worker": decode["worker"],
             "t_proxy_recv": prefill["start"].fillna(decode["start"]),
             "t_prefill_sent": prefill["start"],
+            "t_prefill_start": prefill["running"].clip(upper=sending.clip(lower=prefill["start"])),
             "t_prefill_done": sending.clip(lower=prefill["start"]),
             "t_copy_start": sending.clip(lower=prefill["start"]),
             "t_copy_end": prefill["end"].where(timed),

@@ -126,6 +126,10 @@ def _check_lengths(rows: pd.DataFrame, source: Source) -> None:
     if excess := (rows["cache_hit"] > rows["input_length"]).sum():
         source.warnings.append(f"cache_hit was capped at input_length in {excess:,} records")
     rows["cache_hit"] = np.fmin(rows["cache_hit"].fillna(0), rows["input_length"])
+    if t.all_cached(rows):
+        source.warnings.append(
+            "cache_hit equals input_length in every record, so the field looks wrong; the fits take nothing as cached"
+        )
 
 
 def _add_phases(rows: pd.DataFrame, source: Source) -> None:
@@ -139,12 +143,12 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
         disordered |= early
         latest = np.fmax(latest, rows[name].to_numpy())
     t.skip(rows, disordered, "stamps out of order")
-    for name in t.EXTRA_STAMPS:
+    for name, (after, before) in t.EXTRA_STAMPS.items():
         if name in rows:
-            stray = (rows[name] < rows["t_prefill_done"]) | (rows[name] > rows["t_first_token"])
+            stray = (rows[name] < rows[after]) | (rows[name] > rows[before])
             if stray.any():
                 rows[f"{name}_original"], rows[name] = rows[name], rows[name].mask(stray)
-                source.warnings.append(f"{name} is outside KV time in {stray.sum():,} records")
+                source.warnings.append(f"{name} is not between {after} and {before} in {stray.sum():,} records")
     for name, (start, end) in (t.PHASES | t.KV_PARTS).items():
         if start not in rows or end not in rows:
             continue

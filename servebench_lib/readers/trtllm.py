@@ -48,6 +48,7 @@ def read(records: pd.DataFrame, source: Source) -> pd.DataFrame:
         {
             "t_proxy_recv": timing("disagg", "server_arrival_time").fillna(arrived),
             "t_prefill_sent": sent,
+            "t_prefill_start": timing("ctx", "first_scheduled_time"),
             "t_prefill_done": stamp("ctx", "first_token_time"),
             "t_copy_start": timing("gen", "kv_cache_transfer_start"),
             "t_copy_end": timing("gen", "kv_cache_transfer_end"),

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-from builders import record, records_of, table
+from builders import record, records_of, shared_ends, table
 
 import servebench_lib as sb
-from servebench_lib.kv import links
 from servebench_lib.kv.synthetic import CAUSES
 
 
@@ -15,7 +14,11 @@ def with_kv(make_ends, n=400, **options):
     return table(records_of(rows.assign(t_first_token=end, t_done=end + rows["decode_s"])))
 
 
-@pytest.mark.parametrize("cause", CAUSES)
+def test_a_long_step_is_named():
+    assert sb.kv.diagnose(sb.kv.synthetic_dump("decode_step", seed=5)).cause == "decode_step"
+
+
+@pytest.mark.parametrize("cause", [cause for cause in CAUSES if cause != "decode_step"])
 def test_each_cause_is_named_with_its_costs(cause):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump(cause, seed=5))
     assert diagnosis.cause == cause and set(diagnosis.scores["model"]) == set(CAUSES) - {"unexplained"}
@@ -38,7 +41,7 @@ def test_small_dumps_rarely_get_a_wrong_cause():
 
 def test_a_link_for_each_worker():
     dump = with_kv(
-        lambda rows, start, kv: links.shared_ends(start, kv, rows["decode_worker"].factorize()[0]), utilisation=2.5
+        lambda rows, start, kv: shared_ends(start, kv, rows["decode_worker"].factorize()[0]), utilisation=2.5
     )
     assert "one link per decode worker" in sb.kv.diagnose(dump).findings["cause"]
 
@@ -47,7 +50,7 @@ def test_steps_and_a_slow_worker_are_found_under_contention():
     def ends(rows, start, kv):
         padding = np.ceil(rows["input_length"] / 12_345) * 12_345 / rows["input_length"]
         need = kv * padding * np.where(rows["decode_worker"] == "d2", 2, 1)
-        return links.shared_ends(start, need.to_numpy(), np.zeros(len(kv)))
+        return shared_ends(start, need.to_numpy(), np.zeros(len(kv)))
 
     diagnosis = sb.kv.diagnose(with_kv(ends, utilisation=0.5))
     assert (diagnosis.cause, diagnosis.worker) == ("shared_link", "d2")
@@ -94,4 +97,51 @@ def test_narrowing_and_unfinished_requests_keep_the_overlap():
 def test_a_large_dump_is_searched_in_stretches(cause):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump(cause, transfers=30_000))
     assert (diagnosis.cause, diagnosis.n) == (cause, 30_000)
-    assert "3,200 transfers searched" in diagnosis.findings["cost"]
+    assert diagnosis.slope.value == pytest.approx(0.021, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hundred_independent_transfers_a_second_are_no_shared_link(seed):
+    diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=2000, utilisation=100, noise=0.12, seed=seed))
+    assert diagnosis.cause == "size" and diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
+
+
+def test_independent_transfers_in_waves_do_not_take_turns():
+    lengths = np.random.default_rng(0).integers(20_000, 120_000, 400)
+    rows = [record(i // 20, 0.1 + n * 2e-5, input_length=n, request_id=i) for i, n in enumerate(lengths)]
+    assert sb.kv.diagnose(table(rows)).cause == "size"
+
+
+@pytest.mark.parametrize("workers", [2, 128, 1000])
+def test_a_slow_worker_is_found_in_a_fleet_of_any_size(workers):
+    diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("slow_worker", transfers=20 * workers + 200, workers=workers))
+    assert (diagnosis.cause, diagnosis.worker) == ("slow_worker", "d1")
+
+
+def test_a_fixed_cost_is_called_one_and_a_faster_link_gains_little():
+    rng = np.random.default_rng(1)
+    lengths = rng.integers(2000, 8000, 300)
+    rows = [record(i, rng.uniform(0.11, 0.226) + n * 5.8e-6, input_length=n) for i, n in enumerate(lengths)]
+    diagnosis = sb.kv.diagnose(table(rows))
+    assert (
+        diagnosis.fixed_share == pytest.approx(168 / 197, abs=0.06) and "mostly a fixed" in diagnosis.findings["cause"]
+    )
+    medians = sb.kv.what_if(diagnosis, link_speed=2).table["kv_p50_s"]
+    assert medians[2] / medians[1] == pytest.approx(1 - 14.5 / 197, abs=0.03)
+
+
+def test_a_cache_field_that_is_always_full_is_not_believed():
+    requests = table([record(i, 0.2 + 0.01 * i, input_length=20_000 + 1000 * i) for i in range(60)])
+    requests = table(records_of(requests.assign(cache_hit=requests["input_length"])))
+    assert "looks wrong" in str(sb.accounting(requests))
+    assert sb.kv.what_if(sb.kv.diagnose(requests), skip_cached=True).prediction() is None
+
+
+def test_setup_that_goes_on_while_memory_is_awaited():
+    dump = sb.kv.synthetic_dump("decode_memory", setup_s=0, noise=0.03, utilisation=0.9)
+    diagnosis = sb.kv.diagnose(
+        table(
+            records_of(dump.assign(t_prefill_sent=None, t_proxy_recv=None, t_prefill_done=dump["t_prefill_done"] - 0.3))
+        )
+    )
+    assert (diagnosis.setup_s.value, diagnosis.slope.value) == pytest.approx((0.3, 0.021), rel=0.1)

@@ -1,8 +1,8 @@
-from dataclasses import replace
-
 import pytest
+from system import System, read, simulate
 
 import servebench_lib as sb
+from servebench_lib.pipeline.stages.link import Link
 
 
 @pytest.mark.parametrize("cause", ["size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory"])
@@ -35,7 +35,18 @@ def test_it_declines_what_the_data_cannot_support(cause, change):
     assert result.prediction() is None and "No prediction" in str(result.findings)
 
 
-def test_it_declines_when_the_replay_misses():
+def test_it_declines_when_the_replay_misses(monkeypatch):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("shared_link"))
-    wrong = replace(diagnosis, _model=replace(diagnosis._model, cause="size"))
-    assert "does not match" in sb.kv.what_if(wrong, link_speed=2).findings["what_if"]
+    monkeypatch.setattr(Link, "play", lambda link, world, onward: onward)
+    assert "does not match" in sb.kv.what_if(diagnosis, link_speed=2).findings["what_if"]
+
+
+def test_less_memory_is_declined_when_none_was_short():
+    assert sb.kv.what_if(sb.kv.diagnose(sb.kv.synthetic_dump("size")), decode_memory=0.01).prediction() is None
+
+
+def test_a_faster_link_frees_memory_sooner():
+    troubles = {"link": "shared", "capacity": 260_000, "in_place_s_per_1k": 0.1}
+    before, after = (read(simulate(System(copy_s_per_1k=cost, **troubles))[0]) for cost in (0.06, 0.03))
+    predicted = sb.kv.what_if(sb.kv.diagnose(before), link_speed=2).prediction()
+    assert predicted["kv_p50_s"] == pytest.approx(after["kv_s"].median(), rel=0.1)

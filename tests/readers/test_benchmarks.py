@@ -86,3 +86,25 @@ def test_workload_traces(write):
     }
     log = sb.load_requests(write(f'starting\n{{"event": "request.received"}}\n{json.dumps(event)}\n'))
     assert log[["input_length", "output_length"]].to_numpy().tolist() == [[5, 2]]
+
+
+def test_distserve_reads_the_servers_events_and_a_one_token_reply_has_not_failed(write):
+    names = [
+        "issued",
+        "context_begin",
+        "context_end",
+        "migration_begin",
+        "migration_end",
+        "decoding_begin",
+        "decoding_end",
+    ]
+    events = [{"timestamp": 1.7e9 + i / 4, "event_type": name} for i, name in enumerate(names)]
+    rows = [
+        {"prompt_len": 9, "output_len": n, "start_time": 5.0, "lifecycle_events": events[:last]}
+        for n, last in ((8, 7), (1, 5), (8, 5))
+    ]
+    requests = sb.load_requests(write(rows, "run/a.exp").parent)
+    assert requests["outcome"].tolist() == ["ok", "ok", "unfinished"] and requests["ttft_s"][:2].tolist() == [1.25, 1]
+    assert requests["kv_copy_s"][0] == 0.25 and "ftl" in str(sb.accounting(requests))
+    with pytest.raises(sb.InputError, match="record 1: lifecycle_events"):
+        sb.load_requests(write([rows[0] | {"lifecycle_events": [1]}]))

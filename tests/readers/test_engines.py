@@ -27,6 +27,8 @@ def offloaded(cause="size", n=400):
 @pytest.mark.parametrize("cause", CAUSES)
 def test_a_rewritten_dump_keeps_its_cause(tmp_path, engine, cause):
     requests = sb.load_requests(WRITERS[engine](offloaded(cause), tmp_path))
+    if (engine, cause) == ("trtllm", "decode_step"):  # with no output lengths, a step cannot be known
+        cause = "unexplained"
     assert len(requests) == 400 and sb.kv.diagnose(requests).cause == cause
 
 
@@ -81,10 +83,10 @@ def test_the_copys_own_stamps_see_through_an_erratic_wait(write):
     rows, waits = offloaded("shared_link"), np.random.default_rng(0).exponential(1.5, 400)
     for row, wait in zip(rows, waits, strict=True):
         row["t_first_token"], row["t_done"] = row["t_first_token"] + wait, row["t_done"] + wait
-    assert sb.kv.diagnose(sb.load_requests(write(rows))).scores["scatter"].min() > 0.15
+    blurred = sb.kv.diagnose(sb.load_requests(write(rows))).scatter
     timed = write([engines.trtllm_record(row, i, after_s=waits[i]) for i, row in enumerate(rows)])
     diagnosis = sb.kv.diagnose(sb.load_requests(timed))
-    assert diagnosis.cause == "shared_link" and "up to the end of the copy" in diagnosis.findings["cause"]
+    assert diagnosis.cause == "shared_link" and diagnosis.scatter < blurred / 2
     assert diagnosis.slope.value * engines.BYTES_PER_TOKEN / 1e6 == pytest.approx(0.021, rel=0.03)
 
 

@@ -88,13 +88,15 @@ def test_a_saved_table_opens(release, load):
     table = load(release / "table.parquet")
     assert table[list(REQUESTS[0])].to_dict("records") == REQUESTS
     assert "(synthetic)" in sb.accounting(table)["records"] and "1 not a JSON object" in sb.accounting(table)["records"]
-#    assert sb.explain(table).ttft["mean_s"] == 0.25
+    assert sb.explain(table).ttft["mean_s"] == 0.25
 
 
 def test_a_frame_opens(release):
     arrays, metadata = sb.wire.unpack((release / "frame.bin").read_bytes(), widen=True)
     assert metadata == {"turn": 1}
-    assert {k: (v.dtype, v.tolist()) for k, v in arrays.items()} == {k: (v.dtype, v.tolist()) for k, v in ARRAYS.items()}
+    assert {k: (v.dtype, v.tolist()) for k, v in arrays.items()} == {
+        k: (v.dtype, v.tolist()) for k, v in ARRAYS.items()
+    }
 
 
 def test_a_review_folder_is_taken_up_again(release, tmp_path, write):

@@ -1,0 +1,66 @@
+"""The budget against the true one, on synthetic runs with one to three troubles; and on any real DistServe runs."""
+
+import argparse
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+from system import read, simulate, troubled
+
+import servebench_lib as sb
+
+
+def trial(case: tuple[bool, int]) -> dict[str, object]:
+    named, seed = case
+    dump, seconds = simulate(troubled(seed), named=named)
+    requests, truth = read(dump), seconds.sum() / seconds.sum().sum()
+    started = time.perf_counter()
+    budget = sb.explain(requests)
+    took_s = time.perf_counter() - started
+    error = budget.parts["share"].sub(truth, fill_value=0)
+    return {
+        "workers named": named,
+        "largest is right": budget.largest == truth.idxmax(),
+        "all within 5 points": error.abs().max() <= 0.05,
+        "overstated by 15 points": error.drop("unexplained").max() > 0.15,
+        "worst error": error.abs().max(),
+        "unexplained": budget.parts["share"]["unexplained"],
+        "has an episode": len(budget.episodes) > 0,
+        "seconds": took_s,
+    }
+
+
+def real(path: Path) -> dict[str, object]:
+    with warnings.catch_warnings(action="ignore", category=sb.DataWarning):
+        requests = sb.load_requests(path)
+    stamps = {
+        "prefill_wait": requests["t_prefill_start"] - requests["t_prefill_sent"],
+        "prefill": requests["t_prefill_done"] - requests["t_prefill_start"],
+        "copy": requests["kv_copy_s"],
+    }
+    parts = sb.explain(requests).parts
+    return {
+        "cause": sb.kv.diagnose(requests).cause,
+        "miss_s": max(abs(parts["mean_s"][part] - seconds.mean()) for part, seconds in stamps.items()),
+        "unexplained": parts["share"]["unexplained"],
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("distserve", nargs="*", type=Path, help="real .exp files, instead of the synthetic runs")
+    parser.add_argument("--seeds", type=int, default=300)
+    parser.add_argument("--first-seed", type=int, default=1000)
+    args = parser.parse_args()
+    with ProcessPoolExecutor() as pool:
+        if args.distserve:
+            runs = pd.DataFrame(pool.map(real, args.distserve))
+            print(runs["cause"].value_counts().to_string(), runs.describe().round(6).to_string(), sep="\n")
+        else:
+            seeds = range(args.first_seed, args.first_seed + args.seeds)
+            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10)).groupby("workers named")
+            print(f"{args.seeds} synthetic runs of 600 transfers\n{trials.mean().T.round(3)}")
+            print(trials[["worst error", "seconds"]].agg(["median", "max"]).round(3))

@@ -1,0 +1,194 @@
+"""A disaggregated serving system on SimPy, with several troubles at once and its true budget.
+
+Its queues share no code with the library, so it can judge the library's fits. All that it makes is synthetic.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import simpy
+
+from servebench_lib.readers.tidy import tidy
+from servebench_lib.source import Source
+
+TROUBLES = ("prefill", "memory", "link", "busy")
+Process = Iterator[simpy.Event]
+
+
+@dataclass(frozen=True)
+class System:
+    seed: int = 0
+    transfers: int = 600
+    per_s: float = 0.6
+    noise: float = 0.1
+    prefill_workers: int = 3
+    decode_workers: int = 3
+    prefill_s_per_1k: float = 0.015
+    setup_s: float = 0.08
+    copy_s_per_1k: float = 0.015
+    link: str | None = None  # "shared" or "serial"
+    link_per_worker: bool = True
+    capacity: float = 1e12
+    copy_first: bool = False  # the copy comes before admission
+    in_place_s_per_1k: float = 0.004
+    step_s: float = 0.025
+
+
+def troubled(seed: int, troubles: tuple[str, ...] | None = None) -> System:
+    """A random system in which each of one to three troubles keeps its resource 55 to 85% busy."""
+    rng = np.random.default_rng([seed, 1])
+    troubles = troubles or tuple(rng.choice(TROUBLES, rng.integers(1, 4), replace=False))
+    system = System(
+        seed=seed,
+        per_s=rng.uniform(0.4, 1),
+        noise=rng.uniform(0.06, 0.14),
+        prefill_workers=int(rng.integers(1, 4)) if "prefill" in troubles else 3,
+        decode_workers=int(rng.integers(2, 5)),
+        setup_s=rng.uniform(0.03, 0.15),
+        copy_s_per_1k=rng.uniform(0.01, 0.025),
+        link_per_worker=rng.random() < 0.6,
+        copy_first=rng.random() < 0.25,
+        step_s=rng.uniform(0.02, 0.035),
+    )
+    busy_s = rng.uniform(0.55, 0.85, 4) / system.per_s  # for each request, on a resource with one server
+    if "prefill" in troubles:
+        system = replace(system, prefill_s_per_1k=busy_s[0] * system.prefill_workers / 45)
+    if "link" in troubles:
+        links = system.decode_workers if system.link_per_worker else 1
+        system = replace(system, link=rng.choice(["shared", "serial"]), copy_s_per_1k=busy_s[1] * links / 48)
+    if "busy" in troubles:
+        system = replace(system, in_place_s_per_1k=0.7 * busy_s[2] * system.decode_workers / (0.6 * 8))
+    if "memory" in troubles:
+        stay_s = 310 * system.step_s + (48 * system.copy_s_per_1k * (1 + 2 * bool(system.link))) * (
+            not system.copy_first
+        )
+        system = replace(system, capacity=max(48_000 * (0.5 + stay_s / system.decode_workers / busy_s[3]), 125_000))
+    return system
+
+
+class SharedLink:
+    """Every arrival and departure wakes all transfers, which then work out what they have left."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self.env, self.count, self.changed = env, 0, env.event()
+
+    def move(self, work_s: float) -> Process:
+        self._change(1)
+        while work_s > 1e-9:
+            since, count = self.env.now, self.count
+            yield self.env.timeout(work_s * count) | self.changed
+            work_s -= (self.env.now - since) / count
+        self._change(-1)
+
+    def _change(self, by: int) -> None:
+        self.count += by
+        self.changed.succeed()
+        self.changed = self.env.event()
+
+
+class Simulation:
+    def __init__(self, system: System) -> None:
+        self.system, self.env = system, simpy.Environment()
+        workers = range(system.decode_workers)
+        self.prefill = simpy.Store(self.env)
+        self.prefill.items = [f"p{number}" for number in range(system.prefill_workers)]
+        self.memory = [simpy.Container(self.env, system.capacity, system.capacity) for _ in workers]
+        self.serial = [simpy.Resource(self.env) for _ in workers]
+        self.shared = [SharedLink(self.env) for _ in workers]
+        self.blocked_until, self.decoding = [0.0 for _ in workers], [0 for _ in workers]
+
+    def timed(self, row: dict[str, Any], part: str, event: simpy.Event) -> Process:
+        since = self.env.now
+        value = yield event
+        row[part] = row.get(part, 0) + self.env.now - since
+        return value
+
+    def offloaded(self, row: dict[str, Any], luck: np.ndarray) -> Process:
+        env, system, worker = self.env, self.system, row["worker"]
+        length, uncached = row["input_length"], row["input_length"] - row["cache_hit"]
+        noise = np.exp(system.noise * luck)
+        yield env.timeout(row["t_proxy_recv"])
+        yield from self.timed(row, "queue", env.timeout(row["gap_s"]))
+        row["t_prefill_sent"] = env.now
+        row["prefill_worker"] = yield from self.timed(row, "prefill_wait", self.prefill.get())
+        cost_s = 0.02 + system.prefill_s_per_1k * uncached / 1000 * (1 + (length - uncached / 2) / 120_000)
+        yield from self.timed(row, "prefill", env.timeout(cost_s * noise[0]))
+        self.prefill.put(row["prefill_worker"])
+        row["t_prefill_done"], tokens = env.now, min(length + row["output_length"], system.capacity)
+        if not system.copy_first:
+            yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
+        yield from self.copy(row, length / 1000 * system.copy_s_per_1k * noise[1])
+        if system.copy_first:
+            yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
+        if self.decoding[worker] and self.blocked_until[worker] <= env.now:
+            yield from self.timed(row, "worker_wait", env.timeout(system.step_s * row["phase"]))
+        while self.blocked_until[worker] > env.now + 1e-9:
+            yield from self.timed(row, "worker_wait", env.timeout(self.blocked_until[worker] - env.now))
+        yield from self.timed(row, "worker_wait", env.timeout(system.step_s))
+        yield from self.decode(row)
+        self.memory[worker].put(tokens)
+
+    def copy(self, row: dict[str, Any], work_s: float) -> Process:
+        env, system, since = self.env, self.system, self.env.now
+        lane = row["worker"] if system.link_per_worker else 0
+        yield env.timeout(system.setup_s)
+        if system.link == "shared":
+            yield from self.shared[lane].move(work_s)
+        elif system.link == "serial":
+            with self.serial[lane].request() as turn:
+                yield turn
+                yield env.timeout(work_s)
+        else:
+            yield env.timeout(work_s)
+        row["copy"] = system.setup_s + work_s
+        row["link_wait"] = env.now - since - row["copy"]
+
+    def in_place(self, row: dict[str, Any], luck: np.ndarray) -> Process:
+        yield self.env.timeout(row["t_proxy_recv"])
+        tokens = row["input_length"] - row["cache_hit"]
+        cost_s = (0.02 + tokens / 1000 * self.system.in_place_s_per_1k) * np.exp(self.system.noise * luck[0])
+        self.blocked_until[row["worker"]] = max(self.blocked_until[row["worker"]], self.env.now) + cost_s
+        yield self.env.timeout(self.blocked_until[row["worker"]] - self.env.now)
+        yield from self.decode(row)
+
+    def decode(self, row: dict[str, Any]) -> Process:
+        row["t_first_token"] = self.env.now
+        self.decoding[row["worker"]] += 1
+        yield self.env.timeout(row["output_length"] * self.system.step_s)
+        self.decoding[row["worker"]] -= 1
+        row["t_done"] = self.env.now
+
+
+def simulate(system: System, *, named: bool = True) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The dump as a proxy would write it, and the true seconds in each part for its offloaded requests."""
+    rng, count = np.random.default_rng(system.seed), round(system.transfers * 1.6)
+    away = rng.permutation(count) < system.transfers
+    pace = rng.lognormal(-0.125, 0.5, count // 15 + 1).repeat(15)[:count]  # bursts, with a mean of 1
+    long = rng.lognormal(np.log(44_000), 0.45, count).clip(20_000, 119_000)
+    length = np.where(away, long, rng.uniform(1000, 15_000, count)).astype(int)
+    traffic = {
+        "route_class": np.where(away, "HEAVY_OFFLOAD", "MEDIUM"),
+        "input_length": length,
+        "cache_hit": (length * away * rng.choice([0, 0, 0, 0.3, 0.6, 0.9], count)).astype(int),
+        "output_length": rng.integers(20, 600, count),
+        "t_proxy_recv": rng.exponential(pace / system.per_s / 1.6).cumsum(),
+        "worker": (rng.random(count) * system.decode_workers).astype(int),
+        "gap_s": rng.uniform(0.001, 0.02, count),
+        "phase": rng.random(count),
+    }
+    rows, run = pd.DataFrame(traffic).to_dict("records"), Simulation(system)
+    for row, offloaded, luck in zip(rows, away, rng.normal(size=(count, 2)), strict=True):
+        run.env.process(run.offloaded(row, luck) if offloaded else run.in_place(row, luck))
+    run.env.run()
+    table = pd.DataFrame(rows).assign(decode_worker=lambda t: "d" + t["worker"].astype(str), synthetic=True)
+    parts = ["queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait"]
+    hidden = [*parts, "worker", "gap_s", "phase", *(() if named else ("prefill_worker", "decode_worker"))]
+    return table.drop(columns=hidden), table.loc[away, parts]
+
+
+def read(dump: pd.DataFrame) -> pd.DataFrame:
+    """The request table of a dump that was never written to a file."""
+    return tidy(dump, Source("simulation", "generated dump"))

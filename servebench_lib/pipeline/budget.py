@@ -1,0 +1,194 @@
+"""The budget: each part's share of TTFT, for all requests and for some of them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..display import show
+from ..findings import Findings
+from ..source import count_records, source_of
+from ..stats import Array, Estimate, jackknife, share_interval
+from ..table import start_times
+from .episodes import find_episodes
+from .fit import Fit
+from .leads import columns_followed, fields_to_log
+from .parts import Parts, Scope, split_run
+from .stage import PARTS, Stage
+
+
+class Effect(NamedTuple):
+    """A stage that the fit kept, and the share of all the time that goes to it."""
+
+    stage: Stage
+    share: float
+    fit: Fit
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What `explain` found. The time is TTFT, or KV time if `covers` is "kv".
+
+    Attributes:
+        parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`.
+        slowest_parts: The same for the slowest tenth of the requests.
+        requests: A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`.
+        time: `mean_s`, `p50_s` and `p90_s`.
+        largest: The name of the largest part, or None if there is nothing to split.
+        lead: Its share less the next one's.
+        episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
+        without_episodes: The budget of the other requests, if there are episodes.
+        follows: The table's own columns that the unexplained time follows.
+        to_log: Fields that the file lacks and that would settle what is unexplained.
+        left_out: Requests that have no first token, and so are not in the budget.
+    """
+
+    covers: Scope
+    parts: pd.DataFrame
+    slowest_parts: pd.DataFrame = field(repr=False)
+    requests: pd.DataFrame = field(repr=False)
+    time: dict[str, float]
+    largest: str | None
+    lead: Estimate
+    client_only: bool
+    offloaded_only: bool
+    label: str
+    episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    without_episodes: "Budget | None" = field(default=None, repr=False)
+    follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    to_log: list[str] = field(default_factory=list)
+    left_out: int = 0
+    records: dict[str, Any] = field(default_factory=dict, repr=False)
+    findings: Findings = field(default_factory=Findings, repr=False)
+
+    @property
+    def ttft(self) -> dict[str, float]:
+        return self.time if self.covers == "ttft" else dict.fromkeys(self.time, math.nan)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys of `servebench explain --json`."""
+        return self._shares() | {
+            "episodes": self.episodes,
+            "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
+            "follows": self.follows,
+            "to_log": self.to_log,
+            "left_out": self.left_out,
+            "records": self.records,
+        }
+
+    def _shares(self) -> dict[str, Any]:
+        return {
+            "covers": self.covers,
+            "requests": len(self.requests),
+            "ttft": self.ttft,
+            "time": self.time,
+            "parts": self.parts.to_dict("index"),
+            "slowest_parts": self.slowest_parts.to_dict("index"),
+            "largest": self.largest,
+        }
+
+    def _ipython_display_(self) -> None:
+        show(self.findings, self.parts.reset_index())
+
+
+def split_requests(requests: pd.DataFrame) -> Parts:
+    """The offloaded requests, or all if none is; their TTFT, or their KV time if they have none."""
+    reported = requests["skip_reason"].isna().to_numpy()
+    scope: Scope = "kv" if requests["ttft_s"][reported].isna().all() and requests["kv_s"].notna().any() else "ttft"
+    offloaded = reported & requests["offloaded"].to_numpy(bool)
+    return split_run(requests, offloaded if requests[f"{scope}_s"][offloaded].notna().any() else reported, scope)
+
+
+def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
+    start = start_times(requests)
+    start = start - pd.Series(start).min()
+    rows = np.flatnonzero(parts.covered)
+    rows = rows[start[rows].argsort(kind="stable")]
+    table = requests[["request_id", "prefill_worker", "decode_worker"]].take(rows)
+    table.attrs = {}
+    table = table.assign(start_s=start[rows], total_s=parts.total_s[rows])
+    table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in parts.seconds.items()})
+    basis = {
+        part: "measured" if part in parts.measured_s and parts.measured_s[part] >= 0.98 * seconds.sum() else "inferred"
+        for part, seconds in parts.seconds.items()
+    }
+    offloaded_only = bool(len(rows) and parts.run.offloaded[rows].all())
+    context: dict[str, Any] = {
+        "covers": parts.scope,
+        "client_only": parts.client_only,
+        "offloaded_only": offloaded_only,
+        "label": source_of(requests).label,
+    }
+    stretches = find_episodes(start[rows], parts.total_s[rows])
+    calm = np.ones(len(rows), bool)
+    for stretch in stretches:
+        calm[stretch] = False
+    asked = requests["skip_reason"].isna().to_numpy() & (parts.run.offloaded | (not offloaded_only))
+    return Budget(
+        **context,
+        **_summary(table, basis),
+        episodes=_episodes(table, stretches),
+        without_episodes=Budget(**context, **_summary(table[calm], basis)) if stretches else None,
+        follows=columns_followed(requests, parts),
+        to_log=fields_to_log(requests, parts),
+        left_out=int(asked.sum()) - len(rows),
+        records=count_records(requests),
+    )
+
+
+def effects_of(parts: Parts) -> list[Effect]:
+    """The stages that hold requests up, largest first."""
+    total_s = float(parts.total_s[parts.covered].sum())
+    found = [
+        Effect(stage, float(seconds[fit.covers].sum()) / total_s, fit)
+        for fit in parts.fits
+        for stage, seconds in fit.waits_s.items()
+        if not stage.is_cost
+    ]
+    return sorted(found, key=lambda effect: -effect.share)
+
+
+def _seconds(table: pd.DataFrame) -> Array:
+    return table[[f"{part}_s" for part in PARTS]].to_numpy()
+
+
+def _summary(table: pd.DataFrame, basis: dict[str, str]) -> dict[str, Any]:
+    total_s, seconds = table["total_s"], _seconds(table)
+    second, first = seconds.sum(axis=0).argsort()[-2:]
+    lead = Estimate()
+    if total_s.any():
+        ahead_s = seconds[:, first] - seconds[:, second]
+        lead = jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s.to_numpy())[0]
+    return {
+        "parts": _shares(table, basis),
+        "slowest_parts": _shares(table[total_s >= total_s.quantile(0.9)], basis),
+        "requests": table,
+        "time": {"mean_s": total_s.mean(), "p50_s": total_s.median(), "p90_s": total_s.quantile(0.9)},
+        "largest": PARTS[first] if total_s.any() else None,
+        "lead": lead,
+    }
+
+
+def _shares(table: pd.DataFrame, basis: dict[str, str]) -> pd.DataFrame:
+    total_s = table["total_s"].to_numpy()
+    rows = [
+        (*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean(), basis[part])
+        for part in PARTS
+    ]
+    return pd.DataFrame(rows, pd.Index(PARTS, name="part"), ["share", "low", "high", "mean_s", "basis"])
+
+
+def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
+    rows = [
+        (
+            inside["start_s"].iloc[0],
+            inside["start_s"].iloc[-1],
+            len(inside),
+            inside["total_s"].sum() / table["total_s"].sum(),
+            PARTS[_seconds(inside).sum(axis=0).argmax()],
+        )
+        for inside in (table.iloc[stretch] for stretch in stretches)
+    ]
+    return pd.DataFrame(rows, columns=["start_s", "end_s", "requests", "share", "largest"])

@@ -1,0 +1,84 @@
+"""Figures of a budget. Each takes `ax` and returns it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from .. import figures as f
+from ..findings import percent, seconds
+from .budget import Budget
+from .findings import headline, part_name, time_name
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NOTHING = "it needs t_first_token, and t_proxy_recv or t_prefill_done."
+_MOST_BINS = 60
+
+
+def _shown(budget: Budget) -> list[str]:
+    largest = np.fmax(budget.parts["share"], budget.slowest_parts["share"])
+    return [str(part) for part in budget.parts.index[largest >= 0.001]]
+
+
+@f.styled
+def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
+    """TTFT as a bar of its parts, for all requests, for the slowest tenth, and without any episodes."""
+    ax = f.axes(ax)
+    if budget.largest is None:
+        return f.blank(ax, "budget", _NOTHING)
+    groups = {"all requests": budget.parts, "slowest tenth": budget.slowest_parts}
+    if budget.without_episodes and budget.without_episodes.largest:
+        groups["without episodes"] = budget.without_episodes.parts
+    left = np.zeros(len(groups))
+    for part in _shown(budget):
+        shares, colour = np.array([parts["share"][part] for parts in groups.values()]), f.PART_COLOURS[part]
+        label = part_name(budget, part)
+        if part != "unexplained":
+            label += f" ({budget.parts['basis'][part]})"
+        bars = ax.barh(range(len(groups)), shares * 100, 0.6, left * 100, color=colour, label=label)
+        labels = [percent(share) if share >= 0.08 else "" for share in shares]
+        ax.bar_label(bars, labels, label_type="center", color=f.text_on(colour), fontweight="bold")
+        left += shares
+    ax.set_yticks(range(len(groups)), [f"{name}\nmean {seconds(p['mean_s'].sum())}" for name, p in groups.items()])
+    ax.set(xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
+    ax.grid(False, axis="y")
+    low, high = (percent(budget.parts[end][budget.largest]) for end in ("low", "high"))
+    interval = f"Its 95% interval is {low} to {high}. " if pd.notna(budget.parts["low"][budget.largest]) else ""
+    note = f"{interval}n = {len(budget.requests):,}; {budget.label}"
+    data = pd.concat(groups, names=["requests"]).reset_index()
+    return f.finish(ax, "budget", headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
+
+
+@f.styled
+def plot_over_time(budget: Budget, *, ax: Axes | None = None) -> Axes:
+    """The mean of each part among the requests that start in each stretch of the run."""
+    ax, rows = f.axes(ax), budget.requests.dropna(subset="start_s")
+    if budget.largest is None or rows["start_s"].nunique() < 2:
+        return f.blank(ax, "budget-over-time", "it needs requests with a start time and a first token.")
+    edges = np.histogram_bin_edges(rows["start_s"], int(np.clip(len(rows) // 8, 4, _MOST_BINS)))
+    stretches = rows.groupby(edges[edges[1:-1].searchsorted(rows["start_s"], "right")])
+    data = stretches[["total_s", *(f"{part}_s" for part in budget.parts.index)]].mean()
+    data = data.assign(requests=stretches.size()).rename_axis("from_s").reset_index()
+    width, bottom = edges[1] - edges[0], np.zeros(len(data))
+    for part in _shown(budget):
+        height, label = data[f"{part}_s"].to_numpy(), part_name(budget, part)
+        ax.bar(data["from_s"], height, width, bottom, align="edge", color=f.PART_COLOURS[part], label=label, lw=0.4)
+        bottom += height
+    for index, (start_s, end_s) in enumerate(zip(budget.episodes["start_s"], budget.episodes["end_s"], strict=True)):
+        label = "" if index else "episode"
+        ax.plot([start_s, end_s], [bottom.max() * 1.05] * 2, "v-", color=f.INK, label=label)
+    ax.set_ylim(0, bottom.max() * 1.1)
+    ax.grid(False, axis="x")
+    worst = data.iloc[int(data["total_s"].argmax())]
+    leading = max(budget.parts.index, key=lambda part: worst[f"{part}_s"])
+    title = (
+        f"Mean {time_name(budget)} peaks at {seconds(worst['total_s'])}, "
+        f"{percent(worst[f'{leading}_s'] / worst['total_s'])} of it {part_name(budget, leading)}"
+    )
+    note = f"Each bar is the requests that start within {seconds(width)}. n = {len(rows):,}; {budget.label}"
+    x, y = "time since the first request (s)", f"mean {time_name(budget)} (s)"
+    return f.finish(ax, "budget-over-time", title, x=x, y=y, note=note, data=data)

@@ -1,0 +1,204 @@
+"""A request table as the arrays that stages work on, and the spans between its stamps."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+import pandas as pd
+
+from ..stats import Array, t_density
+from ..table import Unit, all_cached, start_times, unit_of
+from .queues import in_flight, untouched
+
+PREFILL_WORKER, DECODE_WORKER, PAIR = "prefill worker", "decode worker", "pair"
+_STEPS_TO_AVERAGE = 16  # a shorter reply says little about its worker's step
+
+
+@dataclass(frozen=True)
+class Run:
+    """An element a request. Times are seconds from the first request, and NaN where missing."""
+
+    position: Array  # in the table
+    offloaded: Array
+    received: Array
+    sent: Array
+    prefill_start: Array
+    prefill_done: Array
+    handed: Array  # to the decode worker
+    copy_start: Array
+    copy_end: Array
+    first: Array
+    done: Array
+    size: Array
+    uncached: Array
+    output: Array
+    step_s: Array
+    workers: dict[str, Array]  # for each role, indices into `names`
+    names: dict[str, list[str]]
+    unit: Unit
+
+    @classmethod
+    def of(cls, requests: pd.DataFrame) -> Self:
+        origin, unit = pd.Series(start_times(requests)).min(), unit_of(requests)
+
+        def stamp(name: str) -> Array:
+            return requests[name].to_numpy(float) - origin if name in requests else np.full(len(requests), np.nan)
+
+        size = requests[unit.column].fillna(0).to_numpy(float)
+        cached = 0 if all_cached(requests) else requests["cache_hit"].fillna(0).to_numpy(float)
+        workers, names = _workers(requests)
+        return cls(
+            position=np.arange(len(requests)),
+            offloaded=requests["offloaded"].to_numpy(bool),
+            received=stamp("t_proxy_recv"),
+            sent=stamp("t_prefill_sent"),
+            prefill_start=stamp("t_prefill_start"),
+            prefill_done=stamp("t_prefill_done"),
+            handed=np.fmax(stamp("t_decode_sent"), stamp("t_prefill_done")),
+            copy_start=stamp("t_copy_start"),
+            copy_end=stamp("t_copy_end"),
+            first=stamp("t_first_token"),
+            done=stamp("t_done"),
+            size=size,
+            uncached=size - cached,
+            output=requests["output_length"].fillna(0).to_numpy(float),
+            step_s=_steps(requests),
+            workers=workers,
+            names=names,
+            unit=unit,
+        )
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    def take(self, rows: Array) -> Self:
+        if len(rows) == len(self) and (np.diff(rows) > 0).all():
+            return self
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {name: value[rows] for name, value in values.items() if isinstance(value, np.ndarray)}
+        return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)  # type: ignore[arg-type]
+
+    def lanes(self, role: str | None) -> Array:
+        """A label for each request; those with different labels never meet."""
+        return self.workers[role] if role else np.zeros(len(self), int)
+
+    @cached_property
+    def roles(self) -> list[str]:
+        """The roles in which these requests had more than one named worker."""
+        named = [role for role in (DECODE_WORKER, PREFILL_WORKER) if len(self) and np.ptp(self.workers[role])]
+        return [*named, PAIR] if len(named) == 2 else named
+
+
+def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[str]]]:
+    codes: dict[str, Array] = {}
+    names: dict[str, list[str]] = {}
+    for role in (PREFILL_WORKER, DECODE_WORKER):
+        codes[role], found = requests[role.replace(" ", "_")].factorize(use_na_sentinel=False)
+        names[role] = ["unnamed" if pd.isna(name) else str(name) for name in found]
+    count = len(names[DECODE_WORKER])
+    codes[PAIR], pairs = pd.factorize(codes[PREFILL_WORKER] * count + codes[DECODE_WORKER])
+    names[PAIR] = [f"{names[PREFILL_WORKER][pair // count]} to {names[DECODE_WORKER][pair % count]}" for pair in pairs]
+    return codes, names
+
+
+def _steps(requests: pd.DataFrame) -> Array:
+    """Decode time over output length, borrowed from a neighbour for short replies; 0 if unknown."""
+    steps = requests["output_length"] - 1
+    enough = steps >= min(_STEPS_TO_AVERAGE, max(steps.max(), 1))
+    step_s = (requests["decode_s"] / steps.where(enough)).ffill().bfill()
+    return step_s.fillna(0).to_numpy(float)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The time between two stamps, for the requests that passed through it, in order of `start`.
+
+    `opens` and `closes` say which stamps bound it. Only the `scored` requests are explained; the
+    others are there because they got in the way, as did those served `in_place`.
+    """
+
+    opens: Literal["sent", "handed", "copy_start", "copy_end"]
+    closes: Literal["prefill_done", "copy_start", "copy_end", "first"]
+    rows: Run
+    start: Array
+    end: Array
+    scored: Array
+    in_place: Run
+    timed: bool = True  # False for a file with durations only: every request starts at zero
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.opens == "sent"
+
+    @property
+    def is_wait(self) -> bool:
+        """Before or after a stamped copy, where a request has next to no cost of its own."""
+        return self.closes == "copy_start" or self.opens == "copy_end"
+
+    @property
+    def holds_copy(self) -> bool:
+        return not self.is_prefill and not self.is_wait
+
+    @property
+    def known_as(self) -> str | None:
+        """The part that this span is by its stamps alone, unless a stage shows otherwise."""
+        if self.opens == "copy_end":
+            return "worker_wait"
+        return "copy" if (self.opens, self.closes) == ("copy_start", "copy_end") else None
+
+    @cached_property
+    def duration(self) -> Array:
+        duration: Array = self.end - self.start
+        return duration
+
+    @cached_property
+    def done(self) -> Array:
+        done: Array = np.fmax(self.rows.done, self.end)
+        return done
+
+    @cached_property
+    def reaction_s(self) -> Array:
+        """How long after its release a request may still end: the step in progress, then its own."""
+        reaction: Array = 2.5 * self.rows.step_s + max(0.003 * float(np.median(self.duration)), 1e-6)
+        return reaction
+
+    @cached_property
+    def worker_busy(self) -> Array:
+        """Whether each request's worker was decoding others as it came."""
+        rows, in_place, worker = self.rows, self.in_place, self.rows.workers[DECODE_WORKER]
+        first, done = np.r_[np.fmax(rows.first, self.end), in_place.first], np.r_[self.done, in_place.done]
+        came = np.maximum(self.start, self.end - rows.step_s)
+        return in_flight(first, done, np.r_[worker, in_place.workers[DECODE_WORKER]], came, worker) > 0
+
+    @cached_property
+    def met_nobody(self) -> Array:
+        """Whether each request had its prefill worker to itself from start to end."""
+        return untouched(self.start, self.end, self.rows.workers[PREFILL_WORKER]) & self.timed
+
+    @cached_property
+    def broad_density(self) -> Array:
+        """A guess at the durations that knows nothing of the requests, so that it is the same for every model."""
+        duration = self.duration + 0.01 * self.duration.mean() + 1e-7
+        logs = np.log(duration)
+        spread = max(float(logs[self.scored].std()), 0.7)
+        density: Array = t_density((logs - logs[self.scored].mean()) / spread) / (spread * duration)
+        return density
+
+    def around(self, targets: Array) -> Self:
+        """The span in which only the rows `targets` are scored, with all that they could meet."""
+        starts, latest = self.start[targets], np.r_[-np.inf, np.maximum.accumulate(self.end[targets])]
+
+        def near(since: Array, until: Array) -> Array:
+            return np.flatnonzero(latest[starts.searchsorted(until, "right")] >= since)
+
+        rows, scored = near(self.start, self.done), np.zeros(len(self.start), bool)
+        scored[targets] = True
+        return replace(
+            self,
+            rows=self.rows.take(rows),
+            start=self.start[rows],
+            end=self.end[rows],
+            scored=scored[rows],
+            in_place=self.in_place.take(near(self.in_place.received, self.in_place.done)),
+        )

@@ -1,0 +1,186 @@
+"""What a stage is: it offers forms of itself to a fit, reads stamps back, plays forward and words its finding."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+
+from ..stats import Array
+from . import queues
+from .clock import Enter, World, in_turn, side_by_side
+from .run import Run, Span
+
+if TYPE_CHECKING:
+    from .reading import Reading
+
+PARTS = ("queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait", "unexplained")
+
+
+class Levers(NamedTuple):
+    """A change to the system. The numbers are factors."""
+
+    link_speed: float = 1.0
+    traffic: float = 1.0
+    decode_memory: float = 1.0
+    skip_cached: bool = False
+
+
+@dataclass(frozen=True)
+class Stage(ABC):
+    """One way in which requests are held up. It overrides one of `closed`, `lag` and `claim`."""
+
+    part: ClassVar[str]  # of the budget, which its waits go to
+    last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
+    is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
+    after_copy: bool = field(default=False, kw_only=True)  # it follows the copy, within the same span
+
+    @classmethod
+    @abstractmethod
+    def candidates(cls, best: Reading) -> Iterator[Self]:
+        """The forms of this stage that are worth scoring, given the best reading of a span so far."""
+
+    @property
+    @abstractmethod
+    def cause(self) -> str | None:
+        """What a diagnosis calls its waits."""
+
+    @property
+    def searched(self) -> float:
+        """How many parameters were tried until they fitted. Each has a price."""
+        return 1
+
+    def benefit_of_doubt(self, span: Span) -> float:
+        """How much worse it may score, for each request, than a model without it and still be kept."""
+        return 0.0
+
+    @property
+    def form(self) -> str:
+        """A few words that tell this form from the others, for a table."""
+        return ""
+
+    @property
+    def notable(self) -> bool:
+        """Whether its finding is worth giving even if requests hardly wait here."""
+        return False
+
+    @property
+    def family(self) -> Hashable:
+        """Forms that stand or fall together."""
+        return self.cause
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether it can claim any late request that happens to end at a release, however long it took."""
+        return False
+
+    def closed(self, span: Span, ready: Array) -> tuple[Array, Array] | None:
+        """From when, and until when, the way is closed to each request that is `ready` at these times."""
+        return None
+
+    def lag(self, span: Span) -> Array | float:
+        """Each request waits a random time, spread evenly from zero up to this."""
+        return 0.0
+
+    def claim(self, span: Span, unexplained: Array) -> Array | float:
+        """The seconds that a last resort accounts for."""
+        return 0.0
+
+    def changed(self, levers: Levers) -> Self:
+        return self
+
+    @abstractmethod
+    def play(self, world: World, onward: Enter) -> Enter:
+        """The way into this stage, for requests that go `onward` when they leave it."""
+
+    @abstractmethod
+    def finding(self, run: Run) -> str:
+        """What happens here, as a sentence."""
+
+
+class Alone(NamedTuple):
+    """A server's queue, read back."""
+
+    own_s: Array  # what each request would have needed with the server to itself
+    design: Array  # the terms of the cost that this should equal
+    slowdown: Array | float = 1.0  # seconds on the clock for one more of its own
+    choices: Array | float = 1.0  # how many requests the server could have picked instead
+    blurred_s: Array | float = 0.0  # waiting that is as uncertain, second for second, as its own cost
+
+
+@dataclass(frozen=True)
+class Server(Stage):
+    """The stage at which a request pays a cost of its own. Each span has exactly one."""
+
+    own_part: ClassVar[str]
+    sharing: Literal["none", "shared", "serial", "any order"] = "none"
+    per: str | None = None  # the role whose workers each have a queue
+    servers: int = 1  # on each serial queue
+    delay_s: float = 0.0  # setup that does not occupy the server
+    cost: tuple[float, ...] = field(default=(), compare=False)  # seconds for each term of `design`
+
+    @abstractmethod
+    def design(self, rows: Run) -> Array:
+        """A row a request and a column for each term of its cost. The first is the fixed one."""
+
+    @property
+    def searched(self) -> float:
+        return (self.sharing != "none") + 0.5 * (self.per is not None) + (self.servers > 1)
+
+    @property
+    def fixed_s(self) -> float:
+        return self.delay_s + self.cost[0]
+
+    def costs(self, rows: Run) -> Array:
+        """The time for which each request occupies the server."""
+        costs: Array = self.design(rows) @ self.cost
+        return costs
+
+    def unqueued(self) -> Self:
+        return replace(self, sharing="none", per=None, servers=1, delay_s=0.0)
+
+    def revised(self, whole: Reading) -> Self | None:
+        """A better form that only the whole of a large run shows, if there is one."""
+        return None
+
+    def queued_forms(self, best: Reading, roles: list[str | None]) -> Iterator[Self]:
+        """This server with each kind of queue, on the lanes where requests met at all."""
+        span = best.span
+        for per in roles if span.timed else ():
+            lane = span.rows.lanes(per)
+            crowd = queues.fair_share(span.start, span.end, lane)[1][span.scored]
+            low, high = np.quantile(crowd, [0.1, 0.9])
+            if crowd.max() == 1:
+                continue
+            yield replace(self, sharing="serial", per=per, servers=1)
+            if not best.held.any():
+                yield replace(self, sharing="any order", per=per, servers=1)
+            # Under a steady crowd, sharing cannot be told from a larger cost.
+            if high >= 2 * low or low < 4:
+                yield replace(self, sharing="shared", per=per, servers=1)
+
+    def alone(self, span: Span, begin: Array, end: Array) -> Alone:
+        design, lane = self.design(span.rows), span.rows.lanes(self.per)
+        begin = begin + self.delay_s
+        if self.sharing == "none":
+            return Alone(end - begin, design)
+        if self.sharing == "serial":
+            return Alone(end - np.maximum(begin, queues.turn_starts(begin, end, lane, self.servers)), design)
+        own_s, crowd = queues.fair_share(np.minimum(begin, end), end, lane)
+        if self.sharing == "shared":
+            return Alone(own_s + np.minimum(end - begin, 0), design, slowdown=crowd)
+        return Alone(end - np.maximum(begin, queues.turn_starts(end, end, lane)), design, choices=crowd)
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        rows, onward = world.rows, world.announcing(self.own_part, onward)
+        need, lane = self.costs(rows) * world.noise.get(self.own_part, 1.0), rows.lanes(self.per)
+        if self.sharing == "none":
+            return world.delayed(self.delay_s + need, onward)
+        if self.sharing == "shared":
+            enter = side_by_side(world, self.own_part, lane, need, onward)
+        else:
+            enter = in_turn(world, self.own_part, lane, need, self.servers, onward)
+        return world.delayed(np.full(len(rows), self.delay_s), enter)

@@ -1,0 +1,157 @@
+"""The link: a transfer's setup and cost per token, and how transfers get in each other's way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ...findings import times
+from ...stats import Array
+from .. import queues
+from ..clock import Enter, Pool, World
+from ..reading import Reading
+from ..run import Run, Span
+from ..stage import Levers, Server, Stage
+from .link_costs import SlowWorkers, best_blocks, slow_workers
+
+
+@dataclass(frozen=True)
+class Link(Server):
+    part, own_part = "link_wait", "copy"
+    uncached: bool = False  # cached prefixes do not travel
+    block: float | None = None
+    slow: SlowWorkers | None = None
+
+    @classmethod
+    def candidates(cls, best: Reading) -> Iterator[Self]:
+        link, rows = best.model.server, best.span.rows
+        assert isinstance(link, cls)
+        # Setup either occupies the link or is a delay before it, and no transfer is shorter than that delay.
+        shortest_s = float(np.quantile((best.left - best.window.begin)[best.span.scored], 0.02))
+        for form in link.queued_forms(best, [None, *rows.roles]):
+            yield form
+            if link.sharing == "none" and link.fixed_s > 0.1 * shortest_s > 0:
+                yield replace(form, delay_s=min(link.fixed_s, 0.9 * shortest_s))
+        if link.sharing != "none":
+            yield replace(link, delay_s=_delay_s(best, link, shortest_s))
+        if (rows.uncached != rows.size).any():
+            yield replace(link, uncached=not link.uncached)
+        yield replace(link, slow=slow_workers(best, link.moved(rows)))
+        yield replace(link, block=None)
+        if link.block is None and not best.loose:
+            yield from (replace(link, block=block) for block in best_blocks(best, link.moved(rows)))
+
+    @property
+    def cause(self) -> str | None:
+        return {"none": None, "shared": "shared_link"}.get(self.sharing, "serial_link")
+
+    @property
+    def searched(self) -> float:
+        blocks = 0 if self.block is None else 0.7 if np.log2(self.block) % 1 == 0 else 1.7
+        return super().searched + blocks + 0.5 * self.uncached + (self.slow is not None)
+
+    @property
+    def form(self) -> str:
+        forms = {
+            f"a link per {self.per}": self.per,
+            f"a slow {self.slow.role if self.slow else ''}": self.slow,
+            f"blocks of {self.block or 0:,.0f}": self.block,
+            "uncached tokens": self.uncached,
+        }
+        return ", ".join(words for words, applies in forms.items() if applies)
+
+    @property
+    def notable(self) -> bool:
+        return bool(self.slow or self.block)
+
+    def revised(self, whole: Reading) -> Self | None:
+        """In a large fleet, a sample holds too few of each worker's transfers."""
+        slow = slow_workers(whole, self.moved(whole.span.rows))
+        return replace(self, slow=slow) if slow and slow != self.slow else None
+
+    def moved(self, rows: Run) -> Array:
+        size = rows.uncached if self.uncached else rows.size
+        return np.ceil(size / self.block) * self.block if self.block else size
+
+    def design(self, rows: Run) -> Array:
+        design = np.ones((len(rows), 2))
+        design[:, 1] = self.moved(rows) * (self.slow.of(rows) if self.slow else 1)
+        return design
+
+    def changed(self, levers: Levers) -> Self:
+        cost = (self.cost[0], self.cost[1] / levers.link_speed)
+        return replace(self, cost=cost, uncached=self.uncached or levers.skip_cached)
+
+    def finding(self, run: Run) -> str:
+        link, sentences = f"one link per {self.per}" if self.per else "one link", []
+        if self.sharing == "shared":
+            sentences.append(f"Transfers in flight split {link} between them.")
+        elif self.sharing != "none":
+            sentences.append(f"Each transfer waits until those ahead of it on {link} have finished.")
+        if self.sharing != "none" and not run.roles:
+            sentences.append("With no workers to tell apart, several links may pass for one.")
+        if self.block:
+            sentences.append(f"Cost rises in steps of {self.block:,.0f} {run.unit.name}.")
+        if self.slow:
+            others = f", and {len(self.slow.workers) - 1} more are slow too" if self.slow.workers[1:] else ""
+            factor = times(self.slow.factors[0])
+            sentences.append(f"The {self.slow.role} {self.slow.name(run)} costs {factor} the usual{others}.")
+        return " ".join(sentences)
+
+
+@dataclass(frozen=True)
+class Turn(Stage):
+    """A serial link as an engine that stamps the copy shows it: the queue lies before `t_copy_start`."""
+
+    part = "link_wait"
+    per: str | None = None
+
+    @classmethod
+    def candidates(cls, best: Reading) -> Iterator[Self]:
+        """Only where the link was copying for most of the time that requests spent behind each other."""
+        span = best.span
+        copied = np.fmax(span.rows.copy_end, span.end)
+        for per in [None, *span.rows.roles] if span.closes == "copy_start" else ():
+            lane = span.rows.lanes(per)
+            asked_for_s = queues.fair_share(span.start, copied, lane)[0]
+            queued = cls(per).closed(span, span.start)[1] > span.start
+            if queued.any() and queues.fair_share(span.end, copied, lane)[0].sum() > 0.4 * asked_for_s.sum():
+                yield cls(per)
+
+    @property
+    def cause(self) -> str:
+        return "serial_link"
+
+    @property
+    def searched(self) -> float:
+        return 1 + 0.5 * (self.per is not None)
+
+    def closed(self, span: Span, ready: Array) -> tuple[Array, Array]:
+        copied = np.fmax(span.rows.copy_end, span.end)
+        return np.full(len(ready), -np.inf), queues.turn_starts(span.end, copied, span.rows.lanes(self.per))
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        pool = Pool(world, Link.own_part, world.rows.lanes(self.per), np.ones(len(world.rows)), 1, onward)
+        world.listeners[Link.own_part].append(pool.release)
+        return pool.enter
+
+    def finding(self, run: Run) -> str:
+        return Link(sharing="serial", per=self.per).finding(run)
+
+
+def _delay_s(best: Reading, link: Link, shortest_s: float) -> float:
+    """The delay that leaves the time on the link most nearly proportional to size."""
+
+    def misfit(delay_s: float) -> float:
+        alone = replace(link, delay_s=delay_s).alone(best.span, best.window.begin, best.left)
+        rate = np.log(np.maximum(alone.own_s, 1e-9) / np.maximum(alone.design[:, 1], 1))[best.seen]
+        return float(np.log1p(((rate - np.median(rate)) / 0.1) ** 2).mean())
+
+    grid = np.linspace(0, shortest_s, 9)
+    if not best.seen.any() or shortest_s <= 0:
+        return 0.0
+    for _ in range(2):
+        at, step = min(grid, key=misfit), grid[1] - grid[0]
+        grid = np.linspace(max(at - step * 0.75, 0), at + step * 0.75, 7)
+    return float(min(grid, key=misfit))

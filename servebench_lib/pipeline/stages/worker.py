@@ -1,0 +1,102 @@
+"""The busy decode worker: the step in progress, and prompts that it prefills in place."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ...findings import seconds
+from ...stats import Array
+from .. import queues
+from ..clock import Enter, World
+from ..reading import Reading
+from ..run import DECODE_WORKER, Run, Span
+from ..stage import Stage
+
+
+@dataclass(frozen=True)
+class Step(Stage):
+    """A worker that is decoding notices a request only between two steps."""
+
+    part = "worker_wait"
+
+    @classmethod
+    def candidates(cls, best: Reading) -> Iterator[Self]:
+        if not best.span.is_prefill and np.any(cls().lag(best.span)):
+            yield cls(after_copy=best.span.holds_copy)
+
+    @property
+    def cause(self) -> str:
+        return "decode_step"
+
+    @property
+    def searched(self) -> float:
+        return 0.5
+
+    def benefit_of_doubt(self, span: Span) -> float:
+        """A time of about the step's size is the step, even if a freely fitted curve has its shape better."""
+        return 0.3 * float(np.mean(self.lag(span) > span.duration))
+
+    def lag(self, span: Span) -> Array:
+        lag: Array = span.rows.step_s * span.worker_busy
+        return lag
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        workers, decoding = world.rows.workers[DECODE_WORKER].tolist(), Counter[int]()
+        in_place = world.in_place.workers[DECODE_WORKER].tolist()
+        world.listeners["first"].append(lambda index: decoding.update([workers[index]]))
+        world.listeners["done"].append(lambda index: decoding.subtract([workers[index]]))
+        for worker, first, done in zip(in_place, world.in_place.first, world.in_place.done, strict=True):
+            world.at(first, lambda worker: decoding.update([worker]), worker)
+            world.at(done, lambda worker: decoding.subtract([worker]), worker)
+        wait = world.delayed(world.rows.step_s * world.rng.random(len(workers)), onward)
+        return lambda index: wait(index) if decoding[workers[index]] else onward(index)
+
+    def finding(self, run: Run) -> str:
+        return (
+            "A request waits for the decode step in progress, half a step on average; "
+            f"a step takes about {seconds(float(np.median(run.step_s)))}."
+        )
+
+
+@dataclass(frozen=True)
+class InPlacePrefill(Stage):
+    """The dump shows these prefills itself: from arrival to first token of the requests served in place."""
+
+    part = "worker_wait"
+
+    @classmethod
+    def candidates(cls, best: Reading) -> Iterator[Self]:
+        if not best.span.is_prefill and len(best.span.in_place):
+            yield cls(after_copy=best.span.holds_copy)
+
+    @property
+    def cause(self) -> str:
+        return "worker_stall"
+
+    @property
+    def form(self) -> str:
+        return "in-place prefills"
+
+    def closed(self, span: Span, ready: Array) -> tuple[Array, Array]:
+        since, until, worker = _busy_periods(span.in_place)
+        period = queues.latest_before(since, worker, ready, span.rows.workers[DECODE_WORKER])
+        return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        return world.closed_during(*_busy_periods(world.in_place), onward)
+
+    def finding(self, run: Run) -> str:
+        return "A decode worker that is prefilling a prompt in place notices no transfer until it has finished."
+
+
+def _busy_periods(in_place: Run) -> tuple[Array, Array, Array]:
+    """Overlapping prefills merged: the start, end and worker of each period."""
+    worker = in_place.workers[DECODE_WORKER]
+    offsets = queues.lane_offsets(worker, in_place.first)
+    order = (in_place.received + offsets).argsort(kind="stable")
+    until = np.maximum.accumulate((in_place.first + offsets)[order])
+    opens = np.flatnonzero((in_place.received + offsets)[order] > np.r_[-np.inf, until[:-1]])
+    return in_place.received[order[opens]], np.maximum.reduceat(in_place.first[order], opens), worker[order[opens]]
