@@ -8,6 +8,7 @@ dependencies:
   - httpx>=0.27
   - ipykernel>=6.29
   - ipywidgets>=8.1
+  - jinja2>=3.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.10
   - msgspec>=0.19
@@ -23,6 +24,7 @@ dependencies:
   - seaborn>=0.13.2
   - tqdm>=4.66
   - uvicorn>=0.30
+  - xopen>=2.0
   - zstandard>=0.23
   # For the tests.
   - distributed

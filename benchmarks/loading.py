@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 import servebench_lib as sb
-from servebench_lib.table import STAMPS
+from servebench_lib.core.table import STAMPS
 
 TASKS = {
     "pandas.read_json": "pd.read_json(path)",

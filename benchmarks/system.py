@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import simpy
 
-from servebench_lib.readers.tidy import tidy
-from servebench_lib.source import Source
+from servebench_lib.core.source import Source
+from servebench_lib.core.tidy import tidy
 
 TROUBLES = ("prefill", "memory", "link", "busy")
 Process = Iterator[simpy.Event]

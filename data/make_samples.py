@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import servebench_lib as sb
-from servebench_lib.table import STAMPS
+from servebench_lib.core.table import STAMPS
 
 HERE = Path(__file__).parent
 FIELDS = ["request_id", "route_class", "input_length", "cache_hit", "output_length", "decode_worker"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import math
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from . import display, figures, kv, overview, pipeline
-from .bundled import sample
-from .errors import DataWarning, InputError
-from .findings import Findings, html_list
+from . import kv, overview, pipeline
+from .core.bundled import sample
+from .core.errors import DataWarning, InputError
+from .core.findings import Findings, html_list
+from .core.source import Source
+from .core.table import narrow, start_times
+from .present import display, figures
 from .readers import load_requests
-from .source import source_of
-from .table import narrow, start_times
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +35,7 @@ def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | No
 
     def view(selected: pd.DataFrame) -> tuple[Findings, Plots]:
         budget = pipeline.explain(selected)
-        return Findings(budget.findings | overview.findings(selected)), {
+        return budget.findings | overview.findings(selected), {
             "budget": partial(pipeline.plot_budget, budget),
             "budget over time": partial(pipeline.plot_over_time, budget),
             "phases": partial(overview.plot_phases, selected),
@@ -43,7 +43,7 @@ def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | No
             "timeline": partial(overview.plot_timeline, selected),
         }
 
-    return _widget(requests, view, reading)
+    return Explorer(requests, view, dict(reading or {})).box
 
 
 def kv_explorer(
@@ -62,12 +62,7 @@ def kv_explorer(
             "payoff": partial(kv.plot_payoff, analysis),
         }
 
-    return _widget(requests, view, reading)
-
-
-def _widget(requests: pd.DataFrame, view: View, reading: Mapping[str, Any] | None) -> Any:
-    in_report = display.FIGURE_DIR_VARIABLE in os.environ
-    return None if in_report else Explorer(requests, view, dict(reading or {})).box
+    return Explorer(requests, view, dict(reading or {})).box
 
 
 class Explorer:
@@ -78,7 +73,7 @@ class Explorer:
         self._plots: Plots = {}
         wide = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
         half = wide | {"layout": {"width": "47%"}}
-        path = source_of(requests).path
+        path = Source.of(requests).path
         nearby = [
             *Path(path).parent.glob("*.json*"),
             *Path(path).parent.glob("*.csv"),

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from servebench_lib.readers.tidy import tidy
-from servebench_lib.source import Source
-from servebench_lib.table import STAMPS
+from servebench_lib.core.source import Source
+from servebench_lib.core.table import STAMPS
+from servebench_lib.core.tidy import tidy
 
 EPOCH = 1_780_000_000
 

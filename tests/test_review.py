@@ -9,7 +9,7 @@ import pytest
 from builders import record, records_of
 
 import servebench_lib as sb
-from servebench_lib.bundled import ROOT
+from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
 from servebench_lib.review.publish import publish
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from servebench_lib import stats as ours
+from servebench_lib.core import stats as ours
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=30), RNG.normal(1, 3, size=30)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..stats import Array
+from ..core.errors import InputError
+from ..core.stats import Array
 from .rank import NEVER, Job, Rank
 from .routers import Loads, Request, Router, round_robin
 

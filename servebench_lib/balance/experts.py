@@ -1,25 +1,41 @@
 """How evenly each layer's tokens fall on the ranks of an expert-parallel group."""
 
 import os
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ..errors import require_positive
-from ..findings import Findings, percent, times
-from ..models import Model, model_shape
+from ..core.errors import require_positive
+from ..core.models import Model, model_shape
+from ..core.stats import Array
+from ..core.stored import Stored
 from ..readers.routing import load_expert_counts
-from ..source import source_of
-from ..stats import Array
 from .metrics import work_weighted
 
 
-def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, model: Model | None = None) -> pd.DataFrame:
-    """A row for each layer that routes anything.
+@dataclass
+class ExpertLayout(Stored):
+    ep_size: int
+    steps: int  # 1 for counts that are summed over the run
 
-    `counts` is a file or array of load counts, or of routed-expert ids if `model` is given.
-    `balancedness` is with experts placed in order; `rearranged` with a greedy placement that was
-    chosen on these same counts, and so flatters it.
+
+def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, model: Model | None = None) -> pd.DataFrame:
+    """How evenly each MoE layer's tokens fall on the ranks of an expert-parallel group.
+
+    Args:
+        counts: A file or array of load counts, or of routed-expert ids if `model` is given.
+        ep_size: The number of ranks.
+        model: A preset or a config.json.
+
+    Returns:
+        A row a layer. `balancedness` is with experts placed in order; `rearranged` with a greedy placement that was
+        chosen on these same counts, and so flatters it.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> len(sb.balance.expert_balance(sb.sample("expert_counts.json"), ep_size=8))
+        12
     """
     require_positive(ep_size=ep_size)
     table, layers, source = load_expert_counts(counts, None if model is None else model_shape(model))
@@ -38,8 +54,7 @@ def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, mode
     source.format = "expert counts"
     source.drop("layer with no routed tokens", len(layers) - len(rows))
     result = source.attach(pd.DataFrame(rows, columns=["layer", "balancedness", "rearranged", "hottest_over_mean"]))
-    result.attrs |= {"ep_size": ep_size, "steps": steps}
-    return result
+    return ExpertLayout(ep_size, steps).attach(result)
 
 
 def _greedy_order(total: Array, ep_size: int) -> Array:
@@ -49,16 +64,3 @@ def _greedy_order(total: Array, ep_size: int) -> Array:
         open_ranks = (rank for rank in ranks if len(rank) < len(total) // ep_size)
         min(open_ranks, key=lambda rank: total[rank].sum()).append(expert)
     return np.ravel(ranks)
-
-
-def expert_findings(table: pd.DataFrame) -> Findings:
-    worst = table.iloc[int(table["balancedness"].argmin())]
-    summed = " The counts are summed over the run, so single steps are less even than this." * (
-        table.attrs["steps"] == 1
-    )
-    return Findings(
-        experts=f"{source_of(table).label}: over {table.attrs['ep_size']} expert-parallel ranks, balance in the "
-        f"{len(table)} MoE layers runs from {percent(worst['balancedness'])} (layer {int(worst['layer'])}) to "
-        f"{percent(table['balancedness'].max())}. The hottest expert takes {times(table['hottest_over_mean'].max())} "
-        f"the mean, and with experts rearranged the worst layer is at {percent(table['rearranged'].min())}.{summed}"
-    )

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ..errors import require_positive
-from ..findings import Findings, percent, seconds, with_interval
-from ..readers.sglang_batches import load_batch_lines
-from ..source import accounting, count_records, source_of
-from ..stats import Array, share_interval
-from ..table import listing
+from ..core.errors import require_positive
+from ..core.findings import Findings
+from ..core.source import Source, accounting, count_records
+from ..core.stats import Array
+from ..core.table import listing
+from ..core.words import seconds
+from ..readers.sglang_batches import ServerSize, load_batch_lines
 from . import metrics
+from .evenness import evenness, evenness_findings
 from .recorders import ATTENTION, BATCH
 
 _SAMPLES = 4000
@@ -26,8 +28,9 @@ class RankLoads:
 
     batch: pd.DataFrame
     tokens: pd.DataFrame
-    _label: str = ""
-    _notes: Findings = field(default_factory=Findings)
+    label: str = ""
+    notes: Findings = field(default_factory=Findings)  # on how they were measured
+    simulated: bool = False
 
     @property
     def summary(self) -> dict[str, float]:
@@ -35,37 +38,33 @@ class RankLoads:
 
     @property
     def findings(self) -> Findings:
-        found = Findings(self._notes)
-        tokens, batch = (share_interval(*metrics.mean_and_max(loads)) for loads in (self.tokens, self.batch))
-        if math.isnan(tokens.value):
-            return Findings(found | {"balance": f"{self._label}: no rank ever has any load."})
-        ranks, shares = self.tokens.shape[1], self.tokens.sum() / self.tokens.sum().sum()
-        running = self.batch.sum(axis="columns")
-        ceiling = running.sum() / ranks / np.ceil(running / ranks).sum()
-        found["balance"] = (
-            f"{self._label}: over {ranks} ranks, work-weighted balance is {with_interval(tokens, percent)} by "
-            f"tokens and {with_interval(batch, percent)} by requests. If a step lasts as long as its "
-            f"fullest rank, {percent(1 - tokens.value)} of rank time is spent waiting."
-        )
-        found["ranks"] = (
-            f"Rank {shares.idxmax()} carries {percent(shares.max())} of the tokens and rank {shares.idxmin()} "
-            f"{percent(shares.min())}. With {running[running > 0].mean():.3g} requests running on average, "
-            f"no router could bring the balance by requests above {percent(ceiling)}."
-        )
-        return found
+        return self.notes | evenness_findings(evenness(self.batch, self.tokens), self.label)
 
 
 def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, kind: str | None = None) -> RankLoads:
-    """Loads from SGLang's batch lines. `kind` is "decode" (the default, if any) or "prefill".
+    """Each rank's load over time, from SGLang's batch lines.
 
-    An idle rank logs nothing. So a decode line stands for the time since the rank's last line, but
-    after a long silence only for one usual gap, and a rank with no line to cover it counts as empty.
-    Prefill lines are chunks, and are summed in bins of one usual gap.
+    An idle rank logs nothing. So a decode line stands for the time since the rank's last line, but after a long
+    silence only for one usual gap, and a rank with no line to cover it counts as empty. Prefill lines are chunks,
+    and are summed in bins of one usual gap.
+
+    Args:
+        path: The server's log.
+        ranks: The number of data-parallel ranks, if the log does not say.
+        kind: "decode" or "prefill". By default decode, if the log has any such lines.
+
+    Returns:
+        The loads, with their `summary` and `findings`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.balance.loads_from_log(sb.sample("decode_dp8.log")).tokens.shape[1]
+        8
     """
     lines = load_batch_lines(path)
-    source, seen = source_of(lines), int(lines["rank"].max()) + 1
+    source, seen = Source.of(lines), int(lines["rank"].max()) + 1
     kind = kind or ("decode" if (lines["kind"] == "decode").any() else "prefill")
-    if (ranks := ranks or lines.attrs["ranks"]) is None:
+    if (ranks := ranks or ServerSize.of(lines).ranks) is None:
         source.warnings.append(
             f"the log does not give dp_size, so {seen} ranks are assumed; a last rank that never logged would be missed"
         )
@@ -99,17 +98,29 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         source.attach(lines), count_records(lines, lines["kind"].where(lines["kind"] != kind) + " lines")
     )
     counts = chosen["rank"].value_counts().reindex(range(ranks), fill_value=0)
-    notes["method"] = (
-        f"Ranks wrote {counts.min():,} to {counts.max():,} {kind} lines each, about {seconds(usual_s)} apart "
-        "when busy. Silence counts as idle, so work too short to be logged is missed."
+    notes |= Findings.of(
+        {"lines_a_rank": counts.tolist(), "usual_gap_s": usual_s},
+        method=f"Ranks wrote {counts.min():,} to {counts.max():,} {kind} lines each, about {seconds(usual_s)} apart "
+        "when busy. Silence counts as idle, so work too short to be logged is missed.",
     )
     return RankLoads(batch, tokens, source.label, notes)
 
 
 def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> RankLoads | None:
-    """Loads of the decode workers, each request counting from its first token until it is done.
+    """Each decode worker's load over time. A request counts from its first token until it is done.
 
-    None if no request has a worker and both stamps. `ranks` adds workers that got no request.
+    Args:
+        requests: A request table.
+        ranks: The number of workers, if some got no request.
+
+    Returns:
+        The loads, or None if no request has a worker and both stamps.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> list(sb.balance.loads_from_requests(requests).tokens)
+        ['d0', 'd1', 'd2', 'd3']
     """
     require_positive(ranks=ranks)
     needed = ["decode_worker", "t_first_token", "t_done"]
@@ -133,7 +144,7 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
     frames = (pd.DataFrame(v, moments).reindex(columns=names, fill_value=0) for v in (batch, tokens))
     notes = accounting(requests, count_records(requests, reasons))
     notes["method"] = "Workers are taken as ranks. They wait for each other only if they step together."
-    return RankLoads(next(frames), next(frames), source_of(requests).label, notes)
+    return RankLoads(next(frames), next(frames), Source.of(requests).label, notes)
 
 
 def _while_running(moments: Array, start: Array, end: Array, weights: Array) -> Array:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import InputError
-from ..stats import Array
+from ..core.errors import InputError
+from ..core.stats import Array
 
 
 def mean_and_max(loads: ArrayLike) -> tuple[Array, Array]:
@@ -18,22 +18,58 @@ def mean_and_max(loads: ArrayLike) -> tuple[Array, Array]:
 
 
 def balancedness(loads: ArrayLike) -> Array:
-    """Each step's mean over its maximum; 1.0 when no rank has any load."""
+    """Each step's mean load over its maximum.
+
+    Args:
+        loads: An array with a row a step and a column a rank.
+
+    Returns:
+        A value a step; 1.0 when no rank has any load.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.balance.balancedness([[4, 4], [6, 0], [0, 0]]).tolist()
+        [1.0, 0.5, 1.0]
+    """
     mean, top = mean_and_max(loads)
     ratio: Array = np.divide(mean, top, out=np.ones(len(top)), where=top > 0)
     return ratio
 
 
 def work_weighted(loads: ArrayLike) -> float:
-    """The sum of the steps' means over the sum of their maxima, so idle steps count for nothing."""
+    """Balancedness over a whole run, in which idle steps count for nothing.
+
+    Args:
+        loads: An array with a row a step and a column a rank.
+
+    Returns:
+        The sum of the steps' means over the sum of their maxima.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.balance.work_weighted([[4, 4], [6, 0], [0, 0]])
+        0.7
+    """
     mean, top = mean_and_max(loads)
     return float(mean.sum() / top.sum()) if top.any() else math.nan
 
 
 def summarise(loads: ArrayLike, name: str = "balancedness") -> dict[str, float]:
-    """The recorders' keys, the work-weighted figure, and percentiles over the steps with work.
+    """All the figures of balancedness over a run.
 
-    `waiting_share` is of rank time, if a step lasts as long as its most loaded rank.
+    Args:
+        loads: An array with a row a step and a column a rank.
+        name: What the keys start with.
+
+    Returns:
+        The `_mean`, `_min` and `_max` of all steps, as SGLang's recorders give them; `_p10`, `_p50` and `_p90` of
+        the steps with work; `_work_weighted`; and `_waiting_share`, of rank time if a step lasts as long as its
+        fullest rank.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.balance.summarise([[4, 4], [6, 0]])["balancedness_mean"]
+        0.75
     """
     steps, busy = balancedness(loads), mean_and_max(loads)[1] > 0
     if not len(steps):

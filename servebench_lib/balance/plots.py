@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .. import figures as f
-from ..errors import InputError
-from ..findings import number, percent
-from ..source import source_of
-from ..stats import mean_interval
+from ..core.errors import InputError
+from ..core.source import Source
+from ..core.stats import mean_interval
+from ..core.words import number, percent
+from ..present import figures as f
 from . import metrics
+from .experts import ExpertLayout
 from .measured import RankLoads
 from .routers import ORACLE, ROUTERS
+from .sweeps import SweepSettings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +34,7 @@ _MEASURES = {
 
 
 def _kind(loads: RankLoads) -> str:
-    return "-simulated" if loads._label.startswith("Simulated") else ""
+    return "-simulated" if loads.simulated else ""
 
 
 @f.styled
@@ -59,7 +61,7 @@ def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
         title,
         x="time (s)",
         y="rank",
-        note=f"n = {len(tokens):,} moments; {loads._label}",
+        note=f"n = {len(tokens):,} moments; {loads.label}",
         data=data,
     )
 
@@ -89,7 +91,7 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
         title,
         x=x,
         y=y,
-        note=f"n = {busy.sum():,} moments; {loads._label}",
+        note=f"n = {busy.sum():,} moments; {loads.label}",
         data=data,
     )
 
@@ -123,7 +125,7 @@ def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", 
     title = f"Simulated: on average {best} has the best {_MEASURES[measure]}, {word(means[str(best)])}"
     if names[0] != best and names[0] in means:
         title += f" against {word(means[names[0]])} for {names[0]}"
-    note = f"Bars are 95% intervals over n = {sweep['seed'].nunique()} stretches of {sweep.attrs['label']}"
+    note = f"Bars are 95% intervals over n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
     return f.finish(
         ax,
         f"balance-routers-{measure.replace('_', '-')}",
@@ -148,10 +150,10 @@ def plot_experts(table: pd.DataFrame | None, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(0, 1.05)
     ax.grid(False, axis="x")
     title = (
-        f"Over {table.attrs['ep_size']} expert-parallel ranks, "
+        f"Over {ExpertLayout.of(table).ep_size} expert-parallel ranks, "
         f"the worst layer is {percent(table['balancedness'].min())} balanced"
     )
-    note = f"n = {len(table)} layers; {source_of(table).label}"
+    note = f"n = {len(table)} layers; {Source.of(table).label}"
     return f.finish(
         ax, "balance-experts", title, x="layer", y="balancedness (mean over ranks / maximum)", note=note, data=table
     )

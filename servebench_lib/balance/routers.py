@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 ORACLE = "oracle"
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..errors import DataWarning, InputError, require_positive
-from ..source import source_of
-from ..stats import Array
+from ..core.errors import DataWarning, InputError, require_positive
+from ..core.source import Source
+from ..core.stats import Array
 from . import metrics
 from .engine import Dispatcher, StepTime, run_at_once, run_timed
 from .measured import RankLoads
@@ -61,10 +61,29 @@ def simulate(
     recorders: Sequence[MetricRecorder] = (),
     seed: int = 0,
 ) -> Simulation:
-    """Run a workload, or any request table, on `ranks` ranks of `max_total_tokens` each.
+    """Run a workload on data-parallel ranks that step together.
 
-    `arrivals` is "all-at-once" or "trace". Routers see loads that are `report_age_s` old, plus
-    their own dispatches since. The summaries of `recorders` are added to the result's.
+    Args:
+        requests: A workload, or any request table with both lengths.
+        ranks: The number of ranks.
+        max_total_tokens: The KV capacity of each.
+        router: One of `ROUTERS`, or a function of a `Request`, the `Loads` and a `random.Random`.
+        arrivals: "all-at-once", or "trace" for each request's own time.
+        stop: "all_done", or "exist_no_pending" to stop when a queue is empty.
+        max_steps: Stop after this many steps.
+        step_time: How long a step takes. The default is an assumption.
+        report_age_s: How old the loads are that routers see. They also count their own dispatches since.
+        recorders: Their summaries are added to the result's.
+        seed: For routers that throw dice.
+
+    Returns:
+        The number of steps, a summary, each rank's load at each step, and a row a request.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> work = sb.balance.random_requests(8, 100, 10)
+        >>> sb.balance.simulate(work, ranks=2, max_total_tokens=1000).steps
+        10
     """
     require_positive(ranks=ranks, max_total_tokens=max_total_tokens)
     for name, value, allowed in (("arrivals", arrivals, ARRIVALS), ("stop", stop, STOP_RULES)):
@@ -75,12 +94,12 @@ def simulate(
     work, timed = as_workload(requests), arrivals == "trace"
     if timed:
         if work["arrival_s"].isna().any():
-            raise source_of(work).error("arrivals='trace' needs an arrival time for every request")
+            raise Source.of(work).error("arrivals='trace' needs an arrival time for every request")
         work = work.sort_values("arrival_s", kind="stable")
     lengths, outputs, prefixes = (work[c].to_numpy() for c in ("input_length", "output_length", "prefix_length"))
     too_big = _too_big(work, lengths + np.maximum(outputs, 1) - 1, max_total_tokens)
     if too_big and max_steps is None and stop == "all_done":
-        raise source_of(work).error(too_big)
+        raise Source.of(work).error(too_big)
     codes, groups = work["group"].factorize()
     jobs = list(map(Job, range(len(work)), lengths.tolist(), outputs.tolist(), codes.tolist(), prefixes.tolist()))
     pool = [Rank(max_total_tokens) for _ in range(ranks)]
@@ -92,13 +111,13 @@ def simulate(
     else:
         steps = run_at_once(dispatcher, early, limit)
     if steps == NEVER:
-        raise source_of(work).error(too_big)
+        raise Source.of(work).error(too_big)
     if too_big:
         warnings.warn(too_big, DataWarning, stacklevel=2)
     runs = np.array([run for rank in pool for run in rank.close(steps)], np.int64).reshape(-1, 5)
     placed = np.full(len(work), -1)
     placed[: len(dispatcher.placed)] = dispatcher.placed
-    label = f"Simulated with {router_name(router)} on {source_of(work).label}"
+    label = f"Simulated with {router_name(router)} on {Source.of(work).label}"
     result = _collect(runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label)
     result.requests.index = work.index
     for recorder in recorders:
@@ -172,5 +191,5 @@ def _collect(
             "latency_mean_s": float(table["latency_s"].mean()),
         }
     )
-    loads = RankLoads(pd.DataFrame(batch, ends), pd.DataFrame(tokens, ends), label)
+    loads = RankLoads(pd.DataFrame(batch, ends), pd.DataFrame(tokens, ends), label, simulated=True)
     return Simulation(steps, summary, loads, table)

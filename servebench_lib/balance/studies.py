@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from ..findings import Findings
-from ..models import Model
-from ..source import accounting
+from ..core.findings import Findings
+from ..core.models import Model
+from ..core.source import accounting
 from .engine import StepTime
-from .experts import expert_balance, expert_findings
+from .experts import expert_balance
 from .measured import RankLoads, loads_from_log, loads_from_requests
 from .routers import Router
 from .simulator import DEFAULT_STEP_TIME, simulate
-from .sweeps import paced, recommend, router_table, sweep_routers
+from .sweeps import paced, router_table, sweep_routers
+from .wording import expert_findings, recommend
 from .workloads import as_workload
 
+_TOPICS = ("balance", "method", "ranks", "router", "model", "short", "oracle", "simulated", "experts")
 _EXAMPLE_REQUESTS = 3000
 
 
@@ -31,6 +33,11 @@ class Study:
     sweep: pd.DataFrame | None = field(repr=False)
     routers: pd.DataFrame | None = field(repr=False)
     experts: pd.DataFrame | None = field(repr=False)
+
+    @property
+    def router(self) -> str | None:
+        """The router to use, if a sweep was run."""
+        return getattr(self.findings.numbers, "router", None)
 
 
 def study(
@@ -53,12 +60,15 @@ def study(
 
     `simulated` is one example: round robin at the largest rank count and the highest load.
     """
-    found, measured, simulated, sweep, layers = Findings(), None, None, None, None
+    found, measured, simulated, sweep, layers = Findings.of({}, **dict.fromkeys(_TOPICS, "")), None, None, None, None
     if requests is not None:
-        found |= {f"requests_{topic}": text for topic, text in accounting(requests).items()}
+        counted = accounting(requests)
+        found |= Findings.of({"requests": counted.numbers.records}, **{f"requests_{k}": v for k, v in counted.items()})
         measured = None if log else loads_from_requests(requests)
     if measured := loads_from_log(log) if log else measured:
-        found |= {k: text for k, text in measured.findings.items() if text not in found.values()}
+        about = measured.findings
+        same_records = requests is not None and not log and about.numbers.records == found.numbers.requests
+        found |= about.without(*counted) if same_records else about
     else:
         found["balance"] = (
             "Balance was not measured: that takes an SGLang log, or requests with decode_worker, "
@@ -87,7 +97,8 @@ def study(
         simulated = simulate(
             example, ranks=max(ranks), max_total_tokens=max_total_tokens, arrivals="trace", step_time=step_time
         ).loads
-        found["simulated"] = simulated.findings["balance"]
+        about = simulated.findings
+        found |= Findings.of({"simulated": about.numbers}, simulated=about["balance"])
     else:
         found["router"] = f"No router was simulated: that takes {10 * seeds} requests with input and output lengths."
     if experts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import astuple, dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -9,23 +10,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..display import progress_bar
-from ..errors import InputError, require_positive
-from ..findings import Findings, percent, seconds, with_interval
-from ..source import source_of
-from ..stats import Estimate, mean_interval
+from ..core.errors import InputError, require_positive
+from ..core.progress import progress_bar
+from ..core.source import Source
+from ..core.stored import Stored
 from .engine import StepTime, token_steps
 from .recorders import ATTENTION, BATCH
-from .routers import ORACLE, ROUTERS, Router, router_name
+from .routers import ROUTERS, Router, router_name
 from .simulator import DEFAULT_STEP_TIME, simulate
 from .workloads import as_workload
 
-_MEASURES = {
+MEASURES = {
     "token_balance": f"{ATTENTION}_work_weighted",
     "batch_balance": f"{BATCH}_work_weighted",
     **{name: name for name in ("tokens_per_s", "wait_mean_s", "wait_p99_s", "latency_mean_s")},
 }
-_WORTH_A_CHANGE = 0.01
+
+
+@dataclass
+class SweepSettings(Stored):
+    label: str
+    step_time: str
+    max_total_tokens: int
+    report_age_s: float
+    step_base_s: float | None = None
+    step_per_token_s: float | None = None
 
 
 def paced(
@@ -66,10 +75,33 @@ def sweep_routers(
     executor: Executor | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """A row for each rank count, load, seed and router. The first router is the baseline.
+    """Simulate several routers at several loads and rank counts.
 
-    A seed picks a stretch of the workload as well as the router's dice, so routers without dice
-    get intervals too, and all routers of one seed see the same requests.
+    A seed picks a stretch of the workload as well as the router's dice, so routers without dice get intervals too,
+    and all routers of one seed see the same requests.
+
+    Args:
+        requests: A workload, or any request table with both lengths.
+        max_total_tokens: The KV capacity of each rank.
+        ranks: The rank counts to try.
+        loads: The loads to try; 1 is the work that always-full ranks would do.
+        routers: Names or functions, the baseline first. By default, all.
+        seeds: The number of stretches.
+        requests_per_rank: The most that a stretch holds.
+        step_time: How long a step takes. The default is an assumption.
+        report_age_s: How old the loads are that routers see. They also count their own dispatches since.
+        executor: Runs the cases in parallel.
+        progress: Show a progress bar.
+
+    Returns:
+        A row for each rank count, load, seed and router.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> work = sb.balance.random_requests(40, 100, 10)
+        >>> sweep = sb.balance.sweep_routers(work, max_total_tokens=1000, ranks=[2], loads=[0.5], progress=False)
+        >>> sweep["seed"].nunique()
+        5
     """
     require_positive(seeds=seeds, requests_per_rank=requests_per_rank)
     work = as_workload(requests).sort_values("arrival_s", kind="stable")
@@ -93,14 +125,8 @@ def sweep_routers(
         for result in (executor.map if executor else map)(run, cases):
             rows += result
             bar.update()
-    table = pd.DataFrame(rows)
-    table.attrs = {
-        "label": source_of(work).label,
-        "step_time": str(step_time),
-        "max_total_tokens": max_total_tokens,
-        "report_age_s": report_age_s,
-    }
-    return table
+    settings = SweepSettings(Source.of(work).label, str(step_time), max_total_tokens, report_age_s, *astuple(step_time))
+    return settings.attach(pd.DataFrame(rows))
 
 
 def _run_case(
@@ -111,70 +137,10 @@ def _run_case(
     for router in routers:
         summary = simulate(work, ranks=ranks, router=router, arrivals="trace", seed=seed, **settings).summary
         keys = {"ranks": ranks, "load": load, "seed": seed, "router": router_name(router), "requests": len(work)}
-        rows.append(keys | {name: summary[key] for name, key in _MEASURES.items()})
+        rows.append(keys | {name: summary[key] for name, key in MEASURES.items()})
     return rows
 
 
 def router_table(sweep: pd.DataFrame) -> pd.DataFrame:
     """Each router's means over the whole sweep."""
-    return sweep.groupby("router", sort=False)[list(_MEASURES)].mean().reset_index()
-
-
-def recommend(sweep: pd.DataFrame) -> Findings:
-    """The router with the lowest latency, waiting included, unless it starves the tail or throughput.
-
-    Differences are paired: each is within one seed, averaged over loads and rank counts.
-    """
-    wide = sweep.pivot(index=["seed", "ranks", "load"], columns="router", values=list(_MEASURES))
-    baseline, about = sweep["router"].iloc[0], sweep.attrs
-
-    def change(measure: str, router: str, against: str, relative: bool = True) -> Estimate:
-        ours, theirs = wide[measure][router], wide[measure][against]
-        return mean_interval((ours / theirs - 1 if relative else ours - theirs).groupby("seed").mean())
-
-    def harmless(router: str) -> bool:
-        starves = change("wait_p99_s", router, baseline, False).low > 0.1 * wide["latency_mean_s"][baseline].mean()
-        return not starves and not change("tokens_per_s", router, baseline).high < -_WORTH_A_CHANGE
-
-    names = [name for name in sweep["router"].unique() if name == baseline or (name != ORACLE and harmless(name))]
-    best = min(names, key=lambda name: change("latency_mean_s", name, baseline).value)
-    gain, means, signed = (
-        change("latency_mean_s", best, baseline),
-        router_table(sweep).set_index("router"),
-        "{:+.1%}".format,
-    )
-    text = (
-        f"Simulated: no router is clearly better than {baseline} on {about['label']}, "
-        "so the data gives no reason to change."
-    )
-    if gain.high < 0 and gain.value < -_WORTH_A_CHANGE:
-        text = (
-            f"Simulated on {about['label']}: use {best}. Against {baseline}, "
-            f"mean latency changes by {with_interval(gain, signed)} "
-            f"and throughput by {with_interval(change('tokens_per_s', best, baseline), signed)}; "
-            "token balance goes from "
-            f"{percent(means['token_balance'][baseline])} to {percent(means['token_balance'][best])}, "
-            "and p99 waiting from "
-            f"{seconds(means['wait_p99_s'][baseline])} to {seconds(means['wait_p99_s'][best])}."
-        )
-        if ties := [n for n in names if n not in (best, baseline) and not change("latency_mean_s", n, best).low > 0]:
-            text += f" The data cannot tell it from {', '.join(ties)}."
-    found = Findings(router=text)
-    found["model"] = (
-        f"The simulation assumes {about['max_total_tokens']:,} tokens a rank, "
-        f"load reports {seconds(about['report_age_s'])} old, "
-        f"and a step of {about['step_time']}; prefill takes no time. "
-        f"Intervals are over {sweep['seed'].nunique()} stretches of "
-        f"up to {sweep['requests'].max():,} requests."
-    )
-    if (sweep["requests"] < 50 * sweep["ranks"]).any():
-        found["short"] = (
-            "With under 50 requests a rank, filling and draining dominate each run; a longer trace would say more."
-        )
-    if ORACLE in means.index:
-        found["oracle"] = (
-            "The oracle, which knows output lengths and cannot be deployed, "
-            f"reaches {percent(means['token_balance'][ORACLE])} "
-            "token balance. It bounds only its own greedy rule, so a real router can beat it."
-        )
-    return found
+    return sweep.groupby("router", sort=False)[list(MEASURES)].mean().reset_index()

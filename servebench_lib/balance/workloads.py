@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, require_positive
-from ..readers.values import first_bad, to_numbers, to_text
-from ..source import Source, source_of
-from ..stats import Array
-from ..table import listing, start_times
+from ..core.errors import InputError, require_positive
+from ..core.source import Source
+from ..core.stats import Array
+from ..core.table import listing, start_times
+from ..core.values import first_bad, to_numbers, to_text
 
 _COLUMNS = ["arrival_s", "input_length", "output_length", "group", "prefix_length"]
 _MOONCAKE_BLOCK = 512
@@ -19,10 +19,14 @@ def as_workload(requests: pd.DataFrame, *, hash_groups: bool = False) -> pd.Data
     With `hash_groups`, Mooncake requests whose first two `hash_ids` agree form a group, and its
     prefix is the run of blocks that all its members share.
     """
-    if list(requests.columns) == _COLUMNS and requests["input_length"].dtype.kind == "i" and requests.attrs:
+    if (
+        list(requests.columns) == _COLUMNS
+        and requests["input_length"].dtype.kind == "i"
+        and Source.of(requests).rows is not None
+    ):
         return requests
-    source = source_of(requests)
-    if missing := [name for name in _COLUMNS[1:3] + ["hash_ids"] * hash_groups if name not in requests]:
+    source = Source.of(requests)
+    if missing := [name for name in _COLUMNS[1:3] + (["hash_ids"] if hash_groups else []) if name not in requests]:
         raise source.error(f"a workload needs {', '.join(missing)}; found {listing(requests.columns)}")
     work = pd.DataFrame(index=requests.index)
     work["arrival_s"] = start_times(requests) if "t_done" in requests else requests.get("arrival_s", np.nan)

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..errors import DataWarning, InputError
+from ..core.errors import DataWarning, InputError
 from . import commands
 from .arguments import parser
 

@@ -4,8 +4,8 @@ import argparse
 from importlib import metadata
 from typing import NoReturn
 
-from ..errors import InputError
-from ..models import DEFAULT_MODEL
+from ..core.errors import InputError
+from ..core.models import DEFAULT_MODEL
 
 DEFAULT_DUMP = "outputs/v2_offload/breakdown.json"
 

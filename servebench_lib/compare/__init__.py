@@ -1,8 +1,9 @@
 """Did the change help? Two runs, repeated runs, or a whole folder of them."""
 
 from .comparison import Comparison, compare_all, compare_runs
-from .many import runs_findings, summarise_runs
+from .many import summarise_runs
 from .plots import plot_changes, plot_distributions, plot_trend, plot_ttft_change
+from .wording import runs_findings
 
 __all__ = [
     "Comparison",

@@ -7,20 +7,22 @@ import warnings
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..errors import DataWarning, InputError
-from ..findings import Findings
-from ..kv import diagnose
+from ..core.errors import DataWarning, InputError
+from ..core.percentiles import estimates, percentiles_of
+from ..core.source import Source
+from ..core.table import completion_rates, used
+from ..pipeline.diagnosis.causes import find_cause
 from ..readers import load_requests
-from ..source import source_of
-from ..table import completion_rates, used
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_TIMES = [f"{metric}_{stat}_s" for metric in ("ttft", "kv", "e2e") for stat in ("p50", "p90")]
+_METRICS = ("ttft", "kv", "e2e")
+_TIMES = [f"{metric}_{stat}_s" for metric in _METRICS for stat in ("p50", "p90")]
 _COLUMNS = [
     "run",
     "requests",
@@ -36,10 +38,20 @@ _COLUMNS = [
 
 
 def summarise_runs(paths: Paths, *, executor: Executor | None = None, **reading: Any) -> pd.DataFrame:
-    """A row for each file or subfolder of a folder, match of a glob, or path in a list.
+    """Summarise many runs, a row each.
 
-    A run that cannot be read gets a row with its `error`. `reading` goes to `load_requests`. An
-    `executor` must see the same paths and have this library installed.
+    Args:
+        paths: A folder whose files or subfolders are runs, a glob, or a list of paths.
+        executor: Reads the runs in parallel. Its workers must see the same paths and have this library.
+        **reading: Options for `load_requests`.
+
+    Returns:
+        Each run's counts, percentiles and cause. A run that cannot be read gets a row with its `error`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.compare.summarise_runs([sb.sample()])["requests"].tolist()
+        [480]
     """
     if isinstance(paths, str | os.PathLike):
         folder = Path(paths)
@@ -55,18 +67,6 @@ def summarise_runs(paths: Paths, *, executor: Executor | None = None, **reading:
     return pd.DataFrame(list(rows), columns=_COLUMNS)
 
 
-def runs_findings(runs: pd.DataFrame) -> Findings:
-    bad, causes = runs["error"].dropna(), runs["cause"].value_counts()
-    text = (
-        f"{len(runs) - len(bad)} of {len(runs)} runs were read"
-        + f", {runs['synthetic'].sum()} of them synthetic" * bool(runs["synthetic"].any())
-    )
-    found = Findings(
-        runs=f"{text}. Causes: {', '.join(f'{n} {cause}' for cause, n in causes.items()) or 'none diagnosed'}."
-    )
-    return Findings(found | {f"error_{row}": f"Not read: {error}" for row, error in bad.items()})
-
-
 def _natural_order(path: str) -> list[Any]:
     """run2 comes before run10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
@@ -78,20 +78,21 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
             requests = load_requests(path, **reading)
     except InputError as error:
         return {"run": path, "error": str(error), "synthetic": False}
-    source, rows, rates = source_of(requests), used(requests), completion_rates(requests)
-    ok = rows[rows["outcome"] == "ok"]
+    source, rows, rates = Source.of(requests), used(requests), completion_rates(requests)
     row = {
         "run": path,
         "requests": len(rows),
         "skipped": len(requests) - len(rows) + sum(source.dropped.values()),
-        "failed_share": 1 - len(ok) / len(rows) if len(rows) else source.summary.get("failed_share"),
+        "failed_share": 1 - (rows["outcome"] == "ok").sum() / len(rows)
+        if len(rows)
+        else source.summary.get("failed_share"),
         "throughput": rates.mean() if len(rates) else source.summary.get("request_throughput"),
-        "cause": diagnose(requests).cause if rows["kv_s"].notna().any() else None,
+        "cause": find_cause(requests).cause if rows["kv_s"].notna().any() else None,
         "synthetic": source.synthetic,
         "warnings": "; ".join(source.warnings) or None,
     }
-    for key in _TIMES:
-        metric, stat, _ = key.split("_")
-        values = ok[f"{metric}_s"].dropna()
-        row[key] = values.quantile(int(stat[1:]) / 100) if len(values) else source.summary.get(key[:-2])
+    table = percentiles_of(requests, _METRICS, (0.5, 0.9))
+    for metric, stat in product(_METRICS, ("p50", "p90")):
+        found = estimates(table, metric)
+        row[f"{metric}_{stat}_s"] = found[stat].value if found else source.summary.get(f"{metric}_{stat}")
     return row

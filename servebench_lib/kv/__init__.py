@@ -1,10 +1,11 @@
 """Why KV-cache transfer is slow in a run, and what would help."""
 
+from ..pipeline.diagnosis.result import Diagnosis
 from .analysis import Analysis, analyse
-from .causes import diagnose
-from .diagnosis import Diagnosis
 from .plots import plot_bins, plot_causes, plot_evidence, plot_fit, plot_payoff, plot_tail, plot_what_if
+from .regression import cv_bins, regress
 from .synthetic import synthetic_dump
+from .verdict import diagnose
 from .whatif import WhatIf, what_if
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Diagnosis",
     "WhatIf",
     "analyse",
+    "cv_bins",
     "diagnose",
     "plot_bins",
     "plot_causes",
@@ -20,6 +22,7 @@ __all__ = [
     "plot_payoff",
     "plot_tail",
     "plot_what_if",
+    "regress",
     "synthetic_dump",
     "what_if",
 ]

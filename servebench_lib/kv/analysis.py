@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from ..display import show
-from ..errors import require_positive
-from ..findings import Findings
-from ..models import Model, model_shape
-from ..source import accounting, count_records, source_of
-from ..stats import Estimate
-from ..table import unit_of
-from . import readings, selection, tables
-from .causes import diagnose
-from .diagnosis import Diagnosis
+from ..core.errors import require_positive
+from ..core.findings import Findings, Result
+from ..core.models import Model, ModelShape, model_shape
+from ..core.source import Source, accounting, count_records
+from ..core.stats import Estimate
+from ..core.table import unit_of
+from ..pipeline.diagnosis import transfers as selection
+from ..pipeline.diagnosis.result import Diagnosis
+from . import tables, wording
+from .facts import Facts, facts_of
+from .verdict import diagnose
 
 
 @dataclass(frozen=True)
-class Analysis:
-    """`findings` holds every sentence by topic, and `summary` those to lead with."""
+class Analysis(Result):
+    """`findings` holds every sentence by topic, and `summary` those to lead with.
+
+    `facts` has the numbers that stand in no table, and `ttft_points` the requests behind `payoff`.
+    """
 
     records: dict[str, Any]
     transfers: pd.DataFrame = field(repr=False)
@@ -35,8 +39,8 @@ class Analysis:
     diagnosis: Diagnosis
     findings: Findings
     summary: Findings
-    _split_s: float = field(repr=False)
-    _ttft_points: pd.DataFrame = field(repr=False)
+    facts: Facts = field(repr=False)
+    ttft_points: pd.DataFrame = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench kv --json`. Tables are still DataFrames."""
@@ -44,21 +48,24 @@ class Analysis:
         fit: dict[str, Any] = {"s_per_1k": None}
         for name, estimate in zip(("setup_s", key, "r2"), self.fit.values(), strict=True):
             fit |= {name: estimate.value, f"{name}_interval": estimate[1:]}
-        median_s = self.transfers["kv_s"].median()
         groups = self.split.set_index("group").to_dict("index")
         return {
             "records": self.records,
-            "fit": fit | {"setup_share": fit["setup_s"] / median_s if median_s else None},
+            "fit": fit | {"setup_share": self.facts.setup_share},
             "split": {name: {"mean_input": None} | row for name, row in groups.items()},
             "bins": _with_columns(self.bins, "mean_s_per_1k"),
             "slowest": _with_columns(self.slowest, "input_length", "s_per_1k"),
             "fastest": _with_columns(self.fastest, "input_length", "s_per_1k"),
             "diagnosis": self.diagnosis.to_dict(),
             "gb_per_s": self.gb_per_s.value,
+            "gb_per_s_interval": self.gb_per_s[1:],
+            "bins_left_out": asdict(tables.BinCounts.of(self.bins)),
+            "payoff": self.payoff,
+            "facts": asdict(self.facts),
         }
 
-    def _ipython_display_(self) -> None:
-        show(self.summary)
+    def shown(self) -> tuple[Findings, pd.DataFrame]:
+        return self.summary, pd.DataFrame()
 
 
 def analyse(
@@ -71,63 +78,77 @@ def analyse(
     kv_value_bytes: float = 2.0,
     link_gbps: float | None = None,
 ) -> Analysis:
-    """The tables, the diagnosis and their readings for the offloaded requests.
+    """Everything about the offloaded requests' KV time: the tables, the diagnosis and their readings.
 
-    `model` gives KV bytes a token, at `kv_value_bytes` a value: that is a server flag, so the
-    config cannot say. `link_gbps` is the link's rate in gigabits a second.
+    Args:
+        requests: A whole request table. `narrow` selects requests without hiding those that they met.
+        split_s: The KV time that parts the low group from the high one.
+        bin_edges: The edges of the input-length bins; see `cv_bins`.
+        extremes: How many of the slowest and the fastest transfers to list.
+        model: A preset or a config.json, which gives KV bytes a token and so GB/s.
+        kv_value_bytes: Bytes a KV value. That is a server flag, so the config cannot say.
+        link_gbps: The link's rate in gigabits a second, to judge the measured rate by.
+
+    Returns:
+        The analysis. In a notebook it shows as its leading sentences.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> sb.kv.analyse(requests).split["group"].tolist()
+        ['low', 'high']
     """
     require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
     unit, reasons = unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
-    sized_by, shape = "as the engine counts them", None if model is None else model_shape(model)
+    shape = None if model is None else model_shape(model)
     if shape and shape.kv_values_per_token and transfers["kv_bytes"].isna().all():
         transfers["kv_bytes"] = transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes
-        sized_by = "; ".join(filter(None, [f"{shape.name} at {kv_value_bytes:g} bytes a value", shape.kv_caveat]))
-    diagnosis, fit = diagnose(requests), tables.fit(transfers, unit)
-    split, bins = tables.split(transfers, unit, split_s), tables.bins(transfers, unit, bin_edges)
-    points = tables.ttft_points(requests)
-    payoff, rate = tables.payoff(points), _gb_per_s(transfers, diagnosis)
-    found = accounting(requests, records)
-    lead = [
-        *found,
-        "nothing",
-        "cause",
-        "cost",
-        "second_cause",
-        "follows",
-        "parts",
-        "memory_wait",
-        "unfinished",
-        "blind",
-        "next",
-    ]
-    if len(transfers):
-        found |= diagnosis.findings | readings.left_out(requests, unit) | readings.parts(transfers)
-        found["fit"] = readings.fit(transfers, fit, unit)
-        found["cached"] = readings.cached(transfers, fit, diagnosis)
-        found["split"] = readings.split(transfers, split, unit, split_s)
-        found["bins"] = readings.bins(bins, unit)
-        found["payoff"] = readings.payoff(payoff)
-        found["rate"] = readings.rate(transfers, rate, sized_by, link_gbps)
-        lead[-1:-1] = ["rate"] if link_gbps or model else []
     else:
-        found["nothing"] = readings.nothing(requests, source_of(requests).format)
-    found = Findings({topic: sentence for topic, sentence in found.items() if sentence})
-    return Analysis(
-        records,
-        transfers,
-        fit,
-        split,
-        bins,
-        *tables.extremes(transfers, unit, extremes),
-        payoff,
-        rate,
-        diagnosis,
-        found,
-        found.on(*lead),
-        split_s,
-        points,
+        shape = None
+    diagnosis, fit, points = diagnose(requests), tables.fit(transfers, unit), tables.ttft_points(requests)
+    rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), tables.extremes(transfers, unit, extremes)
+    settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
+    analysis = Analysis(
+        records=records,
+        transfers=transfers,
+        fit=fit,
+        split=tables.split(transfers, unit, split_s),
+        bins=tables.bins(transfers, unit, bin_edges),
+        slowest=slowest,
+        fastest=fastest,
+        payoff=tables.payoff(points),
+        gb_per_s=rate,
+        diagnosis=diagnosis,
+        findings=Findings(),
+        summary=Findings(),
+        facts=facts_of(requests, transfers, unit, fit["setup_s"].value, rate, **settings),
+        ttft_points=points,
     )
+    counted = accounting(requests, records)
+    found = counted | _worded(analysis, requests, shape)
+    lead = [*counted, "nothing", "cause", "cost", "second_cause", "follows", "parts", "memory_wait", "unfinished"]
+    lead += ["blind", "rate", "next"] if link_gbps or model else ["blind", "next"]
+    return replace(analysis, findings=found, summary=found.on(*lead))
+
+
+def _worded(analysis: Analysis, requests: pd.DataFrame, shape: ModelShape | None) -> Findings:
+    facts, diagnosis, unit = analysis.facts, analysis.diagnosis, analysis.diagnosis.unit
+    found = diagnosis.findings | Findings.of(
+        analysis.to_dict(),
+        unfinished=wording.unfinished(facts, unit),
+        blind=wording.ROWS_REMOVED if facts.rows_removed else "",
+        parts=wording.parts(facts),
+        memory_wait=wording.memory_wait(facts),
+        fit=wording.fit(analysis.fit, facts, unit),
+        cached=wording.cached(analysis.fit, facts, diagnosis),
+        split=wording.split(analysis.split, facts, unit),
+        bins=wording.bins(analysis.bins, unit),
+        payoff=wording.payoff(analysis.payoff),
+        rate=wording.rate(facts, analysis.gb_per_s, shape),
+        nothing="" if len(analysis.transfers) else wording.nothing(requests, Source.of(requests).format),
+    )
+    return found if len(analysis.transfers) else found.on("nothing")
 
 
 def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:

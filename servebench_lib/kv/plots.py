@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .. import figures as f
-from ..findings import number, percent, seconds, times
-from ..pipeline.budget import effects_of
+from ..core.stats import Estimate
+from ..core.table import TOKENS, Unit
+from ..core.words import number, percent, seconds, times
+from ..pipeline.diagnosis.evidence import link_of
+from ..pipeline.diagnosis.result import Diagnosis, copy_fit
+from ..pipeline.effects import effects_of
 from ..pipeline.fit import Fit
 from ..pipeline.stages.stall import Stall, gaps_s
 from ..pipeline.stages.worker import Step
-from ..stats import Estimate
-from ..table import TOKENS, Unit
-from .diagnosis import Diagnosis, copy_fit
-from .evidence import link_of
-from .readings import PART_NAMES
+from ..present import figures as f
 from .verdict import NAMES, doubt, headline
+from .wording import PART_NAMES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -161,8 +161,8 @@ def plot_tail(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     colours = dict(zip(names.values(), (f.RED, f.SKY, f.INK, f.ORANGE, f.PINK), strict=False))
     data = f.draw_tails(ax, {v: transfers[k].to_numpy() for k, v in names.items()}, colours)
     kv_s = transfers["kv_s"]
-    if kv_s.min() < analysis._split_s < kv_s.max():
-        ax.axvline(analysis._split_s, color=f.GREY, linestyle=":", label=f"split at {analysis._split_s:g} s")
+    if kv_s.min() < analysis.facts.split_s < kv_s.max():
+        ax.axvline(analysis.facts.split_s, color=f.GREY, linestyle=":", label=f"split at {analysis.facts.split_s:g} s")
     title = f"Median KV time is {seconds(kv_s.median())}, and the slowest took {seconds(kv_s.max())}"
     y = "share of transfers at least this slow"
     return f.finish(ax, "kv-tail", title, x="time (s)", y=y, note=_note(analysis.diagnosis), data=data)
@@ -191,7 +191,7 @@ def plot_payoff(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     ax, payoff = f.axes(ax), analysis.payoff
     if payoff is None:
         return f.blank(ax, "kv-payoff", "it needs requests both offloaded and served in place.")
-    data, count = f.thin(analysis._ttft_points)
+    data, count = f.thin(analysis.ttft_points)
     everywhere = np.array([0, data["uncached_tokens"].max()])
     for offloaded, label, colour in ((True, "offloaded", f.RED), (False, "in place", f.BLUE)):
         rows = data[data["offloaded"] == offloaded]
@@ -204,7 +204,8 @@ def plot_payoff(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     title = f"{at} makes no clear difference to TTFT"
     if gap.low > 0 or gap.high < 0:
         title = f"{at} {'adds' if gap.value > 0 else 'saves'} about {seconds(abs(gap.value))} of TTFT"
-    title += ", by extrapolation" * payoff["gap_is_extrapolated"]
+    if payoff["gap_is_extrapolated"]:
+        title += ", by extrapolation"
     ax.set_ylim(bottom=0)
     note = f"Dotted lines are extrapolations. {_note(analysis.diagnosis, count)}"
     return f.finish(ax, "kv-payoff", title, x="uncached tokens (thousands)", y="TTFT (s)", note=note, data=data)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.stats import Array
 from ..pipeline.clock import World
 from ..pipeline.fit import Fit
 from ..pipeline.parts import Parts
 from ..pipeline.replay import play
 from ..pipeline.stage import Levers, Stage
 from ..pipeline.stages.handover import Handover
-from ..stats import Array
 
 _REPLAYS = 15
 KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
@@ -63,11 +63,13 @@ class Replay:
             results.append(self._percentiles(first - arrivals + self.arrivals))
         busy_s = {name: max(lanes.values()) for name, lanes in world.busy_s.items() if lanes}
         busiest = max(busy_s, key=busy_s.__getitem__, default=None)
+        saturates_at = self.covered_s / busy_s[busiest] if busiest and busy_s[busiest] else math.nan
         medians = np.array(results)[:, 0]
         return dict(zip(KEYS, np.median(results, axis=0).tolist(), strict=True)) | {
             "kv_p50_low_s": float(medians.min()),
             "kv_p50_high_s": float(medians.max()),
-            "saturates_at": self.covered_s / busy_s[busiest] if busiest and busy_s[busiest] else math.nan,
+            "saturates_at": saturates_at,
+            "utilisation": levers.traffic / saturates_at,
         }, busiest
 
     def _percentiles(self, first: Array) -> Array:

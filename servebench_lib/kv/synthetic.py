@@ -5,7 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, require_positive
+from ..core.errors import InputError, require_positive
+from ..core.source import Source
+from ..core.stats import Array
+from ..core.table import OFFLOAD_CLASS
+from ..core.tidy import tidy
 from ..pipeline.clock import World
 from ..pipeline.replay import play
 from ..pipeline.run import DECODE_WORKER, Run
@@ -16,10 +20,6 @@ from ..pipeline.stages.memory import Memory
 from ..pipeline.stages.prefill import Prefill
 from ..pipeline.stages.stall import Stall
 from ..pipeline.stages.worker import Step
-from ..readers.tidy import tidy
-from ..source import Source
-from ..stats import Array
-from ..table import OFFLOAD_CLASS
 
 CAUSES = (
     "size",
@@ -50,12 +50,30 @@ def synthetic_dump(
     slow_factor: float = 3.0,
     capacity_tokens: int = 140_000,
 ) -> pd.DataFrame:
-    """A request table in which `cause` sets KV time, with half as many requests served in place.
+    """A synthetic request table in which one known cause sets KV time.
 
-    Arrivals are bursty and would keep one link busy for `utilisation` of the time. `link_speed`
-    divides the per-token cost and changes nothing else, so one seed gives the same traffic on a
-    faster link. `noise` is the spread of log cost. The slow worker is d1; `unexplained` is noise.
-    Under `decode_step` a step takes as long as six typical copies.
+    Args:
+        cause: Any cause that `diagnose` names. `unexplained` is noise, and under `decode_step` a step takes as long
+            as six typical copies.
+        transfers: How many requests are offloaded. Half as many again are served in place.
+        seed: The same seed gives the same traffic.
+        setup_s: A transfer's fixed cost.
+        s_per_1k: Its cost for 1,000 tokens.
+        noise: The spread of the log of that cost.
+        utilisation: The share of the time for which the bursty arrivals would keep one link busy.
+        link_speed: Divides the cost per token and changes nothing else.
+        workers: The number of decode workers.
+        block_tokens: The block size, under `blocks`.
+        slow_factor: How much slower the worker d1 is, under `slow_worker`.
+        capacity_tokens: Each worker's room, under `decode_memory`.
+
+    Returns:
+        The request table, labelled as synthetic.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.kv.diagnose(sb.kv.synthetic_dump("slow_worker")).worker
+        'd1'
     """
     if cause not in CAUSES:
         raise InputError(f"cause={cause!r}: expected one of {', '.join(CAUSES)}")

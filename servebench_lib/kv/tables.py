@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
-from ..stats import Array, Estimate, jackknife, line
-from ..table import TOKENS, Unit, in_time_order
+from ..core.errors import InputError
+from ..core.stats import Array, Estimate, jackknife, line
+from ..core.stored import Stored
+from ..core.table import TOKENS, Unit, in_time_order
 
 SPLIT_S = 1.5
 BIN_EDGES = (20_000, 35_000, 50_000, 75_000, 120_000)
 _MIN_IN_BIN = 3
+
+
+@dataclass
+class BinCounts(Stored):
+    """The transfers that a table of bins leaves out, and whether its edges came from the data."""
+
+    outside: int = 0  # in no bin
+    sparse: int = 0  # in a bin of under three
+    from_data: bool = False
 
 
 def fit(transfers: pd.DataFrame, unit: Unit, *, uncached: bool = False) -> dict[str, Estimate]:
@@ -54,7 +65,6 @@ def bins(transfers: pd.DataFrame, unit: Unit, edges: Sequence[float] | None) -> 
     """Mean and CV of the cost per unit of size, in each bin `lo <= size < hi` with 3 records.
 
     Without `edges`, the usual bins are used, or the data's quartiles if most fall outside them.
-    `attrs` gets `outside` (in no bin), `sparse` (in a bin left out) and `from_data`.
     """
     size, cost = transfers[unit.column].to_numpy(), transfers[unit.per_key].to_numpy()
     usual = (size >= BIN_EDGES[0]) & (size < BIN_EDGES[-1])
@@ -75,8 +85,7 @@ def bins(transfers: pd.DataFrame, unit: Unit, edges: Sequence[float] | None) -> 
             rows.append((_bin_label(lo, hi, unit), len(costs), costs.mean(), cv))
     table = pd.DataFrame(rows, columns=["label", "n", f"mean_{unit.per_key}", "cv"])
     sparse = inside - int(table["n"].sum())
-    table.attrs = {"outside": len(size) - inside, "sparse": sparse, "from_data": bool(from_data)}
-    return table
+    return BinCounts(len(size) - inside, sparse, bool(from_data)).attach(table)
 
 
 def _bin_label(lo: float, hi: float, unit: Unit) -> str:

@@ -1,12 +1,17 @@
 """A diagnosis in words."""
 
 import math
+from dataclasses import replace
 
-from ..findings import Findings, in_words, number, percent, seconds, with_interval
-from ..pipeline.budget import Effect, effects_of
-from ..pipeline.findings import follows, stage_sentence, what_to_log
+import pandas as pd
+
+from ..core.findings import Findings
+from ..core.words import in_words, number, percent, seconds, with_interval
+from ..pipeline.diagnosis.causes import find_cause
+from ..pipeline.diagnosis.result import Diagnosis
+from ..pipeline.effects import Effect, effects_of
 from ..pipeline.fit import MIN_REQUESTS
-from .diagnosis import Diagnosis
+from ..pipeline.wording import follows, stage_sentence, what_to_log
 
 HEADLINES = {
     "size": "KV time follows size",
@@ -65,19 +70,34 @@ def doubt(d: Diagnosis) -> str:
     }[d.doubt or "few"]
 
 
-def cause_findings(d: Diagnosis) -> Findings:
+def diagnose(requests: pd.DataFrame) -> Diagnosis:
+    """Name the cause that takes the most KV time, or say that the data cannot tell.
+
+    Args:
+        requests: A whole request table. `narrow` selects requests without hiding those that they met.
+
+    Returns:
+        The cause, the uncontended cost of a transfer, and every tested cause's score.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> sb.kv.diagnose(requests).cause
+        'shared_link'
+    """
+    d = find_cause(requests)
     effects = effects_of(d.pipeline) if d.pipeline else []
-    found = Findings(cause=f"{headline(d)} ({d.cause}, n = {d.n:,}). {_evidence(d, effects)}")
-    if d.pipeline:
-        found |= {
-            "cost": _cost(d),
-            "second_cause": _others(d, effects),
-            "follows": "" if d.cause == "unexplained" else follows(d.follows),
-            "steps": f"Smooth or stepwise? {_steps(d)}",
-            "crowding": _crowding(d),
-            "next": _next(d),
-        }
-    return Findings({topic: sentence for topic, sentence in found.items() if sentence})
+    found = Findings.of(
+        {"diagnosis": d.to_dict()},
+        cause=f"{headline(d)} ({d.cause}, n = {d.n:,}). {_evidence(d, effects)}",
+        cost=_cost(d),
+        second_cause=_others(d, effects),
+        follows="" if d.cause == "unexplained" else follows(d.follows),
+        steps=f"Smooth or stepwise? {_steps(d)}" if d.pipeline else "",
+        crowding=_crowding(d) if d.pipeline else "",
+        next=_next(d),
+    )
+    return replace(d, findings=found)
 
 
 def _mechanism(d: Diagnosis, effects: list[Effect], cause: str) -> str:

@@ -1,18 +1,30 @@
 """Replay a dump's own arrivals and sizes through its fitted model, with one thing changed."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from ..errors import require_positive
-from ..findings import Findings, percent, seconds, times
+from ..core.errors import require_positive
+from ..core.findings import Findings
+from ..pipeline.diagnosis.result import Diagnosis, copy_fit
 from ..pipeline.stage import Levers
-from .diagnosis import Diagnosis, copy_fit
 from .replay import KEYS, Replay
+from .whatif_wording import what_if_findings
 
 _MATCH_WITHIN = {"kv_p50_s": 1.25, "kv_p99_s": 1.6}  # ratios of the unchanged replay to the dump
+_UNCHANGED = "replay, no change"
+_COLUMNS = [
+    "scenario",
+    *KEYS,
+    "kv_p50_low_s",
+    "kv_p50_high_s",
+    "saturates_at",
+    "declined",
+    "kv_p50_ratio",
+    "kv_p99_ratio",
+    "utilisation",
+]
 _NO_MODEL = {
     "unexplained": "no tested cause explains KV time, so there is no model to replay",
     "too_few": "there is too little data for a model to replay",
@@ -46,10 +58,26 @@ def what_if(
     skip_cached: bool = False,
     separately: bool = False,
 ) -> WhatIf:
-    """Predict the offloaded requests' KV time and TTFT. The three numbers are factors.
+    """Predict the offloaded requests' KV time and TTFT after a change, by replaying the dump.
 
-    `link_speed` also stands for that many times fewer KV bytes on the wire. The changes are
-    applied together, or with `separately` each as a scenario of its own.
+    Args:
+        diagnosis: What `diagnose` gave.
+        link_speed: How many times as fast the link is. That many times fewer KV bytes act alike.
+        traffic: How many times as many transfers start each second.
+        decode_memory: How many times as much room each decode worker has.
+        skip_cached: Whether cached prefixes are no longer sent.
+        separately: Make each change a scenario of its own, instead of applying them together.
+
+    Returns:
+        A row a scenario, after the dump and the unchanged replay. One that the run gives no evidence on is
+        declined.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> faster = sb.kv.what_if(sb.kv.diagnose(requests), link_speed=2)
+        >>> bool(faster.prediction()["kv_p50_ratio"] < 0.5)
+        True
     """
     require_positive(link_speed=link_speed, traffic=traffic, decode_memory=decode_memory)
     levers: dict[str, dict[str, Any]] = {
@@ -61,30 +89,29 @@ def what_if(
     scenarios = {name: change for name, change in levers.items() if change}
     if scenarios and not separately:
         scenarios = {", ".join(scenarios): {k: v for c in scenarios.values() for k, v in c.items()}}
-    rows: list[dict[str, Any]] = []
-    found, refusal, replay, busiest = Findings(), _refusal(diagnosis), None, None
-    if diagnosis.pipeline and (fit := copy_fit(diagnosis.pipeline)) and not refusal:
-        replay = Replay(diagnosis.pipeline, fit)
-        seen, (unchanged, busiest) = replay.observed(), replay.predict(Levers())
-        rows = [{"scenario": "the dump", **seen}, {"scenario": "replay, no change", **unchanged}]
-        match = " and ".join(
-            f"{key[3:6]} {seconds(unchanged[key])} against the dump's {seconds(seen[key])}" for key in _MATCH_WITHIN
-        )
-        found["match"] = f"Replayed with nothing changed, KV time has {match}."
-        if all(0 < seen[key] / limit <= unchanged[key] <= seen[key] * limit for key, limit in _MATCH_WITHIN.items()):
-            found["saturation"] = _saturation(busiest, unchanged["saturates_at"])
-        else:
-            refusal = "the unchanged replay does not match the dump"
-    for name, change in (scenarios or {"replay, no change": {}}).items():
-        declined = refusal or _out_of_reach(diagnosis, Levers(**change), contended=busiest is not None)
-        if declined or replay is None:
+    rows, busiest, refusal = _rows(diagnosis, scenarios or {_UNCHANGED: {}})
+    table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
+    return WhatIf(table, what_if_findings(table, busiest, refusal), diagnosis.label, diagnosis.n)
+
+
+def _rows(diagnosis: Diagnosis, scenarios: dict[str, dict[str, Any]]) -> tuple[list[dict[str, Any]], str | None, str]:
+    """The table's rows, the busiest resource, and the reason if all scenarios are declined."""
+    refusal, fit = _refusal(diagnosis), copy_fit(diagnosis.pipeline)
+    if refusal or fit is None or diagnosis.pipeline is None:
+        return [{"scenario": name, "declined": refusal} for name in scenarios], None, refusal
+    replay = Replay(diagnosis.pipeline, fit)
+    seen, (unchanged, busiest) = replay.observed(), replay.predict(Levers())
+    if not all(0 < seen[key] / limit <= unchanged[key] <= seen[key] * limit for key, limit in _MATCH_WITHIN.items()):
+        refusal = "the unchanged replay does not match the dump"
+    rows: list[dict[str, Any]] = [{"scenario": "the dump", **seen}, {"scenario": _UNCHANGED, **unchanged}]
+    for name, change in scenarios.items():
+        if declined := refusal or _out_of_reach(diagnosis, Levers(**change), contended=busiest is not None):
             rows.append({"scenario": name, "declined": declined})
-            found["what_if" if refusal else name] = f"No prediction{'' if refusal else f' for {name}'}: {declined}."
         elif change:
-            rows.append({"scenario": name, **replay.predict(Levers(**change))[0]})
-            found[name] = _sentence(rows[-1], rows[1], change.get("traffic", 1))
-    table = pd.DataFrame(rows, columns=["scenario", *KEYS, "kv_p50_low_s", "kv_p50_high_s", "saturates_at", "declined"])
-    return WhatIf(table.assign(declined=[row.get("declined", "") for row in rows]), found, diagnosis.label, diagnosis.n)
+            row = replay.predict(Levers(**change))[0]
+            ratios = {f"kv_{stat}_ratio": row[f"kv_{stat}_s"] / unchanged[f"kv_{stat}_s"] for stat in ("p50", "p99")}
+            rows.append({"scenario": name, **row, **ratios})
+    return rows, busiest, refusal
 
 
 def _refusal(diagnosis: Diagnosis) -> str:
@@ -108,27 +135,3 @@ def _out_of_reach(diagnosis: Diagnosis, levers: Levers, *, contended: bool) -> s
     if levers.skip_cached and (run.uncached == run.size).all():
         return "cache_hit is missing or zero, or looks wrong by being the whole length of every prompt"
     return ""
-
-
-def _saturation(busiest: str | None, factor: float) -> str:
-    if math.isnan(factor):
-        return "No contention was seen, so the load at which the link saturates is unknown."
-    what = "Decode memory" if busiest == "memory" else "The busiest link"
-    return (
-        f"{what} is on average {percent(1 / factor)} used, so it saturates by {times(factor)} this "
-        "traffic, and sooner in bursts."
-    )
-
-
-def _sentence(row: dict[str, Any], unchanged: dict[str, Any], traffic: float) -> str:
-    p50, p99 = (f"{seconds(row[key])} ({times(row[key] / unchanged[key])})" for key in KEYS[:2])
-    text = (
-        f"Modelled, with {row['scenario']}: KV time has p50 {p50} and p99 {p99}, relative to the "
-        f"unchanged replay; p50 ran from {seconds(row['kv_p50_low_s'])} to "
-        f"{seconds(row['kv_p50_high_s'])} over replays."
-    )
-    if not math.isnan(row["ttft_p50_s"]):
-        text += f" TTFT has p50 {seconds(row['ttft_p50_s'])} and p99 {seconds(row['ttft_p99_s'])}."
-    if row["saturates_at"] <= traffic:
-        text += " That is past saturation: the backlog grows for as long as the run lasts."
-    return text

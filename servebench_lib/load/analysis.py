@@ -2,61 +2,49 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, require_positive
-from ..findings import Findings, number, percent, seconds, with_interval
-from ..source import accounting, source_of
-from ..stats import Array, Estimate, binomial_interval, mean_interval, quantile_interval, share_interval
-from ..table import completion_rates, in_time_order
+from ..core import percentiles as core_percentiles
+from ..core.errors import InputError, require_positive
+from ..core.source import Source
+from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
+from ..core.table import completion_rates, in_time_order
+from .records import LoadRun
 
 METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}
 
 
 def latencies(calls: pd.DataFrame, metric: str = "e2e") -> tuple[Array, Array]:
-    """In time order: the successes' values, and all values with failures as infinity.
-
-    Calls that an interrupt cancelled are in neither, since the server did not fail them.
-    """
     if metric not in METRICS:
         raise InputError(f"metric={metric!r}: expected one of {', '.join(METRICS)}")
-    rows = in_time_order(calls, "outcome", "e2e_s", "ttft_s", "decode_s", "output_length")
-    rows = rows[rows["outcome"] != "cancelled"]
-    # Gaps between chunks are not gaps between tokens, so this divides by the token count.
-    rows["tpot_s"] = rows["decode_s"] / (rows["output_length"] - 1).where(rows["output_length"] > 1)
-    ok, values = (rows["outcome"] == "ok").to_numpy(), rows[f"{metric}_s"].to_numpy()
-    known = ~np.isnan(values)
-    if not (ok & known).any() and (ok.any() or metric != "e2e"):
-        return np.empty(0), np.empty(0)
-    return values[ok & known], np.where(ok, values, np.inf)[known | ~ok]
+    return core_percentiles.latencies(calls, metric)
 
 
 def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.99)) -> pd.DataFrame:
-    """A row for each metric and percentile, of the successes and with failures as infinitely slow.
+    """Percentiles of latency, of the time to the first item and of the time per token.
 
-    `too_few` marks one with under three samples expected beyond it, such as a p99 from under 300.
+    Args:
+        calls: Measured calls, or any request table.
+        quantiles: Numbers from 0 to 1.
+
+    Returns:
+        A row for each metric and percentile: that of the successes with its interval, and that with failures as
+        infinitely slow. `too_few` marks one with under three samples expected beyond it, such as a p99 from under
+        300.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> sb.load.percentiles(requests, [0.5])["metric"].tolist()
+        ['e2e', 'ttft', 'tpot']
     """
     samples = {metric: latencies(calls, metric) for metric in METRICS}
     if "gaps_s" in calls:
         samples["gap"] = (gaps := _gaps(calls), gaps)
-    rows = [
-        (
-            metric,
-            f"p{q * 100:g}",
-            len(ok),
-            *quantile_interval(ok if len(ok) else everything, q),
-            quantile_interval(everything, q).value,
-            round(len(ok) * (1 - q), 6) < 3,
-        )
-        for metric, (ok, everything) in samples.items()
-        if len(everything)
-        for q in quantiles
-    ]
-    return pd.DataFrame(
-        rows, columns=["metric", "stat", "n", "successes_s", "low_s", "high_s", "with_failures_s", "too_few"]
-    )
+    return core_percentiles.percentile_table(samples.items(), quantiles)
 
 
 def _gaps(calls: pd.DataFrame) -> Array:
@@ -65,12 +53,26 @@ def _gaps(calls: pd.DataFrame) -> Array:
 
 
 def throughput(calls: pd.DataFrame) -> Estimate:
-    """Successful calls a second, of all clients together, from the first due to the last done."""
+    """Successful calls a second, of all clients together, from the first due to the last done.
+
+    Args:
+        calls: Measured calls, or any request table.
+
+    Returns:
+        The rate with its 95% interval.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> rate = sb.load.throughput(requests)
+        >>> rate.low < rate.value < rate.high
+        True
+    """
     rates = completion_rates(calls)
     return (
         mean_interval(rates).clipped(0)
         if len(rates)
-        else Estimate(source_of(calls).summary.get("request_throughput", math.nan))
+        else Estimate(Source.of(calls).summary.get("request_throughput", math.nan))
     )
 
 
@@ -96,37 +98,32 @@ def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estima
     return Estimate(throughput(calls).value * float(np.mean(successes <= slo_s)))
 
 
-def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "e2e") -> Findings:
-    """The accounting, throughput, failures, percentiles and, given an SLO, goodput."""
-    found, table, rate = accounting(calls), percentiles(calls), throughput(calls)
-    if about := calls.attrs.get("load"):
-        offered = f"{number(about['rate'])} calls a second" if about.get("rate") else "the given times"
-        kind = f"a closed loop of {about['clients']} clients" if "clients" in about else f"an open loop at {offered}"
-        found["load"] = f"The load was {kind}."
-    outcomes = in_time_order(calls, "outcome")["outcome"].value_counts()
-    failures = ", ".join(f"{n:,} {name}" for name, n in outcomes.drop("ok", errors="ignore").items())
-    if not math.isnan(rate.value):
-        found["throughput"] = f"Total throughput is {with_interval(rate)} successful calls a second."
-    if len(outcomes):
-        found["failures"] = f"Failures among the {outcomes.sum():,} calls: {failures or 'none'}."
-    for name, rows in table[table["stat"] != "p90"].groupby("metric", sort=False):
-        parts = [
-            f"{row['stat']} {with_interval(Estimate(row['successes_s'], row['low_s'], row['high_s']), seconds)}"
-            + f", from only {row['n']:,} samples" * row["too_few"]
-            + f", or {seconds(row['with_failures_s'])} with failures counted" * bool(failures and name != "gap")
-            for row in rows.to_dict("records")
-        ]
-        found[str(name)] = f"The {METRICS.get(str(name), 'gap between items')} has {'; '.join(parts)}."
-    if summary := {
-        k: v for k, v in source_of(calls).summary.items() if "_p" in k and k.split("_")[0] not in set(table["metric"])
-    }:
-        values = ", ".join(f"{key.replace('_', ' ')} {seconds(value)}" for key, value in summary.items())
-        found["summary"] = f"From the benchmark's own summary, with no intervals: {values}."
-    if slo_s and not math.isnan((share := attainment(calls, slo_s, metric=metric)).value):
-        found["goodput"] = (
-            f"{with_interval(share, percent)} of calls succeed with a {METRICS[metric]} within {seconds(slo_s)}, "
-            f"a goodput of {with_interval(goodput(calls, slo_s, metric=metric), number)} a second."
-        )
-    if "clients" in calls.attrs.get("load", {}):
-        found["closed"] = "A closed loop sends nothing while it waits, so these percentiles understate stalls."
-    return found
+@dataclass(frozen=True)
+class Performance:
+    clients: int | None
+    offered_per_s: float | None
+    calls: int
+    failures: dict[str, int]
+    throughput: Estimate
+    percentiles: pd.DataFrame
+    own_summary: dict[str, float]  # a benchmark's percentiles of the metrics that its rows lack
+    slo_s: float | None
+    attainment: Estimate
+    goodput: Estimate
+
+
+def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> Performance:
+    run, table, outcomes = LoadRun.of(calls), percentiles(calls), in_time_order(calls, "outcome")["outcome"]
+    summary, measured = Source.of(calls).summary, set(table["metric"])
+    return Performance(
+        clients=run.clients,
+        offered_per_s=run.rate,
+        calls=len(outcomes),
+        failures={str(name): count for name, count in outcomes[outcomes != "ok"].value_counts().items()},
+        throughput=throughput(calls),
+        percentiles=table,
+        own_summary={key: value for key, value in summary.items() if "_p" in key and key.split("_")[0] not in measured},
+        slo_s=slo_s,
+        attainment=attainment(calls, slo_s, metric=metric) if slo_s else Estimate(),
+        goodput=goodput(calls, slo_s, metric=metric) if slo_s else Estimate(),
+    )

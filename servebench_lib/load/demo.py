@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..loopback import serve
+from ..core.loopback import serve
 
 SLOTS, PREFILL_S, CHUNK_S, CHUNKS, TOKENS_PER_CHUNK = 8, 0.02, 0.015, 4, 3
 

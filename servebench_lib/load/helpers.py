@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import require_positive
+from ..core.errors import require_positive
 from .calls import Check, Row, make_caller, same
 from .drivers import closed_loop
 

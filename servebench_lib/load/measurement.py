@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,27 +14,21 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from ..display import progress_bar
-from ..errors import DataWarning, InputError, require_positive
-from ..looplag import LoopWatch
-from ..readers.tidy import tidy
-from ..source import Source
-from ..stats import Array
-from ..store import provenance
+from ..core.errors import DataWarning, InputError, require_positive
+from ..core.looplag import LoopWatch
+from ..core.progress import progress_bar
+from ..core.source import Source
+from ..core.stats import Array
+from ..core.store import provenance
+from ..core.tidy import tidy
 from .calls import Check, Details, Row, make_caller, same
 from .drivers import closed_loop, open_loop, stop
+from .interrupts import keep
+from .records import LoadRun
 
 MAX_CALLS = 20_000_000
 _UNSET: Any = object()
 _BUSY_CPU_SHARE, _LEAST_LAG_S = 0.85, 0.005
-kept: list[pd.DataFrame] = []  # what the last interrupted run had so far
-
-
-def interrupted_result() -> pd.DataFrame:
-    """What the last interrupted `measure` or `sweep` had gathered."""
-    if not kept:
-        raise InputError("no measurement has been interrupted")
-    return kept[0]
 
 
 async def measure(
@@ -55,14 +50,38 @@ async def measure(
     name: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Call `async_fn(args)` under load and return a row a call.
+    """Call `async_fn(args)` under load, and time each call from when it was due.
 
-    Choose one load: a closed loop of `clients` (one by default), for `duration_s` or for
-    `calls_per_client`; an open loop at `rate` calls a second, with "poisson" or "constant"
-    `arrivals`; or an open loop at `times`, in seconds from the start. Latency and `timeout_s`
-    count from when a call was due. The answer, or a stream's list of items, is held against
-    `expected` or the predicate `check`. Failures are rows, not exceptions. If the run is
-    interrupted, `interrupted_result()` has the rows so far.
+    Choose one load: `clients`, `rate` or `times`. Failures are rows, not exceptions. If the run is interrupted,
+    `interrupted_result()` has the rows so far.
+
+    Args:
+        async_fn: An async function of one argument. It may return an async iterator.
+        args: That argument.
+        clients: A closed loop of this many clients; one by default.
+        rate: An open loop at this many calls a second.
+        arrivals: "poisson" or "constant", for `rate`.
+        times: An open loop at these seconds from the start.
+        duration_s: How long to run.
+        calls_per_client: Run a closed loop for this many calls instead.
+        timeout_s: A call that has not ended this long after it was due has timed out.
+        max_in_flight: In an open loop, further calls wait for a slot, which counts as latency.
+        expected: The right answer, or a stream's right list of items.
+        check: A predicate on the answer, instead of `expected`.
+        warmup_s: How long to call before recording.
+        seed: For the arrival times.
+        name: For figures and sentences.
+        progress: Show a progress bar.
+
+    Returns:
+        A request table with a row a call.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> import asyncio
+        >>> calls = asyncio.run(sb.load.measure(asyncio.sleep, 0.01, calls_per_client=5, warmup_s=0, progress=False))
+        >>> calls["outcome"].tolist() == ["ok"] * 5
+        True
     """
     require_positive(
         clients=clients,
@@ -81,7 +100,7 @@ async def measure(
     caller = partial(make_caller, async_fn, args, check, timeout_s, strict=False)
     await closed_loop([caller(rows=[])] * clients, until=loop.time() + warmup_s)
     planned = len(offsets) if offsets is not None else (calls_per_client or 0) * clients
-    about: dict[str, Any] = {"clients": clients} if offsets is None else {"rate": rate, "max_in_flight": max_in_flight}
+    about = LoadRun(clients=clients) if offsets is None else LoadRun(rate=rate, max_in_flight=max_in_flight)
     source = Source(name or getattr(async_fn, "__name__", "calls"), "measured calls")
 
     def so_far() -> float:
@@ -104,7 +123,7 @@ async def measure(
 
     def table() -> pd.DataFrame:
         cpu_share = (time.thread_time() - cpu_s) / max(loop.time() - start, 1e-9)
-        return _table(rows, start, source, about | {"cpu_share": cpu_share}, watch.stop())
+        return _table(rows, start, source, replace(about, cpu_share=cpu_share, **provenance()), watch.stop())
 
     try:
         if offsets is not None:
@@ -115,7 +134,7 @@ async def measure(
             await closed_loop([caller(rows=rows)] * clients, until=start + duration_s)
     except (asyncio.CancelledError, KeyboardInterrupt):
         source.warnings.append("the run was interrupted, so these are the calls made until then")
-        kept[:] = [table()]
+        keep(table())
         print(f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr)
         raise
     finally:
@@ -145,7 +164,7 @@ def _schedule(rate: float | None, arrivals: str, times: ArrayLike | None, durati
     return np.sort(np.random.default_rng(seed).uniform(0, duration_s, math.ceil(rate * duration_s)))
 
 
-def _table(rows: list[Row], start: float, source: Source, about: dict[str, Any], lags_s: list[float]) -> pd.DataFrame:
+def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s: list[float]) -> pd.DataFrame:
     rows, plain = sorted(rows, key=lambda row: row[0]), Details()
     due, sent, done = (np.array([row[i] for row in rows], float) - start for i in range(3))
     details = [row[3] or plain for row in rows]
@@ -168,20 +187,16 @@ def _table(rows: list[Row], start: float, source: Source, about: dict[str, Any],
     raw["t_proxy_recv"] = np.minimum(due, sent)
     lag_s, typical_s = (float(np.quantile(lags_s, 0.99)), float(np.median(done - sent)) if rows else 0.0)
     late_s = float(np.quantile(sent - due - raw["slot_wait_s"], 0.99)) if rows else 0.0
-    about |= {"loop_lag_p99_s": lag_s, "send_lag_p99_s": late_s}
-    about["client_bound"] = about["cpu_share"] > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(
-        _LEAST_LAG_S, typical_s / 4
-    )
-    if about["client_bound"]:
+    about.loop_lag_p99_s, about.send_lag_p99_s = lag_s, late_s
+    about.client_bound = about.cpu_share > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(_LEAST_LAG_S, typical_s / 4)
+    if about.client_bound:
         source.warnings.append(
-            f"the client, not the server, may be the bottleneck: its event loop used {about['cpu_share']:.0%} "
+            f"the client, not the server, may be the bottleneck: its event loop used {about.cpu_share:.0%} "
             f"of a core, and at p99 ran {max(lag_s, late_s) * 1e3:.3g} ms late"
         )
     if waited := int((raw["slot_wait_s"] > 0).sum()):
         source.warnings.append(
-            f"{waited:,} calls waited for one of the {about['max_in_flight']:,} slots, for up to "
+            f"{waited:,} calls waited for one of the {about.max_in_flight:,} slots, for up to "
             f"{raw['slot_wait_s'].max():.3g} s, which counts as latency"
         )
-    calls = tidy(raw, source, trusted=True)
-    calls.attrs["load"] = about | provenance()
-    return calls
+    return about.attach(tidy(raw, source, trusted=True))

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .. import figures as f
-from ..findings import number, seconds
-from ..source import source_of
-from ..stats import quantile_interval
-from ..table import in_time_order
+from ..core.source import Source
+from ..core.stats import quantile_interval
+from ..core.table import in_time_order
+from ..core.words import number, seconds
+from ..present import figures as f
 from .analysis import METRICS, latencies
-from .sweeps import highest_rate, slo_words
+from .records import Slo
+from .sweeps import highest_rate
+from .wording import slo_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +34,7 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
     title = f"p90 {METRICS[metric]}: " + ", ".join(
         f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
     )
-    labels = ", ".join(dict.fromkeys(source_of(runs[name]).label for name in samples))
+    labels = ", ".join(dict.fromkeys(Source.of(runs[name]).label for name in samples))
     note = f"n = {', '.join(f'{len(v):,}' for v in samples.values())}; {labels}"
     return f.finish(
         ax,
@@ -60,9 +62,8 @@ def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(bottom=0)
     worst, data = rows.iloc[int(rows["e2e_s"].argmax())], pd.concat(drawn)
     title = f"The slowest call took {seconds(worst['e2e_s'])}, {seconds(worst['due_s'])} into the run"
-    note = (
-        f"n = {len(rows):,}{f', of which {len(data):,} are drawn' * (len(data) < len(rows))}; {source_of(calls).label}"
-    )
+    count = f"n = {len(rows):,}" + (f", of which {len(data):,} are drawn" if len(data) < len(rows) else "")
+    note = f"{count}; {Source.of(calls).label}"
     return f.finish(
         ax, "load-calls", title, x="time at which the call was due (s)", y="latency (s)", note=note, data=data
     )
@@ -71,7 +72,7 @@ def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 @f.styled
 def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Latency against throughput, with the SLO."""
-    ax, about = f.axes(ax), table.attrs
+    ax, about = f.axes(ax), Slo.of(table)
     rows = table[np.isfinite(table["p50_s"])]
     if rows.empty:
         return f.blank(ax, "load-sweep", "most calls failed at every rate.")
@@ -92,14 +93,14 @@ def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
                 marker,
                 color=colour,
                 markersize=10,
-                label=f"p{about['quantile'] * 100:g}, {verdict}",
+                label=f"p{about.quantile * 100:g}, {verdict}",
             )
-    ax.axhline(about["slo_s"], color=f.INK, linestyle=":", label="SLO")
+    ax.axhline(about.slo_s, color=f.INK, linestyle=":", label="SLO")
     f.log_axis(ax, "y")
     best = highest_rate(table)
-    title = f"No rate tried is shown to keep {slo_words(table)}"
+    title = f"No rate tried is shown to keep {slo_words(about)}"
     if not math.isnan(best):
-        title = f"Offered up to {number(best)} calls a second, it keeps {slo_words(table)}"
-    note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {about['label']}"
-    x, y = "throughput (successful calls a second)", f"{METRICS[about['metric']]} (s, log scale)"
+        title = f"Offered up to {number(best)} calls a second, it keeps {slo_words(about)}"
+    note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {about.label}"
+    x, y = "throughput (successful calls a second)", f"{METRICS[about.metric]} (s, log scale)"
     return f.finish(ax, "load-sweep", title, x=x, y=y, note=note, data=table)

@@ -1,18 +1,18 @@
 """The highest open-loop rate that meets an SLO."""
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, require_positive
-from ..findings import Findings, number, seconds
-from ..source import source_of
-from ..stats import quantile_interval
+from ..core.errors import InputError, require_positive
+from ..core.source import Source
+from ..core.stats import quantile_interval
 from . import analysis, measurement
+from .interrupts import keep
+from .records import LoadRun, Slo
 
 
 def slo_table(
@@ -26,7 +26,7 @@ def slo_table(
         raise InputError(f"quantile={quantile}: must be between 0 and 1")
     rows = []
     for calls in runs:
-        values, about = analysis.latencies(calls, metric)[1], calls.attrs.get("load", {})
+        values, about = analysis.latencies(calls, metric)[1], LoadRun.of(calls)
         tail, rate = quantile_interval(values, quantile), analysis.throughput(calls).value
         first, *_, last = np.array_split(values, 4)
         # Latency that keeps climbing is a backlog, even while it is still under the SLO.
@@ -34,14 +34,14 @@ def slo_table(
         verdict = "misses" if tail.low > slo_s else "meets" if tail.high <= slo_s and not climbing else "unsure"
         rows.append(
             (
-                about.get("rate") or rate,
+                about.rate or rate,
                 len(values),
                 rate,
                 analysis.goodput(calls, slo_s, metric=metric).value,
                 quantile_interval(values, 0.5).value,
                 *tail,
                 verdict,
-                about.get("client_bound", False),
+                about.client_bound,
             )
         )
     names = [
@@ -57,9 +57,8 @@ def slo_table(
         "client_bound",
     ]
     table = pd.DataFrame(rows, columns=names).sort_values("rate", ignore_index=True)
-    label = source_of(runs[0]).label if len(runs) else ""
-    table.attrs = {"slo_s": slo_s, "quantile": quantile, "metric": metric, "label": label}
-    return table
+    label = Source.of(runs[0]).label if len(runs) else ""
+    return Slo(slo_s, quantile, metric, label).attach(table)
 
 
 async def sweep(
@@ -81,9 +80,37 @@ async def sweep(
     name: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Measure at each rate, rising, then bisect `refine` times; return the `slo_table`.
+    """Find the highest open-loop rate that meets an SLO.
 
-    It stops rising after two misses in a row. The other arguments are those of `measure`.
+    It measures at each rate, rising, and stops after two misses in a row. Then it bisects.
+
+    Args:
+        async_fn: An async function of one argument.
+        args: That argument.
+        rates: Calls a second to try.
+        slo_s: The SLO.
+        quantile: The percentile that must meet it, from 0 to 1.
+        metric: "e2e", "ttft" or "tpot".
+        duration_s: How long to run at each rate.
+        refine: How many times to bisect.
+        timeout_s: A call that has not ended this long after it was due has timed out.
+        max_in_flight: In an open loop, further calls wait for a slot, which counts as latency.
+        check: A predicate on the answer.
+        arrivals: "poisson" or "constant".
+        warmup_s: How long to call before recording.
+        seed: For the arrival times.
+        name: For figures and sentences.
+        progress: Show a progress bar.
+
+    Returns:
+        A row a rate, with its verdict: `meets`, `misses` or `unsure`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> import asyncio
+        >>> quick = {"duration_s": 0.2, "warmup_s": 0, "progress": False}
+        >>> asyncio.run(sb.load.sweep(asyncio.sleep, 0.05, rates=[100], slo_s=0.01, **quick))["verdict"].tolist()
+        ['misses']
     """
     require_positive(slo_s=slo_s, **{f"rates[{i}]": rate for i, rate in enumerate(rates)})
     runs: list[pd.DataFrame] = []
@@ -119,7 +146,7 @@ async def sweep(
             if len(above := so_far.loc[so_far["rate"] > best, "rate"]):
                 await run((best + above.min()) / 2)
     except (asyncio.CancelledError, KeyboardInterrupt):
-        measurement.kept[:] = [table()]
+        keep(table())
         raise
     return table()
 
@@ -128,23 +155,3 @@ def highest_rate(table: pd.DataFrame) -> float:
     """The highest rate shown to meet the SLO with no miss below it; NaN if there is none."""
     before_a_miss = table[~(table["verdict"] == "misses").cummax().astype(bool)]
     return float(before_a_miss.loc[before_a_miss["verdict"] == "meets", "rate"].max())
-
-
-def slo_words(table: pd.DataFrame) -> str:
-    about = table.attrs
-    return f"p{about['quantile'] * 100:g} {analysis.METRICS[about['metric']]} within {seconds(about['slo_s'])}"
-
-
-def sweep_findings(table: pd.DataFrame) -> Findings:
-    best, missed = highest_rate(table), table.loc[table["verdict"] == "misses", "rate"]
-    text = f"No rate tried is shown to keep {slo_words(table)}."
-    if not math.isnan(best):
-        text = f"The highest rate shown to keep {slo_words(table)} is {number(best)} calls a second."
-    text += (
-        f" The lowest that misses it is {number(missed.min())}." if len(missed) else " No rate tried clearly misses it."
-    )
-    if len(unsure := table.loc[table["verdict"] == "unsure", "rate"]):
-        text += f" The data cannot tell at {', '.join(map(number, unsure))}; run for longer."
-    if len(bound := table.loc[table["client_bound"].astype(bool), "rate"]):
-        text += f" At {', '.join(map(number, bound))} the client itself was lagging, so the server may do better."
-    return Findings(sweep=f"{text} Near saturation, a longer run can build a backlog that these did not.")

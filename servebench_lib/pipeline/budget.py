@@ -2,44 +2,36 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..display import show
-from ..findings import Findings
-from ..source import count_records, source_of
-from ..stats import Array, Estimate, jackknife, share_interval
-from ..table import start_times
+from ..core.findings import Findings, Result
+from ..core.source import Source, count_records
+from ..core.stats import Array, Estimate, jackknife, share_interval
+from ..core.table import start_times
+from .effects import effects_of
 from .episodes import find_episodes
-from .fit import Fit
 from .leads import columns_followed, fields_to_log
 from .parts import Parts, Scope, split_run
-from .stage import PARTS, Stage
-
-
-class Effect(NamedTuple):
-    """A stage that the fit kept, and the share of all the time that goes to it."""
-
-    stage: Stage
-    share: float
-    fit: Fit
+from .stage import PARTS
 
 
 @dataclass(frozen=True)
-class Budget:
+class Budget(Result):
     """What `explain` found. The time is TTFT, or KV time if `covers` is "kv".
 
     Attributes:
         parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`.
         slowest_parts: The same for the slowest tenth of the requests.
         requests: A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`.
-        time: `mean_s`, `p50_s` and `p90_s`.
+        time: `mean_s`, `p50_s`, `p90_s`, and the slowest tenth's `slowest_mean_s`.
         largest: The name of the largest part, or None if there is nothing to split.
         lead: Its share less the next one's.
         episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
         without_episodes: The budget of the other requests, if there are episodes.
+        stages: For each fitted stage that holds requests up, its `share` and its fitted form.
         follows: The table's own columns that the unexplained time follows.
         to_log: Fields that the file lacks and that would settle what is unexplained.
         left_out: Requests that have no first token, and so are not in the budget.
@@ -57,6 +49,7 @@ class Budget:
     label: str
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
+    stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     to_log: list[str] = field(default_factory=list)
     left_out: int = 0
@@ -65,13 +58,14 @@ class Budget:
 
     @property
     def ttft(self) -> dict[str, float]:
-        return self.time if self.covers == "ttft" else dict.fromkeys(self.time, math.nan)
+        return {key: self.time[key] if self.covers == "ttft" else math.nan for key in ("mean_s", "p50_s", "p90_s")}
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench explain --json`."""
         return self._shares() | {
             "episodes": self.episodes,
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
+            "stages": self.stages,
             "follows": self.follows,
             "to_log": self.to_log,
             "left_out": self.left_out,
@@ -89,8 +83,8 @@ class Budget:
             "largest": self.largest,
         }
 
-    def _ipython_display_(self) -> None:
-        show(self.findings, self.parts.reset_index())
+    def shown(self) -> tuple[Findings, pd.DataFrame]:
+        return self.findings, self.parts.reset_index()
 
 
 def split_requests(requests: pd.DataFrame) -> Parts:
@@ -119,7 +113,7 @@ def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
         "covers": parts.scope,
         "client_only": parts.client_only,
         "offloaded_only": offloaded_only,
-        "label": source_of(requests).label,
+        "label": Source.of(requests).label,
     }
     stretches = find_episodes(start[rows], parts.total_s[rows])
     calm = np.ones(len(rows), bool)
@@ -131,23 +125,12 @@ def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
         **_summary(table, basis),
         episodes=_episodes(table, stretches),
         without_episodes=Budget(**context, **_summary(table[calm], basis)) if stretches else None,
+        stages=[effect.numbers(parts.run) for effect in effects_of(parts)],
         follows=columns_followed(requests, parts),
         to_log=fields_to_log(requests, parts),
         left_out=int(asked.sum()) - len(rows),
         records=count_records(requests),
     )
-
-
-def effects_of(parts: Parts) -> list[Effect]:
-    """The stages that hold requests up, largest first."""
-    total_s = float(parts.total_s[parts.covered].sum())
-    found = [
-        Effect(stage, float(seconds[fit.covers].sum()) / total_s, fit)
-        for fit in parts.fits
-        for stage, seconds in fit.waits_s.items()
-        if not stage.is_cost
-    ]
-    return sorted(found, key=lambda effect: -effect.share)
 
 
 def _seconds(table: pd.DataFrame) -> Array:
@@ -157,15 +140,20 @@ def _seconds(table: pd.DataFrame) -> Array:
 def _summary(table: pd.DataFrame, basis: dict[str, str]) -> dict[str, Any]:
     total_s, seconds = table["total_s"], _seconds(table)
     second, first = seconds.sum(axis=0).argsort()[-2:]
-    lead = Estimate()
+    lead, slowest = Estimate(), table[total_s >= total_s.quantile(0.9)]
     if total_s.any():
         ahead_s = seconds[:, first] - seconds[:, second]
         lead = jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s.to_numpy())[0]
     return {
         "parts": _shares(table, basis),
-        "slowest_parts": _shares(table[total_s >= total_s.quantile(0.9)], basis),
+        "slowest_parts": _shares(slowest, basis),
         "requests": table,
-        "time": {"mean_s": total_s.mean(), "p50_s": total_s.median(), "p90_s": total_s.quantile(0.9)},
+        "time": {
+            "mean_s": total_s.mean(),
+            "p50_s": total_s.median(),
+            "p90_s": total_s.quantile(0.9),
+            "slowest_mean_s": slowest["total_s"].mean(),
+        },
         "largest": PARTS[first] if total_s.any() else None,
         "lead": lead,
     }

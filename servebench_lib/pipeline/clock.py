@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 from .run import DECODE_WORKER, Run
 
 Enter = Callable[[int], None]  # takes a request, by its index, at the clock's present time

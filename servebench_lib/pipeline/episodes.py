@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 
 _MOST_EPISODES = 3
 _LEAST_REQUESTS, _LEAST_SHARE = 10, 0.08

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pandas as pd
 
-from ..findings import Findings
-from ..source import accounting
-from .budget import Budget, budget_of, effects_of, split_requests
-from .findings import budget_findings
+from ..core.source import accounting
+from .budget import Budget, budget_of, split_requests
+from .effects import effects_of
+from .wording import budget_findings
 
 
 def explain(requests: pd.DataFrame) -> Budget:
@@ -27,4 +27,4 @@ def explain(requests: pd.DataFrame) -> Budget:
     parts = split_requests(requests)
     budget = budget_of(requests, parts)
     found = budget_findings(budget, effects_of(parts), parts.run)
-    return replace(budget, findings=Findings(found | accounting(requests)))
+    return replace(budget, findings=found | accounting(requests))

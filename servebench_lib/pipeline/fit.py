@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 from .reading import Model, Reading, read
 from .run import Run, Span
 from .search import Search, search, with_stage

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..stats import Array, jackknife, rank_correlation
-from ..table import FIELDS, KV_PARTS, PHASES, STAMPS
+from ..core.stats import Array, jackknife, rank_correlation
+from ..core.table import FIELDS, KV_PARTS, PHASES, STAMPS
 from .parts import Parts
 
 _OURS = {*FIELDS, *KV_PARTS, "offloaded", "skip_reason", "synthetic", "error", "decode_alloc_wait_s"}

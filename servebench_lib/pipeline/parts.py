@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ..stats import Array
+from ..core.stats import Array
 from .fit import Fit, fit, kv_spans, span_of
 from .run import Run, Span
 from .stage import PARTS

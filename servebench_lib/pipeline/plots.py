@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .. import figures as f
-from ..findings import percent, seconds
+from ..core.words import percent, seconds
+from ..present import figures as f
 from .budget import Budget
-from .findings import headline, part_name, time_name
+from .wording import headline, part_name, time_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

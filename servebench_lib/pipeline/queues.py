@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 
 
 def lane_offsets(lane: Array, *times: Array) -> Array:

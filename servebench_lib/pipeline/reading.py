@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..stats import Array, t_cdf, t_density
+from ..core.stats import Array, t_cdf, t_density
 from .run import Span
 from .stage import Alone, Server, Stage
 

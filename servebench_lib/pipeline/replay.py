@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 from .clock import Enter, World
 from .stage import Stage
 

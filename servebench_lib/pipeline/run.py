@@ -7,8 +7,8 @@ from typing import Literal, Self
 import numpy as np
 import pandas as pd
 
-from ..stats import Array, t_density
-from ..table import Unit, all_cached, start_times, unit_of
+from ..core.stats import Array, t_density
+from ..core.table import Unit, all_cached, start_times, unit_of
 from .queues import in_flight, untouched
 
 PREFILL_WORKER, DECODE_WORKER, PAIR = "prefill worker", "decode worker", "pair"

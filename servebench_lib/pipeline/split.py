@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 from .reading import Reading
 from .stage import Stage
 

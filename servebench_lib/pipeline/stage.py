@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..stats import Array
+from ..core.stats import Array
 from . import queues
 from .clock import Enter, World, in_turn, side_by_side
 from .run import Run, Span
@@ -95,6 +95,10 @@ class Stage(ABC):
     @abstractmethod
     def play(self, world: World, onward: Enter) -> Enter:
         """The way into this stage, for requests that go `onward` when they leave it."""
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        """What was fitted, with every number that `finding` gives."""
+        return asdict(self)
 
     @abstractmethod
     def finding(self, run: Run) -> str:

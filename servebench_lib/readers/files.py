@@ -1,50 +1,45 @@
 """From a path to UTF-8 bytes: compression, encodings and the size limit."""
 
 import codecs
-import gzip
+import io
+import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ..source import Source
+from xopen import xopen
+
+from ..core.source import Source
 
 MAX_BYTES = 2_000_000_000
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES) -> bytes:
-    """A file's content, unzipped, and as UTF-8 if it has a byte-order mark."""
+    """A file's content, decompressed, and as UTF-8 if it was another Unicode encoding."""
     too_large = source.error(f"larger than the limit of {max_bytes:,} bytes; split the file")
     try:
         if path.stat().st_size > max_bytes:
             raise too_large
-        data = path.read_bytes()
+        raw = io.BytesIO(path.read_bytes())
     except OSError as error:
         raise source.error(f"cannot be read: {error.strerror}") from error
-    if data.startswith(b"\x1f\x8b"):
-        pieces, size = [], 0
+    content: Any = xopen(raw, "rb", threads=0)
+    if content is not raw:
+        stream, content = content, io.BytesIO()
         try:
-            with gzip.open(path) as stream:
-                while piece := stream.read1(1 << 20):
-                    pieces.append(piece)
-                    if (size := size + len(piece)) > max_bytes:
-                        raise too_large
+            while content.tell() <= max_bytes and content.write(stream.read1(1 << 16)):
+                pass
         except EOFError:
-            source.warnings.append("the gzip stream is cut off; its readable part was used")
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise source.error(f"damaged gzip data: {error}") from error
-        data = b"".join(pieces)
-    for mark, encoding in _BOMS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace").encode()
-    return data
+            source.warnings.append("the compressed stream is cut off; its readable part was used")
+        except Exception as error:  # each compression library has its own kinds
+            raise source.error(f"damaged compressed data: {error}") from error
+        if content.tell() > max_bytes:
+            raise too_large
+    data: bytes = content.getvalue()
+    encoding = json.detect_encoding(data)
+    return data if encoding == "utf-8" else data.decode(encoding, errors="replace").encode()
 
 
 def decode(data: bytes, source: Source) -> str:

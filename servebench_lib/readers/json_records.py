@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 
-from ..source import Source
+from ..core.source import Source
 from .files import decode
 
 MAX_NESTING = 64

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pybase64
 
-from ..models import ModelShape
-from ..source import Source
-from ..stats import Array
+from ..core.models import ModelShape
+from ..core.source import Source
+from ..core.stats import Array
 from .files import read_bytes
 
 _NPY = b"\x93NUMPY"

@@ -2,11 +2,13 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from ..source import Source
+from ..core.source import Source
+from ..core.stored import Stored
 from .files import log_lines, read_bytes
 
 _LINE = re.compile(
@@ -20,12 +22,17 @@ _DP_SIZE = re.compile(rb"[ (]dp_size=(\d+)")
 _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
 
 
+@dataclass
+class ServerSize(Stored):
+    ranks: int | None = None  # data-parallel, if the log says
+
+
 def matches(data: bytes) -> bool:
     return _MARK.search(data) is not None
 
 
 def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. `attrs["ranks"]` is the DP size."""
+    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`."""
     source = Source(str(path), "SGLang batch lines")
     data, rows = read_bytes(Path(path), source), []
     source.synthetic = data.startswith(b"# synthetic")
@@ -53,5 +60,4 @@ def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
     if len(sizes) > 1:
         source.warnings.append(f"the log holds {len(sizes)} server starts, which are pooled")
     lines = source.attach(lines.sort_values("time_s", kind="stable", ignore_index=True))
-    lines.attrs["ranks"] = max(sizes, default=None)
-    return lines
+    return ServerSize(max(sizes, default=None)).attach(lines)

@@ -1,14 +1,15 @@
 """Tables as spreadsheets and data frames save them: CSV and Parquet."""
 
-import csv
 import io
 from collections.abc import Collection
+from itertools import product
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from ..source import Source
-from ..table import field_name, listing
+from ..core.source import Source
+from ..core.table import field_name, listing
 from .files import decode
 
 _HEADER_WITHIN_LINES = 30
@@ -17,39 +18,56 @@ _HEADER_WITHIN_LINES = 30
 def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFrame:
     """Every cell as text. The header is the first line that names most of the `known` fields."""
     lines = list(io.StringIO(decode(data, source), newline=""))
-    known = {field_name(name) for name in known}
+    start, delimiter, width = _header(lines, {field_name(name) for name in known}, source)
+    if start:
+        source.warnings.append(f"{start} line(s) above the header were passed over")
+    if len(lines) > start + 1 and lines[-1].count(delimiter) < width - 1 and not lines[-1].endswith(("\n", "\r")):
+        source.drop("cut off mid-write")
+        source.warnings.append(f"the file is cut off in line {len(lines)}")
+        lines.pop()
+    widest = max(line.count(delimiter) for line in lines[start:]) + 1
     try:
-        start, delimiter = max(
-            ((i, d) for i in range(min(len(lines), _HEADER_WITHIN_LINES)) for d in ",;\t|"),
-            key=lambda at: sum(field_name(c.strip('" \r\n')) in known for c in lines[at[0]].split(at[1])),
-        )
-        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        rows = [(start + reader.line_num, row) for row in reader if "".join(row).strip()]
-    except csv.Error as error:
-        raise source.error(f"line {start + reader.line_num}: bad CSV: {error}") from None
-    if not rows or not known & {field_name(name) for name in rows[0][1]}:
+        rows = _cells("".join(lines[start:]), delimiter, range(max(widest, width)))
+    except pd.errors.ParserError as error:
+        raise source.error(f"bad CSV: {error}") from None
+    header, rows = rows.iloc[0], rows.iloc[1:]
+    names = [name.strip() or f"column_{i + 1}" for i, name in enumerate(header[:width])]
+    if len(set(names)) < len(names):
+        raise source.error(f"line {start + 1}: a column name appears twice in {listing(names)}")
+    filled = rows.apply(lambda column: column.str.strip() != "")
+    if len(spilt := filled.index[filled.iloc[:, width:].any(axis="columns")]):
+        count = filled.columns[filled.loc[spilt[0]]].max() + 1
+        raise source.error(f"line {start + spilt[0] + 1} has {count} cells, but the header has {width}")
+    repeated = (rows == header).all(axis="columns")
+    source.drop("repeated header", int(repeated.sum()))
+    kept: pd.DataFrame = rows[filled.any(axis="columns") & ~repeated].iloc[:, :width]
+    return kept.set_axis(names, axis="columns").replace("", None).reset_index(drop=True)
+
+
+def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str, int]:
+    """Its line, its delimiter and its number of cells."""
+
+    def score(at: tuple[int, str]) -> int:
+        return sum(field_name(cell.strip('" \r\n')) in known for cell in lines[at[0]].split(at[1]))
+
+    start, delimiter = max(product(range(min(len(lines), _HEADER_WITHIN_LINES)), ",;\t|"), key=score)
+    if not score((start, delimiter)):
         raise source.error(
             "not JSON, Parquet or a known log, and not CSV with a known field; the first line holds "
             f"{listing(lines[0].strip().split(','))}. Map your field names with --map ours=theirs"
         )
-    if start:
-        source.warnings.append(f"{start} line(s) above the header were passed over")
-    (_, header), *body = rows
-    names = [name.strip() or f"column_{i + 1}" for i, name in enumerate(header)]
-    if len(set(names)) < len(names):
-        raise source.error(f"line {start + 1}: a column name appears twice in {listing(names)}")
-    if body and len(body[-1][1]) < len(names) and not lines[-1].endswith(("\n", "\r")):
-        source.drop("cut off mid-write")
-        source.warnings.append(f"the file is cut off in line {body.pop()[0]}")
-    cells = []
-    for number, row in body:
-        if "".join(row[len(names) :]).strip():
-            raise source.error(f"line {number} has {len(row)} cells, but the header has {len(names)}")
-        if row == header:
-            source.drop("repeated header")
-        else:
-            cells.append(row[: len(names)] + [""] * (len(names) - len(row)))
-    return pd.DataFrame(cells, columns=names, dtype="str").replace("", None)
+    try:
+        return start, delimiter, _cells("".join(lines[start:]), delimiter, rows=1).shape[1]
+    except pd.errors.ParserError as error:
+        raise source.error(f"line {start + 1}: bad CSV: {error}") from None
+
+
+def _cells(text: str, delimiter: str, columns: range | None = None, rows: int | None = None) -> pd.DataFrame:
+    options: dict[str, Any] = {"na_filter": False, "skipinitialspace": True, "skip_blank_lines": False}
+    cells: pd.DataFrame = pd.read_csv(
+        io.StringIO(text), sep=delimiter, header=None, names=columns, nrows=rows, dtype="str", **options
+    )
+    return cells
 
 
 def read_parquet(data: bytes, source: Source) -> pd.DataFrame:

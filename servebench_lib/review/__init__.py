@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..bundled import sample
-from ..errors import InputError
-from ..readers import load_requests, run_files
-from ..store import provenance
+from ..core.bundled import sample
+from ..core.errors import InputError
+from ..core.store import provenance
+from ..readers import load_requests, reading_options
+from ..readers.folders import run_files
 from . import execute, page, publish
 
 __all__ = ["write_review"]
@@ -24,7 +25,6 @@ NOTEBOOKS = {
     "load": "04_latency_throughput",
     "compare": "05_compare_runs",
 }
-_READING = ("fields", "offload_class", "skip_first_s", "time_unit", "run")
 _PATHS = ("log", "experts", "routing", "model", "saved", "folder")
 
 
@@ -35,11 +35,21 @@ def write_review(
     include: Sequence[str] = (),
     parameters: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write the report for `dumps` (none means the samples) into `folder`, and return its page.
+    """Run the notebooks into a report. Nothing in `folder` changes unless every notebook succeeds.
 
-    The overview and KV notebooks always run, on the first dump; a second dump adds the comparison.
-    `include` adds "wire", "balance", "load", "compare" or "all". Each of `parameters` goes to the
-    notebooks that have it. Nothing in `folder` changes unless every notebook succeeds.
+    Args:
+        dumps: One path a run; none means the samples. The overview and KV notebooks run on the first, and a second
+            adds the comparison.
+        folder: Where to write.
+        include: Any of "wire", "balance", "load" and "compare", or "all".
+        parameters: Each goes to the notebooks that have it.
+
+    Returns:
+        The path of the report's page.
+
+    Example:
+        >>> write_review([], "review").name
+        'report.html'
     """
     if unknown := set(include) - {*NOTEBOOKS, "all"}:
         raise InputError(f"--with {', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all")
@@ -58,7 +68,7 @@ def write_review(
     if target.exists() and not target.is_dir():
         raise InputError(f"{folder}: not a folder")
     for dump in dumps:  # fail now, in one line, rather than in a notebook
-        load_requests(dump, **{key: given[key] for key in _READING if key in given})
+        load_requests(dump, **{key: given[key] for key in reading_options() if key in given})
     paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
     given |= {"dump": paths[0], "dumps": paths} if paths else {}
     target.parent.mkdir(parents=True, exist_ok=True)

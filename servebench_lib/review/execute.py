@@ -2,7 +2,6 @@
 
 import ast
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
-from ..bundled import ROOT
-from ..display import FIGURE_DIR_VARIABLE
-from ..errors import InputError
+from ..core.bundled import ROOT
+from ..core.errors import InputError
+from . import kernel
 
 
 class _OwnKernel(AsyncKernelManager):
@@ -47,10 +46,12 @@ def parameters_used(notebook: NotebookNode) -> dict[str, Any]:
 
 
 def run(stem: str, notebook: NotebookNode, parameters: Mapping[str, Any], folder: Path) -> NotebookNode:
-    """Execute it, leaving its figures and its executed copy in `folder`."""
+    """Execute it but for the cells tagged lab-only, leaving its figures and its executed copy in `folder`."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
     own = {name: value for name, value in parameters.items() if name in defaults(notebook)}
-    os.environ[FIGURE_DIR_VARIABLE] = str(folder / "figures")
+    export = (
+        f"__import__({kernel.__name__!r}, fromlist=['*']).export_figures(get_ipython(), {str(folder / 'figures')!r})"
+    )
     try:
         executed: NotebookNode = papermill.execute_notebook(
             notebook,
@@ -59,15 +60,14 @@ def run(stem: str, notebook: NotebookNode, parameters: Mapping[str, Any], folder
             kernel_name="python3",
             kernel_manager_class=_OwnKernel,
             progress_bar={"desc": stem, "unit": "cell"},
-            extra_arguments=["--log-level=ERROR"],
+            extra_arguments=["--log-level=ERROR", f"--IPKernelApp.exec_lines={export}"],
+            skip_cells_with_tag="lab-only",
         )
     except papermill.PapermillExecutionError as error:
         kind = "" if error.ename == InputError.__name__ else f"{error.ename}: "
         raise InputError(f"notebook {stem}, cell {error.cell_index + 1}: {kind}{error.evalue}") from error
     except DeadKernelError as error:
         raise InputError(f"notebook {stem}: its kernel died, perhaps for lack of memory") from error
-    finally:
-        del os.environ[FIGURE_DIR_VARIABLE]
     executed.metadata.papermill.input_path = f"{stem}.ipynb"
     (folder / "notebooks").mkdir(exist_ok=True)
     nbformat.write(executed, folder / "notebooks" / f"{stem}.ipynb")

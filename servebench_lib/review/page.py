@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
-from ..findings import MIME_TYPE, html_list, markdown_text
+from ..core.findings import MIME_TYPE, markdown_text
 from .execute import has_tag
 
 Notebooks = Mapping[str, NotebookNode]
@@ -54,23 +55,10 @@ def _body(notebook: NotebookNode) -> str:
 
 
 def html_report(notebooks: Notebooks, manifest: Mapping[str, Any]) -> str:
-    titles = {stem: html.escape(_title(notebook)) for stem, notebook in notebooks.items()}
-    contents = "".join(f'<li><a href="#{stem}">{title}</a></li>' for stem, title in titles.items())
-    findings = "".join(
-        f'<h2><a href="#{stem}">{titles[stem]}</a></h2>{html_list(_sentences(notebook, leading=True))}'
+    chapters = [
+        {"id": stem, "title": _title(notebook), "findings": _sentences(notebook, leading=True), "body": _body(notebook)}
         for stem, notebook in notebooks.items()
-    )
-    sections = "".join(f'<section id="{stem}">{_body(nb)}</section>' for stem, nb in notebooks.items())
-    inputs = html.escape(", ".join(Path(item["path"]).name for item in manifest["inputs"]))
-    style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>servebench review: {inputs}</title><style>{style}</style></head>
-<body><nav aria-label="Contents"><b>Contents</b>
-<ul><li><a href="#findings">Findings</a></li>{contents}</ul></nav>
-<main><section id="findings"><h1>Findings</h1>
-<p class="note">{inputs}; {manifest["date"][:10]}; servebench {manifest["versions"]["servebench"]}.
-Ranges in brackets are 95% intervals unless the sentence says otherwise.</p>
-{findings}</section>{sections}</main></body></html>
-"""
+    ]
+    inputs = ", ".join(Path(item["path"]).name for item in manifest["inputs"])
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    return templates.get_template("report.html.jinja").render(chapters=chapters, inputs=inputs, manifest=manifest)

@@ -5,9 +5,9 @@ from .costs import compression_break_even_gbps, rates, summarise, trajectory
 from .frame import FrameError, pack, unpack
 from .payload import Sample, build_sample, field_sizes, to_body
 from .plots import plot_codecs, plot_cost_curve, plot_http, plot_trajectory
-from .readings import findings
 from .realpath import time_http
 from .timing import remembered, time_codecs, time_paths
+from .wording import findings
 
 __all__ = [
     "Codec",

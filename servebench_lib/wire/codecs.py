@@ -13,8 +13,8 @@ import orjson
 import pybase64
 import zstandard
 
-from ..errors import InputError
-from ..models import DEFAULT_MODEL, Model, ModelShape
+from ..core.errors import InputError
+from ..core.models import DEFAULT_MODEL, Model, ModelShape
 from .frame import narrowest, pack, unpack
 from .memory import peak_memory
 from .payload import Sample, flat_bytes, from_body, moe_shape, to_body

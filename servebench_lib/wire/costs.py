@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, require_positive
-from ..stats import Array, mean_interval
-from ..table import used
+from ..core.errors import InputError, require_positive
+from ..core.stats import Array, mean_interval
+from ..core.table import used
 from .codecs import COMPRESSED, SHIPPED, TODAY
+from .records import Measurement
 
 
 def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
@@ -80,8 +81,7 @@ def trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) ->
             frames.append(pd.DataFrame(columns))
     table = pd.concat(frames, ignore_index=True)
     table["trajectories_per_s"] = 1 / table["busiest_loop_s"]
-    table.attrs = sweep.attrs
-    return table
+    return Measurement.of(sweep).attach(table)
 
 
 def compression_break_even_gbps(sweep: pd.DataFrame, tokens: int | None = None) -> float:

@@ -41,7 +41,23 @@ def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
 
 
 def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False) -> bytes:
-    """One frame. Integers travel in the narrowest type that holds them; `metadata` is any JSON."""
+    """Put arrays into one binary frame. Integers travel in the narrowest type that holds them.
+
+    Args:
+        arrays: Arrays of numbers, by name.
+        metadata: Anything that JSON can hold.
+        checksum: Add a CRC-32, which catches a flipped bit.
+
+    Returns:
+        The frame.
+
+    Raises:
+        FrameError: For a value that a frame cannot hold.
+
+    Example:
+        >>> pack({"ids": [[1, 2], [3, 4]]}, {"turn": 1})[:4]
+        b'SBWF'
+    """
     values = {name: np.asarray(array) for name, array in arrays.items()}
     entries = []
     for name, array in values.items():
@@ -78,10 +94,23 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
 
 
 def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tuple[dict[str, NDArray[Any]], Any]:
-    """The arrays and the metadata.
+    """Read a frame. Its structure and lengths are checked before any array is touched.
 
-    The arrays are views of `frame` in their narrow type, read-only if it is. With `widen` they
-    are copies in the type that they were packed from.
+    Args:
+        frame: What `pack` gave.
+        widen: Give copies in the original types. Otherwise they are read-only views in the narrow types, on which
+            arithmetic can wrap.
+
+    Returns:
+        The arrays by name, and the metadata.
+
+    Raises:
+        FrameError: For bytes that are not a whole, well-formed frame.
+
+    Example:
+        >>> arrays, metadata = unpack(pack({"ids": [1, 2]}, {"turn": 1}))
+        >>> arrays["ids"], metadata
+        (array([1, 2], dtype=uint8), {'turn': 1})
     """
     data = memoryview(frame).cast("B")
     if len(data) < _PREFIX.size:

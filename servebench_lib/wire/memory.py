@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import InputError
-from ..models import ModelShape
+from ..core.errors import InputError
+from ..core.models import ModelShape
 from .payload import field_sizes
 
 _BODIES_IN_MEMORY = 8  # the sample, and the copies that the hungriest codec holds at once

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import pybase64
 
-from ..errors import InputError
-from ..models import DEFAULT_MODEL, Model, ModelShape, model_shape
+from ..core.errors import InputError
+from ..core.models import DEFAULT_MODEL, Model, ModelShape, model_shape
+from ..core.stats import Array
 from ..readers.routing import load_routing
-from ..stats import Array
 
 Routing = str | os.PathLike[str] | Array
 _ENVELOPE_BYTES = 152  # the body with its lists and its routing string empty
@@ -49,11 +49,23 @@ def build_sample(
     seed: int = 0,
     routing: Routing = "uniform",
 ) -> Sample:
-    """A synthetic trajectory.
+    """A synthetic trajectory, as arrays.
 
-    `routing` is "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or
-    one's own ids, as an array, a `.npy` file or an SGLang response. Of those, the first
-    `tokens − 1` rows are used.
+    Args:
+        tokens: Its length. Of your own ids, the first `tokens − 1` rows are used.
+        model: A preset or a config.json.
+        policy_fraction: The share of the tokens that have a log-prob.
+        seed: The same seed gives the same sample.
+        routing: "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or your own ids, as
+            an array, a `.npy` file or a server's reply.
+
+    Returns:
+        The sample; `to_body` makes the JSON body of it.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.wire.build_sample(100, "deepseek-v3").routing.shape
+        (99, 61, 8)
     """
     shape, rng = moe_shape(model), np.random.default_rng(seed)
     policy = _policy_tokens(tokens, policy_fraction)
@@ -105,7 +117,20 @@ def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array
 
 
 def to_body(sample: Sample, routed: str | None = None) -> dict[str, Any]:
-    """The body as Python objects; by default with the routing as base64 of int32, as today."""
+    """The body that carries a sample today, as Python objects ready for `json.dumps`.
+
+    Args:
+        sample: What `build_sample` gave.
+        routed: The routing as text. By default, base64 of int32.
+
+    Returns:
+        The body.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> list(sb.wire.to_body(sb.wire.build_sample(100))["sample"])
+        ['tokens', 'loss_mask', 'rollout_log_probs', 'rollout_routed_experts']
+    """
     if routed is None:
         routed = pybase64.b64encode_as_string(flat_bytes(sample.routing, "<i4"))
     return {
@@ -134,7 +159,19 @@ def flat_bytes(array: Array, dtype: Any) -> memoryview:
 def field_sizes(tokens: int, model: Model = DEFAULT_MODEL, *, policy_fraction: float = 0.5) -> pd.DataFrame:
     """The bytes of each field in today's body, without building it.
 
-    Token ids and log-probs are printed in decimal, so theirs are expected values.
+    Args:
+        tokens: The trajectory's length.
+        model: A preset or a config.json.
+        policy_fraction: The share of the tokens that have a log-prob.
+
+    Returns:
+        A row a field. Token ids and log-probs are printed in decimal, so their sizes are expected values, not
+        `exact`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> round(float(sb.wire.field_sizes(58_000)["share"].max()), 2)
+        0.99
     """
     shape, policy = moe_shape(model), _policy_tokens(tokens, policy_fraction)
     digits = 1 + sum(max(0, 1 - 10**power / shape.vocabulary) for power in range(1, 12))

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .. import figures as f
-from ..findings import number, seconds, times
+from ..core.words import number, seconds, times
+from ..present import figures as f
 from . import costs
 from .codecs import COMPRESSED, PEER, SHIPPED, TODAY, VARIATIONS
-from .readings import IDS
 from .realpath import DEFAULT_JSON
+from .records import Measurement
+from .wording import IDS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,8 +22,8 @@ _COLOURS = {TODAY: f.RED, "orjson": f.ORANGE, PEER: f.PINK, "msgpack": f.GREEN, 
 
 
 def _note(table: pd.DataFrame, what: str) -> str:
-    about = table.attrs
-    return f"{what}; n = {about['repeats']} runs. {about['model']}, {IDS[about['routing']]}. {about['machine']}"
+    about = Measurement.of(table)
+    return f"{what}; n = {about.repeats} runs. {about.model}, {IDS[about.routing]}. {about.machine}"
 
 
 @f.styled
@@ -98,7 +99,7 @@ def plot_http(http: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         f"One reply blocks an event loop for {seconds(worst[DEFAULT_JSON])} as default JSON and "
         f"{seconds(worst[SHIPPED])} as a frame"
     )
-    note = _note(http, f"Measured at {http.attrs['tokens']:,} tokens on loopback; whiskers are the range")
+    note = _note(http, f"Measured at {Measurement.of(http).tokens:,} tokens on loopback; whiskers are the range")
     return f.finish(ax, "wire-http", title, x="time (ms)", y="", note=note, data=http)
 
 

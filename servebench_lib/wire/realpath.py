@@ -9,11 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..display import progress_bar
-from ..errors import require_positive
-from ..loopback import serve
-from ..looplag import LoopWatch
-from ..models import DEFAULT_MODEL, Model, ModelShape
+from ..core.errors import require_positive
+from ..core.loopback import serve
+from ..core.looplag import LoopWatch
+from ..core.models import DEFAULT_MODEL, Model, ModelShape
+from ..core.progress import progress_bar
 from .codecs import SHIPPED, TODAY, check_lossless, default_codecs
 from .frame import pack
 from .memory import require_memory

@@ -13,21 +13,21 @@ import numpy as np
 import orjson
 import pandas as pd
 
-from ..display import progress_bar
-from ..errors import InputError, require_positive
-from ..models import DEFAULT_MODEL, Model, ModelShape
-from ..store import load_table, provenance, save_table
+from ..core.errors import InputError, require_positive
+from ..core.models import DEFAULT_MODEL, Model, ModelShape
+from ..core.progress import progress_bar
+from ..core.store import load_table, provenance, save_table
 from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
 from .memory import require_memory
 from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, routing_kind, to_body
+from .records import Measurement
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
 
 
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
-    table = pd.DataFrame(rows)
-    table.attrs.update(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
-    return table
+    about = Measurement(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
+    return about.attach(pd.DataFrame(rows))
 
 
 def time_paths(
@@ -40,7 +40,7 @@ def time_paths(
     repeats: int = 10,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """A row a path, after two warm-ups. `attrs` has the body's sizes and the provenance."""
+    """A row a path, after two warm-ups. It stores the body's sizes and the provenance."""
     shape, warmups = moe_shape(model), 2
     require_positive(repeats=repeats)
     require_memory(tokens, shape)
@@ -92,11 +92,31 @@ def time_codecs(
     repeats: int = 3,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """A row for each token count, codec and run.
+    """Time codecs from arrays in the sender to arrays in the receiver.
 
-    The warm-up checks that each codec is lossless and takes its peak memory. The timed runs take
-    the codecs in a shuffled turn, so noise hits all alike. To save time, `variations_at` runs the
-    minor variations of the main codecs at that one token count.
+    The warm-up checks that each codec is lossless and takes its peak memory. The timed runs take the codecs in a
+    shuffled turn, so noise hits all alike.
+
+    Args:
+        tokens: The trajectory lengths to time.
+        model: A preset or a config.json.
+        codecs: By default, `default_codecs(model)`.
+        variations_at: To save time, run the minor variations of the main codecs at this one length.
+        policy_fraction: The share of the tokens that have a log-prob.
+        seed: For the sample and the shuffling.
+        routing: "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or your own ids, as
+            an array, a `.npy` file or a server's reply.
+        repeats: The number of timed runs.
+        progress: Show a progress bar.
+
+    Returns:
+        A row for each length, codec and run; `summarise` gives the medians.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sweep = sb.wire.time_codecs([50], repeats=1, progress=False)
+        >>> "frame" in set(sb.wire.summarise(sweep)["name"])
+        True
     """
     shape = moe_shape(model)
     codecs = default_codecs(shape) if codecs is None else codecs
@@ -153,13 +173,9 @@ def remembered(
         return measure(*args, **options)
 
     def plain(value: Any) -> str:
-        return (
-            value.name
-            if isinstance(value, Codec)
-            else hashlib.sha256(value.tobytes()).hexdigest()
-            if isinstance(value, np.ndarray)
-            else str(value)
-        )
+        if isinstance(value, np.ndarray):
+            return hashlib.sha256(value.tobytes()).hexdigest()
+        return value.name if isinstance(value, Codec) else str(value)
 
     digest = hashlib.sha256(json.dumps([args, options], default=plain, sort_keys=True).encode())
     path = Path(folder, f"{measure.__name__}-{digest.hexdigest()[:10]}.parquet")

@@ -9,8 +9,8 @@ from builders import record, records_of, table
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
+from servebench_lib.core.table import STAMPS
 from servebench_lib.pipeline.stage import PARTS
-from servebench_lib.table import STAMPS
 
 
 def true_shares(seconds):

@@ -3,6 +3,7 @@ import pytest
 from builders import record, shared_ends, table
 from scipy import stats
 
+from servebench_lib.core.stats import t_cdf, t_density
 from servebench_lib.pipeline import queues
 from servebench_lib.pipeline.clock import World
 from servebench_lib.pipeline.replay import play
@@ -10,7 +11,6 @@ from servebench_lib.pipeline.run import DECODE_WORKER, Run
 from servebench_lib.pipeline.stages.link import Link, Turn
 from servebench_lib.pipeline.stages.memory import Memory
 from servebench_lib.pipeline.stages.prefill import Prefill
-from servebench_lib.stats import t_cdf, t_density
 
 ONE = np.zeros(2, int)
 LINK = {"cost": (0.0, 1.0)}  # a second a token

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import servebench_lib as sb
-from servebench_lib.source import count_records, source_of
+from servebench_lib.core.source import Source, count_records
 
 RESULT = {
     "completed": 2,
@@ -60,7 +60,7 @@ def test_sglang_runs_are_not_pooled_and_get_no_invented_stamps(write):
 
 def test_a_summary_has_no_rows(write):
     requests = sb.load_requests(write({k: v for k, v in RESULT.items() if not isinstance(v, list)}))
-    assert requests.empty and source_of(requests).summary["ttft_p50"] == 0.3
+    assert requests.empty and Source.of(requests).summary["ttft_p50"] == 0.3
 
 
 def test_arrays_of_unequal_length_are_refused(write):

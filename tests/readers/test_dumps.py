@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import servebench_lib as sb
+from servebench_lib.core.source import Source, count_records
+from servebench_lib.core.table import STAMPS
 from servebench_lib.readers import json_records
-from servebench_lib.source import Source, count_records
-from servebench_lib.table import STAMPS
 
 ROWS = [record(i, kv_s=0.5 + i, note=f"n{i}") for i in range(4)]
 TEXT, CSV = json.dumps(ROWS), pd.DataFrame(ROWS).to_csv(index=False)

@@ -7,8 +7,8 @@ import pytest
 from builders import records_of
 
 import servebench_lib as sb
+from servebench_lib.core.source import Source, count_records
 from servebench_lib.kv.synthetic import CAUSES
-from servebench_lib.source import count_records, source_of
 
 WRITERS = {
     "sglang, old": partial(engines.write_sglang, old=True, skew_s=54_321.0),
@@ -109,4 +109,4 @@ def test_dynamo_ids_keep_their_bits_and_ttft_includes_the_transfer(write):
     requests = sb.load_requests(write("\n".join(map(json.dumps, events + others))))
     assert set(requests["decode_worker"]) == {str(2**63 + i) for i in range(4)}
     assert requests["ttft_s"][0] == pytest.approx(rows[0]["t_first_token"] - rows[0]["t_proxy_recv"], abs=1e-5)
-    assert count_records(requests)["read"] == 22 and "t_first_token" in source_of(requests).derived
+    assert count_records(requests)["read"] == 22 and "t_first_token" in Source.of(requests).derived

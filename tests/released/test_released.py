@@ -32,6 +32,14 @@ def public_objects(module):
             yield from public_objects(member)
 
 
+def needed_private_arguments(found, old):
+    """A result whose constructor did could not be built by users, so it may require new ones."""
+    if found.kind is not griffe.BreakageKind.PARAMETER_ADDED_REQUIRED:
+        return False
+    classes = (member for member in old.members.values() if member.is_class and member.name == found.obj.parent.name)
+    return any(p.name.startswith("_") and p.required for member in classes for p in member.parameters)
+
+
 def breaks(old_root, new_root):
     """griffe's findings, but for the modules and fields that were never public."""
     sides = []
@@ -46,6 +54,7 @@ def breaks(old_root, new_root):
         found.explain()
         for found in griffe.find_breaking_changes(*sides)
         if not getattr(found.old_value or found.new_value, "name", "").startswith("_")
+        and not needed_private_arguments(found, sides[0])
         and found.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
     ]
 

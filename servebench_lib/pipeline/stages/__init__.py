@@ -1,25 +1,26 @@
-"""The stages, in the order in which a request meets them. A new one is a module and a line in `STAGES`."""
+"""The stages, in the order in which a request meets them. A new one is a module and a line in this list."""
+
+from importlib import import_module
 
 from ..run import Span
 from ..stage import Server, Stage
 from .handover import Handover
-from .link import Link, Turn
-from .memory import Memory
+from .link import Link
 from .prefill import Prefill
-from .setup import EarlySetup
-from .stall import Stall
-from .worker import InPlacePrefill, Step
 
+_NAMES = [
+    "prefill.Prefill",
+    "setup.EarlySetup",
+    "memory.Memory",
+    "link.Turn",
+    "link.Link",
+    "worker.InPlacePrefill",
+    "worker.Step",
+    "stall.Stall",
+    "handover.Handover",
+]
 STAGES: list[type[Stage]] = [
-    Prefill,
-    EarlySetup,
-    Memory,
-    Turn,
-    Link,
-    InPlacePrefill,
-    Step,
-    Stall,
-    Handover,
+    getattr(import_module(f"{__name__}.{module}"), name) for module, name in (line.split(".") for line in _NAMES)
 ]
 
 

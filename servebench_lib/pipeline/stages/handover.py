@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from ...findings import seconds
-from ...stats import Array
+from ...core.stats import Array
+from ...core.words import seconds
 from ..reading import Reading
 from ..run import Run
 from ..stage import Server

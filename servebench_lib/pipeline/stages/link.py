@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from ...findings import times
-from ...stats import Array
+from ...core.stats import Array
+from ...core.words import times
 from .. import queues
 from ..clock import Enter, Pool, World
 from ..reading import Reading
@@ -83,6 +83,11 @@ class Link(Server):
         cost = (self.cost[0], self.cost[1] / levers.link_speed)
         return replace(self, cost=cost, uncached=self.uncached or levers.skip_cached)
 
+    def numbers(self, run: Run) -> dict[str, Any]:
+        names = [run.names[self.slow.role][worker] for worker in self.slow.workers] if self.slow else []
+        slow = dict(zip(names, self.slow.factors if self.slow else (), strict=True))
+        return super().numbers(run) | {"slow": slow, "slow_workers": len(slow)}
+
     def finding(self, run: Run) -> str:
         link, sentences = f"one link per {self.per}" if self.per else "one link", []
         if self.sharing == "shared":
@@ -94,7 +99,7 @@ class Link(Server):
         if self.block:
             sentences.append(f"Cost rises in steps of {self.block:,.0f} {run.unit.name}.")
         if self.slow:
-            others = f", and {len(self.slow.workers) - 1} more are slow too" if self.slow.workers[1:] else ""
+            others = f", and is one of {len(self.slow.workers)} slow ones" if self.slow.workers[1:] else ""
             factor = times(self.slow.factors[0])
             sentences.append(f"The {self.slow.role} {self.slow.name(run)} costs {factor} the usual{others}.")
         return " ".join(sentences)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from ...stats import Array
+from ...core.stats import Array
 from ..reading import LOOSE, Reading
 from ..run import Run
 
@@ -39,6 +38,8 @@ class SlowWorkers(NamedTuple):
 
 def slow_workers(reading: Reading, moved: Array) -> SlowWorkers | None:
     """Workers whose transfers steadily cost more per token than the others', beyond what a fleet's size explains."""
+    from scipy import special
+
     rows, seen = reading.span.rows, reading.seen & (moved > 0)
     if not rows.roles or not seen.any():
         return None

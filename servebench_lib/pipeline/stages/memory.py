@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from ...findings import number
-from ...stats import Array
+from ...core.stats import Array
+from ...core.words import number
 from .. import queues
 from ..clock import Enter, Pool, World
 from ..reading import Reading

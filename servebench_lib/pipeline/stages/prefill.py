@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ...stats import Array
+from ...core.stats import Array
 from .. import queues
 from ..clock import Enter, World
 from ..reading import Reading

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
 
-from ...findings import percent, seconds
-from ...stats import Array
+from ...core.stats import Array
+from ...core.words import percent, seconds
 from .. import queues
 from ..clock import Enter, World
 from ..reading import Reading
@@ -83,6 +82,8 @@ def gaps_s(span: Span, moments: Array) -> Array:
 
 def bunching(span: Span, counted: Array) -> Bunching:
     """The clearest bunching of ends over a few windows."""
+    from scipy import special
+
     rng, n = np.random.default_rng(0), int(counted.sum())
     if not n:
         return Bunching()

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from ...findings import seconds
-from ...stats import Array
+from ...core.stats import Array
+from ...core.words import seconds
 from .. import queues
 from ..clock import Enter, World
 from ..reading import Reading
@@ -54,10 +54,13 @@ class Step(Stage):
         wait = world.delayed(world.rows.step_s * world.rng.random(len(workers)), onward)
         return lambda index: wait(index) if decoding[workers[index]] else onward(index)
 
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return super().numbers(run) | {"step_s": float(np.median(run.step_s))}
+
     def finding(self, run: Run) -> str:
         return (
             "A request waits for the decode step in progress, half a step on average; "
-            f"a step takes about {seconds(float(np.median(run.step_s)))}."
+            f"a step takes about {seconds(self.numbers(run)['step_s'])}."
         )
 
 

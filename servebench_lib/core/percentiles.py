@@ -1,0 +1,71 @@
+"""The one percentile table. Every theme's percentiles of a run come from here."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from .stats import Array, Estimate, quantile_interval
+from .table import in_time_order
+
+COLUMNS = ["metric", "stat", "n", "successes_s", "low_s", "high_s", "with_failures_s", "too_few"]
+METRIC_NAMES = {
+    "kv": "KV time",
+    "ttft": "TTFT",
+    "e2e": "end to end",
+    "tpot": "time per token",
+    "unsplit": "not split by stamps",
+}
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric)
+
+
+def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
+    """In time order: the successes' values, and all values with failures as infinity.
+
+    `metric` is a phase without its `_s`, or "tpot". Cancelled requests are in neither, since the
+    server did not fail them.
+    """
+    needed = ["decode_s", "output_length"] if metric == "tpot" else [f"{metric}_s"]
+    rows = in_time_order(requests, "outcome", *needed)
+    rows = rows[rows["outcome"] != "cancelled"]
+    ok, values = (rows["outcome"] == "ok").to_numpy(), rows[needed[0]].to_numpy()
+    if metric == "tpot":  # gaps between chunks are not gaps between tokens, so this divides by the token count
+        values = values / (rows["output_length"] - 1).where(rows["output_length"] > 1).to_numpy()
+    known = ~np.isnan(values)
+    if not (ok & known).any() and (ok.any() or metric != "e2e"):
+        return np.empty(0), np.empty(0)
+    return values[ok & known], np.where(ok, values, np.inf)[known | ~ok]
+
+
+def percentile_table(samples: Iterable[tuple[str, tuple[Array, Array]]], quantiles: Sequence[float]) -> pd.DataFrame:
+    """A row for each metric's `latencies` and each quantile.
+
+    `too_few` marks one with under three samples expected beyond it, such as a p99 from under 300.
+    """
+    rows = [
+        (
+            metric,
+            f"p{q * 100:g}",
+            len(ok),
+            *quantile_interval(ok if len(ok) else everything, q),
+            quantile_interval(everything, q).value,
+            round(len(ok) * (1 - q), 6) < 3,
+        )
+        for metric, (ok, everything) in samples
+        if len(everything)
+        for q in quantiles
+    ]
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def percentiles_of(requests: pd.DataFrame, metrics: Iterable[str], quantiles: Sequence[float]) -> pd.DataFrame:
+    return percentile_table(((metric, latencies(requests, metric)) for metric in metrics), quantiles)
+
+
+def estimates(table: pd.DataFrame, metric: str) -> dict[str, Estimate]:
+    """One metric's rows of a percentile table, by `stat`. Empty if it has no success."""
+    rows = table[(table["metric"] == metric) & (table["n"] > 0)].to_dict("records")
+    return {row["stat"]: Estimate(row["successes_s"], row["low_s"], row["high_s"]) for row in rows}

@@ -1,0 +1,89 @@
+"""Where a table came from, and what became of each record in the file."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from .errors import InputError
+from .findings import Findings
+from .stored import Stored
+
+
+@dataclass
+class Source(Stored):
+    """Filled in while a file is read, then stored with the table."""
+
+    key = "servebench"
+    path: str = "table"
+    format: str = "request table"
+    rows: int | None = None
+    dropped: dict[str, int] = field(default_factory=dict)  # records that did not become rows
+    warnings: list[str] = field(default_factory=list)
+    derived: list[str] = field(default_factory=list)  # stamps computed rather than logged
+    synthetic: bool = False
+    narrowed: bool = False
+    summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
+
+    @property
+    def label(self) -> str:
+        """A short name for figures. Dumps often share a file name, so their folder is kept."""
+        path = Path(self.path)
+        generic = path.name.startswith(("breakdown.", "profile_export."))
+        name = f"{path.parent.name}/{path.name}".lstrip("/") if generic else path.name
+        return name + (" (synthetic)" if self.synthetic else "") + (" (a selection)" if self.narrowed else "")
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.dropped[reason] = self.dropped.get(reason, 0) + int(count)
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.path}: {cause}")
+
+    def attach(self, table: pd.DataFrame) -> pd.DataFrame:
+        self.rows = len(table)
+        return super().attach(table)
+
+
+def count_records(table: pd.DataFrame, reasons: "pd.Series[Any] | None" = None) -> dict[str, Any]:
+    """`{read, used, skipped}`, given each row's reason to be skipped (missing if it is used)."""
+    source = Source.of(table)
+    skipped = Counter(source.dropped)
+    skipped["filtered out after loading"] = (source.rows or 0) - len(table)
+    if reasons is None:
+        reasons = table.get("skip_reason")
+    n_used = len(table)
+    if reasons is not None:
+        skipped.update({str(why): int(n) for why, n in reasons.value_counts().items()})
+        n_used = int(reasons.isna().sum())
+    skipped = +skipped
+    return {"read": n_used + skipped.total(), "used": n_used, "skipped": dict(skipped)}
+
+
+def accounting(table: pd.DataFrame, records: dict[str, Any] | None = None) -> Findings:
+    """How many records were read, used and skipped, with the reader's warnings.
+
+    Args:
+        table: A table that this library read or made.
+        records: The counts to word instead of the table's own.
+
+    Returns:
+        Sentences, with the counts as `numbers.records`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> sb.accounting(requests).numbers.records
+        {'read': 480, 'used': 480, 'skipped': {}}
+    """
+    source, records = Source.of(table), records or count_records(table)
+    skipped = "; ".join(f"{n:,} {why}" for why, n in records["skipped"].items()) or "none"
+    return Findings.of(
+        {"records": records},
+        records=f"{source.label}, read as {source.format}: {records['read']:,} records, "
+        f"{records['used']:,} used. Skipped: {skipped}.",
+        derived=f"Derived from logged durations: {', '.join(source.derived)}." if source.derived else "",
+        **{f"warning_{number}": f"Warning: {warning}." for number, warning in enumerate(source.warnings)},
+    )

@@ -1,0 +1,146 @@
+"""Estimates with 95% intervals for samples whose neighbours in time are alike.
+
+Slow requests come in bursts, so a run holds far fewer independent observations than records.
+Intervals here come from a few consecutive blocks of a sample that is in time order. scipy is
+imported where it is used, since loading it takes longer than most commands do.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+BLOCKS = 4  # more blocks are shorter than a burst, and their intervals come out too narrow
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval. What the data cannot give is NaN."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(*(part * factor for part in self))
+
+    def clipped(self, low: float, high: float = math.inf) -> "Estimate":
+        return Estimate(*(float(part) for part in np.clip(self, low, high)))
+
+
+def t_critical(dof: float, level: float = 0.95) -> float:
+    from scipy import special
+
+    return float(special.stdtrit(dof, (1 + level) / 2))
+
+
+def t_density(z: Array) -> Array:
+    """Student's t with 4 degrees of freedom. Its closed forms are several times as fast as scipy's."""
+    tail = 1 + z * z / 4
+    density: Array = 0.375 / (tail * tail * np.sqrt(tail))
+    return density
+
+
+def t_cdf(z: Array) -> Array:
+    x = z / np.sqrt(1 + z * z / 4)
+    cdf: Array = 0.5 + 0.375 * x * (1 - x * x / 12)
+    return cdf
+
+
+def mean_interval(values: ArrayLike) -> Estimate:
+    """Student's interval for the mean of independent values."""
+    sample = np.asarray(values, float)
+    if len(sample) < 2:
+        return Estimate(*sample.tolist())
+    return _t_interval(float(sample.mean()), sample)
+
+
+def welch_interval(before: Array, after: Array, level: float = 0.95) -> Estimate:
+    """Welch's interval for mean(after) − mean(before)."""
+    return _t_interval(float(after.mean() - before.mean()), after, before, level=level)
+
+
+def _t_interval(value: float, *samples: Array, level: float = 0.95) -> Estimate:
+    from scipy import stats
+
+    if not any(np.ptp(sample) for sample in samples):
+        return Estimate(value, value, value)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about one sample that hardly varies
+        test = stats.ttest_1samp(samples[0], 0) if len(samples) == 1 else stats.ttest_ind(*samples, equal_var=False)
+    return Estimate(value, *map(float, test.confidence_interval(level)))
+
+
+def jackknife(statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS) -> list[Estimate]:
+    """Intervals for the values of a smooth statistic, leaving out one block at a time."""
+    values, n = np.atleast_1d(np.asarray(statistic(*columns), float)), len(columns[0])
+    if n < 2 * blocks:
+        return [Estimate(float(value)) for value in values]
+    cuts = [slice(n * i // blocks, n * (i + 1) // blocks) for i in range(blocks)]
+    others = [np.atleast_1d(statistic(*(np.delete(c, cut, 0) for c in columns))) for cut in cuts]
+    halves = t_critical(blocks - 1) * np.std(others, axis=0) * math.sqrt(blocks - 1)
+    return [Estimate(v, v - h, v + h) for v, h in zip(values.tolist(), halves.tolist(), strict=True)]
+
+
+def share_interval(part: Array, whole: Array) -> Estimate:
+    """sum(part) / sum(whole)."""
+    share = jackknife(lambda p, w: p.sum() / w.sum() if w.any() else math.nan, part, whole)
+    return share[0].clipped(0, 1)
+
+
+def binomial_interval(hits: int, n: int) -> tuple[float, float]:
+    """Clopper and Pearson's interval for a share of independent trials."""
+    from scipy import stats
+
+    low, high = stats.binomtest(hits, n).proportion_ci() if n else (0, 1)
+    return float(low), float(high)
+
+
+def line(x: Array, y: Array) -> tuple[float, float, float]:
+    """Least squares: intercept, slope and R². NaN unless x varies over three points or more."""
+    from scipy import stats
+
+    if len(x) < 3 or np.ptp(x) == 0:
+        return math.nan, math.nan, math.nan
+    fit = stats.linregress(x, y)
+    return float(fit.intercept), float(fit.slope), float(fit.rvalue**2) if np.ptp(y) else math.nan
+
+
+def rank_correlation(x: Array, y: Array) -> float:
+    """Spearman's, over the pairs that have both values. NaN unless both vary."""
+    from scipy import stats
+
+    known = ~(np.isnan(x) | np.isnan(y))
+    varies = known.any() and np.ptp(x[known]) > 0 and np.ptp(y[known]) > 0
+    return float(stats.spearmanr(x[known], y[known]).statistic) if varies else math.nan
+
+
+def sorted_quantile(ordered: Array, q: float) -> float:
+    """numpy's linear quantile of sorted values, but infinity where that would give NaN."""
+    position = q * (len(ordered) - 1)
+    low, high = float(ordered[math.floor(position)]), float(ordered[math.ceil(position)])
+    return high if math.isinf(high) else low + (high - low) * (position % 1)
+
+
+def quantile_interval(values: Array, q: float) -> Estimate:
+    """A quantile, between the exact order-statistic bounds or the blocks' bounds if wider.
+
+    An end that the sample is too small to bound is 0 or infinity: values are durations.
+    """
+    from scipy import stats
+
+    n = len(values)
+    if n == 0:
+        return Estimate()
+    ordered = np.sort(values)
+    value = sorted_quantile(ordered, q)
+    low, high = map(int, stats.binom.interval(0.95, n, q))
+    low -= 1
+    if n >= 5 * BLOCKS:
+        below = mean_interval([part.mean() for part in np.array_split(values <= value, BLOCKS)])
+        half = below.high - below.value
+        low = min(low, max(0, math.floor((q - half) * n)))
+        high = max(high, min(n - 1, math.ceil((q + half) * n) - 1))
+    return Estimate(value, float(ordered[low]) if low >= 0 else 0.0, float(ordered[high]) if high < n else math.inf)

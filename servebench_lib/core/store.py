@@ -1,0 +1,131 @@
+"""Measured tables on disk, with what is needed to trust and redraw them later."""
+
+import os
+import platform
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from .errors import InputError
+from .source import Source
+from .stored import Stored
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "servebench_format_version"
+_PACKAGES = (
+    "servebench",
+    "numpy",
+    "pandas",
+    "scipy",
+    "matplotlib",
+    "msgspec",
+    "orjson",
+    "pybase64",
+    "zstandard",
+    "fastapi",
+    "uvicorn",
+    "httpx",
+)
+
+
+@dataclass
+class Provenance(Stored):
+    """When, on what machine and with which versions something was computed."""
+
+    date: str = ""
+    machine: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Saved(Stored):
+    servebench_format_version: int | None = None
+
+
+def provenance() -> dict[str, Any]:
+    """The fields of `Provenance`, for now and here."""
+    cpu, cpuinfo = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
+        cpu = names[0].partition(":")[2].strip() if names else cpu
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        versions[name] = next((d.version for d in metadata.distributions(name=name)), "unknown")
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": f"{cpu}, {os.cpu_count()} cores, {platform.system()}",
+        "versions": versions,
+    }
+
+
+def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write a request table or a measurement as Parquet, with what it stores and a format version.
+
+    Args:
+        table: The table.
+        path: The file to write. Missing folders are made.
+        overwrite: Replace a file that is there already.
+
+    Returns:
+        The path that was written.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.save_table(sb.load_requests(sb.sample()), "results/run.parquet").name
+        'run.parquet'
+    """
+    target = Path(path)
+    if target.exists() and not overwrite:
+        raise InputError(f"{target}: exists already; pass overwrite=True to replace it")
+    stored = _Saved(FORMAT_VERSION).attach(table.copy(deep=False))
+    try:
+        content = stored.to_parquet(index=False)
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(f"{target}: a column mixes types, so convert it first: {error}") from error
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    partial.write_bytes(content)
+    return partial.replace(target)
+
+
+def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """Read back exactly what `save_table` wrote.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The table, with its accounting and provenance.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> path = sb.save_table(sb.load_requests(sb.sample()), "run.parquet")
+        >>> len(sb.load_table(path))
+        480
+    """
+    try:
+        table = pd.read_parquet(path)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: not a readable Parquet file: {error}") from error
+    if _Saved.of(table).servebench_format_version is None:
+        raise InputError(f"{path}: not written by save_table; try load_requests")
+    _check_version(table, str(path))
+    return table
+
+
+def restore_source(table: pd.DataFrame, source: Source) -> None:
+    """Carry a saved table's accounting over to a new reading of it."""
+    _check_version(table, source.path)
+    saved = Source.of(table)
+    source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
+    source.synthetic, source.summary = saved.synthetic, saved.summary
+
+
+def _check_version(table: pd.DataFrame, path: str) -> None:
+    if (version := table.attrs.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path}: format version {version} needs a newer servebench")

@@ -1,0 +1,202 @@
+"""The request table: one row a request, whichever file it came from.
+
+`docs/reading.md` describes each column.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .source import Source
+from .stats import BLOCKS, Array
+from .stored import Stored
+
+OFFLOAD_CLASS = "HEAVY_OFFLOAD"
+STAMPS = ("t_proxy_recv", "t_prefill_sent", "t_prefill_done", "t_first_token", "t_done")
+EXTRA_STAMPS = {  # and the stamps that each lies between
+    "t_prefill_start": ("t_prefill_sent", "t_prefill_done"),
+    "t_decode_sent": ("t_prefill_done", "t_first_token"),
+    "t_copy_start": ("t_prefill_done", "t_first_token"),
+    "t_copy_end": ("t_prefill_done", "t_first_token"),
+}
+COUNTS = ("input_length", "cache_hit", "output_length", "kv_bytes")
+TEXTS = ("request_id", "route_class", "prefill_worker", "decode_worker")
+OUTCOMES = ("ok", "error", "timeout", "wrong", "cancelled", "unfinished")
+PHASES = {
+    "queue_s": ("t_proxy_recv", "t_prefill_sent"),
+    "prefill_s": ("t_prefill_sent", "t_prefill_done"),
+    "kv_s": ("t_prefill_done", "t_first_token"),
+    "decode_s": ("t_first_token", "t_done"),
+    "ttft_s": ("t_proxy_recv", "t_first_token"),
+    "e2e_s": ("t_proxy_recv", "t_done"),
+}
+KV_PARTS = {
+    "proxy_gap_s": ("t_prefill_done", "t_decode_sent"),
+    "kv_wait_s": ("t_prefill_done", "t_copy_start"),
+    "kv_copy_s": ("t_copy_start", "t_copy_end"),
+    "kv_after_s": ("t_copy_end", "t_first_token"),
+}
+FIELDS = (*TEXTS, *COUNTS, *STAMPS, *EXTRA_STAMPS, *PHASES, "outcome")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What a transfer's size is counted in."""
+
+    column: str
+    noun: str
+    name: str
+    per: float  # costs are seconds per this many
+    per_words: str
+    per_key: str
+
+
+TOKENS = Unit("input_length", "input length", "tokens", 1e3, "1k tokens", "s_per_1k")
+BYTES = Unit("kv_bytes", "KV size", "bytes", 1e9, "GB", "s_per_gb")
+
+
+def unit_of(requests: pd.DataFrame) -> Unit:
+    only_bytes = requests["input_length"].isna().all() and requests["kv_bytes"].notna().any()
+    return BYTES if only_bytes else TOKENS
+
+
+def all_cached(requests: pd.DataFrame) -> bool:
+    """No prompt is ever cached whole, so a `cache_hit` that always says so holds something else."""
+    sized = requests["input_length"] > 0
+    return bool(sized.sum() > 1 and (requests["cache_hit"] >= requests["input_length"])[sized].all())
+
+
+def used(requests: pd.DataFrame) -> pd.DataFrame:
+    """The rows that analyses report on. Skipped rows stay in the table, since they got in the way too.
+
+    Args:
+        requests: A request table.
+
+    Returns:
+        Its rows with no `skip_reason`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> len(sb.used(sb.load_requests(sb.sample(), skip_first_s=60))) < 480
+        True
+    """
+    keep = requests["skip_reason"].isna()
+    return requests if keep.all() else requests[keep]
+
+
+def start_times(requests: pd.DataFrame) -> Array:
+    """Each request's first stamp; NaN if it has none."""
+    start: Array = np.full(len(requests), np.nan)
+    for name in STAMPS:
+        start = np.where(np.isnan(start), requests[name].to_numpy(), start)
+    return start
+
+
+def in_time_order(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """These columns of the used rows, by start time, or in file order if there are no stamps."""
+    rows = np.flatnonzero(requests["skip_reason"].isna())
+    return requests[list(columns)].take(rows[start_times(requests)[rows].argsort(kind="stable")])
+
+
+def ttft_parts(requests: pd.DataFrame) -> pd.DataFrame:
+    """Seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no stamp covers."""
+    rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].dropna(subset="ttft_s")
+    parts = rows.iloc[:, 1:].fillna(0).rename(columns=lambda name: name.removesuffix("_s"))
+    return parts.assign(unsplit=(rows["ttft_s"] - parts.sum(axis="columns")).round(6).clip(lower=0))
+
+
+def completion_rates(requests: pd.DataFrame, counted: Any = True) -> Array:
+    """Successes a second in equal blocks of the run's time. Empty if there are no such stamps."""
+    rows = requests["skip_reason"].isna().to_numpy()
+    start, done = pd.Series(start_times(requests)[rows]).min(), requests["t_done"][rows]
+    if not done.max() > start:
+        return np.empty(0)
+    ends = done[((requests["outcome"] == "ok") & counted)[rows]].dropna()
+    counts, _ = np.histogram(ends - start, BLOCKS, (0, done.max() - start))
+    rates: Array = counts * BLOCKS / (done.max() - start)
+    return rates
+
+
+def skip(requests: pd.DataFrame, rows: Any, reason: str) -> None:
+    """Give these rows a reason to be skipped, unless they have one already."""
+    rows = np.asarray(rows) & requests["skip_reason"].isna().to_numpy()
+    if rows.any():
+        requests.loc[rows, "skip_reason"] = reason
+
+
+def narrow(
+    requests: pd.DataFrame,
+    *,
+    route_classes: Collection[str] = (),
+    workers: Collection[str] = (),
+    window_s: tuple[float, float] | None = None,
+    input_length: tuple[float, float] | None = None,
+) -> pd.DataFrame:
+    """Select requests, by skipping the others instead of removing them.
+
+    A fit therefore still sees every request that got in the way of the selected ones.
+
+    Args:
+        requests: A request table.
+        route_classes: Keep these classes, in any case.
+        workers: Keep the requests that one of these workers served.
+        window_s: Keep those that start in this range of seconds from the first request, ends included.
+        input_length: Keep those in this range of tokens, ends included.
+
+    Returns:
+        A copy in which the other rows have a `skip_reason`.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> set(sb.used(sb.narrow(requests, workers=["d0"]))["decode_worker"])
+        {'d0'}
+    """
+    keep = np.ones(len(requests), bool)
+    if route_classes:
+        keep &= requests["route_class"].isin([name.upper() for name in route_classes]).to_numpy()
+    if workers:
+        named = requests[["prefill_worker", "decode_worker"]].isin(list(workers))
+        keep &= named.any(axis="columns").to_numpy()
+    if window_s:
+        start = pd.Series(start_times(requests))
+        keep &= (start - start.min()).between(*window_s).to_numpy()
+    if input_length:
+        keep &= requests["input_length"].between(*input_length).to_numpy()
+    narrowed = requests.copy()
+    skip(narrowed, ~keep, "outside the selection")
+    source = Source.of(requests)
+    source.narrowed |= not keep.all()
+    return Stored.attach(source, narrowed)  # its count of rows stays that of the file
+
+
+def rename_fields(raw: pd.DataFrame, fields: Mapping[str, str], source: Source) -> pd.DataFrame:
+    """Apply a user's `{ours: theirs}` map, and accept our names in any case or spacing."""
+    for ours, theirs in fields.items():
+        if ours not in FIELDS:
+            raise source.error(f"cannot map onto {ours!r}; the fields are {', '.join(FIELDS)}")
+        if theirs not in raw and ours not in raw:
+            raise source.error(f"no field {theirs!r} to map; found {listing(raw.columns)}")
+        if theirs not in raw:  # one map serves all the runs of a comparison
+            source.warnings.append(f"there is no field {theirs!r}, so the file's own {ours} was used")
+    fields = {ours: theirs for ours, theirs in fields.items() if theirs in raw}
+    names = {name: field_name(name) for name in raw.columns if name not in fields.values()}
+    names = {old: new for old, new in names.items() if new in (*FIELDS, "synthetic") and new not in raw}
+    if len(set(names.values())) < len(names):
+        raise source.error(f"several columns spell the same field: {listing(names)}")
+    raw = raw.rename(columns=names)
+    mapped = {ours: raw[theirs] for ours, theirs in fields.items()}
+    displaced = {ours: f"{ours}_original" for ours in fields if fields[ours] != ours}
+    return raw.rename(columns=displaced).assign(**mapped)
+
+
+def field_name(heading: object) -> str:
+    return "_".join(str(heading).lower().replace("-", " ").split())
+
+
+def listing(names: Collection[Any], most: int = 20) -> str:
+    shown = ", ".join(repr(str(name)[:40]) for name in list(names)[:most]) or "none"
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

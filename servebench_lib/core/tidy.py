@@ -1,0 +1,203 @@
+"""From a reader's raw columns to the request table, with every repair on record."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from . import table as t
+from .source import Source
+from .values import first_bad, to_numbers, to_seconds, to_text
+
+_OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
+_TRUE = ["true", "1", "yes"]
+
+
+def tidy(
+    raw: pd.DataFrame,
+    source: Source,
+    *,
+    offload_class: str = t.OFFLOAD_CLASS,
+    skip_first_s: float = 0.0,
+    time_unit: str | None = None,
+    trusted: bool = False,
+) -> pd.DataFrame:
+    """Type, check and complete raw columns that already have our field names.
+
+    `trusted` stamps were taken by this library, so round ones are not a sign of lost digits.
+    """
+    rows = raw.copy(deep=False)
+    rows.attrs = {}
+    no_text = pd.Series([None], dtype="str").take(np.zeros(len(raw), int)).set_axis(raw.index)
+    for name in (*t.TEXTS, "skip_reason"):
+        rows[name] = to_text(raw[name]) if name in raw else no_text
+    if "synthetic" in raw:
+        source.synthetic |= bool(_is_true(raw["synthetic"].drop_duplicates()).any())
+    _read_numbers(rows, source, time_unit)
+    if not trusted:
+        _check_resolution(rows, source)
+    rows = _drop_duplicates(rows, source)
+    _check_lengths(rows, source)
+    _add_phases(rows, source)
+    t.skip(rows, rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns"), "with no time or length")
+    _add_outcome(rows)
+    _add_offloaded(rows, source, offload_class)
+    if skip_first_s:
+        start = pd.Series(t.start_times(rows))
+        if not skip_first_s > 0 or (len(rows) and start.isna().all()):
+            raise source.error(f"skip_first_s={skip_first_s}: needs stamps and a positive number")
+        t.skip(rows, start < start.min() + skip_first_s, f"in the first {skip_first_s:g} s")
+    ours = [*t.TEXTS, "offloaded", "outcome", "skip_reason", *t.COUNTS, *t.STAMPS, *t.PHASES]
+    rows = rows[ours + [name for name in rows.columns if name not in ours]]
+    return source.attach(rows.reset_index(drop=True))
+
+
+def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> None:
+    units: set[str] = set()
+    for name in (*t.COUNTS, *t.STAMPS, *t.EXTRA_STAMPS):
+        if name not in rows:
+            if name not in t.EXTRA_STAMPS:
+                rows[name] = np.nan
+            continue
+        values, bad = to_numbers(rows[name], whole=name in t.COUNTS)
+        if bad.any():
+            kind = "a count" if name in t.COUNTS else "a number of seconds or an ISO 8601 time"
+            fault = f"{first_bad(rows[name], bad, name)} is not {kind} ({bad.sum():,} such values)"
+            if name not in _OPTIONAL:
+                if bad.sum() > np.isfinite(values).sum():
+                    raise source.error(f"{fault}; write numbers plainly, as in 1234.5")
+                t.skip(rows, bad, f"unreadable {name}")
+            source.warnings.append(fault)
+            rows[f"{name}_original"] = rows[name].astype("str")
+        if name not in t.COUNTS:
+            values, found = to_seconds(values, time_unit, source)
+            units |= found
+        rows[name] = values
+    if units:
+        source.warnings.append(f"epoch stamps in {', '.join(sorted(units))} were converted to s")
+    stamps = [name for name in (*t.STAMPS, *t.EXTRA_STAMPS) if name in rows]
+    for name in stamps:
+        unset = rows[name].isin([0, -1]) if (rows[name] <= 0).any() else None
+        if unset is not None and unset.any() and (rows.loc[unset, stamps].to_numpy() > 1e5).any():
+            rows.loc[unset, name] = np.nan
+            source.warnings.append(f"{unset.sum():,} values of {name} are 0 or -1, read as missing")
+
+
+def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
+    """A spreadsheet that shows 1.78E+09 saves just that."""
+    stamps = rows[list(t.STAMPS)].head(2000).dropna(axis="columns", how="all")
+    if len(stamps) < 2 or stamps.shape[1] < 2 or (stamps % 1 > 0).any(axis=None):
+        return
+    span = stamps.max(axis="columns") - stamps.min(axis="columns")
+    if (span == 0).mean() > 0.5:
+        raise source.error(
+            "most records have the same value in every stamp, so digits were lost, as when a "
+            "spreadsheet saves 1.78E+09; export the stamps with all their decimals"
+        )
+    source.warnings.append(
+        "all stamps are whole numbers and were read as seconds, so short phases are unreliable; "
+        "if they are another unit, give --time-unit"
+    )
+
+
+def _drop_duplicates(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """One id at one start is one request, logged twice. One id at two starts is a retry."""
+    ids = rows["request_id"]
+    if ids.nunique() == ids.count():
+        return rows
+    twins = rows[ids.notna() & ids.duplicated(keep=False)]
+    keys = twins[["request_id", "input_length"]].assign(
+        start=t.start_times(twins), stamps=twins[list(t.STAMPS)].count(axis="columns")
+    )
+    keys = keys.dropna(subset="start").sort_values("stamps", ascending=False, kind="stable")
+    repeats = keys.index[keys.duplicated(["request_id", "input_length", "start"])]
+    source.drop("duplicate of another record", len(repeats))
+    reused = len(twins) - len(repeats) - twins["request_id"].nunique()
+    source.warnings.append(
+        f"request ids repeat, first {twins['request_id'].iloc[0][:40]!r}: {len(repeats):,} copies "
+        f"of a request were skipped and {reused:,} different requests with a reused id were kept"
+    )
+    return rows.drop(index=repeats)
+
+
+def _check_lengths(rows: pd.DataFrame, source: Source) -> None:
+    if empty := (rows["input_length"] == 0).sum():
+        source.warnings.append(f"{empty:,} records have input_length 0 and give no per-token cost")
+    if excess := (rows["cache_hit"] > rows["input_length"]).sum():
+        source.warnings.append(f"cache_hit was capped at input_length in {excess:,} records")
+    rows["cache_hit"] = np.fmin(rows["cache_hit"].fillna(0), rows["input_length"])
+    if t.all_cached(rows):
+        source.warnings.append(
+            "cache_hit equals input_length in every record, so the field looks wrong; the fits take nothing as cached"
+        )
+
+
+def _add_phases(rows: pd.DataFrame, source: Source) -> None:
+    latest = np.full(len(rows), -np.inf)
+    disordered = np.zeros(len(rows), bool)
+    for name in t.STAMPS:
+        early = rows[name].to_numpy() < latest
+        if early.any():
+            where = first_bad(rows[name], early, name)
+            source.warnings.append(f"{where} is before an earlier stamp ({early.sum():,} such)")
+        disordered |= early
+        latest = np.fmax(latest, rows[name].to_numpy())
+    t.skip(rows, disordered, "stamps out of order")
+    for name, (after, before) in t.EXTRA_STAMPS.items():
+        if name in rows:
+            stray = (rows[name] < rows[after]) | (rows[name] > rows[before])
+            if stray.any():
+                rows[f"{name}_original"], rows[name] = rows[name], rows[name].mask(stray)
+                source.warnings.append(f"{name} is not between {after} and {before} in {stray.sum():,} records")
+    for name, (start, end) in (t.PHASES | t.KV_PARTS).items():
+        if start not in rows or end not in rows:
+            continue
+        phase = np.where(disordered, np.nan, rows[end].to_numpy() - rows[start].to_numpy())
+        if name in rows:
+            given, _ = to_numbers(rows[name])
+            if np.isnan(phase).all():  # a source with durations and no stamps
+                phase = np.where(given < 0, np.nan, given)
+            if not np.allclose(given, phase, rtol=0, atol=1e-4, equal_nan=True):
+                rows[f"{name}_original"] = rows[name]
+        rows[name] = phase
+
+
+def _add_outcome(rows: pd.DataFrame) -> None:
+    if "outcome" in rows:
+        given = to_text(rows["outcome"]).str.lower()
+        if given.isin(t.OUTCOMES).all():
+            rows["outcome"] = given
+            return
+        rows["outcome_original"] = rows["outcome"]
+    codes = np.zeros(len(rows), int)
+    last = next((n for n in ("t_done", "t_first_token") if rows[n].notna().any()), None)
+    if last:
+        codes[rows[last].isna()] = t.OUTCOMES.index("unfinished")
+    if "error" in rows:
+        error = to_text(rows["error"]).str.lower()
+        blank = error.isna() | error.isin(["false", "0", "none", "null", "nan", "{}", "[]"])
+        codes[~blank] = t.OUTCOMES.index("error")
+    rows["outcome"] = pd.array(t.OUTCOMES, dtype="str").take(codes)
+
+
+def _add_offloaded(rows: pd.DataFrame, source: Source, offload_class: str) -> None:
+    codes, names = rows["route_class"].factorize()
+    classes = [*(str(name).upper() for name in names), "OFFLOADED", "UNLABELLED"]
+    wanted = offload_class.strip().upper()
+    if wanted not in (*classes[:-2], t.OFFLOAD_CLASS):
+        raise source.error(
+            f"no record has route_class {wanted!r}; found the classes "
+            f"{t.listing(sorted(set(classes[:-2])))} and the fields "
+            f"{t.listing(rows.dropna(axis='columns', how='all').columns)}"
+        )
+    by_class = np.array([name == wanted for name in classes])[codes]
+    offloaded = np.where(codes < 0, rows["t_prefill_done"].notna(), by_class)
+    if "offloaded" in rows and wanted == t.OFFLOAD_CLASS:
+        offloaded |= _is_true(rows["offloaded"]).to_numpy()
+    codes = np.where(codes < 0, len(classes) - 1 - offloaded, codes)
+    rows["route_class"] = pd.array(classes, dtype="str").take(codes)
+    rows["offloaded"] = offloaded
+
+
+def _is_true(column: "pd.Series[Any]") -> "pd.Series[bool]":
+    return column if column.dtype == bool else to_text(column).str.lower().isin(_TRUE)

@@ -1,0 +1,55 @@
+"""A what-if's table in words."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from ..core.findings import Findings
+from ..core.words import percent, seconds, times
+
+
+def what_if_findings(table: pd.DataFrame, busiest: str | None, refusal: str) -> Findings:
+    rows = table.to_dict("records")
+    replayed = not rows[0]["declined"]
+    return Findings.of(
+        {"scenarios": table},
+        match=_match(*rows[:2]) if replayed else "",
+        saturation="" if refusal else _saturation(rows[1], busiest),
+        what_if=f"No prediction: {refusal}." if refusal else "",
+        **{row["scenario"]: _scenario(row) for row in ([] if refusal else rows[2:])},
+    )
+
+
+def _match(seen: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
+    pairs = (
+        f"{stat} {seconds(unchanged[f'kv_{stat}_s'])} against the dump's {seconds(seen[f'kv_{stat}_s'])}"
+        for stat in ("p50", "p99")
+    )
+    return f"Replayed with nothing changed, KV time has {' and '.join(pairs)}."
+
+
+def _saturation(unchanged: dict[Any, Any], busiest: str | None) -> str:
+    if math.isnan(unchanged["saturates_at"]):
+        return "No contention was seen, so the load at which the link saturates is unknown."
+    what = "Decode memory" if busiest == "memory" else "The busiest link"
+    return (
+        f"{what} is on average {percent(unchanged['utilisation'])} used, so it saturates by "
+        f"{times(unchanged['saturates_at'])} this traffic, and sooner in bursts."
+    )
+
+
+def _scenario(row: dict[Any, Any]) -> str:
+    if row["declined"]:
+        return f"No prediction for {row['scenario']}: {row['declined']}."
+    p50, p99 = (f"{seconds(row[f'kv_{stat}_s'])} ({times(row[f'kv_{stat}_ratio'])})" for stat in ("p50", "p99"))
+    text = (
+        f"Modelled, with {row['scenario']}: KV time has p50 {p50} and p99 {p99}, relative to the "
+        f"unchanged replay; p50 ran from {seconds(row['kv_p50_low_s'])} to "
+        f"{seconds(row['kv_p50_high_s'])} over replays."
+    )
+    if not math.isnan(row["ttft_p50_s"]):
+        text += f" TTFT has p50 {seconds(row['ttft_p50_s'])} and p99 {seconds(row['ttft_p99_s'])}."
+    if row["utilisation"] >= 1:
+        text += " That is past saturation: the backlog grows for as long as the run lasts."
+    return text

@@ -1,0 +1,159 @@
+"""The descriptive tables in words. An empty sentence means that there is nothing to say."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from ..core.models import ModelShape
+from ..core.stats import Estimate
+from ..core.table import Unit, listing
+from ..core.words import number, percent, seconds, with_interval
+from ..pipeline.diagnosis.result import Diagnosis
+from .facts import Facts
+from .tables import BinCounts
+
+PART_NAMES = {
+    "proxy_gap_s": "the proxy's own gap",
+    "kv_wait_s": "the wait before the copy",
+    "kv_copy_s": "the copy",
+    "kv_after_s": "the wait after the copy",
+}
+
+
+ROWS_REMOVED = (
+    "Rows were removed after loading, so the overlap may be incomplete and the diagnosis wrong. "
+    "Select with narrow() instead."
+)
+
+
+def nothing(requests: pd.DataFrame, source_format: str) -> str:
+    present = requests.columns[requests.notna().any()]
+    fields = present.drop(["offloaded", "outcome", "skip_reason"], errors="ignore")
+    return (
+        "There is no transfer to analyse. KV analysis needs finished, offloaded requests with "
+        f"t_prefill_done, t_first_token and a size. This {source_format} file has the classes "
+        f"{listing(sorted(requests['route_class'].unique()))} and the fields {listing(fields)}. "
+        "If yours are named differently, use --offload-class and --map."
+    )
+
+
+def unfinished(facts: Facts, unit: Unit) -> str:
+    if not facts.unfinished:
+        return ""
+    return (
+        f"{facts.unfinished:,} offloaded requests ({percent(facts.unfinished_share)}) failed or never finished. "
+        f"Their median {unit.noun} is {number(facts.unfinished_median_size)} against "
+        f"{number(facts.finished_median_size)} for the rest, and leaving them out flatters the tail."
+    )
+
+
+def parts(facts: Facts) -> str:
+    shares = [f"{PART_NAMES[part]} is {with_interval(share, percent)}" for part, share in facts.kv_parts.items()]
+    return f"Of KV time, {'; '.join(shares)}." if shares else ""
+
+
+def memory_wait(facts: Facts) -> str:
+    if not facts.memory_wait_share.value > 0.05:
+        return ""
+    return (
+        f"The decode server's wait for memory is {with_interval(facts.memory_wait_share, percent)} of TTFT. "
+        "SGLang reserves memory before prefill runs, so that wait shows as prefill, not as KV time."
+    )
+
+
+def fit(line: dict[str, Estimate], facts: Facts, unit: Unit) -> str:
+    if math.isnan(line["r2"].value):
+        return "No line can be fitted: that takes three transfers that differ in size and time."
+    return (
+        f"Least squares of KV time on {unit.noun} gives R² {with_interval(line['r2'], '{:.3f}'.format)}, "
+        f"{with_interval(line['slope'], seconds)} per {unit.per_words}, and a setup cost of "
+        f"{with_interval(line['setup_s'], seconds)}, which is {percent(facts.setup_share)} of the median KV time of "
+        f"{seconds(facts.median_kv_s)}."
+    )
+
+
+def cached(line: dict[str, Estimate], facts: Facts, diagnosis: Diagnosis) -> str:
+    if facts.cache_looks_wrong:
+        return "cache_hit equals the input length in every transfer, so that field looks wrong and was not used."
+    if math.isnan(facts.uncached_r2) or math.isnan(line["r2"].value):
+        return ""
+    verdict = {
+        True: "Under the diagnosed model, cached prefixes travel too",
+        False: "Under the diagnosed model, cached prefixes do not travel",
+        None: "The data cannot tell whether cached prefixes travel",
+    }[diagnosis.travels]
+    return f"On uncached tokens R² is {facts.uncached_r2:.3f}, against {line['r2'].value:.3f} on all tokens. {verdict}."
+
+
+def split(groups: pd.DataFrame, facts: Facts, unit: Unit) -> str:
+    (_, n_low, low), (_, n_high, high) = groups.itertuples(index=False)
+    text = f"{n_high:,} transfers took {facts.split_s:g} s or more and {n_low:,} took less"
+    if n_low and n_high:
+        text += f"; their mean {unit.noun}s are {number(high)} and {number(low)} {unit.name}"
+    if modes := facts.modes_s:
+        return f"{text}. KV time has two clear modes, near {seconds(modes[0])} and {seconds(modes[1])}."
+    return f"{text}. Two clear modes were not found."
+
+
+def bins(table: pd.DataFrame, unit: Unit) -> str:
+    if not len(table):
+        return "No bin holds three transfers."
+    counts = BinCounts.of(table)
+    chosen = " The bins were chosen from the data." if counts.from_data else ""
+    return (
+        f"Within bins of {unit.noun}, the cost per {unit.per_words} has a CV of {table['cv'].min():.2f} "
+        f"to {table['cv'].max():.2f}. On its own a CV cannot tell contention from noise. "
+        f"{counts.outside:,} transfers fall outside all bins and {counts.sparse:,} in "
+        f"bins of under three.{chosen}"
+    )
+
+
+def payoff(result: dict[str, Any] | None) -> str:
+    if result is None:
+        return (
+            "Whether offload pays cannot be told: that takes TTFT and varied input lengths for "
+            "eight requests both offloaded and served in place."
+        )
+    gap, crossing = result["gap_s"], result["break_even_tokens"]
+    verdict = "pays" if gap.high < 0 else "does not pay" if gap.low > 0 else "may or may not pay"
+    guess = {True: " (an extrapolation beyond the sizes that both routes served)", False: ""}
+    text = (
+        f"At the median offloaded size of {number(result['typical_tokens'])} uncached tokens, offload "
+        f"{verdict}{guess[result['gap_is_extrapolated']]}: TTFT is {with_interval(gap, seconds)} "
+        "relative to serving in place. "
+    )
+    if math.isnan(crossing):
+        text += "The two lines do not cross at any size."
+    elif result["slopes_differ"]:
+        side = "above" if result["offload_wins_above"] else "below"
+        text += f"Offload wins {side} about {number(crossing)} tokens{guess[result['break_even_is_extrapolated']]}."
+    else:
+        text += f"The lines cross near {number(crossing)} tokens, but their slopes are too alike to trust that."
+    return f"{text} The relief that offload gives other requests is not counted."
+
+
+def rate(facts: Facts, alone: Estimate, shape: ModelShape | None) -> str:
+    """`shape` is the model from which the bytes were worked out, if the engine gave none."""
+    if math.isnan(facts.median_gb_per_s):
+        return "A rate in GB/s needs the model's config.json (--model)."
+    sized_by = "as the engine counts them"
+    if shape:
+        sized_by = "; ".join(filter(None, [f"{shape.name} at {facts.kv_value_bytes:g} bytes a value", shape.kv_caveat]))
+    text = f"The median transfer moves {number(facts.median_gb_per_s)} GB/s (bytes: {sized_by})"
+    text += "." if math.isnan(alone.value) else f"; uncontended and after setup, {with_interval(alone)} GB/s."
+    if facts.link_gbps is None:
+        return text
+    limit = facts.link_gbps / 8
+    text += f" That is {percent(facts.link_share)} of the {facts.link_gbps:g} Gb/s link."
+    if facts.faster_than_link or alone.low > limit:
+        return (
+            f"{text} A rate above the link's is a measuring error ({facts.faster_than_link:,} transfers show one): "
+            "check the bytes a token, and whether sending starts before t_prefill_done."
+        )
+    if alone.high < 0.05 * limit:
+        return (
+            f"{text} So steady a rate so far below the link's points to a fallback to a slow path, "
+            "such as TCP in place of RDMA."
+        )
+    return text

@@ -1,0 +1,104 @@
+"""Figures of a run as its stamps show it. Each takes `ax` and returns it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ..core.percentiles import metric_name
+from ..core.source import Source
+from ..core.table import PHASES, STAMPS, in_time_order, start_times, ttft_parts, used
+from ..core.words import percent, seconds
+from ..present import figures as f
+from .tables import TTFT_PARTS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_CLASSES, _MAX_BARS = 8, 120
+
+
+def _by_class(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """Used rows with a TTFT. Rare classes are pooled, so that figures stay readable."""
+    rows = used(requests[["skip_reason", "route_class", *columns]]).dropna(subset="ttft_s")
+    common = rows["route_class"].value_counts().index[:_MAX_CLASSES]
+    return rows.assign(route_class=rows["route_class"].where(rows["route_class"].isin(common), "others"))
+
+
+@f.styled
+def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Mean TTFT of each route class, split into phases. Means add up; medians would not."""
+    ax, rows = f.axes(ax), _by_class(requests, "ttft_s", *TTFT_PARTS)
+    if rows.empty:
+        return f.blank(ax, "overview-phases", "it needs t_proxy_recv and t_first_token.")
+    means = ttft_parts(rows).groupby(rows["route_class"]).mean()
+    means = means.loc[means.sum(axis="columns").sort_values(ascending=False).index, means.any()]
+    left = np.zeros(len(means))
+    for name in means.columns:
+        label = metric_name(name)
+        ax.barh(range(len(means)), means[name], 0.6, left, color=f.PHASE_COLOURS[name], label=label)
+        left += means[name].to_numpy()
+    counts = rows["route_class"].value_counts()
+    f.label_rows(ax, [f"{name[:24]} (n = {counts[name]:,})" for name in means.index])
+    title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
+    if slowest.sum() > 0:
+        name = str(slowest.idxmax())
+        title = f"In the slowest class, {metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
+    note = f"n = {len(rows):,}; {Source.of(requests).label}"
+    return f.finish(
+        ax, "overview-phases", title, x="mean time (s)", y="", note=note, data=means.add_suffix("_s").reset_index()
+    )
+
+
+@f.styled
+def plot_ttft(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The tail of TTFT in each route class."""
+    ax, rows = f.axes(ax), _by_class(requests, "ttft_s")
+    if rows.empty:
+        return f.blank(ax, "overview-ttft", "it needs t_proxy_recv and t_first_token.")
+    data = f.draw_tails(ax, {str(k): v.to_numpy() for k, v in rows.groupby("route_class")["ttft_s"]})
+    median, p90 = rows["ttft_s"].quantile([0.5, 0.9])
+    title = f"Median TTFT is {seconds(median)}, and one request in ten waits {seconds(p90)} or more"
+    note, y = (f"n = {len(rows):,}; {Source.of(requests).label}", "share of requests at least this slow")
+    return f.finish(ax, "overview-ttft", title, x="TTFT (s)", y=y, note=note, data=data)
+
+
+@f.styled
+def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """A bar a request. Of a long run, the consecutive requests around the slowest stretch."""
+    ax, rows = f.axes(ax), in_time_order(requests, *STAMPS)
+    rows = rows[rows.count(axis="columns") >= 2]
+    if rows.empty:
+        return f.blank(ax, "overview-timeline", "it needs at least two stamps a request.")
+    rows, total = rows - rows.min().min(), len(rows)
+    start = pd.Series(start_times(rows))
+    waits = (rows["t_first_token"].fillna(rows["t_done"]).to_numpy() - start).fillna(0)
+    last = int(waits.rolling(min(_MAX_BARS, total)).sum().argmax())
+    data = rows.iloc[max(0, last + 1 - _MAX_BARS) : last + 1].reset_index(drop=True)
+    spans = {name[:-2]: PHASES[name] for name in ("e2e_s", "ttft_s", *TTFT_PARTS, "decode_s")}
+    for name, (begin, end) in spans.items():
+        bars = data[[begin, end]].dropna()
+        if name in ("e2e", "ttft"):  # only where no finer phase covers it
+            bars = bars[data.loc[bars.index, "t_first_token" if name == "e2e" else "t_prefill_done"].isna()]
+        if len(bars):
+            kind = "unsplit" if name == "ttft" else name
+            colour, label = f.PHASE_COLOURS[kind], metric_name(kind)
+            ax.barh(bars.index, bars[end] - bars[begin], 0.85, bars[begin], color=colour, linewidth=0, label=label)
+    ax.invert_yaxis()
+    ax.grid(False, axis="y")
+    ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.ticklabel_format(axis="x", style="plain", useOffset=False)
+    ends, starts = np.sort(rows.max(axis="columns")), start.to_numpy()
+    peak = (np.arange(1, total + 1) - ends.searchsorted(starts)).max()
+    shown = f"The slowest {len(data)} consecutive requests of {total:,}" if len(data) < total else f"n = {total:,}"
+    return f.finish(
+        ax,
+        "overview-timeline",
+        f"Up to {peak:,} requests were in progress at once in this run",
+        x="time since the first request (s)",
+        y="request, in order of arrival",
+        note=f"{shown}; {Source.of(requests).label}",
+        data=data,
+    )

@@ -1,0 +1,173 @@
+"""A budget in words."""
+
+import pandas as pd
+
+from ..core.findings import Findings
+from ..core.stats import Estimate
+from ..core.words import in_words, number, percent, seconds, with_interval
+from .budget import Budget
+from .effects import Effect
+from .fit import MIN_REQUESTS
+from .run import Run
+
+PART_NAMES = {
+    "queue": "time in the client or proxy",
+    "prefill_wait": "waiting for prefill",
+    "prefill": "prefill itself",
+    "memory_wait": "waiting for decode memory",
+    "link_wait": "waiting for the link",
+    "copy": "the copy itself",
+    "worker_wait": "waiting for the decode worker",
+    "unexplained": "unexplained time",
+}
+_TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "left_out")
+_WORTH_NAMING = 0.02
+
+
+def part_name(budget: Budget, part: str) -> str:
+    return "the request's own cost" if part == "prefill" and budget.client_only else PART_NAMES[part]
+
+
+def time_name(budget: Budget) -> str:
+    return "TTFT" if budget.covers == "ttft" else "KV time"
+
+
+def headline(budget: Budget) -> str:
+    if budget.largest is None:
+        return f"There is no {time_name(budget)} to split"
+    name, share = part_name(budget, budget.largest), budget.parts["share"][budget.largest]
+    if budget.largest == "unexplained":
+        return f"The data cannot tell where {percent(share)} of {time_name(budget)} goes"
+    return f"{name[0].upper()}{name[1:]} is the largest part of {time_name(budget)}, at {percent(share)}"
+
+
+def budget_findings(budget: Budget, effects: list[Effect], run: Run) -> Findings:
+    if budget.largest is None:
+        why = "no request has a time above zero from t_proxy_recv, or from t_prefill_done, to t_first_token"
+        return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": f"{headline(budget)}: {why}."})
+    return Findings.of(
+        budget.to_dict(),
+        verdict=_verdict(budget),
+        episodes=_episodes(budget),
+        parts=f"Of {time_name(budget)}, {_listed(budget, budget.parts)}.",
+        slowest=_slowest(budget),
+        stages=_stages(budget, effects, run),
+        basis=_basis(budget),
+        unexplained=_unexplained(budget),
+        follows=follows(budget.follows),
+        left_out=_left_out(budget),
+    )
+
+
+def follows(columns: pd.DataFrame) -> str:
+    leads = [
+        f"{row['column']} ({'' if pd.isna(row['slowest_value']) else 'slowest at ' + row['slowest_value'] + '; '}"
+        f"rank correlation {row['rank_correlation']:.2f}, {row['low']:.2f} to {row['high']:.2f})"
+        for row in columns.head(3).to_dict("records")
+    ]
+    if not leads:
+        return ""
+    return f"What the model leaves over follows your column {in_words(leads)}. That may be a cause or an effect."
+
+
+def _share(parts: pd.DataFrame, part: str) -> str:
+    return with_interval(Estimate(*(parts[end][part] for end in ("share", "low", "high"))), percent)
+
+
+def _ranked(parts: pd.DataFrame) -> list[str]:
+    shares = parts["share"].sort_values(ascending=False, kind="stable")
+    return [str(part) for part in shares.index[shares >= _WORTH_NAMING]]
+
+
+def _listed(budget: Budget, parts: pd.DataFrame, most: int = 8) -> str:
+    return in_words([f"{part_name(budget, part)} is {_share(parts, part)}" for part in _ranked(parts)[:most]])
+
+
+def _verdict(budget: Budget) -> str:
+    text, ranked = f"{headline(budget)}.", _ranked(budget.parts)
+    if len(ranked) > 1 and not budget.lead.low > 0:
+        text += f" Another run like this one could put {part_name(budget, ranked[1])} first."
+    whose = "offloaded requests" if budget.offloaded_only else "requests"
+    return (
+        f"{text} Median {time_name(budget)} is {seconds(budget.time['p50_s'])} and p90 is "
+        f"{seconds(budget.time['p90_s'])}, over {len(budget.requests):,} {whose}."
+    )
+
+
+def _slowest(budget: Budget) -> str:
+    if len(budget.requests) < MIN_REQUESTS:
+        return ""
+    mean_s = seconds(budget.time["slowest_mean_s"])
+    return f"In the slowest tenth, where the mean is {mean_s}, {_listed(budget, budget.slowest_parts, 2)}."
+
+
+def _episodes(budget: Budget) -> str:
+    if (rest := budget.without_episodes) is None:
+        return ""
+    text = " ".join(
+        f"An episode: the {row['requests']:,} requests that start {row['start_s']:,.1f} to {row['end_s']:,.1f} s in "
+        f"hold {percent(row['share'])} of all {time_name(budget)}. "
+        f"Their largest part is {part_name(budget, row['largest'])}."
+        for row in budget.episodes.to_dict("records")
+    )
+    text += f" Without those requests, the mean is {seconds(rest.time['mean_s'])}"
+    text += f" instead of {seconds(budget.time['mean_s'])}"
+    return f"{text}, and {_listed(rest, rest.parts, 2)}." if rest.largest else f"{text}."
+
+
+def _stages(budget: Budget, effects: list[Effect], run: Run) -> str:
+    sentences = []
+    for stage, share, fit in effects:
+        # A stamp makes the fitted prefill queue beside the point.
+        if (share >= _WORTH_NAMING or stage.notable) and budget.parts["basis"][stage.part] == "inferred":
+            sentences.append(stage_sentence(Effect(stage, share, fit), run))
+    return " ".join(dict.fromkeys(sentences))
+
+
+def stage_sentence(effect: Effect, run: Run) -> str:
+    text = effect.stage.finding(run)
+    if effect.fit.usual:
+        return text
+    where = effect.numbers(run)
+    when = f"{number(where['from_s'])} to {number(where['to_s'])} s in"
+    return f"Only for {where['requests']:,} requests from {when}: {text[0].lower()}{text[1:]}"
+
+
+def _basis(budget: Budget) -> str:
+    if budget.client_only and budget.parts["basis"]["prefill_wait"] == "inferred":
+        return (
+            "All of this is inferred from a client's stamps. A request's own cost holds its prefill, any copy and "
+            "its first step, and a queue further on would show as waiting for prefill too."
+        )
+    sentences = []
+    for basis, how in (("measured", "Measured by stamps"), ("inferred", "Inferred by a model of the run")):
+        parts = [part for part in _ranked(budget.parts) if budget.parts["basis"][part] == basis]
+        if names := [part_name(budget, part) for part in parts if part != "unexplained"]:
+            sentences.append(f"{how}: {in_words(names)}.")
+    if budget.covers == "kv":
+        sentences.append("With no t_proxy_recv, the budget covers KV time alone.")
+    return " ".join(sentences)
+
+
+def _unexplained(budget: Budget) -> str:
+    if budget.parts["share"]["unexplained"] < _WORTH_NAMING:
+        return ""
+    text = f"No stage explains {_share(budget.parts, 'unexplained')} of {time_name(budget)}."
+    if len(budget.requests) < MIN_REQUESTS:
+        text += f" Fitting the stages takes at least {MIN_REQUESTS} requests."
+    return f"{text} {what_to_log(budget.to_log)}"
+
+
+def what_to_log(fields: list[str]) -> str:
+    if fields:
+        return f"To settle it, log {in_words(fields)}."
+    return "To settle it, log when the scheduler admits each request, and what it was waiting for."
+
+
+def _left_out(budget: Budget) -> str:
+    if not budget.left_out:
+        return ""
+    return (
+        f"Requests with no {time_name(budget)} are left out ({budget.left_out:,} of them); "
+        "if they timed out, the true tail is worse."
+    )

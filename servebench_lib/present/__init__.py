@@ -1,0 +1,1 @@
+"""Figure style and export, and notebook output."""

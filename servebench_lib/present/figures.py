@@ -1,0 +1,224 @@
+"""One look for every figure, and its export. Nothing here restyles matplotlib globally."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ..core.errors import InputError
+from ..core.stats import Array
+from ..core.words import number
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Okabe and Ito's colour-blind-safe palette, with two darker additions.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
+PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, "#332288", "#999933")
+PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": RED, "decode": GREEN, "ttft": PINK, "e2e": INK, "unsplit": SKY}
+PART_COLOURS = {
+    "queue": GREY,
+    "prefill_wait": SKY,
+    "prefill": BLUE,
+    "memory_wait": PINK,
+    "link_wait": ORANGE,
+    "copy": RED,
+    "worker_wait": GREEN,
+    "unexplained": "#D0D0D0",
+}
+MAX_POINTS = 3000
+_STYLE: dict[Any, Any] = {
+    "figure.figsize": (10, 5.8),
+    "figure.constrained_layout.use": True,
+    "font.family": "DejaVu Sans",
+    "font.size": 13,
+    "axes.titlesize": 15,
+    "axes.titleweight": "bold",
+    "axes.titlepad": 12,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#E4E4E4",
+    "legend.frameon": False,
+    "legend.fontsize": 12,
+    "lines.linewidth": 2.2,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,  # a "$" in a worker's name is a dollar sign
+    "text.usetex": False,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """What a finished plot says and shows. Without data, `title` says what is missing."""
+
+    name: str
+    title: str
+    data: pd.DataFrame | None
+
+
+def styled(draw: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(draw)
+    def in_style(*args: P.args, **kwargs: P.kwargs) -> R:
+        import matplotlib as mpl
+        import seaborn as sns
+
+        with mpl.rc_context({**sns.axes_style("whitegrid"), **_STYLE}):
+            return draw(*args, **kwargs)
+
+    return in_style
+
+
+def axes(ax: Axes | None) -> Axes:
+    import matplotlib.pyplot as plt
+
+    return ax or plt.subplots()[1]
+
+
+def colour(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def text_on(background: str) -> str:
+    return "white" if background in (BLUE, RED, GREEN, INK) else INK
+
+
+def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:
+    """Add the finding as the title, the axis labels, a legend and a footnote, and keep the data."""
+    ax.set_title(textwrap.fill(re.sub(r"(?<=\d) (?=m?s\b)", "\u00a0", title), 62), loc="left")
+    ax.set(xlabel=x, ylabel=y)
+    # Users' names come with a leading space, since matplotlib hides labels that start with "_".
+    handles, labels = ax.get_legend_handles_labels()
+    if labels:
+        labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
+        ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
+    footnote = ax.annotate(
+        textwrap.fill(note, 85),
+        xy=(0, 0),
+        xycoords=("axes fraction", ax.xaxis.label),
+        xytext=(0, -8),
+        textcoords="offset points",
+        va="top",
+        fontsize=10,
+        color="#555555",
+    )
+    footnote.set_annotation_clip(False)
+    vars(ax)["servebench_chart"] = Chart(name, title, data)
+    return ax
+
+
+def blank(ax: Axes, name: str, reason: str) -> Axes:
+    """Stand in for a figure that the data cannot give."""
+    ax.set_axis_off()
+    ax.text(0.5, 0.5, textwrap.fill(reason, 60), ha="center", transform=ax.transAxes)
+    vars(ax)["servebench_chart"] = Chart(name, reason, None)
+    return ax
+
+
+def chart_of(ax: Axes) -> Chart | None:
+    return vars(ax).get("servebench_chart")
+
+
+def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
+    """A log scale labelled with plain numbers. Call it after the data is drawn."""
+    from matplotlib import ticker
+
+    ax.set(**{f"{which}scale": "log"})
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    low, high = sorted(axis.get_view_interval())
+    if high / low < 4:
+        axis.set_major_locator(ticker.MaxNLocator(6))
+    else:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    axis.set_major_formatter(lambda value, _: number(value))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def label_rows(ax: Axes, labels: list[str]) -> None:
+    """Name the rows 0, 1, ... of a horizontal chart, from the top down."""
+    ax.set_yticks(range(len(labels)), [textwrap.fill(s, 26, max_lines=2) for s in labels])
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.grid(False, axis="y")
+
+
+def thin(rows: pd.DataFrame, most: int = MAX_POINTS) -> tuple[pd.DataFrame, str]:
+    """Evenly spaced rows to draw, and the footnote's words for their number."""
+    if len(rows) <= most:
+        return rows, f"n = {len(rows):,}"
+    drawn = rows.iloc[np.linspace(0, len(rows) - 1, most).astype(int)]
+    return drawn, f"n = {len(rows):,}, of which {most:,} are drawn"
+
+
+def draw_tails(ax: Axes, samples: Mapping[str, Array], colours: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Complementary ECDFs on log axes. Infinite values count as slow but are not drawn."""
+    curves = []
+    for index, (label, values) in enumerate(samples.items()):
+        ordered = np.sort(values[~np.isnan(values)])
+        n = len(ordered)
+        ranks = np.arange(n)
+        if n > 1000:
+            ranks = np.unique(np.r_[np.linspace(0, n - 1, 300), n - np.geomspace(1, n, 300)].astype(int))
+        curve = pd.DataFrame({"series": label, "time_s": ordered[ranks], "share_as_slow": 1 - ranks / max(n, 1)})
+        curve = curve[curve["time_s"].between(0, np.inf, inclusive="neither")]
+        shade = (colours or {}).get(label, colour(index))
+        ax.step(curve["time_s"], curve["share_as_slow"], where="pre", color=shade, label=f" {label}")
+        curves.append(curve)
+    drawn = pd.concat(curves, ignore_index=True)
+    if len(drawn):
+        log_axis(ax, "x")
+        log_axis(ax, "y")
+        ax.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
+    return drawn
+
+
+@styled
+def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
+    """Export a figure for a slide, with its data.
+
+    Args:
+        ax: What a plot function returned, or any matplotlib axes.
+        stem: The path without an ending. Missing folders are made.
+        overwrite: Replace files that are there already.
+
+    Returns:
+        The files written: .png, .svg and .pdf, and for our plots the plotted data as .csv.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> [file.name for file in sb.save_figure(sb.overview.plot_ttft(requests), "figures/tail")]
+        ['tail.png', 'tail.svg', 'tail.pdf', 'tail.csv']
+    """
+    figure, chart = ax.get_figure(root=True), chart_of(ax)
+    assert figure is not None
+    base = Path(stem).with_suffix("") if Path(stem).suffix in (".png", ".svg", ".pdf") else stem
+    images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
+    data_file = Path(f"{base}.csv")
+    for path in (*images, data_file):
+        if path.exists() and not overwrite:
+            raise InputError(f"{path}: exists already; choose another name or overwrite it")
+    data_file.parent.mkdir(parents=True, exist_ok=True)
+    for path in images:
+        figure.savefig(path, dpi=200, bbox_inches="tight")
+    if chart is None or chart.data is None:
+        return images
+    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
+    return [*images, data_file]
+
+
+def _spreadsheet_text(value: Any) -> Any:
+    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value

@@ -1,0 +1,53 @@
+"""AIPerf's per-request export, `profile_export.jsonl`."""
+
+import numpy as np
+import pandas as pd
+
+from ...core.values import TIME_UNITS, numbers
+from ..format import Files, Format
+from ..json_records import dig
+
+
+def matches(files: Files) -> bool:
+    return bool(dig(files.records.head(100), "metadata", "request_start_ns").notna().any())
+
+
+def read(files: Files) -> pd.DataFrame:
+    records, source = files.records, files.source
+    source.format, source.derived = "AIPerf export", ["t_first_token", "t_done"]
+    profiling = dig(records, "metadata", "benchmark_phase").fillna("profiling") == "profiling"
+    source.drop("warm-up", int((~profiling).sum()))
+    records = records[profiling]
+
+    def metric(name: str) -> "pd.Series[float]":
+        return numbers(dig(records, "metrics", name, "value"), source, name)
+
+    def duration_s(name: str) -> "pd.Series[float]":
+        units = dig(records, "metrics", name, "unit").fillna("ms")
+        if not units.isin(TIME_UNITS).all():
+            raise source.error(f"{name} has an unknown unit among {sorted(set(map(str, units)))}")
+        return metric(name) / units.map(TIME_UNITS).astype(float)
+
+    def stamp(name: str) -> "pd.Series[float]":
+        return numbers(dig(records, "metadata", name), source, name) / 1e9
+
+    start, latency = stamp("request_start_ns"), duration_s("request_latency")
+    faults = [dig(records, "metadata", "was_cancelled").eq(True), dig(records, "error").notna(), latency.isna()]
+    return pd.DataFrame(
+        {
+            "request_id": dig(records, "metadata", "x_request_id"),
+            "outcome": np.select(faults, ["cancelled", "error", "unfinished"], "ok"),
+            "input_length": metric("input_sequence_length"),
+            "output_length": metric("output_sequence_length"),
+            "cache_hit": metric("usage_prompt_cache_read_tokens"),
+            "t_proxy_recv": start,
+            "t_first_token": start + duration_s("time_to_first_token"),
+            "t_done": (start + latency).fillna(stamp("request_end_ns")),
+            "error": dig(records, "error", "type"),
+            "conversation_id": dig(records, "metadata", "conversation_id"),
+            "turn_index": dig(records, "metadata", "turn_index"),
+        }
+    )
+
+
+FORMAT = Format(matches, read)

@@ -1,0 +1,104 @@
+"""TensorRT-LLM's perf metrics, from the disaggregated server or from the workers."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...core.source import Source
+from ...core.values import numbers
+from ..format import Files, Format
+from ..json_records import dig
+
+_CLOCK_SLACK_S = 0.05  # workers only estimate their offset from the server's clock
+_FILE = "file"
+
+
+def matches(files: Files) -> bool:
+    nested = dig(files.records.head(100), "phases", "disagg").notna().any()
+    return bool(nested) or any(name in files.records for name in ("gen_perf_metrics", "perf_metrics"))
+
+
+def read(files: Files) -> pd.DataFrame:
+    records, source = files.records, files.source
+    source.format = "TensorRT-LLM perf metrics"
+    if "perf_metrics" in records and "gen_perf_metrics" in records:
+        from_worker = records["perf_metrics"].notna()
+        source.drop("worker's copy of the server's record", int(from_worker.sum()))
+        records = records[~from_worker]
+    elif "perf_metrics" in records:
+        records = _join_workers(records, source)
+
+    def either(usual: tuple[str, ...], *under_phases: str) -> "pd.Series[Any]":
+        values = dig(records, *usual)
+        return values.where(values.notna(), dig(records, "phases", *under_phases))
+
+    def timing(side: str, name: str) -> "pd.Series[float]":
+        usual: tuple[str, ...] = (f"{side}_perf_metrics", "perf_metrics", "timing_metrics", name)
+        if side == "disagg":
+            usual = (f"disagg_{name}",)
+        values = numbers(either(usual, side, "timing_metrics", name), source, name)
+        return values.where(values > 0)
+
+    def stamp(side: str, name: str) -> "pd.Series[float]":
+        return timing(side, f"server_{name}").fillna(timing(side, name))
+
+    sent = stamp("ctx", "arrival_time")
+    arrived = sent.fillna(stamp("gen", "arrival_time"))
+    first = stamp("gen", "first_token_time")
+    stamps = pd.DataFrame(
+        {
+            "t_proxy_recv": timing("disagg", "server_arrival_time").fillna(arrived),
+            "t_prefill_sent": sent,
+            "t_prefill_start": timing("ctx", "first_scheduled_time"),
+            "t_prefill_done": stamp("ctx", "first_token_time"),
+            "t_copy_start": timing("gen", "kv_cache_transfer_start"),
+            "t_copy_end": timing("gen", "kv_cache_transfer_end"),
+            "t_first_token": timing("disagg", "server_first_token_time").fillna(first),
+            "t_done": timing("gen", "last_token_time"),
+        }
+    )
+    if timing("disagg", "server_arrival_time").isna().any():
+        source.derived = ["t_proxy_recv", "t_first_token"]
+    behind = stamps.cummax(axis="columns") - stamps
+    slight = (behind > 0) & (behind <= _CLOCK_SLACK_S)
+    if moved := slight.any(axis="columns").sum():
+        source.warnings.append(
+            f"in {moved:,} records a stamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
+            "another host, and was moved up to it"
+        )
+    status = dig(records, "status").fillna("complete")
+    return stamps.mask(slight, stamps.cummax(axis="columns")).assign(
+        request_id=either(("gen_perf_metrics", "ctx_request_id"), "gen", "ctx_request_id"),
+        offloaded=sent.notna() | stamps["t_copy_end"].notna(),
+        prefill_worker=either(("ctx_server",), "disagg", "ctx_server"),
+        decode_worker=either(("gen_server",), "disagg", "gen_server"),
+        kv_bytes=timing("gen", "kv_cache_size"),
+        error=status.where(status != "complete"),
+    )
+
+
+def _join_workers(records: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Pair the workers' own records on `ctx_request_id`; the context side is the earlier."""
+    arrival = numbers(dig(records, "perf_metrics", "timing_metrics", "arrival_time"), source, "arrival_time")
+    by_request: dict[str, list[dict[Any, Any]]] = {}
+    rows = records.astype(object).where(records.notna(), None).to_dict("records")
+    for index in np.argsort(arrival.to_numpy()):
+        key = rows[index].get("ctx_request_id")
+        by_request.setdefault(f"row {index}" if key is None else str(key), []).append(rows[index])
+    joined = []
+    for parts in by_request.values():
+        if len(parts) > 2:
+            source.drop("ctx_request_id shared by more than two records", len(parts))
+            continue
+        ctx, gen = parts if len(parts) == 2 else ({}, parts[0])
+        joined.append((ctx, gen, ctx.get(_FILE), gen.get(_FILE), gen.get("status")))
+    source.warnings.append(
+        "these are workers' own records, paired on ctx_request_id; a pair counts as one record, "
+        "and its KV time holds any difference between the two workers' clocks"
+    )
+    names = ["ctx_perf_metrics", "gen_perf_metrics", "ctx_server", "gen_server", "status"]
+    return pd.DataFrame(joined, columns=names)
+
+
+FORMAT = Format(matches, read, marks=(b'perf_metrics"', b'"timing_metrics"'))

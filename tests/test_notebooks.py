@@ -1,0 +1,33 @@
+"""The notebooks as people run them in JupyterLab, with the cells that a review leaves out."""
+
+import nbformat
+import papermill
+import pytest
+
+import servebench_lib as sb
+from servebench_lib.core.bundled import ROOT
+from servebench_lib.review.execute import defaults
+
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+SMALL = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 1, "ranks": [2], "loads": [0.5]}
+SMALL |= {"seeds": 2, "rates": [30], "duration_s": 0.3}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_whole_and_asks_for_no_unknown_topic(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    small = {name: value for name, value in SMALL.items() if name in defaults(notebook)}
+    cells = papermill.execute_notebook(
+        notebook, None, small, kernel_name="python3", cwd=tmp_path, progress_bar=False
+    ).cells
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    assert not any("no topic" in output.get("text", "") for output in outputs)
+    assert any("dataframe" in output["data"].get("text/html", "") for output in outputs if "execution_count" in output)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_all_notebooks_have_the_same_reading_options(path):
+    notebook, options = nbformat.read(path, as_version=4), sb.reading_options()
+    assert {name: defaults(notebook)[name] or None for name in options} == {k: v or None for k, v in options.items()}
+    call = f"sb.reading_options({', '.join(options)})"
+    assert sum(call in cell.source for cell in notebook.cells) == 1
