@@ -35,7 +35,9 @@ def test_a_primary_function_documents_its_arguments_and_its_example_runs(name, t
 def unbacked(sentences, numbers):
     """The numbers in the sentences that are no value of `numbers`, in any unit, to the digits that are shown."""
     text = json.dumps(plain(numbers))
-    values = np.abs([float(value) for value in re.findall(r"(?<=[ \[\"])-?\d[\d.e+-]*(?=[,\]}\"])", text)])
+    values = np.abs(
+        [float(value) for value in re.findall(r"(?<=[ \[\"])-?\d+(?:\.\d+)?(?:e[+-]\d+)?(?=[,\]}\"])", text)]
+    )
     values = np.outer(values, [1, 100, 1e3, 1e9, 1e-3, 1e-6]).ravel()
     words = re.sub(r"9[59](\.5)?%|per 1k|Measured on .*", "", " ".join(sentences))
     missing = []

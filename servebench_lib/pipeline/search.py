@@ -27,8 +27,12 @@ def search(span: Span) -> Search:
     tried: dict[Model, Reading] = {}
     plain = _best_of(span, [Model(plain_server(span))], tried)
     refuted: set[Hashable] = set()
+    server = type(plain.model.server)
+    waits = [kind for kind in STAGES if not kind.last_resort and not issubclass(kind, Server)]
     while True:
-        best = _descend(plain, tried, refuted)
+        best = _descend(plain, [*waits, server], tried, refuted)
+        if best.window.waits:  # a wait before the server, found first, can stand in for the server's own queue
+            best = min(best, _descend(plain, [server, *waits], tried, refuted), key=lambda reading: reading.score)
         false = [stage for stage in best.model.stages if holds_up(stage) and not best.bears_out(stage)]
         if not false:
             return Search(best, plain, {reading.model: reading.score for reading in tried.values()})
@@ -53,11 +57,10 @@ def without(model: Model, kind: type[Stage]) -> Model:
     return Model(model.server, tuple(stage for stage in model.waits if not isinstance(stage, kind)))
 
 
-def _descend(best: Reading, tried: dict[Model, Reading], refuted: set[Hashable]) -> Reading:
-    kinds = [kind for kind in STAGES if not kind.last_resort and not issubclass(kind, Server)]
+def _descend(best: Reading, kinds: list[type[Stage]], tried: dict[Model, Reading], refuted: set[Hashable]) -> Reading:
     for _ in range(_SWEEPS):
         before = best
-        for kind in [*kinds, type(best.model.server)]:
+        for kind in kinds:
             forms = [form for form in kind.candidates(best) if not (holds_up(form) and (kind, form.family) in refuted)]
             models = [without(best.model, kind), *(with_stage(best.model, form) for form in forms)]
             found = _best_of(best.span, [best.model, *models], tried)

@@ -97,8 +97,10 @@ def _doubt(result: Diagnosis, cause: str, fit: Fit, strays: int) -> tuple[str | 
             return "one size" if one_size else "not size", ()
         if result.crowding.low > 0.2 and result.scatter > 0.1:
             return "crowding", ()
-        if n < _SMALL_SAMPLE and strays >= 2:
+        if n < _SMALL_SAMPLE and (strays >= 2 or (strays and rest > 0.05)):
             return "hint", ()
+        if n < _SMALL_SAMPLE and cause == "size" and evidence.trails_by(fit.search, "blocks") < 0.5:
+            return "rival", ("size", "blocks")
     if n < _SMALL_SAMPLE and result.scatter > _LOOSE_FOR_FEW and cause not in ("worker_stall", "decode_step"):
         return "loose for few", (cause,)
     if cause in evidence.causes_in(best.model) and cause != "worker_stall":

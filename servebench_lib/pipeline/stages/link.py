@@ -11,7 +11,7 @@ from ...core.words import times
 from .. import queues
 from ..clock import Enter, Pool, World
 from ..reading import Reading
-from ..run import Run, Span
+from ..run import DECODE_WORKER, Run, Span
 from ..stage import Levers, Server, Stage
 from .link_costs import SlowWorkers, best_blocks, slow_workers
 
@@ -94,6 +94,8 @@ class Link(Server):
             sentences.append(f"Transfers in flight split {link} between them.")
         elif self.sharing != "none":
             sentences.append(f"Each transfer waits until those ahead of it on {link} have finished.")
+            if self.per == DECODE_WORKER:
+                sentences.append("While such a link is busy, a wait for decode memory ahead of it does not show.")
         if self.sharing != "none" and not run.roles:
             sentences.append("With no workers to tell apart, several links may pass for one.")
         if self.block:
