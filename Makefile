@@ -3,10 +3,15 @@ VENV ?= .venv
 OUT ?= review
 BIN := $(VENV)/bin
 
+# Paths reach the shell as typed: make must not expand a $ in them.
+unexport DUMP OUT
+export REVIEW_DUMP := $(value DUMP)
+export REVIEW_OUT := $(value OUT)
+
 .PHONY: review lab test lint
 
 review: $(VENV)/.base
-	$(BIN)/servebench review $(if $(DUMP),"$$DUMP") -o "$(OUT)" $(ARGS)
+	$(BIN)/servebench review $${REVIEW_DUMP:+"$$REVIEW_DUMP"} -o "$$REVIEW_OUT" $(ARGS)
 
 lab: $(VENV)/.base
 	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/00_overview.ipynb $(ARGS)

@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import nbformat
 import pytest
@@ -12,6 +16,7 @@ import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
 from servebench_lib.review.publish import publish
+from servebench_lib.review.scratch import draft_folder
 
 
 def test_all_six_notebooks_make_one_offline_report(tmp_path):
@@ -61,12 +66,13 @@ def test_users_text_stays_text_and_a_failure_changes_nothing(write, tmp_path, cl
 def test_a_new_report_replaces_only_the_old_ones_untouched_files(write, tmp_path):
     for name in ("report.html", "figures/stale.png", "notebooks/a.ipynb"):
         write("old", f"first/{name}")
-    publish(tmp_path / "first", out := tmp_path / "out", {})
+    manifest = {"format_version": 1, "inputs": [], "versions": {"servebench": "0"}}
+    publish(tmp_path / "first", out := tmp_path / "out", manifest)
     write("edited", "out/notebooks/a.ipynb")
     write("mine", "out/notes.txt")
     for name in ("report.html", "notebooks/a.ipynb"):
         write("new", f"second/{name}")
-    publish(tmp_path / "second", out, {})
+    publish(tmp_path / "second", out, manifest)
     texts = {file.name: file.read_text() for file in out.rglob("*.*") if file.name != "manifest.json"}
     assert texts == {"report.html": "new", "a.ipynb": "new", "a.kept-1.ipynb": "edited", "notes.txt": "mine"}
 
@@ -76,3 +82,30 @@ def test_notebooks_are_committed_clean(path):
     cells = nbformat.read(path, as_version=4).cells
     assert sum("parameters" in cell.metadata.get("tags", ()) for cell in cells) == 1
     assert not any(cell.get("outputs") for cell in cells)
+
+
+def test_a_manifest_of_the_users_own_is_kept(write, tmp_path):
+    mine = write({"files": {"report.html": "abc"}}, "out/manifest.json").read_text()
+    publish(write("new", "draft/report.html").parent, tmp_path / "out", {})
+    assert (tmp_path / "out/manifest.kept-1.json").read_text() == mine
+
+
+def test_the_draft_of_a_killed_review_goes_and_a_running_ones_stays(write, tmp_path):
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        pass
+    names = [f".servebench-{gone.pid}-abcdefgh", ".servebench-abcdefgh", f".servebench-{os.getpid()}-abcdefgh"]
+    for name in names:
+        write("", f"out/{name}/figures/a.png")
+    write("mine", "out/.servebench-settings/notes.txt")
+    with draft_folder(tmp_path / "out"):
+        pass
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {names[2], ".servebench-settings"}
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_passes_paths_as_typed(write, tmp_path):
+    write('#!/bin/sh\nprintf "%s\\n" "$@"', "env/bin/servebench").chmod(0o755)
+    dump, out, venv = "cost$USD 'a' \"b\".json", "$(HOME) `x`", tmp_path / "env"
+    command = ["make", "-s", "-o", f"{venv}/.base", "review", f"VENV={venv}", f"DUMP={dump}", f"OUT={out}"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env={"PATH": os.environ["PATH"]})
+    assert printed.splitlines() == ["review", dump, "-o", out]

@@ -1,12 +1,13 @@
 """How evenly each layer's tokens fall on the ranks of an expert-parallel group."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import require_positive
+from ..core.errors import DataWarning, require_positive
 from ..core.models import Model, model_shape
 from ..core.stats import Array
 from ..core.stored import Stored
@@ -52,6 +53,8 @@ def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, mode
             )
             rows.append((layer, in_order, max(in_order, greedy), total.max() / total.mean()))
     source.format = "expert counts"
+    for warning in source.warnings:
+        warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
     source.drop("layer with no routed tokens", len(layers) - len(rows))
     result = source.attach(pd.DataFrame(rows, columns=["layer", "balancedness", "rearranged", "hottest_over_mean"]))
     return ExpertLayout(ep_size, steps).attach(result)

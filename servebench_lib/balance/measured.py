@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings
+from ..core.pieces import idle_gaps
 from ..core.source import Source, accounting, count_records
 from ..core.stats import Array
 from ..core.table import listing
@@ -73,6 +74,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         raise source.error(
             f"kind={kind!r}, ranks={ranks}: the log has {seen} ranks and {listing(lines['kind'].unique())} lines"
         )
+    here = [rank for rank in range(ranks) if rank not in ServerSize.of(lines).elsewhere]
     gaps = chosen.groupby("rank")["time_s"].diff()
     # Stamps are whole seconds, so the mean of the short gaps is finer than their median.
     usual_s = max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.median() + 1].mean())), 0.1) if gaps.count() else 1.0
@@ -89,7 +91,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
     moments = np.unique(np.r_[cells["time_s"], cells["time_s"] - 1, cells["time_s"] + 1])[1:-1]
     batch, tokens = (
         cells.pivot(index="time_s", columns="rank", values=name)
-        .reindex(index=moments, columns=range(ranks))
+        .reindex(index=moments, columns=here)
         .fillna(0)
         .set_axis(moments * bin_s)
         for name in ("batch", "tokens")
@@ -97,7 +99,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
     notes = accounting(
         source.attach(lines), count_records(lines, lines["kind"].where(lines["kind"] != kind) + " lines")
     )
-    counts = chosen["rank"].value_counts().reindex(range(ranks), fill_value=0)
+    counts = chosen["rank"].value_counts().reindex(here, fill_value=0)
     notes |= Findings.of(
         {"lines_a_rank": counts.tolist(), "usual_gap_s": usual_s},
         method=f"Ranks wrote {counts.min():,} to {counts.max():,} {kind} lines each, about {seconds(usual_s)} apart "
@@ -131,6 +133,8 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
     rows = requests[reasons.isna()]
     if not rows["decode_s"].gt(0).any():
         return None
+    gaps = idle_gaps(requests)
+    rows = rows.assign(**{name: gaps.closed(rows[name].to_numpy()) for name in needed[1:]})
     origin = rows["t_first_token"].min()
     moments = (np.arange(_SAMPLES) + 0.5) / _SAMPLES * (rows["t_done"].max() - origin)
     batch, tokens = {}, {}

@@ -31,7 +31,10 @@ def balancedness(loads: ArrayLike) -> Array:
         >>> sb.balance.balancedness([[4, 4], [6, 0], [0, 0]]).tolist()
         [1.0, 0.5, 1.0]
     """
-    mean, top = mean_and_max(loads)
+    return _ratios(*mean_and_max(loads))
+
+
+def _ratios(mean: Array, top: Array) -> Array:
     ratio: Array = np.divide(mean, top, out=np.ones(len(top)), where=top > 0)
     return ratio
 
@@ -50,7 +53,10 @@ def work_weighted(loads: ArrayLike) -> float:
         >>> sb.balance.work_weighted([[4, 4], [6, 0], [0, 0]])
         0.7
     """
-    mean, top = mean_and_max(loads)
+    return _weighted(*mean_and_max(loads))
+
+
+def _weighted(mean: Array, top: Array) -> float:
     return float(mean.sum() / top.sum()) if top.any() else math.nan
 
 
@@ -71,10 +77,15 @@ def summarise(loads: ArrayLike, name: str = "balancedness") -> dict[str, float]:
         >>> sb.balance.summarise([[4, 4], [6, 0]])["balancedness_mean"]
         0.75
     """
-    steps, busy = balancedness(loads), mean_and_max(loads)[1] > 0
+    return summarise_steps(*mean_and_max(loads), name)
+
+
+def summarise_steps(mean: Array, top: Array, name: str) -> dict[str, float]:
+    """`summarise`, from each step's mean and maximum."""
+    steps, busy = _ratios(mean, top), top > 0
     if not len(steps):
         return {f"{name}_mean": 0.0}
-    weighted = work_weighted(loads)
+    weighted = _weighted(mean, top)
     p10, p50, p90 = np.quantile(steps[busy], [0.1, 0.5, 0.9]) if busy.any() else [math.nan] * 3
     values = {
         "mean": steps.mean(),

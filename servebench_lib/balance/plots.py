@@ -10,6 +10,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.source import Source
 from ..core.stats import mean_interval
+from ..core.values import TEXT
 from ..core.words import number, percent
 from ..present import figures as f
 from . import metrics
@@ -146,7 +147,7 @@ def plot_experts(table: pd.DataFrame | None, *, ax: Axes | None = None) -> Axes:
     x, every = np.arange(len(table)), -(-len(table) // 16)
     ax.bar(x, table["balancedness"], 0.7, color=f.BLUE, label="experts in order")
     ax.plot(x, table["rearranged"], "D", color=f.ORANGE, label="rearranged")
-    ax.set_xticks(x[::every], table["layer"].astype("str").tolist()[::every])
+    ax.set_xticks(x[::every], table["layer"].astype(TEXT).tolist()[::every])
     ax.set_ylim(0, 1.05)
     ax.grid(False, axis="x")
     title = (

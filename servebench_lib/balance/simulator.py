@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,24 +17,11 @@ from .measured import RankLoads
 from .rank import NEVER, Job, Rank
 from .recorders import ATTENTION, BATCH, MetricRecorder
 from .routers import ORACLE, Router, make_router, router_name
+from .steps import Stretches, fill_steps
 from .workloads import as_workload
 
 ARRIVALS, STOP_RULES = ("all-at-once", "trace"), ("all_done", "exist_no_pending")
 DEFAULT_STEP_TIME = StepTime()
-
-
-class RankState(NamedTuple):
-    """What a recorder sees of a rank."""
-
-    gpu_id: int
-    running: int
-    tokens: int
-
-    def batch_size(self) -> int:
-        return self.running
-
-    def total_attention_compute(self) -> int:
-        return self.tokens
 
 
 @dataclass(frozen=True)
@@ -118,11 +105,9 @@ def simulate(
     placed = np.full(len(work), -1)
     placed[: len(dispatcher.placed)] = dispatcher.placed
     label = f"Simulated with {router_name(router)} on {Source.of(work).label}"
-    result = _collect(runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label)
+    result = _collect(runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label, recorders)
     result.requests.index = work.index
     for recorder in recorders:
-        for step, row in enumerate(zip(result.loads.batch.to_numpy(), result.loads.tokens.to_numpy(), strict=True)):
-            recorder.on_step_end(step, list(map(RankState, range(ranks), *(v.tolist() for v in row))))
         result.summary.update(recorder.get_summary())
     return result
 
@@ -146,23 +131,13 @@ def _collect(
     step_time: StepTime,
     ends: Array | None,
     label: str,
+    recorders: Sequence[MetricRecorder],
 ) -> Simulation:
     """Fill in every step from the stretches during which each request ran."""
     request, first, last, offset, finished = runs.T
     finished, last = (finished == 1) & (last <= steps), np.minimum(last, steps)
-    rank, clock = placed[request], np.arange(steps)[:, None]
-
-    def total(until: Array, weights: Array) -> Array:
-        size = (steps + 1) * ranks
-        changes = np.bincount(first * ranks + rank, weights, size) - np.bincount(until * ranks + rank, weights, size)
-        return changes.reshape(-1, ranks).cumsum(axis=0)[:-1].astype(np.int64)
-
-    ones = np.ones(len(runs))
-    working = total(last, offset) + clock * total(last, ones)
-    # Recorders look after a step, when requests have grown and the finished ones have left.
-    batch = total(last - finished, ones)
-    tokens = total(last - finished, offset) + (clock + 1) * batch
-    lasts = step_time.base_s + step_time.per_token_s * working.max(axis=1)
+    filled = fill_steps(Stretches(placed[request], first, last, offset, finished), steps, ranks, recorders)
+    lasts = step_time.base_s + step_time.per_token_s * filled.fullest
     ends = lasts.cumsum() if ends is None else ends
     n, begins = len(placed), ends - lasts
     done = np.full(n, np.nan)
@@ -178,10 +153,10 @@ def _collect(
     span_s = horizon - arrived.min() if steps else np.nan
     waits = wait_s[placed >= 0] if (placed >= 0).any() else np.full(1, np.nan)
     summary = (
-        metrics.summarise(batch, BATCH)
-        | metrics.summarise(tokens, ATTENTION)
+        metrics.summarise_steps(filled.batch_mean_max[:, 0], filled.batch_mean_max[:, 1], BATCH)
+        | metrics.summarise_steps(filled.tokens_mean_max[:, 0], filled.tokens_mean_max[:, 1], ATTENTION)
         | {
-            "avg_batch_size": float(batch.mean()) if steps else 0.0,
+            "avg_batch_size": float(filled.batch_mean_max[:, 0].mean()) if steps else 0.0,
             "completed": int(finished.sum()),
             "evictions": int(evictions.sum()),
             "duration_s": span_s,
@@ -191,5 +166,7 @@ def _collect(
             "latency_mean_s": float(table["latency_s"].mean()),
         }
     )
-    loads = RankLoads(pd.DataFrame(batch, ends), pd.DataFrame(tokens, ends), label, simulated=True)
+    label += f" (one step in {filled.every})" if filled.every > 1 else ""
+    moments = ends[:: filled.every]
+    loads = RankLoads(pd.DataFrame(filled.batch, moments), pd.DataFrame(filled.tokens, moments), label, simulated=True)
     return Simulation(steps, summary, loads, table)

@@ -71,6 +71,7 @@ def expert_findings(table: pd.DataFrame) -> Findings:
         f"{percent(table['balancedness'].max())}. The hottest expert takes {times(table['hottest_over_mean'].max())} "
         f"the mean, and with experts rearranged the worst layer is at {percent(table['rearranged'].min())}."
     )
+    text += "".join(f" Warning: {warning}." for warning in Source.of(table).warnings)
     if layout.steps == 1:
         text += " The counts are summed over the run, so single steps are less even than this."
     return Findings.of({"layers": table, "moe_layers": len(table), "ep_size": layout.ep_size}, experts=text)

@@ -43,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     add = link.add_argument
     add("--model", metavar="CONFIG", help="a config.json or a preset, for GB/s")
     add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (2; 1 for fp8)")
+    add("--kv-bytes-per-token", type=float, metavar="N", help="KV bytes a token, instead of --model")
     add("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
 
     as_json = _Parser(add_help=False)

@@ -15,8 +15,9 @@ import pandas as pd
 
 from ..core.errors import DataWarning, InputError
 from ..core.percentiles import estimates, percentiles_of
+from ..core.pieces import completion_rates
 from ..core.source import Source
-from ..core.table import completion_rates, used
+from ..core.table import used
 from ..pipeline.diagnosis.causes import find_cause
 from ..readers import load_requests
 

@@ -58,6 +58,8 @@ def row_name(row: dict[Any, Any]) -> str:
 def _change(row: dict[Any, Any]) -> str:
     word = {"throughput": number, "failed": percent}.get(row["metric"], seconds)
     ratio = Estimate(row["ratio"], row["ratio_low"], row["ratio_high"])
+    if len(known := [side for side in SIDES if not math.isnan(row[side])]) == 1:
+        return f"{row_name(row)} {word(row[known[0]])} in the {known[0]} alone"
     text = f"{row_name(row)} {word(row['baseline'])} to {word(row['candidate'])}"
     return text if math.isnan(ratio.value) else f"{text}, {with_interval(ratio, times)}"
 
@@ -103,18 +105,22 @@ def _caveats(table: pd.DataFrame, mix: pd.DataFrame) -> Findings:
             for r in medians
             if not math.isnan(r["like_ratio"])
         )
+        cached = f", and the cached share from {percent(before['cached_share'])} to {percent(after['cached_share'])}"
+        if mix["cached_share"].isna().any():
+            cached = "; the cached share is unknown on at least one side"
         found["mix"] = (
             f"Input lengths {'differ' if differs('input_p50') or differs('input_p90') else 'are alike'}: "
             "the median goes from "
-            f"{number(before['input_p50'])} to {number(after['input_p50'])} tokens, and the cached share from "
-            f"{percent(before['cached_share'])} to {percent(after['cached_share'])}. "
+            f"{number(before['input_p50'])} to {number(after['input_p50'])} tokens{cached}. "
         ) + (f"At a like mix of lengths, {like}." if like else "No like mix of lengths could be formed.")
     if not np.isnan([before["arrivals_per_s"], after["arrivals_per_s"]]).any():
         found["load"] = (
-            f"Arrivals go from {number(before['arrivals_per_s'])} to {number(after['arrivals_per_s'])} a second, "
-            "and requests in flight from "
-            f"{number(before['in_flight'])} to {number(after['in_flight'])}."
+            f"Arrivals go from {number(before['arrivals_per_s'])} to {number(after['arrivals_per_s'])} a second."
         )
+        if mix["in_flight"].notna().all():
+            found["load"] += (
+                f" Requests in flight go from {number(before['in_flight'])} to {number(after['in_flight'])}."
+            )
         if differs("arrivals_per_s"):
             found["load"] += (
                 " The load differs, as a cause or, with a closed-loop client, as an effect; "

@@ -4,8 +4,8 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from .attention import Config, first, kv_values, listed_kinds
 from .errors import InputError, require_positive
 
 DEFAULT_MODEL = "K2-Horizon-375B-A23B"
@@ -21,8 +21,8 @@ class ModelShape:
     top_k: int = 0
     experts: int = 0
     vocabulary: int = 0
-    kv_values_per_token: int = 0  # over all layers whose cache grows with the prompt
-    kv_caveat: str = ""
+    kv_values_per_token: int = 0  # over all layers whose cache grows with the prompt; 0 if unknown
+    kv_caveat: str = ""  # what that leaves out, or why it is unknown
 
 
 Model = ModelShape | str | os.PathLike[str]
@@ -71,30 +71,29 @@ def model_shape(model: Model = DEFAULT_MODEL) -> ModelShape:
         raise InputError(f"{path}: not a model's config.json: {error}") from None
 
 
-def _from_config(name: str, config: dict[str, Any]) -> ModelShape:
-    def first(*keys: str) -> int:
-        return next((int(config[key]) for key in keys if config.get(key)), 0)
-
-    layers = int(config["num_hidden_layers"])
+def _from_config(name: str, config: Config) -> ModelShape:
+    kinds = listed_kinds(config)
+    layers = len(kinds) if kinds and "num_hidden_layers" not in config else int(config["num_hidden_layers"])
     require_positive(num_hidden_layers=layers)
-    dense = {*range(first("first_k_dense_replace")), *(config.get("mlp_only_layers") or ())}
-    dense |= {i for i in range(layers) if (i + 1) % (first("decoder_sparse_step") or 1)}
-    dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or ()) if kind == "dense"}
-    if first("kv_lora_rank"):
-        per_layer = first("kv_lora_rank") + first("qk_rope_head_dim")
-    else:
-        head = first("head_dim") or first("hidden_size") // (first("num_attention_heads") or 1)
-        per_layer = 2 * first("num_key_value_heads", "num_attention_heads") * head
-    bounded = sum(kind in ("sliding_attention", "linear_attention") for kind in config.get("layer_types") or ())
-    left_out = [f"{bounded} layers whose cache does not grow"] if bounded else []
-    left_out += ["the sparse-attention index"] if first("index_head_dim") else []
+    values, caveat = kv_values(config, layers)
     return ModelShape(
         name=name,
         layers=layers,
-        dense_layers=tuple(sorted(i for i in dense if i < layers)),
-        top_k=first("num_experts_per_tok", "experts_per_token"),
-        experts=first("n_routed_experts", "num_experts", "num_local_experts"),
-        vocabulary=first("vocab_size"),
-        kv_values_per_token=per_layer * (layers - bounded),
-        kv_caveat=f"leaves out {' and '.join(left_out)}" if left_out else "",
+        dense_layers=_dense_layers(config, layers),
+        top_k=first(config, "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts"),
+        experts=first(config, "n_routed_experts", "num_experts", "num_local_experts"),
+        vocabulary=first(config, "vocab_size"),
+        kv_values_per_token=values,
+        kv_caveat=caveat,
     )
+
+
+def _dense_layers(config: Config, layers: int) -> tuple[int, ...]:
+    """The layers that route nothing."""
+    every, kinds = first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1, listed_kinds(config)
+    dense = {*range(first(config, "first_k_dense_replace")), *(config.get("mlp_only_layers") or ())}
+    dense |= {i for i in range(layers) if (i + 1) % every}
+    dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or ()) if kind == "dense"}
+    if routed := [i for i, kind in enumerate(kinds) if kind in ("moe", "E")] or config.get("moe_layers"):
+        dense = set(range(layers)) - set(routed)
+    return tuple(sorted(i for i in dense if i < layers))

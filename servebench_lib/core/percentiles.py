@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from .source import Source
 from .stats import Array, Estimate, quantile_interval
 from .table import in_time_order
 
@@ -25,12 +26,13 @@ def metric_name(metric: str) -> str:
 def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
     """In time order: the successes' values, and all values with failures as infinity.
 
-    `metric` is a phase without its `_s`, or "tpot". Cancelled requests are in neither, since the
-    server did not fail them.
+    `metric` is a phase without its `_s`, or "tpot". Calls that our own interrupt cancelled are in
+    neither, since the server did not fail them.
     """
     needed = ["decode_s", "output_length"] if metric == "tpot" else [f"{metric}_s"]
     rows = in_time_order(requests, "outcome", *needed)
-    rows = rows[rows["outcome"] != "cancelled"]
+    if Source.of(requests).interrupted:
+        rows = rows[rows["outcome"] != "cancelled"]
     ok, values = (rows["outcome"] == "ok").to_numpy(), rows[needed[0]].to_numpy()
     if metric == "tpot":  # gaps between chunks are not gaps between tokens, so this divides by the token count
         values = values / (rows["output_length"] - 1).where(rows["output_length"] > 1).to_numpy()

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -25,7 +25,16 @@ class Source(Stored):
     derived: list[str] = field(default_factory=list)  # stamps computed rather than logged
     synthetic: bool = False
     narrowed: bool = False
+    interrupted: bool = False  # a measurement, whose calls in flight were cancelled by us
+    absent: list[str] = field(default_factory=list)  # fields that the file lacks, though their columns hold zeros
     summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Self:
+        source = super().of(table)
+        if source.rows is None and "synthetic" in table:  # `merge` and `concat` drop what a table stores
+            source.synthetic = str(True) in map(str, table["synthetic"].unique())
+        return source
 
     @property
     def label(self) -> str:
@@ -43,7 +52,7 @@ class Source(Stored):
         return InputError(f"{self.path}: {cause}")
 
     def attach(self, table: pd.DataFrame) -> pd.DataFrame:
-        self.rows = len(table)
+        self.rows, self.warnings = len(table), list(dict.fromkeys(self.warnings))
         return super().attach(table)
 
 

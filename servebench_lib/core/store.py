@@ -124,6 +124,7 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     saved = Source.of(table)
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
     source.synthetic, source.summary = saved.synthetic, saved.summary
+    source.interrupted, source.absent = saved.interrupted, saved.absent
 
 
 def _check_version(table: pd.DataFrame, path: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from .source import Source
-from .stats import BLOCKS, Array
+from .stats import Array, Estimate, share_interval
 from .stored import Stored
 
 OFFLOAD_CLASS = "HEAVY_OFFLOAD"
@@ -87,6 +87,23 @@ def used(requests: pd.DataFrame) -> pd.DataFrame:
     return requests if keep.all() else requests[keep]
 
 
+def succeeded(requests: pd.DataFrame) -> pd.DataFrame:
+    """The used rows that every figure of time is about. Failures are counted beside them."""
+    return requests[requests["skip_reason"].isna() & (requests["outcome"] == "ok")]
+
+
+def queue_share(requests: pd.DataFrame) -> Estimate:
+    """Of end-to-end time, for a source that times its queue but not the first token."""
+    if requests["ttft_s"].notna().any():
+        return Estimate()
+    return share_interval(*in_time_order(succeeded(requests), "queue_s", "e2e_s").dropna().to_numpy().T)
+
+
+def rows_removed(requests: pd.DataFrame) -> bool:
+    """Whether the table was filtered after loading, which hides requests that others waited for."""
+    return len(requests) < (Source.of(requests).rows or 0)
+
+
 def start_times(requests: pd.DataFrame) -> Array:
     """Each request's first stamp; NaN if it has none."""
     start: Array = np.full(len(requests), np.nan)
@@ -106,18 +123,6 @@ def ttft_parts(requests: pd.DataFrame) -> pd.DataFrame:
     rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].dropna(subset="ttft_s")
     parts = rows.iloc[:, 1:].fillna(0).rename(columns=lambda name: name.removesuffix("_s"))
     return parts.assign(unsplit=(rows["ttft_s"] - parts.sum(axis="columns")).round(6).clip(lower=0))
-
-
-def completion_rates(requests: pd.DataFrame, counted: Any = True) -> Array:
-    """Successes a second in equal blocks of the run's time. Empty if there are no such stamps."""
-    rows = requests["skip_reason"].isna().to_numpy()
-    start, done = pd.Series(start_times(requests)[rows]).min(), requests["t_done"][rows]
-    if not done.max() > start:
-        return np.empty(0)
-    ends = done[((requests["outcome"] == "ok") & counted)[rows]].dropna()
-    counts, _ = np.histogram(ends - start, BLOCKS, (0, done.max() - start))
-    rates: Array = counts * BLOCKS / (done.max() - start)
-    return rates
 
 
 def skip(requests: pd.DataFrame, rows: Any, reason: str) -> None:
@@ -156,6 +161,7 @@ def narrow(
         {'d0'}
     """
     keep = np.ones(len(requests), bool)
+    route_classes, workers = ([names] if isinstance(names, str) else names for names in (route_classes, workers))
     if route_classes:
         keep &= requests["route_class"].isin([name.upper() for name in route_classes]).to_numpy()
     if workers:

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from . import table as t
+from .outcomes import add_outcomes
+from .pieces import join_pieces
 from .source import Source
-from .values import first_bad, to_numbers, to_seconds, to_text
+from .values import TEXT, first_bad, to_numbers, to_seconds, to_text
 
 _OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
 _TRUE = ["true", "1", "yes"]
@@ -28,19 +30,26 @@ def tidy(
     """
     rows = raw.copy(deep=False)
     rows.attrs = {}
-    no_text = pd.Series([None], dtype="str").take(np.zeros(len(raw), int)).set_axis(raw.index)
+    no_text = pd.Series([None], dtype=TEXT).take(np.zeros(len(raw), int)).set_axis(raw.index)
     for name in (*t.TEXTS, "skip_reason"):
         rows[name] = to_text(raw[name]) if name in raw else no_text
     if "synthetic" in raw:
-        source.synthetic |= bool(_is_true(raw["synthetic"].drop_duplicates()).any())
+        labels, marks = raw["synthetic"].factorize()
+        rows["synthetic"] = np.r_[_is_true(pd.Series(marks)), False][labels]
+        source.synthetic |= bool(rows["synthetic"].any())
     _read_numbers(rows, source, time_unit)
     if not trusted:
         _check_resolution(rows, source)
     rows = _drop_duplicates(rows, source)
+    if not trusted:
+        join_pieces(rows, source)
     _check_lengths(rows, source)
     _add_phases(rows, source)
     t.skip(rows, rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns"), "with no time or length")
-    _add_outcome(rows)
+    said_failed = add_outcomes(rows, source, raw.columns)
+    if "skip_reason" not in raw:  # faulty stamps are no reason to overlook a failure
+        rows["skip_reason"] = rows["skip_reason"].mask(said_failed) if said_failed.any() else rows["skip_reason"]
+    source.derived = [name for name in source.derived if name in rows and rows[name].notna().any()]
     _add_offloaded(rows, source, offload_class)
     if skip_first_s:
         start = pd.Series(t.start_times(rows))
@@ -68,18 +77,29 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
                     raise source.error(f"{fault}; write numbers plainly, as in 1234.5")
                 t.skip(rows, bad, f"unreadable {name}")
             source.warnings.append(fault)
-            rows[f"{name}_original"] = rows[name].astype("str")
+            rows[f"{name}_original"] = rows[name].astype(TEXT)
         if name not in t.COUNTS:
             values, found = to_seconds(values, time_unit, source)
             units |= found
         rows[name] = values
     if units:
         source.warnings.append(f"epoch stamps in {', '.join(sorted(units))} were converted to s")
-    stamps = [name for name in (*t.STAMPS, *t.EXTRA_STAMPS) if name in rows]
-    for name in stamps:
-        unset = rows[name].isin([0, -1]) if (rows[name] <= 0).any() else None
-        if unset is not None and unset.any() and (rows.loc[unset, stamps].to_numpy() > 1e5).any():
-            rows.loc[unset, name] = np.nan
+    _blank_unset_stamps(rows, source)
+
+
+def _blank_unset_stamps(rows: pd.DataFrame, source: Source) -> None:
+    """Proxies write 0 or -1 for a stamp that they never took. Only the start of a run can really be at 0."""
+    names = [name for name in (*t.STAMPS, *t.EXTRA_STAMPS) if name in rows]
+    if not any((rows[name] <= 0).any() for name in names):
+        return
+    stamps = rows[names].to_numpy(float)
+    marks = (stamps == 0) | (stamps == -1)
+    real = np.where(marks, np.nan, stamps)
+    goes_back = np.fmax.accumulate(real, axis=1) > stamps
+    impossible = (real > 1e5).any(axis=1, keepdims=True) | ((stamps == -1) & ~(real < 0).any())
+    for name, unset in zip(names, (marks & (goes_back | impossible)).T, strict=True):
+        if unset.any():
+            rows[name] = rows[name].mask(unset)
             source.warnings.append(f"{unset.sum():,} values of {name} are 0 or -1, read as missing")
 
 
@@ -125,6 +145,8 @@ def _check_lengths(rows: pd.DataFrame, source: Source) -> None:
         source.warnings.append(f"{empty:,} records have input_length 0 and give no per-token cost")
     if excess := (rows["cache_hit"] > rows["input_length"]).sum():
         source.warnings.append(f"cache_hit was capped at input_length in {excess:,} records")
+    if rows["cache_hit"].isna().all() and "cache_hit" not in source.absent:
+        source.absent.append("cache_hit")
     rows["cache_hit"] = np.fmin(rows["cache_hit"].fillna(0), rows["input_length"])
     if t.all_cached(rows):
         source.warnings.append(
@@ -162,24 +184,6 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
         rows[name] = phase
 
 
-def _add_outcome(rows: pd.DataFrame) -> None:
-    if "outcome" in rows:
-        given = to_text(rows["outcome"]).str.lower()
-        if given.isin(t.OUTCOMES).all():
-            rows["outcome"] = given
-            return
-        rows["outcome_original"] = rows["outcome"]
-    codes = np.zeros(len(rows), int)
-    last = next((n for n in ("t_done", "t_first_token") if rows[n].notna().any()), None)
-    if last:
-        codes[rows[last].isna()] = t.OUTCOMES.index("unfinished")
-    if "error" in rows:
-        error = to_text(rows["error"]).str.lower()
-        blank = error.isna() | error.isin(["false", "0", "none", "null", "nan", "{}", "[]"])
-        codes[~blank] = t.OUTCOMES.index("error")
-    rows["outcome"] = pd.array(t.OUTCOMES, dtype="str").take(codes)
-
-
 def _add_offloaded(rows: pd.DataFrame, source: Source, offload_class: str) -> None:
     codes, names = rows["route_class"].factorize()
     classes = [*(str(name).upper() for name in names), "OFFLOADED", "UNLABELLED"]
@@ -195,7 +199,7 @@ def _add_offloaded(rows: pd.DataFrame, source: Source, offload_class: str) -> No
     if "offloaded" in rows and wanted == t.OFFLOAD_CLASS:
         offloaded |= _is_true(rows["offloaded"]).to_numpy()
     codes = np.where(codes < 0, len(classes) - 1 - offloaded, codes)
-    rows["route_class"] = pd.array(classes, dtype="str").take(codes)
+    rows["route_class"] = pd.array(classes, dtype=TEXT).take(codes)
     rows["offloaded"] = offloaded
 
 

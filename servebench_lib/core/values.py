@@ -8,6 +8,7 @@ import pandas as pd
 from .source import Source
 from .stats import Array
 
+TEXT = pd.StringDtype("pyarrow", na_value=np.nan)  # pandas 3's "str", which in pandas 2 would spell out what is missing
 _MISSING = ["", "nan", "null", "none", "na", "n/a", "#n/a", "-", "<na>", "nat"]
 _GROUPED = r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?"
 _DECIMAL_COMMA = r"-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+),\d+(?:[eE][+-]?\d+)?"
@@ -18,7 +19,7 @@ def to_text(column: "pd.Series[Any]") -> "pd.Series[str]":
     """Names as stripped text. Worker 3 is "3" even if the column was stored as floats."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() and column.abs().max() < 2**53:
         column = column.astype("Int64")
-    text = column.astype("str").str.strip()
+    text = column.astype(TEXT).str.strip()
     empty = text == ""
     return text.mask(empty) if empty.any() else text
 
@@ -34,7 +35,7 @@ def to_numbers(column: "pd.Series[Any]", *, whole: bool = False) -> tuple[Array,
     elif column.dtype == object and pd.api.types.infer_dtype(column) in ("floating", "empty"):
         return to_numbers(column.astype(float), whole=whole)
     else:
-        text = column.astype("str").str.strip()
+        text = column.astype(TEXT).str.strip()
         text = text.mask(text.str.lower().isin(_MISSING))
         values = _parse(text, whole)
         bad = text.notna().to_numpy() & ~np.isfinite(values)
@@ -62,7 +63,7 @@ def _parse(text: "pd.Series[str]", whole: bool) -> Array:
     except ValueError:
         pass
     if not whole and text.str.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d").any():
-        moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+        moments = pd.to_datetime(text.str.replace(",", "."), format="ISO8601", utc=True, errors="coerce")
         return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
     text = text.str.replace("[ '\u00a0\u202f\u2019]", "", regex=True)
     grouped, comma = text.str.fullmatch(_GROUPED), text.str.fullmatch(_DECIMAL_COMMA)

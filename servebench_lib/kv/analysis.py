@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings, Result
 from ..core.models import Model, ModelShape, model_shape
 from ..core.source import Source, accounting, count_records
-from ..core.stats import Estimate
+from ..core.stats import Estimate, line
 from ..core.table import unit_of
 from ..pipeline.diagnosis import transfers as selection
 from ..pipeline.diagnosis.result import Diagnosis
@@ -77,6 +78,7 @@ def analyse(
     model: Model | None = None,
     kv_value_bytes: float = 2.0,
     link_gbps: float | None = None,
+    kv_bytes_per_token: float | None = None,
 ) -> Analysis:
     """Everything about the offloaded requests' KV time: the tables, the diagnosis and their readings.
 
@@ -88,6 +90,7 @@ def analyse(
         model: A preset or a config.json, which gives KV bytes a token and so GB/s.
         kv_value_bytes: Bytes a KV value. That is a server flag, so the config cannot say.
         link_gbps: The link's rate in gigabits a second, to judge the measured rate by.
+        kv_bytes_per_token: KV bytes a token, if you know them. It overrides `model`.
 
     Returns:
         The analysis. In a notebook it shows as its leading sentences.
@@ -99,16 +102,19 @@ def analyse(
         ['low', 'high']
     """
     require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
+    require_positive(kv_bytes_per_token=kv_bytes_per_token)
     unit, reasons = unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
     shape = None if model is None else model_shape(model)
-    if shape and shape.kv_values_per_token and transfers["kv_bytes"].isna().all():
-        transfers["kv_bytes"] = transfers["input_length"] * shape.kv_values_per_token * kv_value_bytes
-    else:
-        shape = None
+    per_token = kv_bytes_per_token or (shape.kv_values_per_token * kv_value_bytes if shape else 0)
+    if transfers["kv_bytes"].notna().any():  # the engine's own count wins
+        shape, kv_bytes_per_token = None, None
+    elif per_token:
+        transfers["kv_bytes"] = transfers["input_length"] * per_token
     diagnosis, fit, points = diagnose(requests), tables.fit(transfers, unit), tables.ttft_points(requests)
     rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), tables.extremes(transfers, unit, extremes)
     settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
+    settings["kv_bytes_per_token"] = kv_bytes_per_token
     analysis = Analysis(
         records=records,
         transfers=transfers,
@@ -128,7 +134,7 @@ def analyse(
     counted = accounting(requests, records)
     found = counted | _worded(analysis, requests, shape)
     lead = [*counted, "nothing", "cause", "cost", "second_cause", "follows", "parts", "memory_wait", "unfinished"]
-    lead += ["blind", "rate", "next"] if link_gbps or model else ["blind", "next"]
+    lead += ["blind", "rate", "next"] if link_gbps or model or kv_bytes_per_token else ["blind", "next"]
     return replace(analysis, findings=found, summary=found.on(*lead))
 
 
@@ -137,7 +143,6 @@ def _worded(analysis: Analysis, requests: pd.DataFrame, shape: ModelShape | None
     found = diagnosis.findings | Findings.of(
         analysis.to_dict(),
         unfinished=wording.unfinished(facts, unit),
-        blind=wording.ROWS_REMOVED if facts.rows_removed else "",
         parts=wording.parts(facts),
         memory_wait=wording.memory_wait(facts),
         fit=wording.fit(analysis.fit, facts, unit),
@@ -156,7 +161,13 @@ def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:
     slope, unit = diagnosis.slope, diagnosis.unit
     if not slope.value > 0:
         return Estimate()
-    gigabytes = (transfers["kv_bytes"] / transfers[unit.column]).max() * unit.per / 1e9
+    # A hybrid model sends a fixed state too, so bytes a token are the slope of bytes, not their ratio.
+    sized = transfers.dropna(subset="kv_bytes")
+    size, sent = sized[unit.column], sized["kv_bytes"]
+    uncached = size - sized["cache_hit"].fillna(0)
+    fits = [line(tokens.to_numpy(), sent.to_numpy()) for tokens in (size, uncached)]
+    per_token = max(fits, key=lambda fit: np.nan_to_num(fit[2]))[1]
+    gigabytes = (per_token if per_token > 0 else (sent / size).max()) * unit.per / 1e9
     fastest = gigabytes / slope.low if slope.low > 0 else math.inf
     return Estimate(gigabytes / slope.value, gigabytes / slope.high, fastest)
 

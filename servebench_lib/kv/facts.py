@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..core.source import Source
 from ..core.stats import Estimate, share_interval
 from ..core.table import KV_PARTS, Unit, all_cached, used
 from . import tables
@@ -15,6 +14,7 @@ from . import tables
 class Facts:
     split_s: float
     median_kv_s: float
+    one_size: bool  # within 5%, so that a line through them means nothing
     setup_share: float  # of the median
     modes_s: tuple[float, float] | None
     uncached_r2: float  # NaN if nothing is cached
@@ -25,9 +25,9 @@ class Facts:
     unfinished_share: float
     unfinished_median_size: float
     finished_median_size: float
-    rows_removed: bool  # after loading
     median_gb_per_s: float
     kv_value_bytes: float
+    kv_bytes_per_token: float | None  # as the user gave it
     link_gbps: float | None
     link_share: float  # of the link's rate
     faster_than_link: int
@@ -42,6 +42,7 @@ def facts_of(
     *,
     split_s: float,
     kv_value_bytes: float,
+    kv_bytes_per_token: float | None,
     link_gbps: float | None,
 ) -> Facts:
     rows = used(requests[["skip_reason", "offloaded", "outcome", unit.column]])
@@ -52,6 +53,7 @@ def facts_of(
     return Facts(
         split_s=split_s,
         median_kv_s=transfers["kv_s"].median(),
+        one_size=bool(transfers[unit.column].min() > 0.95 * transfers[unit.column].max()),
         setup_share=setup_s / (transfers["kv_s"].median() or math.nan),
         modes_s=tables.modes(transfers["kv_s"].to_numpy()),
         uncached_r2=tables.fit(transfers, unit, uncached=True)["r2"].value if cached else math.nan,
@@ -62,9 +64,9 @@ def facts_of(
         unfinished_share=failed.mean(),
         unfinished_median_size=size[failed].median(),
         finished_median_size=size[~failed].median(),
-        rows_removed=len(requests) < (Source.of(requests).rows or 0),
         median_gb_per_s=rates.median(),
         kv_value_bytes=kv_value_bytes,
+        kv_bytes_per_token=kv_bytes_per_token,
         link_gbps=link_gbps,
         link_share=(rates.median() if math.isnan(gb_per_s.value) else gb_per_s.value) / limit,
         faster_than_link=int((rates > limit).sum()),

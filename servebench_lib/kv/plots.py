@@ -141,7 +141,7 @@ def plot_fit(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     ax.scatter(size, data["kv_s"], s=18, color=f.RED, alpha=0.55, label="transfer")
     ends = np.array([size.min(), size.max()])
     title = "Too few different transfers to fit a line"
-    if not math.isnan(fit["r2"].value):
+    if not math.isnan(fit["r2"].value) and not analysis.facts.one_size:
         ax.plot(ends, fit["setup_s"].value + fit["slope"].value * ends, color=f.INK, label="least squares")
         title = f"{unit.noun[0].upper()}{unit.noun[1:]} explains {percent(fit['r2'].value)} of KV time"
     if not math.isnan(diagnosis.setup_s.value) and diagnosis.travels is not False:
@@ -172,8 +172,8 @@ def plot_tail(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
 def plot_bins(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """The cost per unit of size in each bin, with one standard deviation."""
     ax, bins, unit = f.axes(ax), analysis.bins, analysis.diagnosis.unit
-    if bins.empty:
-        return f.blank(ax, "kv-bins", "no bin holds three transfers.")
+    if bins["cv"].isna().all():
+        return f.blank(ax, "kv-bins", "no bin holds three transfers that take some time.")
     mean_ms = bins[f"mean_{unit.per_key}"] * 1e3
     labels = [f"{b['label']}\nn = {b['n']:,}\nCV {b['cv']:.2f}" for b in bins.to_dict("records")]
     ax.bar(labels, mean_ms, yerr=mean_ms * bins["cv"], color=f.RED, width=0.55, capsize=6)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.pieces import longest_usual_gap_s
 from ..core.stats import Array
 from ..pipeline.clock import World
 from ..pipeline.fit import Fit
@@ -27,6 +28,7 @@ class Replay:
         self.first = np.fmax(self.rows.first, span.end)
         self.decode_s = np.fmax(span.done - self.first, 0)
         gaps_s = np.diff(copy.span.start, prepend=copy.span.start[0])
+        gaps_s[gaps_s > longest_usual_gap_s(copy.span.start)] = 0
         self.covered_s = max(float(gaps_s[np.isin(copy.span.rows.position, self.rows.position)].sum()), 1e-9)
         server, typical = copy.model.server, copy.covers & copy.reading.seen & ~copy.reading.late & ~copy.reading.early
         costs = np.maximum(server.costs(copy.span.rows), server.delay_s / 10 + 1e-12)

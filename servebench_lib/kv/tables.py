@@ -101,9 +101,9 @@ def extremes(transfers: pd.DataFrame, unit: Unit, count: int) -> tuple[pd.DataFr
 
 
 def ttft_points(requests: pd.DataFrame) -> pd.DataFrame:
-    rows = in_time_order(requests, "offloaded", "input_length", "cache_hit", "ttft_s")
+    rows = in_time_order(requests, "offloaded", "outcome", "input_length", "cache_hit", "ttft_s")
     rows["uncached_tokens"] = rows["input_length"] - rows["cache_hit"]
-    rows = rows[(rows["input_length"] > 0) & rows["ttft_s"].notna()]
+    rows = rows[(rows["input_length"] > 0) & rows["ttft_s"].notna() & (rows["outcome"] == "ok")]
     return rows[["offloaded", "uncached_tokens", "ttft_s"]]
 
 

@@ -1,17 +1,20 @@
 """A diagnosis in words."""
 
 import math
+import warnings
 from dataclasses import replace
 
 import pandas as pd
 
+from ..core.errors import DataWarning
 from ..core.findings import Findings
+from ..core.table import rows_removed
 from ..core.words import in_words, number, percent, seconds, with_interval
 from ..pipeline.diagnosis.causes import find_cause
 from ..pipeline.diagnosis.result import Diagnosis
 from ..pipeline.effects import Effect, effects_of
 from ..pipeline.fit import MIN_REQUESTS
-from ..pipeline.wording import follows, stage_sentence, what_to_log
+from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentence, what_to_log
 
 HEADLINES = {
     "size": "KV time follows size",
@@ -85,6 +88,8 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
         >>> sb.kv.diagnose(requests).cause
         'shared_link'
     """
+    if rows_removed(requests):
+        warnings.warn(ROWS_REMOVED, DataWarning, stacklevel=2)
     d = find_cause(requests)
     effects = effects_of(d.pipeline) if d.pipeline else []
     found = Findings.of(
@@ -95,6 +100,7 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
         follows="" if d.cause == "unexplained" else follows(d.follows),
         steps=f"Smooth or stepwise? {_steps(d)}" if d.pipeline else "",
         crowding=_crowding(d) if d.pipeline else "",
+        blind=ROWS_REMOVED if rows_removed(requests) else "",
         next=_next(d),
     )
     return replace(d, findings=found)

@@ -21,12 +21,6 @@ PART_NAMES = {
 }
 
 
-ROWS_REMOVED = (
-    "Rows were removed after loading, so the overlap may be incomplete and the diagnosis wrong. "
-    "Select with narrow() instead."
-)
-
-
 def nothing(requests: pd.DataFrame, source_format: str) -> str:
     present = requests.columns[requests.notna().any()]
     fields = present.drop(["offloaded", "outcome", "skip_reason"], errors="ignore")
@@ -41,9 +35,11 @@ def nothing(requests: pd.DataFrame, source_format: str) -> str:
 def unfinished(facts: Facts, unit: Unit) -> str:
     if not facts.unfinished:
         return ""
+    text = f"{facts.unfinished:,} offloaded requests ({percent(facts.unfinished_share)}) failed or never finished."
+    if math.isnan(facts.unfinished_median_size + facts.finished_median_size):
+        return text
     return (
-        f"{facts.unfinished:,} offloaded requests ({percent(facts.unfinished_share)}) failed or never finished. "
-        f"Their median {unit.noun} is {number(facts.unfinished_median_size)} against "
+        f"{text} Their median {unit.noun} is {number(facts.unfinished_median_size)} against "
         f"{number(facts.finished_median_size)} for the rest, and leaving them out flatters the tail."
     )
 
@@ -63,20 +59,24 @@ def memory_wait(facts: Facts) -> str:
 
 
 def fit(line: dict[str, Estimate], facts: Facts, unit: Unit) -> str:
-    if math.isnan(line["r2"].value):
+    if math.isnan(line["r2"].value) or facts.one_size:
         return "No line can be fitted: that takes three transfers that differ in size and time."
-    return (
+    text = (
         f"Least squares of KV time on {unit.noun} gives R² {with_interval(line['r2'], '{:.3f}'.format)}, "
-        f"{with_interval(line['slope'], seconds)} per {unit.per_words}, and a setup cost of "
-        f"{with_interval(line['setup_s'], seconds)}, which is {percent(facts.setup_share)} of the median KV time of "
-        f"{seconds(facts.median_kv_s)}."
+        f"{with_interval(line['slope'], seconds)} per {unit.per_words}"
+    )
+    if not 0 <= facts.setup_share <= 1:
+        return f"{text}. Its intercept is below zero or above the median KV time, so it is no setup cost."
+    return (
+        f"{text}, and a setup cost of {with_interval(line['setup_s'], seconds)}, which is "
+        f"{percent(facts.setup_share)} of the median KV time of {seconds(facts.median_kv_s)}."
     )
 
 
 def cached(line: dict[str, Estimate], facts: Facts, diagnosis: Diagnosis) -> str:
     if facts.cache_looks_wrong:
         return "cache_hit equals the input length in every transfer, so that field looks wrong and was not used."
-    if math.isnan(facts.uncached_r2) or math.isnan(line["r2"].value):
+    if facts.one_size or math.isnan(facts.uncached_r2) or math.isnan(line["r2"].value):
         return ""
     verdict = {
         True: "Under the diagnosed model, cached prefixes travel too",
@@ -99,6 +99,8 @@ def split(groups: pd.DataFrame, facts: Facts, unit: Unit) -> str:
 def bins(table: pd.DataFrame, unit: Unit) -> str:
     if not len(table):
         return "No bin holds three transfers."
+    if table["cv"].isna().all():
+        return "KV time is zero in every bin, so it has no CV."
     counts = BinCounts.of(table)
     chosen = " The bins were chosen from the data." if counts.from_data else ""
     return (
@@ -136,9 +138,14 @@ def payoff(result: dict[str, Any] | None) -> str:
 def rate(facts: Facts, alone: Estimate, shape: ModelShape | None) -> str:
     """`shape` is the model from which the bytes were worked out, if the engine gave none."""
     if math.isnan(facts.median_gb_per_s):
-        return "A rate in GB/s needs the model's config.json (--model)."
+        if shape:
+            why = shape.kv_caveat or "its KV size is not known"
+            return f"There is no rate in GB/s for {shape.name}: {why}. Give --kv-bytes-per-token."
+        return "A rate in GB/s needs the model's config.json (--model), or --kv-bytes-per-token."
     sized_by = "as the engine counts them"
-    if shape:
+    if facts.kv_bytes_per_token:
+        sized_by = f"{number(facts.kv_bytes_per_token)} a token, as given"
+    elif shape:
         sized_by = "; ".join(filter(None, [f"{shape.name} at {facts.kv_value_bytes:g} bytes a value", shape.kv_caveat]))
     text = f"The median transfer moves {number(facts.median_gb_per_s)} GB/s (bytes: {sized_by})"
     text += "." if math.isnan(alone.value) else f"; uncontended and after setup, {with_interval(alone)} GB/s."

@@ -9,9 +9,10 @@ import pandas as pd
 
 from ..core import percentiles as core_percentiles
 from ..core.errors import InputError, require_positive
+from ..core.pieces import completion_rates
 from ..core.source import Source
 from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
-from ..core.table import completion_rates, in_time_order
+from ..core.table import in_time_order
 from .records import LoadRun
 
 METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}

@@ -24,6 +24,10 @@ class Usage(NamedTuple):
     output_length: float
 
 
+class NoItems(Usage):
+    """Yielded last by a stream that came to a proper end with no item, which is then no failure."""
+
+
 @dataclass(slots=True)
 class Details:
     outcome: str = "ok"
@@ -71,7 +75,7 @@ def make_caller(
             times.append(clock())
             if check:
                 items.append(item)
-        if not times:
+        if not times and not isinstance(details.usage, NoItems):
             raise EOFError("the stream ended before its first item")
         return items
 
@@ -92,6 +96,8 @@ def make_caller(
                     if hasattr(answer, "__aiter__"):
                         answer = await drain(answer, details := details or Details())
             done = clock()
+            if timeout_s is not None and done > due + timeout_s:  # a call that blocks cannot be cancelled in time
+                raise TimeoutError("it answered after its time had run out")
             if check and not check(answer):
                 raise WrongAnswerError(f"unexpected answer {repr(answer)[:200]}")
         except (Exception, asyncio.CancelledError) as error:

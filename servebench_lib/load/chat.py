@@ -1,14 +1,24 @@
 """A streaming call to an OpenAI-compatible chat endpoint, fit for `measure`."""
 
+from __future__ import annotations
+
+import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from .calls import Usage
+from .calls import NoItems, Usage
+from .drivers import stop
+
+if TYPE_CHECKING:
+    import httpx
+    from httpx_sse import ServerSentEvent
 
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
+_DRAIN_S = 2.0
 
 
 @asynccontextmanager
@@ -21,9 +31,11 @@ async def openai_chat(
     server's usage report, because a chunk can hold several tokens. `body` adds request fields.
     """
     import httpx
+    from httpx_sse import EventSource
 
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     tls, idle, clients = (httpx.create_ssl_context(), list[httpx.AsyncClient](), list[httpx.AsyncClient]())
+    draining: set[asyncio.Task[None]] = set()
 
     def borrow() -> httpx.AsyncClient:
         # A client for each call in flight: one pool would cap them, and searches all its
@@ -35,33 +47,68 @@ async def openai_chat(
             return clients[-1]
         return idle.pop()
 
+    async def give_back(client: httpx.AsyncClient, response: httpx.Response, events: AsyncIterator[Any]) -> None:
+        """What follows [DONE] is no part of the call, but is read so that the connection can be used again."""
+        with suppress(TimeoutError, httpx.HTTPError):
+            async with asyncio.timeout(_DRAIN_S):
+                async for _ in events:
+                    pass
+        await response.aclose()
+        idle.append(client)
+
     async def chat(prompt: str) -> AsyncIterator[Any]:
         request = {"model": model, "messages": [{"role": "user", "content": prompt}], **(body or {})}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
-        client, finished = borrow(), False
+        client, response = borrow(), None
         try:
-            async with client.stream("POST", "/chat/completions", json=request) as response:
-                response.raise_for_status()
-                async for line in response.aiter_lines():
-                    if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
-                        continue
-                    chunk = orjson.loads(data)
-                    if chunk.get("error"):
-                        raise RuntimeError(f"the server reported {chunk['error']}")
-                    for choice in chunk.get("choices") or ():
-                        delta = choice.get("delta") or {}
-                        finished |= choice.get("finish_reason") not in (None, "abort", "error")
-                        if any(delta.get(name) for name in _TOKEN_FIELDS):
-                            yield delta
-                    if usage := chunk.get("usage"):
-                        yield Usage(usage["prompt_tokens"], usage["completion_tokens"])
-        finally:
+            response = await client.send(client.build_request("POST", "/chat/completions", json=request), stream=True)
+            if not response.is_success:
+                reason = f"HTTP {response.status_code}: {(await response.aread()).decode(errors='replace')}"
+                raise httpx.HTTPStatusError(reason, request=response.request, response=response)
+            # An event stream is UTF-8 and may open with a byte-order mark, whatever its headers say.
+            response.headers["content-type"], response.encoding = "text/event-stream", "utf-8-sig"
+            events = EventSource(response).aiter_sse()
+            async for item in _items(events):
+                yield item
+        except BaseException:
+            if response:
+                await response.aclose()
             idle.append(client)
-        if not finished:
-            raise EOFError("the stream broke off before a finish_reason")
+            raise
+        draining.add(task := asyncio.create_task(give_back(client, response, events)))
+        task.add_done_callback(draining.discard)
 
     try:
         yield chat
     finally:
+        await stop(list(draining))
         for client in clients:
             await client.aclose()
+
+
+async def _items(events: AsyncIterator[ServerSentEvent]) -> AsyncIterator[Any]:
+    """The deltas that hold tokens, and the usage. Every choice must come to a proper end."""
+    reasons: dict[int, str | None] = {}
+    usage, spoke = Usage(math.nan, math.nan), False
+    async for event in events:
+        if event.data.strip() == "[DONE]":
+            break
+        chunk = orjson.loads(event.data) if event.data.strip() else {}
+        if chunk.get("error") or event.event == "error":
+            raise RuntimeError(f"the server reported {chunk.get('error') or chunk}")
+        for choice in chunk.get("choices") or ():
+            delta, index, reason = choice.get("delta") or {}, choice.get("index", 0), choice.get("finish_reason")
+            if reason in ("abort", "error"):
+                raise EOFError(f"choice {index} ended with the finish_reason {reason!r}")
+            reasons[index] = reason or reasons.get(index)
+            only_an_end_token = reason and not spoke and delta.get("content") == ""
+            if any(delta.get(name) for name in _TOKEN_FIELDS) or only_an_end_token:
+                spoke = True
+                yield delta
+        if counts := chunk.get("usage"):
+            given = (counts.get("prompt_tokens"), counts.get("completion_tokens"))
+            yield (usage := Usage(*(old if new is None else new for old, new in zip(usage, given, strict=True))))
+    if not reasons or not all(reasons.values()):
+        raise EOFError("the stream broke off before a finish_reason")
+    if not spoke:  # a proper reply, though with no token to time
+        yield NoItems(*usage)

@@ -21,6 +21,8 @@ from ..core.source import Source
 from ..core.stats import Array
 from ..core.store import provenance
 from ..core.tidy import tidy
+from ..core.values import TEXT
+from ..core.words import seconds
 from .calls import Check, Details, Row, make_caller, same
 from .drivers import closed_loop, open_loop, stop
 from .interrupts import keep
@@ -28,7 +30,7 @@ from .records import LoadRun
 
 MAX_CALLS = 20_000_000
 _UNSET: Any = object()
-_BUSY_CPU_SHARE, _LEAST_LAG_S = 0.85, 0.005
+_BUSY_CPU_SHARE, _LEAST_LAG_S, _LEAST_STALL_S = 0.85, 0.005, 0.1
 
 
 async def measure(
@@ -134,6 +136,7 @@ async def measure(
             await closed_loop([caller(rows=rows)] * clients, until=start + duration_s)
     except (asyncio.CancelledError, KeyboardInterrupt):
         source.warnings.append("the run was interrupted, so these are the calls made until then")
+        source.interrupted = True
         keep(table())
         print(f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr)
         raise
@@ -177,7 +180,7 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
             "error": [d.error for d in details],
             "slot_wait_s": [d.slot_wait_s for d in details],
         }
-    ).astype({"error": "str", "outcome": "str"})
+    ).astype({"error": TEXT, "outcome": TEXT})
     if any(d.item_times is not None for d in details):
         raw["t_first_token"] = [d.item_times[0] - start if d.item_times else np.nan for d in details]
         raw["items"] = [len(d.item_times or ()) for d in details]
@@ -189,10 +192,13 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
     late_s = float(np.quantile(sent - due - raw["slot_wait_s"], 0.99)) if rows else 0.0
     about.loop_lag_p99_s, about.send_lag_p99_s = lag_s, late_s
     about.client_bound = about.cpu_share > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(_LEAST_LAG_S, typical_s / 4)
+    about.loop_lag_max_s = max(lags_s)
+    about.client_bound |= about.loop_lag_max_s > max(_LEAST_STALL_S, typical_s / 2)
     if about.client_bound:
         source.warnings.append(
             f"the client, not the server, may be the bottleneck: its event loop used {about.cpu_share:.0%} "
-            f"of a core, and at p99 ran {max(lag_s, late_s) * 1e3:.3g} ms late"
+            f"of a core, and at p99 ran {max(lag_s, late_s) * 1e3:.3g} ms late; its longest stall was "
+            f"{seconds(about.loop_lag_max_s)}"
         )
     if waited := int((raw["slot_wait_s"] > 0).sum()):
         source.warnings.append(

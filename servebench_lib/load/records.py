@@ -16,6 +16,7 @@ class LoadRun(Provenance):
     max_in_flight: int | None = None
     cpu_share: float = 0.0
     loop_lag_p99_s: float = 0.0
+    loop_lag_max_s: float = 0.0
     send_lag_p99_s: float = 0.0
     client_bound: bool = False
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..core.percentiles import metric_name
 from ..core.source import Source
-from ..core.table import PHASES, STAMPS, in_time_order, start_times, ttft_parts, used
+from ..core.table import PHASES, STAMPS, in_time_order, start_times, succeeded, ttft_parts
 from ..core.words import percent, seconds
 from ..present import figures as f
 from .tables import TTFT_PARTS
@@ -21,8 +21,8 @@ _MAX_CLASSES, _MAX_BARS = 8, 120
 
 
 def _by_class(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """Used rows with a TTFT. Rare classes are pooled, so that figures stay readable."""
-    rows = used(requests[["skip_reason", "route_class", *columns]]).dropna(subset="ttft_s")
+    """Successes with a TTFT. Rare classes are pooled, so that figures stay readable."""
+    rows = succeeded(requests[["skip_reason", "outcome", "route_class", *columns]]).dropna(subset="ttft_s")
     common = rows["route_class"].value_counts().index[:_MAX_CLASSES]
     return rows.assign(route_class=rows["route_class"].where(rows["route_class"].isin(common), "others"))
 

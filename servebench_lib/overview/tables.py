@@ -8,7 +8,7 @@ import pandas as pd
 from ..core.percentiles import estimates, latencies, percentile_table, percentiles_of
 from ..core.source import Source
 from ..core.stats import Estimate, share_interval
-from ..core.table import PHASES, STAMPS, in_time_order, start_times, used
+from ..core.table import PHASES, STAMPS, in_time_order, queue_share, start_times, used
 
 TTFT_PARTS = ["queue_s", "prefill_s", "kv_s"]
 
@@ -22,6 +22,7 @@ class Totals:
     failed_share: float
     percentiles: pd.DataFrame
     phase_shares: dict[str, Estimate]  # of the offloaded requests' TTFT, largest first
+    queue_share: Estimate  # of end-to-end time, if there is no TTFT
     own_summary: dict[str, float]  # a benchmark's
     absent_phases: list[str]
 
@@ -61,7 +62,7 @@ def phases(requests: pd.DataFrame) -> pd.DataFrame:
 
 def totals(requests: pd.DataFrame) -> Totals:
     rows, start = in_time_order(requests, "outcome", "offloaded", *PHASES), pd.Series(start_times(used(requests)))
-    split, failed = rows[[*TTFT_PARTS, "ttft_s"]].dropna(), rows["outcome"] != "ok"
+    split, failed = rows.loc[rows["outcome"] == "ok", [*TTFT_PARTS, "ttft_s"]].dropna(), rows["outcome"] != "ok"
     largest_first = list(split[TTFT_PARTS].sum().sort_values(ascending=False).index) if split["ttft_s"].any() else []
     return Totals(
         requests=len(rows),
@@ -71,6 +72,7 @@ def totals(requests: pd.DataFrame) -> Totals:
         failed_share=failed.mean(),
         percentiles=percentiles_of(requests, ("ttft", "e2e"), (0.5, 0.9)),
         phase_shares={p[:-2]: share_interval(split[p].to_numpy(), split["ttft_s"].to_numpy()) for p in largest_first},
+        queue_share=queue_share(requests),
         own_summary=Source.of(requests).summary,
         absent_phases=[phase for phase in PHASES if requests[phase].isna().all()],
     )

@@ -13,7 +13,7 @@ from .tables import Totals, totals
 _NEEDS = {
     "ttft_s": "TTFT needs t_proxy_recv and t_first_token",
     "e2e_s": "end-to-end time needs t_proxy_recv and t_done",
-    "prefill_s": "the split of TTFT into phases needs t_prefill_sent and t_prefill_done",
+    "prefill_s": "measuring the phases of TTFT needs t_prefill_sent and t_prefill_done",
     "kv_s": "the KV diagnosis needs t_prefill_done and t_first_token",
 }
 
@@ -28,6 +28,9 @@ def findings(requests: pd.DataFrame) -> Findings:
         run,
         summary=f"The benchmark's own summary, with times in seconds and no intervals: {own}." if own else "",
         traffic=_traffic(run),
+        queue=f"Queueing is {with_interval(run.queue_share, percent)} of end-to-end time."
+        if run.queue_share.value > 0
+        else "",
         ttft=_times(run, "ttft", "TTFT"),
         e2e=_times(run, "e2e", "end-to-end time"),
         phases=f"Of the offloaded requests' TTFT, {shares}." if shares else "",

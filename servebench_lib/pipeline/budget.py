@@ -10,7 +10,7 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import start_times
+from ..core.table import queue_share, rows_removed, start_times
 from .effects import effects_of
 from .episodes import find_episodes
 from .leads import columns_followed, fields_to_log
@@ -34,7 +34,9 @@ class Budget(Result):
         stages: For each fitted stage that holds requests up, its `share` and its fitted form.
         follows: The table's own columns that the unexplained time follows.
         to_log: Fields that the file lacks and that would settle what is unexplained.
-        left_out: Requests that have no first token, and so are not in the budget.
+        left_out: Requests that failed or have no first token, and so are not in the budget.
+        queue_share: Of end-to-end time, for a file that times its queue but no first token.
+        rows_removed: Whether the table was filtered after loading.
     """
 
     covers: Scope
@@ -53,6 +55,8 @@ class Budget(Result):
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     to_log: list[str] = field(default_factory=list)
     left_out: int = 0
+    queue_share: Estimate = field(default_factory=Estimate)
+    rows_removed: bool = False
     records: dict[str, Any] = field(default_factory=dict, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 
@@ -69,6 +73,7 @@ class Budget(Result):
             "follows": self.follows,
             "to_log": self.to_log,
             "left_out": self.left_out,
+            "queue_share": self.queue_share,
             "records": self.records,
         }
 
@@ -88,8 +93,8 @@ class Budget(Result):
 
 
 def split_requests(requests: pd.DataFrame) -> Parts:
-    """The offloaded requests, or all if none is; their TTFT, or their KV time if they have none."""
-    reported = requests["skip_reason"].isna().to_numpy()
+    """Of the successes: the offloaded ones, or all if none is; their TTFT, or their KV time if they have none."""
+    reported = (requests["skip_reason"].isna() & (requests["outcome"] == "ok")).to_numpy()
     scope: Scope = "kv" if requests["ttft_s"][reported].isna().all() and requests["kv_s"].notna().any() else "ttft"
     offloaded = reported & requests["offloaded"].to_numpy(bool)
     return split_run(requests, offloaded if requests[f"{scope}_s"][offloaded].notna().any() else reported, scope)
@@ -129,6 +134,8 @@ def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
         follows=columns_followed(requests, parts),
         to_log=fields_to_log(requests, parts),
         left_out=int(asked.sum()) - len(rows),
+        queue_share=queue_share(requests),
+        rows_removed=rows_removed(requests),
         records=count_records(requests),
     )
 

@@ -20,8 +20,11 @@ PART_NAMES = {
     "worker_wait": "waiting for the decode worker",
     "unexplained": "unexplained time",
 }
-_TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "left_out")
+_TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
 _WORTH_NAMING = 0.02
+ROWS_REMOVED = (
+    "Rows were removed after loading, so the overlap may be incomplete and the fit wrong. Select with narrow() instead."
+)
 
 
 def part_name(budget: Budget, part: str) -> str:
@@ -43,8 +46,7 @@ def headline(budget: Budget) -> str:
 
 def budget_findings(budget: Budget, effects: list[Effect], run: Run) -> Findings:
     if budget.largest is None:
-        why = "no request has a time above zero from t_proxy_recv, or from t_prefill_done, to t_first_token"
-        return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": f"{headline(budget)}: {why}."})
+        return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": _no_budget(budget)})
     return Findings.of(
         budget.to_dict(),
         verdict=_verdict(budget),
@@ -55,8 +57,16 @@ def budget_findings(budget: Budget, effects: list[Effect], run: Run) -> Findings
         basis=_basis(budget),
         unexplained=_unexplained(budget),
         follows=follows(budget.follows),
+        blind=ROWS_REMOVED if budget.rows_removed else "",
         left_out=_left_out(budget),
     )
+
+
+def _no_budget(budget: Budget) -> str:
+    text = f"{headline(budget)}: no successful request has a time above zero up to t_first_token."
+    if budget.queue_share.value > 0:
+        return f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time. {text}"
+    return f"{text} Requests that failed or have none: {budget.left_out:,}." if budget.left_out else text
 
 
 def follows(columns: pd.DataFrame) -> str:
@@ -136,7 +146,7 @@ def stage_sentence(effect: Effect, run: Run) -> str:
 def _basis(budget: Budget) -> str:
     if budget.client_only and budget.parts["basis"]["prefill_wait"] == "inferred":
         return (
-            "All of this is inferred from a client's stamps. A request's own cost holds its prefill, any copy and "
+            "The split is inferred from a client's stamps. A request's own cost holds its prefill, any copy and "
             "its first step, and a queue further on would show as waiting for prefill too."
         )
     sentences = []
@@ -168,6 +178,6 @@ def _left_out(budget: Budget) -> str:
     if not budget.left_out:
         return ""
     return (
-        f"Requests with no {time_name(budget)} are left out ({budget.left_out:,} of them); "
+        f"Requests that failed or have no {time_name(budget)} are left out ({budget.left_out:,} of them); "
         "if they timed out, the true tail is worse."
     )

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -81,7 +82,9 @@ def reading_options(
 
 
 def _read(source: Source, fields: dict[str, str], run: int | None, max_bytes: int) -> pd.DataFrame:
-    contents = {file: read_bytes(file, source, max_bytes) for file in run_files(source.path)}
+    contents: dict[Path, bytes] = {}
+    for file in run_files(source.path):  # the limit is on the whole run
+        contents[file] = read_bytes(file, source, max_bytes, sum(map(len, contents.values())))
     if len(contents) == 1:
         source.path = str(next(iter(contents)))
     headings = [*(name for known in FORMATS for name in known.headings), *fields.values()]

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +13,52 @@ from xopen import xopen
 
 from ..core.source import Source
 
-MAX_BYTES = 2_000_000_000
+MAX_BYTES, MAX_FIELDS, MAX_ROWS, MAX_CELLS = 2_000_000_000, 1_000, 20_000_000, 200_000_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES) -> bytes:
-    """A file's content, decompressed, and as UTF-8 if it was another Unicode encoding."""
-    too_large = source.error(f"larger than the limit of {max_bytes:,} bytes; split the file")
+def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: int = 0) -> bytes:
+    """A file's content, decompressed, and as UTF-8 if it was another Unicode encoding.
+
+    `already` bytes of the same run count towards the limit.
+    """
+    too_large, room = source.error(f"larger than the limit of {max_bytes:,} bytes; split the file"), max_bytes - already
     try:
-        if path.stat().st_size > max_bytes:
+        if path.stat().st_size > room:
             raise too_large
-        raw = io.BytesIO(path.read_bytes())
+        data = path.read_bytes()
     except OSError as error:
         raise source.error(f"cannot be read: {error.strerror}") from error
-    content: Any = xopen(raw, "rb", threads=0)
-    if content is not raw:
-        stream, content = content, io.BytesIO()
-        try:
-            while content.tell() <= max_bytes and content.write(stream.read1(1 << 16)):
-                pass
-        except EOFError:
-            source.warnings.append("the compressed stream is cut off; its readable part was used")
-        except Exception as error:  # each compression library has its own kinds
-            raise source.error(f"damaged compressed data: {error}") from error
-        if content.tell() > max_bytes:
+    if xopen(raw := io.BytesIO(data), "rb", threads=0) is not raw:
+        # Measured before it is kept, so that a refusal takes no memory.
+        if any(size > room for size in accumulate(map(len, _decompressed(data, source)))):
             raise too_large
-    data: bytes = content.getvalue()
+        content = io.BytesIO()
+        content.writelines(_decompressed(data, source))
+        data = content.getvalue()
     encoding = json.detect_encoding(data)
     return data if encoding == "utf-8" else data.decode(encoding, errors="replace").encode()
+
+
+def _decompressed(data: bytes, source: Source) -> Iterator[bytes]:
+    stream: Any = xopen(io.BytesIO(data), "rb", threads=0)
+    try:
+        while piece := stream.read1(1 << 16):
+            yield piece
+    except EOFError:
+        source.warnings.append("the compressed stream is cut off; its readable part was used")
+    except Exception as error:  # each compression library has its own kinds
+        raise source.error(f"damaged compressed data: {error}") from error
+
+
+def check_size(rows: int, fields: int, source: Source) -> None:
+    """Called as soon as a header, or the part read so far, gives these counts."""
+    if fields > MAX_FIELDS:
+        raise source.error(f"more than the limit of {MAX_FIELDS:,} different fields; expected one record a request")
+    if rows > MAX_ROWS:
+        raise source.error(f"{rows:,} records are more than the limit of {MAX_ROWS:,}; split the file")
+    if rows * fields > MAX_CELLS:
+        raise source.error(f"{rows:,} records of {fields:,} fields are more than the limit of {MAX_CELLS:,} cells")
 
 
 def decode(data: bytes, source: Source) -> str:

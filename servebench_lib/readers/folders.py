@@ -1,14 +1,19 @@
 """Which files make up a run."""
 
+import math
 import os
+import re
+from fnmatch import fnmatch
 from pathlib import Path
 
+from ..core.manifest import MANIFEST, review_files
 from ..core.source import Source
 from ..core.table import listing
 from .files import MAX_BYTES, read_bytes
 from .formats import FORMATS
 
-_SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl*")
+_SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl")
+_COMPRESSED = re.compile(r"\.(gz|xz|bz2|zst)$")
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".exp"}
 
 
@@ -17,13 +22,16 @@ def run_files(path: str | os.PathLike[str]) -> list[Path]:
     folder, source = Path(path).expanduser(), Source(str(path))
     if not folder.is_dir():
         return [folder]
-    files = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
+    reviewed = review_files(folder)
+    ours = () if reviewed is None else (MANIFEST, *reviewed)
+    files = [f for f in folder.iterdir() if f.is_file() and not f.name.startswith(".") and f.name not in ours]
+    files.sort(key=_segment)
     for pattern in _SINGLE_DUMPS:
-        dumps = [f for f in files if f.match(pattern) and _is_data(f)]
-        if len(dumps) == 1:
+        dumps = [f for f in files if fnmatch(_segment(f)[0], pattern) and _is_data(f)]
+        if len({_segment(f)[0] for f in dumps}) == 1:
             return dumps
     parts, dumps = list(filter(_is_marked, files)), list(filter(_is_data, files))
-    if parts or len(dumps) == 1:
+    if parts or len({_segment(f)[0] for f in dumps}) == 1:
         return parts or dumps
     raise source.error(
         "a run's folder holds one breakdown.json or an engine's logs, but this one holds "
@@ -37,4 +45,15 @@ def _is_marked(file: Path) -> bool:
 
 
 def _is_data(file: Path) -> bool:
-    return not _DATA_SUFFIXES.isdisjoint(suffix.lower() for suffix in file.suffixes[-2:])
+    return Path(_segment(file)[0]).suffix.lower() in _DATA_SUFFIXES
+
+
+def _segment(file: Path) -> tuple[str, float]:
+    """The name that a rotated file had, and its place: x.jsonl.2 comes before x.jsonl.1, and dates rise."""
+    name = _COMPRESSED.sub("", file.name)
+    if match := re.fullmatch(r"(.+\.[A-Za-z]+)[.-](\d[\d_-]*)", name):
+        number = int(re.sub(r"\D", "", match[2]))
+        return match[1], -number if number < 10_000 else number
+    if match := re.fullmatch(r"(breakdown|profile_export)\.(\d+)(\.[A-Za-z]+)", name):
+        return match[1] + match[3], int(match[2])
+    return name, math.inf

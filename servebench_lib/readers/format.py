@@ -1,6 +1,5 @@
 """What a format is, and the files that it is given."""
 
-import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +10,9 @@ import pandas as pd
 
 from ..core.source import Source
 from ..core.store import restore_source
-from ..core.table import STAMPS
 from .json_records import read_json
+from .shapes import records_within, refuse_if_known, single_object
 from .sheets import read_csv, read_parquet
-
-_OWN_LISTS = {*STAMPS, "ttfts", "completed", "lifecycle_events"}  # a lone record with one of these is no wrapper
 
 
 @dataclass(frozen=True)
@@ -56,14 +53,10 @@ class Files:
             return records
         if _is_json(data):
             source.format = "JSON records"
-            return _unwrapped(read_json(data, source), source)
-        if data.startswith(b"PK\x03\x04"):
-            raise source.error("a zip archive or Excel workbook; unpack it or save the sheet as CSV")
-        if b" batch, #" in data:
-            raise source.error(
-                "an SGLang log without request time stats; give it to `servebench balance`, or start "
-                "the servers with --enable-request-time-stats-logging"
-            )
+            content = single_object(data)
+            within = records_within(content, self.headings, source) if content else None
+            return read_json(data, source) if within is None else within
+        refuse_if_known(data, source)
         source.format = "CSV"
         return read_csv(data, source, self.headings)
 
@@ -82,11 +75,3 @@ def _is_json(data: bytes) -> bool:
     """A log line also opens with a bracket, but then comes a date or a name."""
     opening = b"".join(data[:4096].split())
     return opening.startswith((b"{", b"[{", b"[[", b"[]", b'["', b"[null")) or opening == b"["
-
-
-def _unwrapped(records: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """The list in `{"requests": [...]}`."""
-    lists = [value for value in records.head(1).to_numpy().flat if isinstance(value, list) and value]
-    if len(records) == len(lists) == 1 and isinstance(lists[0][0], dict) and _OWN_LISTS.isdisjoint(records.columns):
-        return read_json(json.dumps(lists[0]).encode(), source)
-    return records

@@ -8,6 +8,7 @@ The end of the file, and all that follows a fault, is read record by record to l
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -17,14 +18,15 @@ import pyarrow as pa
 import pyarrow.json
 
 from ..core.source import Source
-from .files import decode
+from ..core.values import TEXT
+from .files import check_size, decode
 
 MAX_NESTING = 64
-MAX_FIELDS = 1_000
 _FIRST_CHUNK_BYTES, _CHUNK_BYTES = 1 << 17, 1 << 22
 _OPENING = re.compile(rb"\s*\[")
 _BETWEEN_ITEMS = re.compile(rb"\}\s*,\s*(?=\{)")
 _BETWEEN_LINES = re.compile(rb"\}\s*\n(?=\{)")
+_TORN = "torn line"
 _GAP = re.compile(r"[\s,]*")
 _LAST_TOKEN = re.compile(r"[\w.+\-\\]*\s*\Z")
 _ARROW_TYPES = {"string": pa.large_string(), "floating": pa.float64(), "integer": pa.int64(), "boolean": pa.bool_()}
@@ -32,8 +34,12 @@ _ARROW_TYPES = {"string": pa.large_string(), "floating": pa.float64(), "integer"
 
 def read_json(data: bytes, source: Source) -> pd.DataFrame:
     """Nested values stay Python objects; `dig` reads them."""
+    frames, names = list[pd.DataFrame](), set[str]()
     try:
-        frames = list(_chunks(data, source))
+        for frame in _chunks(data, source):
+            frames.append(frame)
+            names.update(frame.columns)
+            check_size(sum(map(len, frames)), len(names), source)
     except RecursionError:
         raise _too_deep(source) from None
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
@@ -97,8 +103,7 @@ def _untyped(items: list[Any], source: Source) -> pd.DataFrame:
     _check_nesting(others, source)
     source.drop("not a JSON object", len(others))
     names = dict.fromkeys(chain.from_iterable(records))
-    if len(names) > MAX_FIELDS:
-        raise source.error(f"more than {MAX_FIELDS:,} different fields; expected one record a request")
+    check_size(len(records), len(names), source)
     columns = {name: _column([record.get(name) for record in records], source) for name in names}
     return pd.DataFrame(columns, index=range(len(records)))
 
@@ -115,6 +120,13 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
         except json.JSONDecodeError as error:
             at_end = error.msg.startswith("Unterminated") or _LAST_TOKEN.match(text, error.pos)
             line = data.count(b"\n", 0, start) + error.lineno
+            if not in_list and (resume := _after_torn_line(text, position)):
+                if _TORN not in source.dropped:
+                    line = data.count(b"\n", 0, start) + text.count("\n", 0, position) + 1
+                    source.warnings.append(f"line {line} is torn, as by a crash mid-write; torn records are lost")
+                source.drop(_TORN)
+                position = resume
+                continue
             if not at_end or not (records or start > _FIRST_CHUNK_BYTES):
                 cause = "the file is cut off inside its first record" if at_end else error.msg
                 raise source.error(f"line {line}, column {error.colno}: bad JSON: {cause}") from None
@@ -129,12 +141,28 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
     return records
 
 
+def _after_torn_line(text: str, position: int) -> int | None:
+    """Where reading goes on if a JSON line breaks off and more follow: on the same line, or on the next."""
+    end = text.find("\n", position)
+    line, following = text[position:end].rstrip(), text[end + 1 : text.find("\n", end + 1) + 1 or None].strip()
+    if end < 0 or not line.startswith(("{", "\0")):
+        return None
+    for restart in re.finditer(r'(?<!^)\{\s*"', line):
+        # A whole record that ends the line, behind the start of one that is never closed.
+        if line.count("{", 0, restart.start()) > line.count("}", 0, restart.start()) or line.startswith("\0"):
+            with suppress(ValueError):
+                json.loads(line[restart.start() :])
+                return position + restart.start()
+    unclosed = line.count("{") > line.count("}") or line.startswith("\0")
+    return end if unclosed and following.startswith("{") and following.endswith("}") else None
+
+
 def _column(values: Sequence[Any], source: Source) -> Any:
     kinds = set(map(type, values))
     present = kinds - {type(None)}
     try:
         if present == {str}:
-            return pd.array(pa.array(values, pa.large_string()), dtype="str")
+            return pd.array(pa.array(values, pa.large_string()), dtype=TEXT)
         if kinds == {int}:
             return np.array(values, np.int64)
         if float in present and present <= {int, float}:

@@ -39,8 +39,9 @@ def load_expert_counts(
         if shape is None:
             raise source.error("no logical_count in it; to count routed-expert ids, give the model")
         ids = _ids(content, shape, source)
-        content = np.array([np.bincount(x[x >= 0], minlength=shape.experts) for x in ids.swapaxes(0, 1)])
-        content[list(shape.dense_layers)] = 0
+        content = _counted(ids, shape, source)
+    elif _looks_like_ids(content):
+        raise source.error("these look like routed-expert ids, not load counts; to count them, give --model")
     try:
         table = np.array(content, float, ndmin=3)
     except (ValueError, TypeError):
@@ -50,6 +51,28 @@ def load_expert_counts(
     if not isinstance(layers, list) or len(layers) != table.shape[1]:
         layers = list(range(table.shape[1]))
     return table, layers, source
+
+
+def _counted(ids: Array, shape: ModelShape, source: Source) -> Array:
+    """A token never picks one expert twice, so a row that repeats one id is filler."""
+    filler = (ids == ids[..., :1]).all(axis=2) & (shape.top_k > 1)
+    routed = np.ones(shape.layers, bool)
+    routed[list(shape.dense_layers)] = False
+    if count := int((filler & (ids[..., 0] >= 0))[:, routed].sum()):
+        source.warnings.append(f"{count:,} rows repeat one expert id, as zero-filled prompt rows do, and were left out")
+    ids = np.where((filler | ~routed)[..., None], -1, ids)
+    return np.array([np.bincount(layer[layer >= 0], minlength=shape.experts) for layer in ids.swapaxes(0, 1)])
+
+
+def _looks_like_ids(content: Array) -> bool:
+    """Ids differ within a row. Counts add up to the same in every layer that routes."""
+    if content.ndim != 3 or content.dtype.kind not in "iu" or not content.size:
+        return False
+    rows = np.sort(content.reshape(-1, content.shape[2]))
+    varied = rows[rows[:, 0] != rows[:, -1]]
+    sums = content.sum(axis=2)
+    even = ((sums == sums.max(axis=1, keepdims=True)) | (sums == 0)).all()
+    return content.shape[2] == 1 or bool(len(varied) and not even and (np.diff(varied) > 0).all(axis=1).mean() > 0.5)
 
 
 def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:

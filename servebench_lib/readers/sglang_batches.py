@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -18,13 +18,14 @@ _LINE = re.compile(
 _MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
 _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
-_DP_SIZE = re.compile(rb"[ (]dp_size=(\d+)")
+_SETTING = re.compile(r"\b(dp_size|attn_dp_size|nnodes|node_rank)'?[=:] ?(\d+)")
 _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
 
 
 @dataclass
 class ServerSize(Stored):
     ranks: int | None = None  # data-parallel, if the log says
+    elsewhere: list[int] = field(default_factory=list)  # ranks on nodes whose logs these are not
 
 
 def matches(data: bytes) -> bool:
@@ -56,8 +57,25 @@ def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
     except ValueError as error:
         raise source.error(f"a batch line has an impossible time: {str(error).splitlines()[0]}") from None
     lines["time_s"] = (moments - moments.min()).dt.total_seconds()
-    sizes = [int(size) for size in _DP_SIZE.findall(data)]
-    if len(sizes) > 1:
-        source.warnings.append(f"the log holds {len(sizes)} server starts, which are pooled")
-    lines = source.attach(lines.sort_values("time_s", kind="stable", ignore_index=True))
-    return ServerSize(max(sizes, default=None)).attach(lines)
+    size = _server_size(data, set(lines["rank"]), source)
+    return size.attach(source.attach(lines.sort_values("time_s", kind="stable", ignore_index=True)))
+
+
+def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
+    """From the settings that each node logs as it starts, as `ServerArgs(...)` or as a dict."""
+    starts = [{name: int(value) for name, value in _SETTING.findall(line)} for _, line in log_lines(data, "dp_size")]
+    starts = [start for start in starts if "dp_size" in start or "attn_dp_size" in start]
+    if not starts:
+        return ServerSize()
+    nodes = {start.get("node_rank", 0) for start in starts}
+    if len(starts) > len(nodes):
+        source.warnings.append(f"the log holds {len(starts)} server starts, which are pooled")
+    ranks = max(
+        start.get("dp_size", 1) if start.get("attn_dp_size", 1) == 1 else start["attn_dp_size"] for start in starts
+    )
+    node_count = max(start.get("nnodes", 1) for start in starts)
+    nodes |= {rank * node_count // ranks for rank in seen}
+    elsewhere = [rank for rank in range(ranks) if rank * node_count // ranks not in nodes]
+    if elsewhere:
+        source.warnings.append(f"{len(elsewhere)} of the {ranks} ranks are in another node's log, and are left out")
+    return ServerSize(ranks, elsewhere)

@@ -7,10 +7,12 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet
 
 from ..core.source import Source
 from ..core.table import field_name, listing
-from .files import decode
+from ..core.values import TEXT
+from .files import check_size, decode
 
 _HEADER_WITHIN_LINES = 30
 
@@ -26,6 +28,7 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
         source.warnings.append(f"the file is cut off in line {len(lines)}")
         lines.pop()
     widest = max(line.count(delimiter) for line in lines[start:]) + 1
+    check_size(len(lines), width, source)
     try:
         rows = _cells("".join(lines[start:]), delimiter, range(max(widest, width)))
     except pd.errors.ParserError as error:
@@ -54,7 +57,8 @@ def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str
     if not score((start, delimiter)):
         raise source.error(
             "not JSON, Parquet or a known log, and not CSV with a known field; the first line holds "
-            f"{listing(lines[0].strip().split(','))}. Map your field names with --map ours=theirs"
+            f"{listing(lines[0].strip().split(','))}. Map your field names with --map ours=theirs, "
+            "or see docs/get-a-dump.md"
         )
     try:
         return start, delimiter, _cells("".join(lines[start:]), delimiter, rows=1).shape[1]
@@ -65,14 +69,18 @@ def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str
 def _cells(text: str, delimiter: str, columns: range | None = None, rows: int | None = None) -> pd.DataFrame:
     options: dict[str, Any] = {"na_filter": False, "skipinitialspace": True, "skip_blank_lines": False}
     cells: pd.DataFrame = pd.read_csv(
-        io.StringIO(text), sep=delimiter, header=None, names=columns, nrows=rows, dtype="str", **options
+        io.StringIO(text), sep=delimiter, header=None, names=columns, nrows=rows, dtype=TEXT, **options
     )
     return cells
 
 
 def read_parquet(data: bytes, source: Source) -> pd.DataFrame:
     try:
+        header = pyarrow.parquet.read_metadata(io.BytesIO(data))
+        check_size(header.num_rows, header.num_columns, source)
         table = pd.read_parquet(io.BytesIO(data))
+    except MemoryError:  # Arrow's is one of its own errors too, but the file is not damaged
+        raise
     except (pa.ArrowException, OSError) as error:
         raise source.error(f"damaged or unfinished Parquet file: {error}") from error
     return table.reset_index(drop=table.index.name is None)

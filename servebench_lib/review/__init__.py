@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from ..core.store import provenance
 from ..readers import load_requests, reading_options
 from ..readers.folders import run_files
 from . import execute, page, publish
+from .scratch import draft_folder
 
 __all__ = ["write_review"]
 
@@ -71,11 +71,7 @@ def write_review(
         load_requests(dump, **{key: given[key] for key in reading_options() if key in given})
     paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
     given |= {"dump": paths[0], "dumps": paths} if paths else {}
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=".servebench-", dir=target if target.exists() else target.parent
-    ) as scratch:
-        draft = Path(scratch)
+    with draft_folder(target) as draft:
         executed = {stem: execute.run(stem, notebook, given, draft) for stem, notebook in notebooks.items()}
         inputs = [file for path in paths or [str(sample())] for file in run_files(path)]
         inputs += [Path(str(given[key])) for key in _PATHS if Path(str(given.get(key))).is_file()]

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-_MANIFEST = "manifest.json"
+from ..core.manifest import MANIFEST, review_files
 
 
 def sha256(file: Path) -> str:
@@ -17,11 +17,11 @@ def sha256(file: Path) -> str:
 def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
     """Replace the earlier report's own files. Others in the way are renamed, and returned."""
     files = {f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()}
-    (draft / _MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
+    (draft / MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
     for name in files:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
     ours, kept = _untouched(target), []
-    for name in (*files, _MANIFEST):
+    for name in (*files, MANIFEST):
         old = target / name
         if old.exists() and old not in ours:
             names = (old.with_stem(f"{old.stem}.kept-{n}") for n in itertools.count(1))
@@ -35,10 +35,8 @@ def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
 
 def _untouched(target: Path) -> set[Path]:
     """The earlier report's files that are still as it wrote them."""
-    try:
-        hashes = dict(json.loads((target / _MANIFEST).read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+    if (hashes := review_files(target)) is None:
         return set()
     present = (f for pattern in ("*", "figures/*", "notebooks/*") for f in target.glob(pattern) if f.is_file())
     listed = {f: hashes.get(f.relative_to(target).as_posix()) for f in present}
-    return {f for f, digest in listed.items() if digest and digest == sha256(f)} | {target / _MANIFEST}
+    return {f for f, digest in listed.items() if digest and digest == sha256(f)} | {target / MANIFEST}

@@ -23,6 +23,8 @@ _COLOURS = {TODAY: f.RED, "orjson": f.ORANGE, PEER: f.PINK, "msgpack": f.GREEN, 
 
 def _note(table: pd.DataFrame, what: str) -> str:
     about = Measurement.of(table)
+    if not about.model:  # `concat` keeps what tables store only if it is the same in all
+        return f"{what}; several measurements joined, with synthetic payloads"
     return f"{what}; n = {about.repeats} runs. {about.model}, {IDS[about.routing]}. {about.machine}"
 
 

@@ -29,11 +29,8 @@ def findings(
     """What a sweep shows at `tokens`, with today's paths, the HTTP timings and a dump if given."""
     about = Measurement.of(sweep)
     facts = sweep_facts(sweep, tokens or int(sweep["tokens"].max()), turns, costs.request_lengths(requests))
-    versions = ", ".join(f"{name} {about.versions[name]}" for name in ("python", "numpy", "orjson", "pybase64"))
     found = Findings() if requests is None else accounting(requests)
-    found["setup"] = (
-        f"Payloads are {IDS[about.routing]} for {about.model}. Measured on {about.machine}, with {versions}."
-    )
+    found["setup"] = _setup(about)
     modelled = Findings.of(
         facts,
         codecs=_codecs(facts),
@@ -43,6 +40,13 @@ def findings(
         dump=_dump(facts),
     )
     return found | _paths(paths) | modelled | _http(http)
+
+
+def _setup(about: Measurement) -> str:
+    if not about.model:
+        return "These are several measurements joined, with synthetic payloads."
+    versions = ", ".join(f"{name} {about.versions[name]}" for name in ("python", "numpy", "orjson", "pybase64"))
+    return f"Payloads are {IDS[about.routing]} for {about.model}. Measured on {about.machine}, with {versions}."
 
 
 def _paths(paths: pd.DataFrame | None) -> Findings:

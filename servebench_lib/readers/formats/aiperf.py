@@ -32,6 +32,7 @@ def read(files: Files) -> pd.DataFrame:
         return numbers(dig(records, "metadata", name), source, name) / 1e9
 
     start, latency = stamp("request_start_ns"), duration_s("request_latency")
+    due = stamp("credit_issued_ns").clip(upper=start)  # from then it waited in the client
     faults = [dig(records, "metadata", "was_cancelled").eq(True), dig(records, "error").notna(), latency.isna()]
     return pd.DataFrame(
         {
@@ -40,7 +41,8 @@ def read(files: Files) -> pd.DataFrame:
             "input_length": metric("input_sequence_length"),
             "output_length": metric("output_sequence_length"),
             "cache_hit": metric("usage_prompt_cache_read_tokens"),
-            "t_proxy_recv": start,
+            "t_proxy_recv": due.fillna(start),
+            "t_prefill_sent": start.where(due.notna()),
             "t_first_token": start + duration_s("time_to_first_token"),
             "t_done": (start + latency).fillna(stamp("request_end_ns")),
             "error": dig(records, "error", "type"),

@@ -16,6 +16,7 @@ _ARRAYS = {
     "start_times": "t_proxy_recv",
     "ttfts": "ttft_s",
     "latencies": "e2e_s",
+    "queue_times": "queue_s",
 }
 _STATISTIC = re.compile(r"(mean|median|p\d+)_(ttft|tpot|e2el|e2e_latency)_ms")
 
@@ -60,11 +61,17 @@ def read(files: Files) -> pd.DataFrame:
     rows["outcome"] = np.where(failed, "error", "ok")
     rows.loc[failed, ["ttft_s", "e2e_s"]] = np.nan
     rows["decode_s"] = rows["e2e_s"] - rows["ttft_s"]
+    if (rows["queue_s"] > 0).any():  # the file's own times start once the client has a free slot
+        if "start_times" in lists:
+            rows["t_prefill_sent"] = rows["t_proxy_recv"]
+        rows["t_proxy_recv"] -= rows["queue_s"].fillna(0)
+        rows[["ttft_s", "e2e_s"]] = rows[["ttft_s", "e2e_s"]].add(rows["queue_s"].fillna(0), axis="index")
+        source.warnings.append("times count from when a request was due, so they include the client's own queue")
     if "start_times" in lists:
         source.derived = ["t_first_token", "t_done"]
         rows["t_first_token"] = rows["t_proxy_recv"] + rows["ttft_s"]
         rows["t_done"] = rows["t_proxy_recv"] + rows["e2e_s"]
-    return rows
+    return rows if (rows["queue_s"] > 0).any() else rows.drop(columns="queue_s")
 
 
 def _summary(result: dict[Any, Any]) -> dict[str, float]:

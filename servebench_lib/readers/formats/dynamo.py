@@ -1,14 +1,15 @@
 """Dynamo's request trace, `dynamo.request.trace.v1`. All times are on the frontend's clock."""
 
+from itertools import product
 from typing import Any
 
 import pandas as pd
 
-from ...core.values import numbers
+from ...core.values import TEXT, numbers
 from ..format import Files, Format
 from ..json_records import dig
 
-SCHEMA = "dynamo.request.trace.v1"
+SCHEMAS = ("dynamo.request.trace.v1", "dynamo.agent.trace.v1")  # the second is the earlier name
 
 
 def _field(records: pd.DataFrame, *keys: str) -> "pd.Series[Any]":
@@ -18,16 +19,16 @@ def _field(records: pd.DataFrame, *keys: str) -> "pd.Series[Any]":
 
 
 def matches(files: Files) -> bool:
-    return bool(_field(files.records.head(100), "schema").astype("str").str.startswith("dynamo.").any())
+    return bool(_field(files.records.head(100), "schema").astype(TEXT).str.startswith("dynamo.").any())
 
 
 def read(files: Files) -> pd.DataFrame:
     records, source = files.records, files.source
     source.format = "Dynamo request trace"
     source.derived = ["t_prefill_sent", "t_prefill_done", "t_first_token", "t_done"]
-    known = _field(records, "schema") == SCHEMA
+    known = _field(records, "schema").isin(SCHEMAS)
     if not known.any():
-        raise source.error(f"schema {_field(records, 'schema').iloc[0]!r} is not {SCHEMA!r}")
+        raise source.error(f"schema {_field(records, 'schema').iloc[0]!r} is not one of {', '.join(SCHEMAS)}")
     ends = known & (_field(records, "event_type") == "request_end")
     timed = ends & _field(records, "request", "request_received_ms").notna()
     source.drop("not a request_end event", int((~ends).sum()))
@@ -38,8 +39,8 @@ def read(files: Files) -> pd.DataFrame:
         return numbers(_field(records, "request", name), source, name) / 1e3
 
     def worker(role: str) -> "pd.Series[str]":
-        name = _field(records, "request", "worker", f"{role}_worker_id").astype("str")
-        rank = _field(records, "request", "worker", f"{role}_dp_rank").astype("str")
+        name = _field(records, "request", "worker", f"{role}_worker_id").astype(TEXT)
+        rank = _field(records, "request", "worker", f"{role}_dp_rank").astype(TEXT)
         return name + ("/DP" + rank).fillna("") if rank.nunique() > 1 else name
 
     received, kv_s = span_s("request_received_ms"), span_s("kv_transfer_estimated_latency_ms")
@@ -49,11 +50,27 @@ def read(files: Files) -> pd.DataFrame:
     # When disaggregated, ttft_ms stops at the prefill worker's token.
     token = (sent + span_s("prefill_time_ms")).fillna(received + span_s("ttft_ms"))
     first, done = (token + kv_s).where(offloaded, token), received + span_s("total_time_ms")
+    reasons = [
+        _field(records, "request", "finish_reason_metadata", f"{side}finish_reason") for side in ("backend_", "")
+    ]
+    outcome = pd.Series(None, records.index, object)
+    for reason, word in product(reasons, ("error", "cancel", "abort")):  # an error can carry its message
+        outcome[reason.astype(TEXT).str.lower().str.contains(word, na=False)] = (
+            "error" if word == "error" else "cancelled"
+        )
+    length = _field(records, "request", "input_tokens")
+    if len(records) and done.isna().all() and token.isna().all():
+        outcome = outcome.where(outcome.notna(), "ok")
+        source.warnings.append(
+            "this trace has no timings, as Dynamo 1.3 writes by default, so it was read as a workload; "
+            "1.6.1 writes them for every request"
+        )
     return pd.DataFrame(
         {
             "request_id": _field(records, "request", "request_id"),
             "offloaded": offloaded,
-            "input_length": _field(records, "request", "input_tokens"),
+            "outcome": outcome,
+            "input_length": length.where(length.notna(), _field(records, "request", "replay", "input_length")),
             "output_length": _field(records, "request", "output_tokens"),
             "cache_hit": _field(records, "request", "cached_tokens"),
             "prefill_worker": prefill.where(offloaded),
@@ -67,4 +84,4 @@ def read(files: Files) -> pd.DataFrame:
     )
 
 
-FORMAT = Format(matches, read, marks=(SCHEMA.encode(),))
+FORMAT = Format(matches, read, marks=tuple(schema.encode() for schema in SCHEMAS))

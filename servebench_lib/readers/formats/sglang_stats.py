@@ -18,6 +18,7 @@ _RANK = re.compile(r"\[[^\]]* (DP\d+)[^\]]*\]")
 _WAITS = ("bootstrap_queue_duration", "prealloc_queue_duration")
 _LONGEST_MS = 6 * 3600e3  # beyond this, an older version subtracted an unset stamp
 _CLOCKS_AGREE_S = 0.005
+_LEAST_OVERLAP_S = 0.05  # any less can be the two servers noticing the same event a step apart
 
 
 def matches(files: Files) -> bool:
@@ -40,10 +41,12 @@ def read(files: Files) -> pd.DataFrame:
         for kind in ("prefill", "decode", "unified")
     )
     prefill, decode = prefill.align(decode, join="outer", axis="index")
+    aborted = prefill["aborted"].eq(True) | decode["aborted"].eq(True)
+    _remove_overlap(prefill, decode, source)
     _share_one_clock(prefill, decode, source)
     joined = prefill["start"].notna() & decode["start"].notna()
     timed = prefill["send_s"].notna()
-    if unpaired := (~joined).sum():
+    if unpaired := (~joined & ~aborted).sum():
         source.warnings.append(
             f"{unpaired:,} requests have only a prefill or only a decode line; a run is a folder with the logs of both"
         )
@@ -60,6 +63,7 @@ def read(files: Files) -> pd.DataFrame:
     offloaded = pd.DataFrame(
         {
             "offloaded": True,
+            "outcome": aborted.map({True: "cancelled"}),
             "request_id": either["rid"],
             "input_length": either["input_len"],
             "cache_hit": prefill["cached_input_len"],
@@ -67,7 +71,7 @@ def read(files: Files) -> pd.DataFrame:
             "kv_bytes": prefill["kv_bytes"],
             "prefill_worker": prefill["worker"],
             "decode_worker": decode["worker"],
-            "t_proxy_recv": prefill["start"].fillna(decode["start"]),
+            "t_proxy_recv": prefill["start"].fillna(decode["start"]).fillna(prefill["entered"]),
             "t_prefill_sent": prefill["start"],
             "t_prefill_start": prefill["running"].clip(upper=sending.clip(lower=prefill["start"])),
             "t_prefill_done": sending.clip(lower=prefill["start"]),
@@ -85,10 +89,12 @@ def read(files: Files) -> pd.DataFrame:
             "cached_input_len": "cache_hit",
             "output_len": "output_length",
             "worker": "decode_worker",
-            "start": "t_proxy_recv",
+            "queued_until": "t_prefill_sent",
             "end": "t_done",
         }
     )
+    in_place["t_proxy_recv"] = unified["start"].fillna(unified["entered"])
+    in_place["outcome"] = unified["aborted"].map({True: "cancelled", False: "ok"})
     in_place = in_place[in_place.columns.intersection(offloaded.columns)].assign(offloaded=False)
     return pd.concat([offloaded, in_place]).sort_values("t_proxy_recv").reset_index(drop=True)
 
@@ -111,8 +117,6 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
             source.drop("unknown type")
         elif head.get("rid", "").startswith("HEALTH_CHECK") or _is_warm_up(room, head):
             source.drop("health check or warm-up")
-        elif body["forward_duration"] == 0 or not all(-1 < d < _LONGEST_MS for d in durations):
-            source.drop("line with an unset stamp (an aborted request)")
         else:
             rank = _RANK.search(line)
             rows.append(
@@ -123,7 +127,9 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
                     "wall_clock": "entry_time" in body,
                     **{k: head.get(k) for k in ("rid", "type", "input_len", "output_len")},
                     "cached_input_len": head.get("cached_input_len"),
-                    **_moments(start, body),
+                    "aborted": (aborted := body["forward_duration"] == 0 or max(map(abs, durations)) > _LONGEST_MS),
+                    **(dict.fromkeys(_moments(start, body), np.nan) if aborted else _moments(start, body)),
+                    "entered": start,
                 }
             )
     return rows
@@ -138,11 +144,15 @@ def _moments(start: float, body: dict[str, float]) -> dict[str, float]:
     """A line's durations run end to end from its start."""
     parts_ms = body.get("bootstrap_duration", 0) + body.get("alloc_wait_duration", 0)
     wait_ms = next((body[key] for key in _WAITS if key in body), parts_ms)
+    # A request that was retracted entered the queue again after it had started, so its queue time is negative.
     received = start + (wait_ms + body.get("transfer_duration", 0)) / 1e3
     running = received + body.get("queue_duration", 0) / 1e3
     mebibytes, speed = body.get("transfer_total") or np.nan, body.get("transfer_speed") or np.nan
     return {
-        "start": start,
+        "start": min(start, running),
+        "wait_s": wait_ms / 1e3,
+        "after_wait_s": body.get("transfer_duration", body.get("queue_duration", 0) + body["forward_duration"]) / 1e3,
+        "queued_until": running if body.get("queue_duration", 0) >= 0 else np.nan,
         "received": received,
         "running": running,
         "end": running + body["forward_duration"] / 1e3,
@@ -156,6 +166,18 @@ def _name_workers(lines: pd.DataFrame) -> pd.DataFrame:
     if lines["file"].nunique() == 1 and lines["rank"].ne("").all():
         return lines.assign(worker=lines["rank"])
     return lines.assign(worker=(lines["file"] + "/" + lines["rank"]).str.rstrip("/"))
+
+
+def _remove_overlap(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
+    """An optimistic prefill runs during its bootstrap. It shows as decode waiting less than prefill then took."""
+    overlap_s = (prefill["after_wait_s"] - decode["after_wait_s"]).clip(upper=prefill["wait_s"])
+    overlap_s = overlap_s.where(overlap_s > _LEAST_OVERLAP_S, 0)
+    if overlap_s.any():
+        for name in ("running", "end"):
+            prefill[name] -= overlap_s
+        source.warnings.append(
+            f"in {(overlap_s > 0).sum():,} requests prefill began during bootstrap (optimistic prefill)"
+        )
 
 
 def _share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
@@ -182,7 +204,7 @@ def _share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source
         ahead.setdefault(d, ahead[p] + offset)
     for role, lines in (("prefill", prefill), ("decode", decode)):
         shift = (f"{role}:" + lines["file"]).map(ahead).astype(float).fillna(0)
-        for name in ("start", "received", "running", "end"):
+        for name in ("entered", "start", "received", "running", "end"):
             lines[name] -= shift
     if moved := [f"{log} by {-offset:+.3f} s" for log, offset in ahead.items() if offset]:
         source.warnings.append(

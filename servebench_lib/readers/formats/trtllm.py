@@ -15,7 +15,7 @@ _FILE = "file"
 
 
 def matches(files: Files) -> bool:
-    nested = dig(files.records.head(100), "phases", "disagg").notna().any()
+    nested = any(dig(files.records.head(100), "phases", side).notna().any() for side in ("disagg", "server"))
     return bool(nested) or any(name in files.records for name in ("gen_perf_metrics", "perf_metrics"))
 
 
@@ -25,7 +25,7 @@ def read(files: Files) -> pd.DataFrame:
     if "perf_metrics" in records and "gen_perf_metrics" in records:
         from_worker = records["perf_metrics"].notna()
         source.drop("worker's copy of the server's record", int(from_worker.sum()))
-        records = records[~from_worker]
+        records = _with_workers_metrics(records[~from_worker], records[from_worker])
     elif "perf_metrics" in records:
         records = _join_workers(records, source)
 
@@ -37,7 +37,10 @@ def read(files: Files) -> pd.DataFrame:
         usual: tuple[str, ...] = (f"{side}_perf_metrics", "perf_metrics", "timing_metrics", name)
         if side == "disagg":
             usual = (f"disagg_{name}",)
-        values = numbers(either(usual, side, "timing_metrics", name), source, name)
+        found = either(usual, side, "timing_metrics", name)
+        if side == "gen":  # a worker that serves requests whole
+            found = found.where(found.notna(), dig(records, "phases", "server", "timing_metrics", name))
+        values = numbers(found, source, name)
         return values.where(values > 0)
 
     def stamp(side: str, name: str) -> "pd.Series[float]":
@@ -76,6 +79,23 @@ def read(files: Files) -> pd.DataFrame:
         kv_bytes=timing("gen", "kv_cache_size"),
         error=status.where(status != "complete"),
     )
+
+
+def _with_workers_metrics(server: pd.DataFrame, workers: pd.DataFrame) -> pd.DataFrame:
+    """The server rebuilds its records from headers, so only the workers' own have the copy's stamps and size."""
+
+    def request_ids(records: pd.DataFrame, *paths: tuple[str, ...]) -> list[Any]:
+        options = zip(*(dig(records, *path) for path in paths), strict=True)
+        return [next((value for value in row if pd.notna(value)), None) for row in options]
+
+    timings = dig(workers, "perf_metrics", "timing_metrics")
+    own = request_ids(workers, ("disagg_request_id",), ("ctx_request_id",))
+    copies = {key: t for key, t in zip(own, timings, strict=True) if key is not None and t and t.get("kv_cache_size")}
+    ids = request_ids(server, ("disagg_request_id",), ("gen_perf_metrics", "ctx_request_id"))
+    for key, timing in zip(ids, dig(server, "gen_perf_metrics", "perf_metrics", "timing_metrics"), strict=True):
+        if isinstance(timing, dict):
+            timing.update({name: value for name, value in copies.get(key, {}).items() if not timing.get(name)})
+    return server
 
 
 def _join_workers(records: pd.DataFrame, source: Source) -> pd.DataFrame:
