@@ -77,7 +77,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
     here = [rank for rank in range(ranks) if rank not in ServerSize.of(lines).elsewhere]
     gaps = chosen.groupby("rank")["time_s"].diff()
     # Stamps are whole seconds, so the mean of the short gaps is finer than their median.
-    usual_s = max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.median() + 1].mean())), 0.1) if gaps.count() else 1.0
+    usual_s = max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.quantile(0.5) + 1].mean())), 0.1) if gaps.count() else 1.0
     bin_s = max(1, round(usual_s)) if kind == "prefill" else 1
     slot = np.ceil(chosen["time_s"] / bin_s).astype(int)
     cells = (

@@ -14,6 +14,8 @@ import pyarrow as pa
 from .errors import InputError
 from .source import Source
 from .stored import Stored
+from .table import TEXTS
+from .values import TEXT
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "servebench_format_version"
@@ -114,19 +116,22 @@ def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
         raise InputError(f"{path}: not a readable Parquet file: {error}") from error
     if _Saved.of(table).servebench_format_version is None:
         raise InputError(f"{path}: not written by save_table; try load_requests")
-    _check_version(table, str(path))
+    _restore(table, str(path))
     return table
 
 
 def restore_source(table: pd.DataFrame, source: Source) -> None:
     """Carry a saved table's accounting over to a new reading of it."""
-    _check_version(table, source.path)
+    _restore(table, source.path)
     saved = Source.of(table)
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
     source.synthetic, source.summary = saved.synthetic, saved.summary
     source.interrupted, source.absent = saved.interrupted, saved.absent
 
 
-def _check_version(table: pd.DataFrame, path: str) -> None:
+def _restore(table: pd.DataFrame, path: str) -> None:
     if (version := table.attrs.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path}: format version {version} needs a newer servebench")
+    for name, column in table.items():  # pandas 2 reads text back as objects
+        if column.dtype == object and (name in (*TEXTS, "skip_reason") or pd.api.types.infer_dtype(column) == "string"):
+            table[name] = column.astype(TEXT)

@@ -52,9 +52,9 @@ def facts_of(
     cached = (transfers["cache_hit"] > 0).any()
     return Facts(
         split_s=split_s,
-        median_kv_s=transfers["kv_s"].median(),
+        median_kv_s=transfers["kv_s"].quantile(0.5),
         one_size=bool(transfers[unit.column].min() > 0.95 * transfers[unit.column].max()),
-        setup_share=setup_s / (transfers["kv_s"].median() or math.nan),
+        setup_share=setup_s / (transfers["kv_s"].quantile(0.5) or math.nan),
         modes_s=tables.modes(transfers["kv_s"].to_numpy()),
         uncached_r2=tables.fit(transfers, unit, uncached=True)["r2"].value if cached else math.nan,
         cache_looks_wrong=all_cached(transfers),
@@ -62,13 +62,13 @@ def facts_of(
         memory_wait_share=_share(transfers, "decode_alloc_wait_s", "ttft_s"),
         unfinished=int(failed.sum()),
         unfinished_share=failed.mean(),
-        unfinished_median_size=size[failed].median(),
-        finished_median_size=size[~failed].median(),
-        median_gb_per_s=rates.median(),
+        unfinished_median_size=size[failed].quantile(0.5),
+        finished_median_size=size[~failed].quantile(0.5),
+        median_gb_per_s=rates.quantile(0.5),
         kv_value_bytes=kv_value_bytes,
         kv_bytes_per_token=kv_bytes_per_token,
         link_gbps=link_gbps,
-        link_share=(rates.median() if math.isnan(gb_per_s.value) else gb_per_s.value) / limit,
+        link_share=(rates.quantile(0.5) if math.isnan(gb_per_s.value) else gb_per_s.value) / limit,
         faster_than_link=int((rates > limit).sum()),
     )
 
