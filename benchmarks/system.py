@@ -21,6 +21,7 @@ Process = Iterator[simpy.Event]
 @dataclass(frozen=True)
 class System:
     seed: int = 0
+    rerun: bool = False  # the same requests, with other noise in their costs
     transfers: int = 600
     per_s: float = 0.6
     noise: float = 0.1
@@ -35,6 +36,9 @@ class System:
     copy_first: bool = False  # the copy comes before admission
     in_place_s_per_1k: float = 0.004
     step_s: float = 0.025
+    slow_factor: float = 1.0  # of the first decode worker's copies
+    sends_cached: bool = True
+    offload_above: float | None = None  # uncached tokens; by default, the long prompts are offloaded
 
 
 def troubled(seed: int, troubles: tuple[str, ...] | None = None) -> System:
@@ -120,7 +124,8 @@ class Simulation:
         row["t_prefill_done"], tokens = env.now, min(length + row["output_length"], system.capacity)
         if not system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
-        yield from self.copy(row, length / 1000 * system.copy_s_per_1k * noise[1])
+        sent = (length if system.sends_cached else uncached) * (system.slow_factor if worker == 0 else 1)
+        yield from self.copy(row, sent / 1000 * system.copy_s_per_1k * noise[1])
         if system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
         if self.decoding[worker] and self.blocked_until[worker] <= env.now:
@@ -179,8 +184,12 @@ def simulate(system: System, *, named: bool = True) -> tuple[pd.DataFrame, pd.Da
         "gap_s": rng.uniform(0.001, 0.02, count),
         "phase": rng.random(count),
     }
+    if system.offload_above is not None:
+        away = length - traffic["cache_hit"] > system.offload_above
+        traffic["route_class"] = np.where(away, "HEAVY_OFFLOAD", "MEDIUM")
     rows, run = pd.DataFrame(traffic).to_dict("records"), Simulation(system)
-    for row, offloaded, luck in zip(rows, away, rng.normal(size=(count, 2)), strict=True):
+    lucks = rng.normal(size=(2, count, 2))[int(system.rerun)]
+    for row, offloaded, luck in zip(rows, away, lucks, strict=True):
         run.env.process(run.offloaded(row, luck) if offloaded else run.in_place(row, luck))
     run.env.run()
     table = pd.DataFrame(rows).assign(decode_worker=lambda t: "d" + t["worker"].astype(str), synthetic=True)

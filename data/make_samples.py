@@ -1,5 +1,6 @@
 """Write the synthetic samples in this folder. They are seeded, so a rerun gives the same files."""
 
+import itertools
 import json
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -55,9 +56,24 @@ def write_expert_counts() -> None:
     (HERE / "expert_counts.json").write_text(json.dumps({"synthetic": True, "logical_count": counts}) + "\n")
 
 
+def write_conversations(count: int = 150, block: int = 512) -> None:
+    """Each turn extends its conversation's prompt, which opens with one of a few system prompts."""
+    rng, fresh, turns = np.random.default_rng(0), itertools.count(100), []
+    for began_ms in rng.uniform(0, 1_200_000, count):
+        system = int(rng.integers(4))
+        blocks = [2 * system, 2 * system + 1]
+        for at_ms in began_ms + rng.exponential(60_000, rng.geometric(0.3)).cumsum():
+            blocks = [*blocks, *itertools.islice(fresh, int(rng.integers(1, 8)))]
+            lengths = {"input_length": len(blocks) * block, "output_length": int(rng.integers(20, 600))}
+            turns.append({"timestamp": round(at_ms), **lengths, "hash_ids": blocks, "synthetic": True})
+    lines = [json.dumps(turn) for turn in sorted(turns, key=lambda turn: turn["timestamp"])]
+    (HERE / "conversations.jsonl").write_text("\n".join(lines) + "\n")
+
+
 if __name__ == "__main__":
     write_dump("breakdown.json", seed=622, link_speed=1)
     write_dump("breakdown_faster_link.json", seed=623, link_speed=2)
     workload().to_csv(HERE / "workload.csv", index=False)
     write_log(sb.load_requests(HERE / "workload.csv")[:2500])
     write_expert_counts()
+    write_conversations()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _moved
 
 if TYPE_CHECKING:
-    from . import balance, compare, explore, kv, load, overview, pipeline, wire
+    from . import balance, capacity, compare, explore, kv, load, overview, pipeline, wire
     from .core.bundled import sample
     from .core.errors import DataWarning, InputError
     from .core.findings import Findings
@@ -32,6 +32,7 @@ __all__ = [
     "ModelShape",
     "accounting",
     "balance",
+    "capacity",
     "compare",
     "explain",
     "explore",

@@ -63,6 +63,8 @@ def test_that_check_can_fail():
     "args",
     [
         ["explain", "DUMP"],
+        ["plan", "DUMP", "--slo-ttft", 9, "--traffic", 1.5],
+        ["cache", sb.sample("conversations.jsonl"), "--model", "deepseek-v3"],
         ["kv", "DUMP", "--link-speed", 2, "--model", "deepseek-v3", "--link-gbps", 400],
         ["compare", "DUMP", sb.sample(), "--model", "deepseek-v3"],
         ["runs", "DUMP", sb.sample()],

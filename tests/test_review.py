@@ -19,11 +19,11 @@ from servebench_lib.review.publish import publish
 from servebench_lib.review.scratch import draft_folder
 
 
-def test_all_six_notebooks_make_one_offline_report(tmp_path):
+def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 6 and page.index("shared_link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 7 and page.index("shared_link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) == page.count("<img") > 25
@@ -32,7 +32,7 @@ def test_all_six_notebooks_make_one_offline_report(tmp_path):
     )
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["inputs"][0]["sha256"] == hashlib.sha256(sb.sample().read_bytes()).hexdigest()
-    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 6
+    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 7
 
 
 @pytest.mark.parametrize(

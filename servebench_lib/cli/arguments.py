@@ -26,8 +26,8 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _edges(text: str) -> list[float]:
-    return [float(edge) for edge in _names(text)]
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in _names(text)]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -39,12 +39,26 @@ def parser() -> argparse.ArgumentParser:
     add("--time-unit", choices=("s", "ms", "us", "ns"), help="for stamps that are neither seconds nor epoch time")
     add("--run", type=int, metavar="N", help="which run of a benchmark file (the last)")
 
-    link = _Parser(add_help=False)
-    add = link.add_argument
-    add("--model", metavar="CONFIG", help="a config.json or a preset, for GB/s")
+    kv_size = _Parser(add_help=False)
+    add = kv_size.add_argument
+    add("--model", metavar="CONFIG", help="a config.json or a preset, to turn tokens into GB")
     add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (2; 1 for fp8)")
     add("--kv-bytes-per-token", type=float, metavar="N", help="KV bytes a token, instead of --model")
-    add("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
+    link = _Parser(add_help=False, parents=[kv_size])
+    link.add_argument("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
+
+    dump = _Parser(add_help=False)
+    dump.add_argument(
+        "dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})"
+    )
+    loop = _Parser(add_help=False)
+    loop.add_argument("--closed-loop", type=int, metavar="N", help="the run had N clients; 0 for an open loop")
+    levers = _Parser(add_help=False)
+    add = levers.add_argument
+    add("--link-speed", type=float, metavar="K", help="what if the link were K times as fast")
+    add("--traffic", type=float, metavar="K", help="what if there were K times the traffic")
+    add("--decode-memory", type=float, metavar="K", help="what if there were K times the decode memory")
+    add("--skip-cached", action="store_const", const=True, help="what if cached prefixes were not sent")
 
     as_json = _Parser(add_help=False)
     as_json.add_argument("--json", action="store_true", help="print one JSON object")
@@ -73,7 +87,7 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         dest="include",
         metavar="NAMES",
-        help="add wire, balance, load, compare or all",
+        help="add wire, balance, load, compare, capacity or all",
     )
     add(
         "-p",
@@ -85,17 +99,29 @@ def parser() -> argparse.ArgumentParser:
         help="set a notebook parameter; VALUE is JSON or text",
     )
 
-    add = command("explain", "Say where every second of TTFT goes.", reading, as_json).add_argument
-    add("dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})")
+    purpose = "Say where every second of TTFT goes, and what would help."
+    add = command("explain", purpose, dump, reading, levers, loop, as_json).add_argument
+    add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
+    add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")
+    add("--prefill-speed", type=float, metavar="K", help="what if prefill were K times as fast")
+    add("--mend-slow-worker", action="store_const", const=True, help="what if no worker copied slowly")
+    add("--offload-above", type=float, metavar="TOKENS", help="what if only more uncached tokens were offloaded")
+    add("--clients", type=int, metavar="N", help="what if a closed loop had N clients")
 
-    add = command("kv", "Analyse KV transfer and name its cause.", reading, link, as_json).add_argument
-    add("dump", nargs="?", default=DEFAULT_DUMP, metavar="DUMP", help=f"a file or a run's folder ({DEFAULT_DUMP})")
+    purpose = "Find the traffic that fits an SLO, and the smallest changes that meet it."
+    add = command("plan", purpose, dump, reading, loop, as_json).add_argument
+    add("--slo-ttft", type=float, dest="slo_ttft_s", required=True, metavar="SECONDS", help="the longest TTFT allowed")
+    add("--percentile", type=float, metavar="P", help="where the SLO applies (90)")
+    add("--traffic", type=float, metavar="K", help="plan for K times today's traffic (1)")
+
+    add = command("cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, as_json).add_argument
+    add("trace", metavar="TRACE", help="a Mooncake or Dynamo trace with block hashes")
+    add("--capacity", type=_numbers, dest="capacities", metavar="TOKENS", help="sizes to report, such as 1e6,5e7")
+    add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
+
+    add = command("kv", "Analyse KV transfer and name its cause.", dump, reading, link, levers, as_json).add_argument
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
-    add("--bins", type=_edges, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
-    add("--link-speed", type=float, metavar="K", help="what if the link were K times as fast")
-    add("--traffic", type=float, metavar="K", help="what if there were K times the traffic")
-    add("--decode-memory", type=float, metavar="K", help="what if there were K times the decode memory")
-    add("--skip-cached", action="store_const", const=True, help="what if cached prefixes were not sent")
+    add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
 
     add = command("compare", "Say whether a change helped.", reading, link, repeats, as_json).add_argument
     add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")

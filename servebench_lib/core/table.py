@@ -87,9 +87,13 @@ def used(requests: pd.DataFrame) -> pd.DataFrame:
     return requests if keep.all() else requests[keep]
 
 
+def is_success(requests: pd.DataFrame) -> Array:
+    return (requests["skip_reason"].isna() & (requests["outcome"] == "ok")).to_numpy()
+
+
 def succeeded(requests: pd.DataFrame) -> pd.DataFrame:
     """The used rows that every figure of time is about. Failures are counted beside them."""
-    return requests[requests["skip_reason"].isna() & (requests["outcome"] == "ok")]
+    return requests[is_success(requests)]
 
 
 def queue_share(requests: pd.DataFrame) -> Estimate:

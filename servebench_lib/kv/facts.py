@@ -52,7 +52,7 @@ def facts_of(
     cached = (transfers["cache_hit"] > 0).any()
     return Facts(
         split_s=split_s,
-        median_kv_s=transfers["kv_s"].quantile(0.5),
+        median_kv_s=float(transfers["kv_s"].quantile(0.5)),
         one_size=bool(transfers[unit.column].min() > 0.95 * transfers[unit.column].max()),
         setup_share=setup_s / (transfers["kv_s"].quantile(0.5) or math.nan),
         modes_s=tables.modes(transfers["kv_s"].to_numpy()),
@@ -64,7 +64,7 @@ def facts_of(
         unfinished_share=failed.mean(),
         unfinished_median_size=size[failed].quantile(0.5),
         finished_median_size=size[~failed].quantile(0.5),
-        median_gb_per_s=rates.quantile(0.5),
+        median_gb_per_s=float(rates.quantile(0.5)),
         kv_value_bytes=kv_value_bytes,
         kv_bytes_per_token=kv_bytes_per_token,
         link_gbps=link_gbps,

@@ -11,7 +11,8 @@ from ..core.stats import Array
 from ..core.table import OFFLOAD_CLASS
 from ..core.tidy import tidy
 from ..pipeline.clock import World
-from ..pipeline.replay import play
+from ..pipeline.replay.arrivals import Timetable
+from ..pipeline.replay.routes import Route, play
 from ..pipeline.run import DECODE_WORKER, Run
 from ..pipeline.stage import Stage
 from ..pipeline.stages.link import Link
@@ -122,9 +123,9 @@ def synthetic_dump(
     }
     if cause == "unexplained":
         copy_noise *= rng.lognormal(0.5, 0.7, n)
-    world = World(run, run.take(np.arange(0)), {"prefill": prefill_noise, "copy": copy_noise}, rng)
-    route: list[Stage | Array | str] = [queue_s, "sent", Prefill(cost=(0.1, 4e-5, 0.0)), "prefill_done", *stages[cause]]
-    stamps = play(world, route, received, decode_s)
+    world = World(run, {"prefill": prefill_noise, "copy": copy_noise}, rng)
+    route: Route = [queue_s, "sent", Prefill(cost=(0.1, 4e-5, 0.0)), "prefill_done", *stages[cause]]
+    stamps = play(world, route, Timetable(received), decode_s)
     offloaded = offloaded.assign(
         t_prefill_sent=stamps["sent"],
         t_prefill_done=stamps["prefill_done"],

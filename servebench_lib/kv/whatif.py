@@ -1,22 +1,27 @@
 """Replay a dump's own arrivals and sizes through its fitted model, with one thing changed."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings
+from ..core.stats import Array
 from ..pipeline.diagnosis.result import Diagnosis, copy_fit
+from ..pipeline.replay.reach import out_of_reach
+from ..pipeline.replay.twin import Twin
 from ..pipeline.stage import Levers
-from .replay import KEYS, Replay
 from .whatif_wording import what_if_findings
 
+_KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
 _MATCH_WITHIN = {"kv_p50_s": 1.25, "kv_p99_s": 1.6}  # ratios of the unchanged replay to the dump
 _UNCHANGED = "replay, no change"
 _COLUMNS = [
     "scenario",
-    *KEYS,
+    *_KEYS,
     "kv_p50_low_s",
     "kv_p50_high_s",
     "saturates_at",
@@ -99,19 +104,39 @@ def _rows(diagnosis: Diagnosis, scenarios: dict[str, dict[str, Any]]) -> tuple[l
     refusal, fit = _refusal(diagnosis), copy_fit(diagnosis.pipeline)
     if refusal or fit is None or diagnosis.pipeline is None:
         return [{"scenario": name, "declined": refusal} for name in scenarios], None, refusal
-    replay = Replay(diagnosis.pipeline, fit)
-    seen, (unchanged, busiest) = replay.observed(), replay.predict(Levers())
+    twin = Twin(diagnosis.pipeline, closed_loop=0)
+    seen, (unchanged, busiest) = _percentiles(twin, twin.traffic.total_s), _predict(twin, Levers())
     if not all(0 < seen[key] / limit <= unchanged[key] <= seen[key] * limit for key, limit in _MATCH_WITHIN.items()):
         refusal = "the unchanged replay does not match the dump"
     rows: list[dict[str, Any]] = [{"scenario": "the dump", **seen}, {"scenario": _UNCHANGED, **unchanged}]
     for name, change in scenarios.items():
-        if declined := refusal or _out_of_reach(diagnosis, Levers(**change), contended=busiest is not None):
+        if declined := refusal or out_of_reach(twin, Levers(**change)):
             rows.append({"scenario": name, "declined": declined})
         elif change:
-            row = replay.predict(Levers(**change))[0]
+            row = _predict(twin, Levers(**change))[0]
             ratios = {f"kv_{stat}_ratio": row[f"kv_{stat}_s"] / unchanged[f"kv_{stat}_s"] for stat in ("p50", "p99")}
             rows.append({"scenario": name, **row, **ratios})
     return rows, busiest, refusal
+
+
+def _predict(twin: Twin, levers: Levers) -> tuple[dict[str, float], str | None]:
+    """The middle of the twin's draws, and the resource that is busiest."""
+    outcomes = [twin.play(levers, draw) for draw in range(twin.draws + 1)]
+    draws, used = pd.DataFrame([_percentiles(twin, outcome.total_s) for outcome in outcomes]), outcomes[0].utilisation
+    utilisation = max(used.values(), default=0) or math.nan
+    return {key: float(draws[key].quantile(0.5)) for key in _KEYS} | {
+        "kv_p50_low_s": draws["kv_p50_s"].min(),
+        "kv_p50_high_s": draws["kv_p50_s"].max(),
+        "saturates_at": levers.traffic / utilisation,
+        "utilisation": utilisation,
+    }, max(used, key=used.__getitem__, default=None)
+
+
+def _percentiles(twin: Twin, kv_s: Array) -> dict[str, float]:
+    """TTFT keeps each request's time before the transfer as it was."""
+    rows, scored = twin.traffic.rows, twin.traffic.scored
+    values = [np.quantile(time_s[scored], [0.5, 0.99]) for time_s in (kv_s, kv_s + rows.prefill_done - rows.received)]
+    return dict(zip(_KEYS, np.ravel(values).tolist(), strict=True))
 
 
 def _refusal(diagnosis: Diagnosis) -> str:
@@ -122,16 +147,4 @@ def _refusal(diagnosis: Diagnosis) -> str:
             return "some stretches of this run follow another model than the rest; narrow it to one of them"
         if any(stage.last_resort and stage.cause == diagnosis.cause for stage in fit.model.waits):
             return "the dump does not show why the workers stall, so there is no model to replay"
-    return ""
-
-
-def _out_of_reach(diagnosis: Diagnosis, levers: Levers, *, contended: bool) -> str:
-    assert diagnosis.pipeline
-    run = diagnosis.pipeline.run
-    if levers.traffic > 1 and not contended:
-        return "this run shows no contention, so it cannot say where contention would begin"
-    if levers.decode_memory < 1 and diagnosis.capacity is None:
-        return "memory was never seen to run short, so its size is unknown"
-    if levers.skip_cached and (run.uncached == run.size).all():
-        return "cache_hit is missing or zero, or looks wrong by being the whole length of every prompt"
     return ""

@@ -10,7 +10,7 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import queue_share, rows_removed, start_times
+from ..core.table import is_success, queue_share, rows_removed, start_times
 from .effects import effects_of
 from .episodes import find_episodes
 from .leads import columns_followed, fields_to_log
@@ -37,6 +37,7 @@ class Budget(Result):
         left_out: Requests that failed or have no first token, and so are not in the budget.
         queue_share: Of end-to-end time, for a file that times its queue but no first token.
         rows_removed: Whether the table was filtered after loading.
+        pipeline: The fitted stages, which a what-if replays.
     """
 
     covers: Scope
@@ -58,6 +59,7 @@ class Budget(Result):
     queue_share: Estimate = field(default_factory=Estimate)
     rows_removed: bool = False
     records: dict[str, Any] = field(default_factory=dict, repr=False)
+    pipeline: Parts | None = field(default=None, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 
     @property
@@ -94,7 +96,7 @@ class Budget(Result):
 
 def split_requests(requests: pd.DataFrame) -> Parts:
     """Of the successes: the offloaded ones, or all if none is; their TTFT, or their KV time if they have none."""
-    reported = (requests["skip_reason"].isna() & (requests["outcome"] == "ok")).to_numpy()
+    reported = is_success(requests)
     scope: Scope = "kv" if requests["ttft_s"][reported].isna().all() and requests["kv_s"].notna().any() else "ttft"
     offloaded = reported & requests["offloaded"].to_numpy(bool)
     return split_run(requests, offloaded if requests[f"{scope}_s"][offloaded].notna().any() else reported, scope)
@@ -137,6 +139,7 @@ def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
         queue_share=queue_share(requests),
         rows_removed=rows_removed(requests),
         records=count_records(requests),
+        pipeline=parts,
     )
 
 

@@ -15,10 +15,10 @@ Enter = Callable[[int], None]  # takes a request, by its index, at the clock's p
 
 
 class World:
-    """What the stages share while requests are played through them."""
+    """What the stages share while requests are played through them. Rows not `offloaded` are served in place."""
 
-    def __init__(self, rows: Run, in_place: Run, noise: dict[str, Array], rng: np.random.Generator) -> None:
-        self.rows, self.in_place, self.rng = rows, in_place, rng
+    def __init__(self, rows: Run, noise: dict[str, Array], rng: np.random.Generator) -> None:
+        self.rows, self.rng = rows, rng
         self.noise = noise  # for the part that a server's own cost goes to, a factor a request
         self.now = -np.inf
         self.listeners: dict[str, list[Enter]] = defaultdict(list)
@@ -35,9 +35,10 @@ class World:
 
     def announcing(self, event: str, onward: Enter) -> Enter:
         """Tell the `listeners` of this event about each request on its way onward."""
+        listeners = self.listeners[event]
 
         def enter(index: int) -> None:
-            for listener in self.listeners[event]:
+            for listener in listeners:
                 listener(index)
             onward(index)
 
@@ -65,9 +66,9 @@ class World:
 class Pool:
     """A capacity on each lane, granted first come first served and held until it is released."""
 
-    def __init__(self, world: World, name: str, lane: Array, amount: Array, capacity: float, onward: Enter) -> None:
+    def __init__(self, world: World, name: str, lane: list[int], amount: Array, capacity: float, onward: Enter) -> None:
         self._world, self._onward, self._capacity = world, onward, capacity
-        self._lane, self._amount = lane.tolist(), np.minimum(amount, capacity).tolist()
+        self._lane, self._amount = lane, np.minimum(amount, capacity).tolist()
         self._busy_s = world.busy_s[name]
         self._held: dict[int, float] = defaultdict(float)
         self._waiting: dict[int, deque[int]] = defaultdict(deque)
@@ -77,7 +78,14 @@ class Pool:
         self._waiting[self._lane[index]].append(index)
         self._admit(self._lane[index])
 
+    def take(self, index: int) -> None:
+        """Hold a share without waiting for it."""
+        self._held[self._lane[index]] += self._amount[index]
+        self._granted[index] = self._world.now
+
     def release(self, index: int) -> None:
+        if index not in self._granted:
+            return
         lane, amount = self._lane[index], self._amount[index]
         self._busy_s[lane] += (self._world.now - self._granted.pop(index)) * amount / self._capacity
         self._held[lane] -= amount
@@ -86,13 +94,11 @@ class Pool:
     def _admit(self, lane: int) -> None:
         waiting = self._waiting[lane]
         while waiting and self._held[lane] + self._amount[waiting[0]] <= self._capacity * (1 + 1e-9):
-            index = waiting.popleft()
-            self._held[lane] += self._amount[index]
-            self._granted[index] = self._world.now
+            self.take(index := waiting.popleft())
             self._onward(index)
 
 
-def in_turn(world: World, name: str, lane: Array, need: Array, servers: int, onward: Enter) -> Enter:
+def in_turn(world: World, name: str, lane: list[int], need: Array, servers: int, onward: Enter) -> Enter:
     """Each lane has this many servers, which take one request at a time."""
 
     def leave(index: int) -> None:
@@ -103,9 +109,9 @@ def in_turn(world: World, name: str, lane: Array, need: Array, servers: int, onw
     return pool.enter
 
 
-def side_by_side(world: World, name: str, lane: Array, need: Array, onward: Enter) -> Enter:
+def side_by_side(world: World, name: str, lanes: list[int], need: Array, onward: Enter) -> Enter:
     """The requests in flight on a lane split its speed evenly."""
-    lanes, needs, busy_s = lane.tolist(), need.tolist(), world.busy_s[name]
+    needs, busy_s = need.tolist(), world.busy_s[name]
     active: dict[int, list[tuple[float, int]]] = defaultdict(list)
     served: dict[int, float] = defaultdict(float)  # the time that a request in flight all along has had
     updated: dict[int, float] = {}

@@ -6,7 +6,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ..core.source import Source
 from ..core.stats import Array
+from ..core.table import is_success
 from .fit import Fit, fit, kv_spans, span_of
 from .run import Run, Span
 from .stage import PARTS
@@ -26,6 +28,8 @@ class Parts:
     measured_s: dict[str, float]  # of each part's total, what stamps alone gave
     fits: list[Fit]
     client_only: bool  # no stamp between arrival and first token
+    succeeded: Array  # the used rows that succeeded, on either route
+    stated_clients: int | None  # a benchmark's limit on the requests in flight
     kv_unexplained_s: float = 0.0
 
 
@@ -35,7 +39,8 @@ def split_run(requests: pd.DataFrame, chosen: Array, scope: Scope) -> Parts:
     covered = chosen & (total_s >= 0)
     client_only = not np.isfinite(run.prefill_done[covered]).any()
     seconds = {part: np.zeros(len(run)) for part in PARTS}
-    parts = Parts(run, scope, covered, total_s, seconds, {}, [], client_only)
+    stated = round(Source.of(requests).summary.get("max_concurrency", 0)) or None
+    parts = Parts(run, scope, covered, total_s, seconds, {}, [], client_only, is_success(requests), stated)
     if scope == "ttft":
         _prefill(parts, requests)
     before_s = sum(values.sum() for values in seconds.values())

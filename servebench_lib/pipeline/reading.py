@@ -24,6 +24,7 @@ _SCALES = (0.004, 0.32)  # tighter fits mean nothing, and looser ones explain no
 _LAG_VARIES = 0.2  # a lag is known only by its mean, such as that of a decode step
 _STRAY_Z = 4.0
 _ROUNDS = 30
+_ERROR_BLOCKS = 12
 _TINY_S = 1e-7
 
 
@@ -142,6 +143,15 @@ class Reading:
             after[stage], ready = after[stage] + reaction_s, ready + reaction_s
         lags = {stage: lag / 2 * ~self.held for stage in self.model.waits if np.any(lag := stage.lag(self.span))}
         return window.waits | {server: queued} | after | lags
+
+    def cost_error(self, rng: np.random.Generator) -> Array:
+        """How far the cost moves when blocks of the requests are weighted at random: a Bayesian bootstrap."""
+        weight = self.belongs * self.seen / self.spread**2
+        block = np.arange(len(weight)) * _ERROR_BLOCKS // len(weight)
+        drawn = rng.exponential(size=_ERROR_BLOCKS)[block]
+        refits = [least_squares(self.alone.design, self.alone.own_s, weight * factor) for factor in (drawn, 1)]
+        error: Array = refits[0] - refits[1]
+        return error
 
     def bears_out(self, stage: Stage) -> bool:
         """Whether most of the requests that this stage holds up then end as the model says."""

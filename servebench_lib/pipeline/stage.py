@@ -21,12 +21,23 @@ PARTS = ("queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy",
 
 
 class Levers(NamedTuple):
-    """A change to the system. The numbers are factors."""
+    """A change to the system. Workers and clients are counts, `offload_above` is tokens, and the rest are factors."""
 
     link_speed: float = 1.0
     traffic: float = 1.0
     decode_memory: float = 1.0
     skip_cached: bool = False
+    prefill_workers: int | None = None
+    decode_workers: int | None = None
+    prefill_speed: float = 1.0
+    mend_slow_worker: bool = False
+    offload_above: float | None = None
+    clients: int | None = None
+
+    @property
+    def pulled(self) -> dict[str, Any]:
+        """The levers that are not at rest."""
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class Stage(ABC):
     part: ClassVar[str]  # of the budget, which its waits go to
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
     is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
+    grows_with_load: ClassVar[bool] = True
     after_copy: bool = field(default=False, kw_only=True)  # it follows the copy, within the same span
 
     @classmethod
@@ -90,6 +102,10 @@ class Stage(ABC):
         return 0.0
 
     def changed(self, levers: Levers) -> Self:
+        return self
+
+    def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
+        """This stage as another run like that of `reading` might have fitted it."""
         return self
 
     @abstractmethod
@@ -178,13 +194,20 @@ class Server(Stage):
             return Alone(own_s + np.minimum(end - begin, 0), design, slowdown=crowd)
         return Alone(end - np.maximum(begin, queues.turn_starts(end, end, lane)), design, choices=crowd)
 
+    def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
+        cost = np.maximum(self.cost + reading.cost_error(rng), 0)
+        return replace(self, cost=tuple(cost.tolist()))
+
     def play(self, world: World, onward: Enter) -> Enter:
         rows, onward = world.rows, world.announcing(self.own_part, onward)
-        need, lane = self.costs(rows) * world.noise.get(self.own_part, 1.0), rows.lanes(self.per)
+        need = self.costs(rows) * world.noise.get(self.own_part, 1.0)
         if self.sharing == "none":
             return world.delayed(self.delay_s + need, onward)
+        enter = self.queue(world, rows.lanes(self.per).tolist(), need, onward)
+        return world.delayed(np.full(len(rows), self.delay_s), enter) if self.delay_s else enter
+
+    def queue(self, world: World, lanes: list[int], need: Array, onward: Enter) -> Enter:
+        """A request's entry in `lanes` may change until it enters."""
         if self.sharing == "shared":
-            enter = side_by_side(world, self.own_part, lane, need, onward)
-        else:
-            enter = in_turn(world, self.own_part, lane, need, self.servers, onward)
-        return world.delayed(np.full(len(rows), self.delay_s), enter)
+            return side_by_side(world, self.own_part, lanes, need, onward)
+        return in_turn(world, self.own_part, lanes, need, self.servers, onward)

@@ -1,6 +1,7 @@
 """Tables as spreadsheets and data frames save them: CSV and Parquet."""
 
 import io
+import math
 from collections.abc import Collection
 from itertools import product
 from typing import Any
@@ -44,7 +45,19 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
     repeated = (rows == header).all(axis="columns")
     source.drop("repeated header", int(repeated.sum()))
     kept: pd.DataFrame = rows[filled.any(axis="columns") & ~repeated].iloc[:, :width]
+    if _ends_in_totals(kept):
+        source.drop("row of totals")
+        kept = kept.iloc[:-1]
     return kept.set_axis(names, axis="columns").replace("", None).reset_index(drop=True)
+
+
+def _ends_in_totals(rows: pd.DataFrame) -> bool:
+    """Whether every number in the last row is the sum of its column, as under a spreadsheet's table."""
+    last = pd.to_numeric(rows.iloc[-1], errors="coerce").dropna() if len(rows) > 3 else pd.Series()
+    for column, total in last.items():
+        if not math.isclose(pd.to_numeric(rows[column].iloc[:-1], errors="coerce").sum(), total, rel_tol=1e-4):
+            return False
+    return bool(last.any())
 
 
 def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str, int]:

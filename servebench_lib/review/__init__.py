@@ -24,8 +24,9 @@ NOTEBOOKS = {
     "balance": "03_balancedness",
     "load": "04_latency_throughput",
     "compare": "05_compare_runs",
+    "capacity": "06_capacity",
 }
-_PATHS = ("log", "experts", "routing", "model", "saved", "folder")
+_PATHS = ("log", "experts", "routing", "model", "saved", "folder", "trace")
 
 
 def write_review(
@@ -41,7 +42,7 @@ def write_review(
         dumps: One path a run; none means the samples. The overview and KV notebooks run on the first, and a second
             adds the comparison.
         folder: Where to write.
-        include: Any of "wire", "balance", "load" and "compare", or "all".
+        include: Any of "wire", "balance", "load", "compare" and "capacity", or "all".
         parameters: Each goes to the notebooks that have it.
 
     Returns:

@@ -6,7 +6,8 @@ from scipy import stats
 from servebench_lib.core.stats import t_cdf, t_density
 from servebench_lib.pipeline import queues
 from servebench_lib.pipeline.clock import World
-from servebench_lib.pipeline.replay import play
+from servebench_lib.pipeline.replay.arrivals import Timetable
+from servebench_lib.pipeline.replay.routes import play
 from servebench_lib.pipeline.run import DECODE_WORKER, Run
 from servebench_lib.pipeline.stages.link import Link, Turn
 from servebench_lib.pipeline.stages.memory import Memory
@@ -19,8 +20,8 @@ LINK = {"cost": (0.0, 1.0)}  # a second a token
 def ends(route, start, tokens, lane=None, decode_s=0.0):
     lane = np.zeros(len(start), int) if lane is None else lane
     run = Run.of(table([record(i, input_length=tokens[i], decode_worker=lane[i]) for i in range(len(start))]))
-    world = World(run, run.take(np.arange(0)), {}, np.random.default_rng(0))
-    return play(world, route, np.array(start, float), np.zeros(len(start)) + decode_s)["first"]
+    world = World(run, {}, np.random.default_rng(0))
+    return play(world, route, Timetable(np.array(start, float)), np.zeros(len(start)) + decode_s)["first"]
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,11 @@ def test_limits_are_named(write, monkeypatch):
     monkeypatch.setattr(pd, "read_parquet", pytest.fail)
     with pytest.raises(sb.InputError, match="4 records are more than the limit of 3"):
         sb.load_requests(write(pd.DataFrame(ROWS).to_parquet()))
+
+
+def test_a_spreadsheets_row_of_totals_is_no_request(write):
+    rows = "request_id,input_length,kv_s\na,100,1.5\nb,200,2.5\nc,400,1\n"
+    assert sb.accounting(sb.load_requests(write(rows + "Total,700,5\n"))).numbers.records["skipped"] == {
+        "row of totals": 1
+    }
+    assert len(sb.load_requests(write(rows + "d,700,2\n"))) == 4

@@ -81,7 +81,8 @@ class Link(Server):
 
     def changed(self, levers: Levers) -> Self:
         cost = (self.cost[0], self.cost[1] / levers.link_speed)
-        return replace(self, cost=cost, uncached=self.uncached or levers.skip_cached)
+        slow = None if levers.mend_slow_worker else self.slow
+        return replace(self, cost=cost, uncached=self.uncached or levers.skip_cached, slow=slow)
 
     def numbers(self, run: Run) -> dict[str, Any]:
         names = [run.names[self.slow.role][worker] for worker in self.slow.workers] if self.slow else []
@@ -139,7 +140,7 @@ class Turn(Stage):
         return np.full(len(ready), -np.inf), queues.turn_starts(span.end, copied, span.rows.lanes(self.per))
 
     def play(self, world: World, onward: Enter) -> Enter:
-        pool = Pool(world, Link.own_part, world.rows.lanes(self.per), np.ones(len(world.rows)), 1, onward)
+        pool = Pool(world, Link.own_part, world.rows.lanes(self.per).tolist(), np.ones(len(world.rows)), 1, onward)
         world.listeners[Link.own_part].append(pool.release)
         return pool.enter
 

@@ -18,6 +18,7 @@ from ..stage import Levers, Stage
 # Of the most that a worker held while decoding. Copies in progress hold more; shared prefixes count twice in it.
 _MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
 _NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)
+_CAPACITY_ERROR = 0.015  # about one step of that search
 
 
 @dataclass(frozen=True)
@@ -82,20 +83,19 @@ class Memory(Stage):
     def changed(self, levers: Levers) -> Self:
         return replace(self, capacity=self.capacity * levers.decode_memory)
 
+    def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
+        return replace(self, capacity=self.capacity * rng.lognormal(0, _CAPACITY_ERROR))
+
+    def amounts(self, rows: Run) -> Array:
+        amounts: Array = rows.size + rows.output * self.holds_output
+        return amounts
+
     def play(self, world: World, onward: Enter) -> Enter:
-        count, in_place = len(world.rows), world.in_place
-        stays_s = (in_place.done - in_place.received).tolist()
-
-        def admitted(index: int) -> None:
-            if index < count:
-                onward(index)
-            else:
-                world.at(world.now + stays_s[index - count], pool.release, index)
-
-        pool = Pool(world, "memory", *self._holders(world.rows, in_place), self.capacity, admitted)
+        lanes = world.rows.workers[DECODE_WORKER].tolist()
+        pool = Pool(world, "memory", lanes, self.amounts(world.rows), self.capacity, onward)
         world.listeners["done"].append(pool.release)
-        for index, time in enumerate(in_place.received.tolist() if self.holds_in_place else (), count):
-            world.at(time, pool.enter, index)
+        if self.holds_in_place:
+            world.listeners["in_place"].append(pool.take)
         return pool.enter
 
     def finding(self, run: Run) -> str:
@@ -110,5 +110,5 @@ class Memory(Stage):
 
     def _holders(self, rows: Run, in_place: Run) -> tuple[Array, Array]:
         """The worker of each request that takes memory, and how much it takes."""
-        amounts = (run.size + run.output * self.holds_output for run in (rows, in_place))
+        amounts = self.amounts(rows), self.amounts(in_place)
         return self._joined(rows.workers[DECODE_WORKER], in_place.workers[DECODE_WORKER]), self._joined(*amounts)

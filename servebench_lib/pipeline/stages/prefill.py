@@ -12,7 +12,7 @@ from .. import queues
 from ..clock import Enter, World
 from ..reading import Reading
 from ..run import DECODE_WORKER, PREFILL_WORKER, Run, Span
-from ..stage import Alone, Server
+from ..stage import Alone, Levers, Server
 
 _SAME_BATCH = 0.02  # of a short prefill: ends this close together left in one batch
 
@@ -77,12 +77,14 @@ class Prefill(Server):
         design[:, 0] = 1
         return Alone((end[first] - np.maximum(begin[first], turn))[batch], design[batch])
 
-    def play(self, world: World, onward: Enter) -> Enter:
+    def changed(self, levers: Levers) -> Self:
+        """A fourth term of the cost is the copy of the cached prefix, which prefill's speed does not touch."""
+        return replace(self, cost=(*(term / levers.prefill_speed for term in self.cost[:3]), *self.cost[3:]))
+
+    def queue(self, world: World, lanes: list[int], need: Array, onward: Enter) -> Enter:
         if self.batch_tokens is None:
-            return super().play(world, onward)
-        rows, most, fixed_s = world.rows, self.batch_tokens, self.cost[0]
-        lanes, tokens = rows.lanes(self.per).tolist(), rows.uncached.tolist()
-        need = (self.costs(rows) * world.noise.get(self.own_part, 1.0)).tolist()
+            return super().queue(world, lanes, need, onward)
+        most, fixed_s, tokens, needs = self.batch_tokens, self.cost[0], world.rows.uncached.tolist(), need.tolist()
         waiting: dict[int, deque[int]] = defaultdict(deque)
         running: dict[int, list[int]] = defaultdict(list)
 
@@ -93,7 +95,7 @@ class Prefill(Server):
                 total += tokens[batch[-1]]
             running[lane] = batch
             if batch:
-                seconds = max(sum(need[index] - fixed_s for index in batch) + fixed_s, 0)
+                seconds = max(sum(needs[index] - fixed_s for index in batch) + fixed_s, 0)
                 world.busy_s[self.own_part][lane] += seconds
                 world.at(world.now + seconds, next_batch, lane)
             for index in finished:

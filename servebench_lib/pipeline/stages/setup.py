@@ -17,7 +17,7 @@ from .memory import Memory
 
 @dataclass(frozen=True)
 class EarlySetup(Stage):
-    part, is_cost = "copy", True
+    part, is_cost, grows_with_load = "copy", True, False
     setup_s: float
 
     @classmethod

@@ -1,8 +1,9 @@
 """The busy decode worker: the step in progress, and prompts that it prefills in place."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..stage import Stage
 class Step(Stage):
     """A worker that is decoding notices a request only between two steps."""
 
-    part = "worker_wait"
+    part, grows_with_load = "worker_wait", False
 
     @classmethod
     def candidates(cls, best: Reading) -> Iterator[Self]:
@@ -45,12 +46,12 @@ class Step(Stage):
 
     def play(self, world: World, onward: Enter) -> Enter:
         workers, decoding = world.rows.workers[DECODE_WORKER].tolist(), Counter[int]()
-        in_place = world.in_place.workers[DECODE_WORKER].tolist()
-        world.listeners["first"].append(lambda index: decoding.update([workers[index]]))
-        world.listeners["done"].append(lambda index: decoding.subtract([workers[index]]))
-        for worker, first, done in zip(in_place, world.in_place.first, world.in_place.done, strict=True):
-            world.at(first, lambda worker: decoding.update([worker]), worker)
-            world.at(done, lambda worker: decoding.subtract([worker]), worker)
+
+        def count(index: int, change: int) -> None:
+            decoding[workers[index]] += change
+
+        world.listeners["first"].append(partial(count, change=1))
+        world.listeners["done"].append(partial(count, change=-1))
         wait = world.delayed(world.rows.step_s * world.rng.random(len(workers)), onward)
         return lambda index: wait(index) if decoding[workers[index]] else onward(index)
 
@@ -89,7 +90,19 @@ class InPlacePrefill(Stage):
         return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
 
     def play(self, world: World, onward: Enter) -> Enter:
-        return world.closed_during(*_busy_periods(world.in_place), onward)
+        workers = world.rows.workers[DECODE_WORKER].tolist()
+        prefilling: dict[int, set[int]] = defaultdict(set)
+        unnoticed: dict[int, list[int]] = defaultdict(list)
+
+        def finished(index: int) -> None:
+            prefilling[worker := workers[index]].discard(index)
+            if not prefilling[worker]:
+                for waiting in unnoticed.pop(worker, ()):
+                    world.at(world.now, onward, waiting)
+
+        world.listeners["in_place"].append(lambda index: prefilling[workers[index]].add(index))
+        world.listeners["first"].append(finished)
+        return lambda index: unnoticed[workers[index]].append(index) if prefilling[workers[index]] else onward(index)
 
     def finding(self, run: Run) -> str:
         return "A decode worker that is prefilling a prompt in place notices no transfer until it has finished."

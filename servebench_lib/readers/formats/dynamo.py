@@ -3,8 +3,10 @@
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from ...core.source import Source
 from ...core.values import TEXT, numbers
 from ..format import Files, Format
 from ..json_records import dig
@@ -80,8 +82,19 @@ def read(files: Files) -> pd.DataFrame:
             "t_prefill_done": token.where(offloaded),
             "t_first_token": first,
             "t_done": done.mask((first - done).between(0, 1e-3), first),  # rounding
+            **_blocks(records, source),
         }
     )
+
+
+def _blocks(records: pd.DataFrame, source: Source) -> dict[str, "pd.Series[Any]"]:
+    hashes = _field(records, "request", "replay", "input_sequence_hashes").dropna()
+    try:
+        hashes = pd.Series([np.array(each, np.uint64) for each in hashes], hashes.index, object)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise source.error(f"input_sequence_hashes must be lists of unsigned 64-bit numbers: {error}") from None
+    block_tokens = numbers(_field(records, "request", "replay", "trace_block_size"), source, "trace_block_size")
+    return {"hash_ids": hashes.reindex(records.index), "block_tokens": block_tokens} if len(hashes) else {}
 
 
 FORMAT = Format(matches, read, marks=tuple(schema.encode() for schema in SCHEMAS))

@@ -1,0 +1,91 @@
+"""Predictions and plans against a SimPy system in which the change is really made. All of it is synthetic."""
+
+import argparse
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from system import System, read, simulate, troubled
+
+import servebench_lib as sb
+
+
+def changed(system: System, **levers: Any) -> System:
+    counts = {name: levers[name] for name in ("prefill_workers", "decode_workers", "offload_above") if levers.get(name)}
+    return replace(
+        system,
+        rerun=True,
+        per_s=system.per_s * levers.get("traffic", 1),
+        copy_s_per_1k=system.copy_s_per_1k / levers.get("link_speed", 1),
+        prefill_s_per_1k=system.prefill_s_per_1k / levers.get("prefill_speed", 1),
+        capacity=system.capacity * levers.get("decode_memory", 1),
+        sends_cached=not levers.get("skip_cached"),
+        slow_factor=1 if levers.get("mend_slow_worker") else system.slow_factor,
+        **counts,
+    )
+
+
+def true_ttft_s(system: System, q: float, *, both_routes: bool = False) -> float:
+    dump = simulate(system)[0]
+    chosen = dump if both_routes else dump[dump["route_class"] == "HEAVY_OFFLOAD"]
+    return float((chosen["t_first_token"] - chosen["t_proxy_recv"]).quantile(q))
+
+
+def predictions(seed: int) -> list[dict[str, Any]]:
+    system = replace(troubled(seed), slow_factor=1.8 if seed % 5 == 0 else 1)
+    budget, rows = sb.explain(read(simulate(system)[0])), []
+    cases = [
+        ("link_speed", 2),
+        ("decode_memory", 2),
+        ("traffic", 0.7),
+        ("traffic", 1.15),
+        ("skip_cached", True),
+        ("prefill_workers", system.prefill_workers + 1),
+        ("decode_workers", system.decode_workers + 1),
+        ("prefill_speed", 2),
+        ("offload_above", 10_000),
+        *([("mend_slow_worker", True)] if system.slow_factor > 1 else []),
+    ]
+    for name, value in cases:
+        [p] = sb.capacity.what_if(budget, **{name: value}).predictions
+        truth_s = true_ttft_s(changed(system, **{name: value}), 0.5, both_routes=name == "offload_above")
+        row = {"lever": p.lever if name == "traffic" else name, "predicts": not p.declined}
+        if not p.declined:
+            row["error"] = abs(p.ttft_p50_s / truth_s - 1)
+            row["within 15%"] = float(row["error"] <= 0.15)
+            row["interval holds"] = float(p.ttft_p50_low_s <= truth_s <= p.ttft_p50_high_s)
+            row["no change is within 15%"] = float(abs(p.baseline_p50_s / truth_s - 1) <= 0.15)
+        rows.append(row)
+    return rows
+
+
+def planned(seed: int) -> dict[str, Any]:
+    system, rng = troubled(seed), np.random.default_rng(seed)
+    budget, traffic = sb.explain(read(simulate(system)[0])), float(rng.choice([1.25, 1.5, 2]))
+    slo_s, started = budget.time["p90_s"] * rng.uniform(0.6, 1.5), time.perf_counter()
+    plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=traffic, progress=False)
+    row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
+    for option in plan.options.head(1).to_dict("records"):
+        row["first option meets the SLO within 20%"] = (
+            true_ttft_s(changed(system, traffic=traffic, **option), 0.9) <= 1.2 * slo_s
+        )
+    if plan.max_traffic.value > 0:
+        at_limit_s = true_ttft_s(changed(system, traffic=plan.max_traffic.value), 0.9)
+        row["p90 at max_traffic is within 20% of the SLO"] = abs(at_limit_s / slo_s - 1) <= 0.2
+    return row
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=2000)
+    args = parser.parse_args()
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    with ProcessPoolExecutor() as pool:
+        cases = pd.DataFrame(row for rows in pool.map(predictions, seeds) for row in rows)
+        table = pd.concat([cases, cases.assign(lever="all")]).groupby("lever", sort=False)
+        print(table.mean().assign(error=table["error"].median(), cases=table.size()).round(3).to_string())
+        print(pd.DataFrame(pool.map(planned, seeds)).astype(float).agg(["count", "mean", "max"]).T.round(3).to_string())

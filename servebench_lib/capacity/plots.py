@@ -1,0 +1,80 @@
+"""Figures of predictions, plans and cache curves. Each takes `ax` and returns it."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ..core.words import number, seconds
+from ..present import figures as f
+from .cache import CacheCurve
+from .plans import Plan
+from .predictions import WhatIf
+from .wording import cache_headline, plan_headline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_COLOURS = {"better": f.BLUE, "worse": f.RED}
+
+
+@f.styled
+def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
+    """Median TTFT with each change, beside the unchanged replay."""
+    ax, made = f.axes(ax), result.made
+    if not made:
+        return f.blank(ax, "levers", f"{result.match.declined or 'every change was declined'}.")
+    for row, p in enumerate(made):
+        colour = _COLOURS.get(p.effect, f.GREY)
+        ax.hlines(row, p.ttft_p50_low_s, p.ttft_p50_high_s, color=colour, lw=3)
+        ax.plot(p.ttft_p50_s, row, "o", color=colour, ms=10)
+        ax.annotate(seconds(p.ttft_p50_s), (p.ttft_p50_high_s, row), (9, 0), textcoords="offset points", va="center")
+    best = made[0]
+    ax.axvline(best.baseline_p50_s, color=f.INK, ls="--", lw=1.5, label=f"no change: {seconds(best.baseline_p50_s)}")
+    ax.set_xlim(0, 1.2 * max(best.baseline_p50_s, *(p.ttft_p50_high_s for p in made)))
+    f.label_rows(ax, [p.change for p in made])
+    title = f"With {best.change}, median TTFT goes from {seconds(best.baseline_p50_s)} to {seconds(best.ttft_p50_s)}"
+    if best.effect != "better" and not result.asked:
+        title = "None of these changes surely lowers median TTFT"
+    note = f"Modelled by replay, with 95% intervals. n = {result.match.requests:,}; {result.label}"
+    return f.finish(ax, "levers", title, x="median TTFT (s)", y="", note=note, data=result.table.head(len(made)))
+
+
+@f.styled
+def plot_plan(plan: Plan, *, ax: Axes | None = None) -> Axes:
+    """TTFT against traffic for today's system and for the smallest change, with the SLO."""
+    ax = f.axes(ax)
+    if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
+        return f.blank(ax, "plan", f"{plan.declined or 'the run gives no evidence on other traffic'}.")
+    for index, (system, points) in enumerate(plan.curve.groupby("system", sort=False)):
+        ax.plot(points["traffic"], points["ttft_s"], "o-", color=f.colour(index), label=str(system))
+    ax.axhline(plan.slo_ttft_s, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(plan.slo_ttft_s)}")
+    ax.set_xlim(0, 1.05 * plan.curve["traffic"].max())
+    if (most := plan.max_traffic).value > 0:
+        ax.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label="today's limit (95%)")
+    f.log_axis(ax, "y")
+    x, y = f"{'clients' if plan.match.clients else 'traffic'} (× today's)", f"p{plan.percentile:g} TTFT (s)"
+    note = f"Modelled by replay. n = {plan.match.requests:,}; {plan.label}"
+    return f.finish(ax, "plan", plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
+
+
+@f.styled
+def plot_cache(result: CacheCurve, *, ax: Axes | None = None) -> Axes:
+    """Hit rate against capacity, with the ceiling and the point where the curve flattens."""
+    ax, curve = f.axes(ax), result.curve.query("capacity_tokens > 0").sort_values("capacity_tokens")
+    if math.isnan(result.flat_tokens) or curve.empty:
+        return f.blank(ax, "cache", "no capacity gives a hit.")
+    millions = curve["capacity_tokens"] / 1e6
+    ax.plot(millions, curve["hit_rate"] * 100, "o-", color=f.BLUE, label="hit rate")
+    ax.fill_between(
+        millions, curve["low"] * 100, curve["high"] * 100, color=f.BLUE, alpha=0.15, lw=0, label="95% interval"
+    )
+    ax.axhline(result.ceiling.value * 100, color=f.INK, ls="--", lw=1.5, label="never evicting")
+    ax.plot(result.flat_tokens / 1e6, result.flat_hit_rate * 100, "D", color=f.RED, ms=10, label="where it flattens")
+    ax.set_ylim(bottom=0)
+    f.log_axis(ax, "x")
+    note = f"One cache, least recently used, starting empty. n = {result.requests:,}; {result.label}"
+    if not math.isnan(result.kv_bytes_per_token):
+        note = f"A million tokens take {number(result.kv_bytes_per_token / 1e3)} GB. {note}"
+    x, y = "capacity (million tokens)", "prompt tokens found in the cache (%)"
+    return f.finish(ax, "cache", cache_headline(result), x=x, y=y, note=note, data=curve)

@@ -1,0 +1,150 @@
+"""Predictions and plans against a SimPy system, and real runs, in which the change was really made."""
+
+import json
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from capacity import changed, true_ttft_s
+from system import System, read, simulate, troubled
+
+import servebench_lib as sb
+from servebench_lib.pipeline.stages.link import Link
+
+MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
+QUIET = System(transfers=150, per_s=0.01)
+
+
+@cache
+def budget_of(system, named=True):
+    return sb.explain(read(simulate(system, named=named)[0]))
+
+
+def predict(budget, **levers):
+    return sb.capacity.what_if(budget, **levers).predictions[0]
+
+
+@pytest.mark.parametrize(
+    "levers",
+    [
+        {"link_speed": 2},
+        {"traffic": 0.7},
+        {"decode_memory": 2},
+        {"skip_cached": True},
+        {"prefill_workers": MIXED.prefill_workers + 1},
+        {"decode_workers": MIXED.decode_workers + 1},
+        {"prefill_speed": 2},
+        {"mend_slow_worker": True},
+        {"offload_above": 20_000},
+        {"link_speed": 3, "traffic": 1.2, "prefill_speed": 2},
+    ],
+    ids=str,
+)
+def test_a_lever_is_predicted(levers):
+    p = predict(budget_of(MIXED), **levers)
+    truth_s = true_ttft_s(replace(changed(MIXED, **levers), rerun=False), 0.5, both_routes="offload_above" in levers)
+    assert p.ttft_p50_s == pytest.approx(truth_s, rel=0.15)
+    assert p.ttft_p50_low_s < truth_s < p.ttft_p50_high_s
+
+
+@pytest.mark.parametrize(
+    ("system", "named", "levers", "reason"),
+    [
+        (QUIET, True, {"traffic": 3}, "no contention"),
+        (QUIET, True, {"decode_memory": 0.5}, "never seen to run short"),
+        (QUIET, True, {"mend_slow_worker": True}, "no worker was found to be slow"),
+        (QUIET, True, {"clients": 4}, "closed loop"),
+        (QUIET, False, {"decode_workers": 4}, "names no decode workers"),
+        (replace(QUIET, sends_cached=False, transfers=5), True, {"link_speed": 2}, "at least"),
+        (MIXED, True, {"decode_memory": 0.01}, "would not fit"),
+        (System(transfers=300, capacity=150_000), False, {"decode_memory": 2}, "no stage explains"),
+    ],
+)
+def test_a_lever_with_no_evidence_is_declined(system, named, levers, reason):
+    result = sb.capacity.what_if(budget_of(system, named), **levers)
+    assert result.to_dict()["what_if"] is None and reason in result.findings["declined"]
+
+
+def test_nothing_is_predicted_when_the_replay_misses(monkeypatch):
+    budget = sb.explain(sb.load_requests(sb.sample()))
+    monkeypatch.setattr(Link, "play", lambda link, world, onward: onward)
+    assert "does not match" in predict(budget, link_speed=2).declined
+
+
+def closed_loop(clients, count=400):
+    """Clients that think, and one server that takes prompts in turn."""
+    rng, ready, free, rows = np.random.default_rng(0), np.arange(clients) * 0.1, 0.0, []
+    for length in rng.integers(1000, 9000, count).tolist():
+        client = ready.argmin()
+        free = max(free, ready[client]) + length * 1e-4 * rng.lognormal(0, 0.05)
+        rows.append({"input_length": length, "t_proxy_recv": ready[client], "t_first_token": free, "t_done": free + 1})
+        ready[client] = free + 1 + rng.exponential(0.5)
+    return read(pd.DataFrame(rows))
+
+
+@pytest.mark.parametrize("clients", [2, 12])
+def test_a_closed_loop_is_found_and_its_clients_wait_for_their_answers(clients):
+    result, truth = sb.capacity.what_if(sb.explain(closed_loop(6)), clients=clients), closed_loop(clients)
+    assert result.match.clients == 6 and "look closed" in result.findings["closed_loop"]
+    assert result.made[0].ttft_p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
+    assert result.made[0].requests_per_s == pytest.approx(len(truth) / truth["t_done"].max(), rel=0.1)
+
+
+def test_explain_ranks_the_levers_and_a_flag_asks_for_one(cli):
+    ranked = cli("explain", sb.sample(), "--json")[1]
+    medians = [lever["ttft_p50_s"] for lever in ranked["levers"]]
+    assert ranked["levers"][0]["lever"] == "link_speed=2" and medians == sorted(medians) and ranked["what_if"] is None
+    assert cli("explain", sb.sample(), "--link-speed", 2, "--json")[1]["what_if"] == ranked["levers"][0]
+
+
+@pytest.mark.parametrize("flags", [("--prefill-workers", 0), ("--traffic", "nan"), ("--closed-loop", -1)])
+def test_a_meaningless_lever_is_an_error(cli, flags):
+    status, _, error = cli("explain", sb.sample(), *flags)
+    assert status == 2 and flags[0][2:].replace("-", "_") in error
+
+
+def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
+    system = replace(troubled(5, ("link",)), transfers=250)
+    goal = {"slo_ttft_s": 1.2 * budget_of(system).time["p90_s"], "traffic": 2, "progress": False}
+    plan = sb.capacity.plan(budget_of(system), **goal)
+    first = plan.options.to_dict("records")[0]
+    assert plan.gives_out == "link_wait" and plan.options["size"].is_monotonic_increasing
+    assert true_ttft_s(changed(system, traffic=2, **first), 0.9) / plan.slo_ttft_s < 1.2
+    at_limit_s = true_ttft_s(changed(system, traffic=plan.max_traffic.value), 0.9)
+    assert at_limit_s == pytest.approx(plan.slo_ttft_s, rel=0.2)
+    with ProcessPoolExecutor(2) as pool:
+        assert sb.capacity.plan(budget_of(system), **goal, executor=pool).options.equals(plan.options)
+
+
+def test_a_plan_says_when_nothing_meets_the_slo_and_when_nothing_is_needed(cli):
+    never, already = (cli("plan", sb.sample(), "--slo-ttft", slo, "--json")[1] for slo in (0.01, 60))
+    assert (never["max_traffic"], never["options"]) == (0, []) and "No change that was tried" in never["findings"][1]
+    assert already["max_traffic"] > 1 and [option["size"] for option in already["options"]] == [1]
+
+
+def test_a_quiet_run_gives_no_limit():
+    plan = sb.capacity.plan(budget_of(QUIET), slo_ttft_s=60, traffic=5, progress=False)
+    assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.findings["options"]
+
+
+@pytest.mark.parametrize(
+    ("before", "levers", "after", "within"),
+    [
+        ("dynamo/copy_bound", {"link_speed": 2}, "dynamo/copy_bound_2x_link", 0.15),
+        ("dynamo/prefill_bound", {"prefill_workers": 4}, "dynamo/prefill_bound_4_workers", 0.15),
+        ("aiperf/glm52_pd_c8_profile_export", {"clients": 2}, "aiperf/glm52_pd_c2_profile_export", 0.3),
+    ],
+)
+def test_real_changes(shared, before, levers, after, within):
+    was, became = (sb.explain(sb.load_requests(shared / f"data/{name}.jsonl.gz")) for name in (before, after))
+    assert predict(was, **levers).ttft_p50_s == pytest.approx(became.time["p50_s"], rel=within)
+
+
+def test_another_simulations_changes(shared):
+    truth = json.loads((shared / "data/mixed-cause/truth.json").read_text())["memory_link"]["ttft_p50_s_if"]
+    budget = sb.explain(sb.load_requests(shared / "data/mixed-cause/memory_link.json.gz"))
+    for name, value in (("link_speed", 2), ("decode_memory", 2), ("traffic", 0.7)):
+        assert predict(budget, **{name: value}).ttft_p50_s == pytest.approx(truth[f"{name}={value}"], rel=0.1)
