@@ -1,10 +1,52 @@
-"""Every codec at 58,000 synthetic tokens, with today's paths and the real HTTP path."""
+"""Every codec at 58,000 synthetic tokens; Kimi-K2 beside the released frame; and how far ids compress."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import zstandard
+from baseline import released_map
 
 import servebench_lib as sb
 from servebench_lib.core.findings import table_text
 
+COMPARED = ("stdlib-json", "frame", "frame-buffer", "frame-packed")
+RELEASED = """sb.wire.summarise(sb.wire.time_codecs([58_000], item, repeats=7, progress=False, codecs=[
+    codec for codec in sb.wire.default_codecs(item) if codec.name in ("stdlib-json", "frame")])).to_dict("records")"""
+
+
+def beside_json(codecs: pd.DataFrame) -> str:
+    today = codecs.set_index("name").loc["stdlib-json"]
+    ratios = {"times_as_fast": today["total_s"] / codecs["total_s"], "times_smaller": today["bytes"] / codecs["bytes"]}
+    return table_text(codecs.drop(columns="fails_on").assign(**ratios))
+
+
+def compression(files: list[Path], model: str) -> pd.DataFrame:
+    ids = {file.name: np.load(file) for file in files}
+    rows = max(map(len, ids.values()))
+    ids |= {kind: sb.wire.build_sample(rows + 1, model, routing=kind).routing for kind in ("uniform", "skewed")}
+    table = []
+    for name, routing in ids.items():
+        frames = {"frame": sb.wire.pack({"ids": routing}), "packed": sb.wire.pack({"ids": routing}, bits=True)}
+        frames |= {f"{kind} + zstd": zstandard.compress(frame, 1) for kind, frame in frames.items()}
+        table.append({"ids": name} | {kind: 8 * len(frame) / routing.size for kind, frame in frames.items()})
+    return pd.DataFrame(table)
+
+
 if __name__ == "__main__":
-    paths, sweep, http = sb.wire.time_paths(), sb.wire.time_codecs([58_000], repeats=7), sb.wire.time_http(repeats=5)
-    medians = http.drop(columns="run").groupby("name", as_index=False).median()
-    print(*map(table_text, (paths, sb.wire.summarise(sweep), medians)), sep="\n\n")
-    print(sb.wire.findings(sweep, paths=paths, http=http))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ids", nargs="+", type=Path, help="real ids as .npy: report bits an id, and time nothing")
+    parser.add_argument("--model", help="the config.json of the model that chose those ids")
+    parser.add_argument("--large", action="store_true", help="time Kimi-K2 alone")
+    args = parser.parse_args()
+    if args.ids:
+        print(table_text(compression(args.ids, args.model)))
+    elif args.large:
+        codecs = [codec for codec in sb.wire.default_codecs("kimi-k2") if codec.name in COMPARED]
+        print(beside_json(sb.wire.summarise(sb.wire.time_codecs([58_000], "kimi-k2", codecs=codecs, repeats=7))))
+        print("As released", beside_json(pd.DataFrame(released_map(RELEASED, ["kimi-k2"])[0])), sep="\n")
+    else:
+        paths, sweep = sb.wire.time_paths(), sb.wire.time_codecs([58_000], repeats=7)
+        http = sb.wire.time_http(repeats=5).drop(columns="run").groupby("name", as_index=False).median()
+        print(table_text(paths), beside_json(sb.wire.summarise(sweep)), table_text(http), sep="\n\n")

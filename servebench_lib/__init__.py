@@ -4,10 +4,10 @@ Data flows one way: file, table, result, words and figures, report. `docs/api.md
 primary functions, and `docs/architecture.md` the layers. Everything is imported on first use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import _moved
+from .core import lazy
 
 if TYPE_CHECKING:
     from . import balance, capacity, compare, explore, kv, load, overview, pipeline, wire
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .pipeline import explain
     from .present.display import show
     from .present.figures import save_figure
-    from .readers import load_requests, reading_options
+    from .readers import load_logs, load_requests, reading_options
 
 __all__ = [
     "DataWarning",
@@ -38,6 +38,7 @@ __all__ = [
     "explore",
     "kv",
     "load",
+    "load_logs",
     "load_requests",
     "load_table",
     "model_shape",
@@ -64,18 +65,13 @@ _HOMES = {
     "pipeline": ["explain"],
     "present.display": ["show"],
     "present.figures": ["save_figure"],
-    "readers": ["load_requests", "reading_options"],
+    "readers": ["load_logs", "load_requests", "reading_options"],
 }
 _moved.install()
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    if name in __all__ or f"{__name__}.{name}" in _moved.MOVED:
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return lazy.attribute(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from .arguments import parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, 1 when `compare --fail-if-worse` finds a regression, 2 for an error."""
+    """Exit status: 0, 1 when a gate of `compare` fails, 2 for an error."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DataWarning)

@@ -62,8 +62,13 @@ def parser() -> argparse.ArgumentParser:
 
     as_json = _Parser(add_help=False)
     as_json.add_argument("--json", action="store_true", help="print one JSON object")
-    repeats = _Parser(add_help=False)
-    repeats.add_argument(
+    labels = _Parser(add_help=False)
+    labels.add_argument("--label", action="append", dest="labels", metavar="NAME", help="name each run in turn")
+    several = _Parser(add_help=False, parents=[labels])
+    add = several.add_argument
+    add("--log", action="append", dest="logs", metavar="FILE", help="an SGLang server's log; may be repeated")
+    add("--log-utc-offset", type=float, dest="utc_offset_h", metavar="HOURS", help="the logs' time zone (0)")
+    several.add_argument(
         "--baseline-runs",
         type=int,
         metavar="N",
@@ -77,7 +82,7 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, *parents: _Parser) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, parents=parents)
 
-    add = command("review", "Run the notebooks into a report.", reading, link, repeats).add_argument
+    add = command("review", "Run the notebooks into a report.", reading, link, several).add_argument
     add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
     add(
@@ -123,21 +128,27 @@ def parser() -> argparse.ArgumentParser:
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
     add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
 
-    add = command("compare", "Say whether a change helped.", reading, link, repeats, as_json).add_argument
+    add = command("compare", "Say whether a change helped.", reading, link, several, as_json).add_argument
     add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")
     add("--fail-if-worse", action="store_true", help="exit with 1 if any verdict is worse")
+    add("--fail-if-unsure", action="store_true", help="also if the runs cannot tell, or nothing could be judged")
     add("--only", type=_names, metavar="METRICS", help="gate on these alone, such as ttft,kv:p50")
     add("--min-change", type=float, metavar="SHARE", help="the least change that counts (0.05)")
 
-    add = command("runs", "Summarise many dumps, a row each.", reading, as_json).add_argument
+    add = command(
+        "runs", "Summarise many dumps, a row each, and say where they changed.", reading, labels, as_json
+    ).add_argument
     add("paths", nargs="+", metavar="PATH", help="a folder of runs, a glob, or several runs")
+    add("--figure", metavar="STEM", help="write the trend as STEM.png, .svg, .pdf and .csv")
+    add("--overwrite", action="store_true", help="replace that figure if it exists")
 
     add = command("wire", "Time a routing payload's codecs.", as_json).add_argument
     add("--tokens", type=int, default=58_000, metavar="N", help="the trajectory's length (58000)")
-    add("--model", default=DEFAULT_MODEL, metavar="PRESET_OR_CONFIG", help=f"({DEFAULT_MODEL})")
+    add("--model", action="append", metavar="PRESET_OR_CONFIG", help=f"({DEFAULT_MODEL}); several give a bill for each")
+    add("--turns", type=int, metavar="N", help="give the bill for a rollout of N turns (30, with several models)")
     add("--repeats", type=int, metavar="N", help="timed runs (10 for the paths, 3 for the codecs)")
     add("--policy-fraction", type=float, metavar="SHARE", help="tokens with a log-prob (0.5)")
-    add("--routing", metavar="IDS", help="uniform, skewed, a .npy file or an SGLang response")
+    add("--routing", metavar="IDS", help="uniform, skewed, a .npy file or a reply of SGLang or vLLM")
     add("--seed", type=int, metavar="N")
     add("--sizes-only", action="store_true", help="give the sizes and build nothing")
 

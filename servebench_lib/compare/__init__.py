@@ -1,9 +1,10 @@
 """Did the change help? Two runs, repeated runs, or a whole folder of them."""
 
-from .comparison import Comparison, compare_all, compare_runs
+from .comparison import compare_all, compare_runs
 from .many import summarise_runs
-from .plots import plot_changes, plot_distributions, plot_trend, plot_ttft_change
-from .wording import runs_findings
+from .plots import plot_changes, plot_distributions, plot_parts, plot_trend, plot_ttft_change
+from .result import Comparison
+from .trend import runs_findings
 
 __all__ = [
     "Comparison",
@@ -11,6 +12,7 @@ __all__ = [
     "compare_runs",
     "plot_changes",
     "plot_distributions",
+    "plot_parts",
     "plot_trend",
     "plot_ttft_change",
     "runs_findings",

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import product
@@ -17,9 +17,14 @@ from ..core.errors import DataWarning, InputError
 from ..core.percentiles import estimates, percentiles_of
 from ..core.pieces import completion_rates
 from ..core.source import Source
+from ..core.stats import BLOCKS
 from ..core.table import used
+from ..pipeline.budget import budget_of, split_requests
 from ..pipeline.diagnosis.causes import find_cause
+from ..pipeline.stage import PARTS
 from ..readers import load_requests
+from .labels import run_labels
+from .noise import Sample
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _METRICS = ("ttft", "kv", "e2e")
@@ -35,19 +40,29 @@ _COLUMNS = [
     "synthetic",
     "warnings",
     "error",
+    "label",
+    "covers",
+    "offloaded_only",
+    "median_s",
+    "block_medians_s",
+    *(f"{part}_s" for part in PARTS),
 ]
 
 
-def summarise_runs(paths: Paths, *, executor: Executor | None = None, **reading: Any) -> pd.DataFrame:
+def summarise_runs(
+    paths: Paths, *, executor: Executor | None = None, labels: Sequence[str] | None = None, **reading: Any
+) -> pd.DataFrame:
     """Summarise many runs, a row each.
 
     Args:
         paths: A folder whose files or subfolders are runs, a glob, or a list of paths.
         executor: Reads the runs in parallel. Its workers must see the same paths and have this library.
+        labels: A name for each run. By default, the shortest parts of their paths that tell them apart.
         **reading: Options for `load_requests`.
 
     Returns:
-        Each run's counts, percentiles and cause. A run that cannot be read gets a row with its `error`.
+        Each run's counts, percentiles and cause, and the mean of each part of its budget. `median_s` is of the
+        budget's requests. A run that cannot be read gets a row with its `error`.
 
     Example:
         >>> import servebench_lib as sb
@@ -64,8 +79,9 @@ def summarise_runs(paths: Paths, *, executor: Executor | None = None, **reading:
         if not found:
             raise InputError(f"{paths}: no file matches")
         paths = sorted(found, key=_natural_order)
-    rows = (executor.map if executor else map)(partial(_summarise, **reading), list(map(str, paths)))
-    return pd.DataFrame(list(rows), columns=_COLUMNS)
+    names = run_labels(runs := list(map(str, paths)), labels)
+    rows = (executor.map if executor else map)(partial(_summarise, **reading), runs)
+    return pd.DataFrame(list(rows), columns=_COLUMNS).assign(label=names)
 
 
 def _natural_order(path: str) -> list[Any]:
@@ -80,7 +96,7 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
     except InputError as error:
         return {"run": path, "error": str(error), "synthetic": False}
     source, rows, rates = Source.of(requests), used(requests), completion_rates(requests)
-    row = {
+    row: dict[str, Any] = {
         "run": path,
         "requests": len(rows),
         "skipped": len(requests) - len(rows) + sum(source.dropped.values()),
@@ -96,4 +112,18 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
     for metric, stat in product(_METRICS, ("p50", "p90")):
         found = estimates(table, metric)
         row[f"{metric}_{stat}_s"] = found[stat].value if found else source.summary.get(f"{metric}_{stat}")
-    return row
+    return row | _budget(requests, row["ttft_p50_s"])
+
+
+def _budget(requests: pd.DataFrame, stated_p50_s: float | None) -> dict[str, Any]:
+    budget = budget_of(requests, split_requests(requests))
+    if budget.largest is None:
+        return {"covers": "ttft", "offloaded_only": False, "median_s": stated_p50_s}
+    total_s = budget.requests["total_s"].to_numpy()
+    return {
+        "covers": budget.covers,
+        "offloaded_only": budget.offloaded_only,
+        "median_s": budget.time["p50_s"],
+        "block_medians_s": Sample(total_s).blocks(BLOCKS, 0.5).tolist() if len(total_s) >= 5 * BLOCKS else None,
+        **{f"{part}_s": budget.parts["mean_s"][part] for part in PARTS},
+    }

@@ -1,153 +1,293 @@
-"""A comparison's tables in words."""
+"""A comparison in words."""
 
 import math
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings
 from ..core.percentiles import metric_name
+from ..core.source import accounting
 from ..core.stats import Estimate
-from ..core.words import number, percent, seconds, times, with_interval
-from .changes import HEADLINES
+from ..core.words import in_words, number, percent, seconds, sentence, times, with_interval
+from ..pipeline.diagnosis.result import CAUSE_NAMES
+from ..pipeline.wording import PART_NAMES, time_name
+from .changes import HEADLINES, RATES
+from .overall import Row
+from .result import Comparison
+from .sides import SIDES
 
-SIDES = ("baseline", "candidate")
-_UNALIKE = 1.15  # a ratio of load or length beyond which the runs are called different
-_TOPICS = "verdict worse better same too_few mix load cause survivors levels noise parts"
+VERDICTS = {"better": "better", "worse": "worse", "no_difference": "no difference", "too_few": "too few to judge"}
+LEADING = ("verdict", "closed_loop", "lengths", "survivors", "moved", "settings", "paired")
+_NAMES = {
+    "throughput": "requests a second",
+    "output_tokens": "output tokens a second",
+    "failed": "the share that failed",
+}
+_MOST_SETTINGS, _WORTH_NAMING, _FELL = 8, 0.03, 0.93
 
 
-def comparison_findings(
-    changes: pd.DataFrame, mix: pd.DataFrame, ttft: pd.DataFrame, counted: list[list[Findings]]
-) -> Findings:
-    """`counted` has the accounting of each run of each side."""
+def comparison_findings(c: Comparison) -> Findings:
     runs = {
-        f"{name}_{index}": f"{name.capitalize()}: {' '.join(run.values())}"
-        for name, side in zip(SIDES, counted, strict=True)
+        f"{name}_{index}": f"{name.capitalize()}: {' '.join(accounting(run).values())}"
+        for name, side in zip(SIDES, c.sides, strict=True)
         for index, run in enumerate(side)
     }
-    numbers = {
-        "changes": changes,
-        "mix": mix,
-        "phases": ttft,
-        "mean_ttft_change_s": ttft["change_s"].sum(),
-        "records": [run.numbers.records for side in counted for run in side],
-    }
-    sentences = runs | _verdicts(changes) | _caveats(changes, mix) | _parts(ttft)
-    return Findings.of(numbers, **sentences | {topic: "" for topic in _TOPICS.split() if topic not in sentences})
-
-
-def runs_findings(runs: pd.DataFrame) -> Findings:
-    """How many of the rows of `summarise_runs` were read, their causes, and each error."""
-    bad, causes = runs["error"].dropna(), runs["cause"].value_counts().to_dict()
-    counts = {"given": len(runs), "read": len(runs) - len(bad), "synthetic": int(runs["synthetic"].sum())}
-    synthetic = f", {counts['synthetic']} of them synthetic" if counts["synthetic"] else ""
-    named = ", ".join(f"{n} {cause}" for cause, n in causes.items()) or "none diagnosed"
+    warnings = dict.fromkeys(text for side in c.servers for servers in side for text in servers.warnings)
+    failures_moved = c.changes.query("metric == 'failed'")["verdict"].isin(["better", "worse"]).any()
     return Findings.of(
-        {"counts": counts, "causes": causes},
-        runs=f"{counts['read']} of {counts['given']} runs were read{synthetic}. Causes: {named}.",
-        **{f"error_{row}": f"Not read: {error}" for row, error in bad.items()},
+        c.to_dict() | {"log_warnings": list(warnings)},
+        verdict=verdict(c),
+        closed_loop=_closed_loop(c),
+        lengths=_lengths(c),
+        survivors="Times are of successful requests only, which flatters the side that failed more."
+        if failures_moved
+        else "",
+        moved=_moved(c),
+        settings=_settings(c),
+        paired=f"The runs replay one workload, so ratios are of {c.paired:,} requests paired by {c.paired_by}."
+        if c.paired
+        else "",
+        **{f"log_warning_{number}": f"Warning: {text}." for number, text in enumerate(warnings)},
+        **_measures(c),
+        mix=_mix(c),
+        load=_load(c),
+        cause=_cause(c),
+        parts=_phases(c.ttft),
+        **_method(c),
+        **runs,
     )
 
 
-def row_name(row: dict[Any, Any]) -> str:
-    name = metric_name(row["metric"])
-    return {"throughput": name, "failed": "share failed"}.get(name, f"{name} {row['stat']}")
+def row_name(row: Row) -> str:
+    name = "end-to-end time" if row["metric"] == "e2e" else metric_name(row["metric"])
+    return _NAMES.get(row["metric"], f"{'median' if row['stat'] == 'p50' else row['stat']} {name}")
 
 
-def _change(row: dict[Any, Any]) -> str:
-    word = {"throughput": number, "failed": percent}.get(row["metric"], seconds)
-    ratio = Estimate(row["ratio"], row["ratio_low"], row["ratio_high"])
+def row_verdict(row: Row) -> str:
+    return "cannot tell" if row["inconclusive"] and row["verdict"] == "no_difference" else VERDICTS[row["verdict"]]
+
+
+def _word(row: Row) -> Any:
+    return number if row["metric"] in RATES else percent if row["metric"] == "failed" else seconds
+
+
+def _change(row: Row) -> str:
+    word, ratio = _word(row), Estimate(row["ratio"], row["ratio_low"], row["ratio_high"])
     if len(known := [side for side in SIDES if not math.isnan(row[side])]) == 1:
-        return f"{row_name(row)} {word(row[known[0]])} in the {known[0]} alone"
-    text = f"{row_name(row)} {word(row['baseline'])} to {word(row['candidate'])}"
-    return text if math.isnan(ratio.value) else f"{text}, {with_interval(ratio, times)}"
+        return f"{row_name(row)} is {word(row[known[0]])} in the {known[0]} alone"
+    text = f"{row_name(row)} went from {word(row['baseline'])} to {word(row['candidate'])}"
+    return text if math.isnan(ratio.low) else f"{text} ({_range(ratio, row)})"
 
 
-def _verdicts(table: pd.DataFrame) -> Findings:
-    found, rows = Findings(), table.to_dict("records")
-    leading = [r for r in rows if (r["stat"] == "p50" and r["metric"] in HEADLINES) or r["metric"] == "throughput"]
-    if (table["verdict"] == "too_few").all():
-        shown = "; ".join(map(_change, leading)) or "nothing"
-        return Findings(
-            verdict=(
-                "No verdict: these files hold too few requests, or only summaries, to measure noise. "
-                f"Side by side: {shown}."
-            )
-        )
-    for verdict in ("worse", "better"):
-        if chosen := [r for r in rows if r["verdict"] == verdict]:
-            detailed = [r for r in chosen if r in leading] or chosen[:2]
-            others = ", ".join(row_name(r) for r in chosen if r not in detailed)
-            found[verdict] = f"{verdict.capitalize()}: {'; '.join(map(_change, detailed))}."
-            if others:
-                found[verdict] += f" Also {verdict}: {others}."
-    if same := [r for r in leading if r["verdict"] == "no_difference"]:
-        found["same"] = (
-            f"No difference shown, which does not rule out one inside its interval: {'; '.join(map(_change, same))}."
-        )
-    if unknown := [row_name(r) for r in rows if r["verdict"] == "too_few"]:
-        found["too_few"] = f"Too few requests to judge: {', '.join(unknown)}."
-    return found
+def _range(ratio: Estimate, row: Row) -> str:
+    """A ratio as people say it, such as "1.95 times as slow; 1.3 to 2.9" or "a change of −12% to +3%"."""
+    if ratio.low > 1 and math.isfinite(ratio.high):
+        way = "as high" if row["metric"] in _NAMES else "slower"
+        return f"{number(ratio.value)} times {way}; {number(ratio.low)} to {number(ratio.high)}"
+    if 0 < ratio.low <= ratio.high < 1:
+        way = "lower" if row["metric"] in _NAMES else "faster"
+        return f"{number(1 / ratio.value)} times {way}; {number(1 / ratio.high)} to {number(1 / ratio.low)}"
+    return f"a ratio of {number(ratio.low)} to {number(ratio.high)}"
 
 
-def _caveats(table: pd.DataFrame, mix: pd.DataFrame) -> Findings:
-    found, (before, after) = Findings(), mix.to_dict("records")
+def _is_leading(row: Row) -> bool:
+    return bool((row["stat"] == "p50" and row["metric"] in (*HEADLINES, "tpot")) or row["metric"] in RATES)
 
-    def differs(key: str) -> bool:
-        return bool(max(before[key], after[key]) > _UNALIKE * min(before[key], after[key]))
 
-    medians = [r for r in table.to_dict("records") if r["stat"] == "p50" and r["metric"] in ("ttft", "kv")]
-    if not np.isnan([before["input_p50"], after["input_p50"]]).any():
-        like = "; ".join(
-            f"{row_name(r)} is {with_interval(Estimate(r['like_ratio'], r['like_low'], r['like_high']), times)}, "
-            f"{r['like_verdict']}"
-            for r in medians
-            if not math.isnan(r["like_ratio"])
-        )
-        cached = f", and the cached share from {percent(before['cached_share'])} to {percent(after['cached_share'])}"
-        if mix["cached_share"].isna().any():
-            cached = "; the cached share is unknown on at least one side"
-        found["mix"] = (
-            f"Input lengths {'differ' if differs('input_p50') or differs('input_p90') else 'are alike'}: "
-            "the median goes from "
-            f"{number(before['input_p50'])} to {number(after['input_p50'])} tokens{cached}. "
-        ) + (f"At a like mix of lengths, {like}." if like else "No like mix of lengths could be formed.")
-    if not np.isnan([before["arrivals_per_s"], after["arrivals_per_s"]]).any():
-        found["load"] = (
-            f"Arrivals go from {number(before['arrivals_per_s'])} to {number(after['arrivals_per_s'])} a second."
-        )
-        if mix["in_flight"].notna().all():
-            found["load"] += (
-                f" Requests in flight go from {number(before['in_flight'])} to {number(after['in_flight'])}."
-            )
-        if differs("arrivals_per_s"):
-            found["load"] += (
-                " The load differs, as a cause or, with a closed-loop client, as an effect; "
-                "nothing here corrects for it."
-            )
-    if mix["cause"].notna().all():
-        moved = f"changed from {before['cause']} to" if before["cause"] != after["cause"] else "is, on both sides,"
-        found["cause"] = f"The diagnosed cause {moved} {after['cause']}."
-    if table.loc[table["metric"] == "failed", "verdict"].isin(["better", "worse"]).any():
-        found["survivors"] = "Times are of successful requests only, which flatters the side that failed more."
-    if (table["verdict"] == "too_few").all():
+def verdict(c: Comparison) -> str:
+    verdict, inconclusive, deciding, against = c.overall
+    if verdict == "too_few":
+        shown = "; ".join(_change(row) for row in c.changes.to_dict("records") if _is_leading(row)) or "nothing"
+        reason = "these files hold too few requests, or only summaries, to measure noise"
+        return f"No verdict: {reason}. Side by side: {shown}."
+    if verdict != "no_difference":
+        but = f", though {row_name(against[0])} got better" if against else ""
+        return f"The candidate is {verdict}: {_change(deciding[0])}{but}."
+    if not inconclusive:
+        measures = in_words([row_name(row) for row in deciding])
+        return f"No difference: a change of more than {percent(c.min_change)} is ruled out in {measures}."
+    if not deciding[0]["inconclusive"] or c.changes["verdict"].isin(["better", "worse"]).any():
+        return "These runs cannot tell whether the change helped: what moved may only follow their different lengths."
+    longer = (
+        f" It would take runs about {number(c.overall.longer_by)} times as long." if c.overall.longer_by > 0 else ""
+    )
+    return f"These runs cannot tell whether the change helped: {_change(deciding[0])}.{longer}"
+
+
+def _measures(c: Comparison) -> dict[str, str]:
+    """All that the verdict's own sentence leaves out."""
+    said = {(row["metric"], row["stat"]) for row in c.overall.deciding[:1]}
+    rows = [row for row in c.changes.to_dict("records") if (row["metric"], row["stat"]) not in said]
+    found = dict.fromkeys(("worse", "better", "same", "unsure", "too_few"), "")
+    if c.verdict == "too_few":
         return found
-    found["levels"] = (
-        "Intervals are 95% for median TTFT, KV time and end-to-end time and for failures, and 99.5% for the rest, "
-        "because so many measures are tested at once."
-    )
-    found["noise"] = (
-        f"Each run is one observation ({before['repeats']} against {after['repeats']}), "
-        "so the intervals include run-to-run noise."
-        if mix["repeats"].min() > 1
-        else "A side with one run is cut into blocks of time, so run-to-run noise is not measured."
-    )
+    for verdict in ("worse", "better"):
+        if chosen := [row for row in rows if row["verdict"] == verdict]:
+            detailed = [row for row in chosen if _is_leading(row)] or chosen[:2]
+            others = in_words([row_name(row) for row in chosen if row not in detailed])
+            found[verdict] = f"{verdict.capitalize()}: {'; '.join(map(_change, detailed))}."
+            found[verdict] += f" Also {verdict}: {others}." if others else ""
+    for topic, opening, unsure in (("same", "No difference", False), ("unsure", "Cannot tell", True)):
+        if chosen := [
+            r for r in rows if _is_leading(r) and r["verdict"] == "no_difference" and r["inconclusive"] == unsure
+        ]:
+            found[topic] = f"{opening}: {'; '.join(map(_change, chosen))}."
+    if unknown := [row_name(row) for row in rows if row["verdict"] == "too_few"]:
+        found["too_few"] = f"Too few requests to judge {in_words(unknown)}."
     return found
 
 
-def _parts(ttft: pd.DataFrame) -> Findings:
-    if len(ttft) < 2:
-        return Findings()
-    parts = ", ".join(f"{metric_name(r['phase'])} {seconds(r['change_s'])}" for r in ttft.to_dict("records"))
-    return Findings(parts=f"Mean TTFT changes by {seconds(ttft['change_s'].sum())}: {parts}.")
+def part_name(c: Comparison, part: str) -> str:
+    if part == "prefill" and c.budgets[0][0].client_only:
+        return "prefill itself (with any copy)"
+    return PART_NAMES[part]
+
+
+def clearly_moved(c: Comparison) -> list[str]:
+    """The parts whose change is beyond noise and large enough to matter, the largest first."""
+    parts = c.parts[(c.parts["low_s"] > 0) | (c.parts["high_s"] < 0)]
+    shares = parts["change_s"].abs().sort_values(ascending=False) / c.parts["baseline_s"].sum()
+    return [str(part) for part, share in shares.items() if share > _WORTH_NAMING * (5 if part == "unexplained" else 1)]
+
+
+def _moved(c: Comparison) -> str:
+    if c.parts.empty:
+        return ""
+
+    def went(part: str) -> str:
+        was, became = (seconds(c.parts[f"{side}_s"][part]) for side in SIDES)
+        return f"{part_name(c, part)} went from {was} to {became}"
+
+    budget, moved = c.budgets[0][0], clearly_moved(c)
+    whose = "the offloaded requests' " if budget.offloaded_only else ""
+    own = [part for part in moved if part in c.own_costs.index]
+    others, largest = [part for part in moved if part not in own], str(c.parts["change_s"].abs().idxmax())
+    sentences = []
+    if own:
+        way = "got slower" if c.parts["change_s"][own[0]] > 0 else "got faster"
+        sentences.append(f"The work itself {way}: on average, {in_words(list(map(went, own)))}.")
+    if others:
+        sentences.append(f"{'Besides' if own else 'On average'}, {in_words(list(map(went, others[:3])))}.")
+    if largest not in moved and abs(c.parts["change_s"][largest]) > _WORTH_NAMING * c.parts["baseline_s"].sum():
+        sentences.append(sentence(f"{went(largest)}, but that could be noise"))
+    if not moved:
+        sentences.insert(0, f"No part of {whose}{time_name(budget)} clearly moved.")
+    if moved and c.parts.loc["unexplained", ["baseline_s", "candidate_s"]].max() > c.parts["change_s"].abs().max():
+        sentences.append("More than that is unexplained, so the split is uncertain.")
+    return " ".join(sentences)
+
+
+def _settings(c: Comparison) -> str:
+    logged = [{server for servers in side for server in servers.settings} for side in c.servers]
+    sentences = []
+    for server in sorted(logged[0] & logged[1]):
+        rows = c.settings[c.settings["server"] == server].to_dict("records")
+        listed = in_words([*map(_setting, rows[:_MOST_SETTINGS]), *(["others"] if rows[_MOST_SETTINGS:] else [])])
+        name = "the server" if server == "unified" else f"the {server} server"
+        sentences.append(
+            f"On {name}, {listed}." if rows else f"No setting of {name} differs, secrets and addresses aside."
+        )
+    for side, own, other in zip(SIDES, logged, logged[::-1], strict=True):
+        sentences += [f"Only the {side} has the {server} server's settings." for server in sorted(own - other)]
+    return " ".join(sentences)
+
+
+def _setting(row: Row) -> str:
+    before, after = row["baseline"], row["candidate"]
+    if isinstance(before, bool) and isinstance(after, bool):
+        return f"{row['name']} went {'on' if after else 'off'}"
+    return f"{row['name']} went from {'unset' if before is None else before} to {'unset' if after is None else after}"
+
+
+def _from_to(c: Comparison, column: str, word: Any = number) -> str:
+    return f"from {word(c.mix[column][0])} to {word(c.mix[column][1])}"
+
+
+def _closed_loop(c: Comparison) -> str:
+    before, after = c.mix["arrivals_per_s"]
+    ttft = c.changes.query("metric == 'ttft' and stat == 'p50'")
+    if not (after < _FELL * before and (ttft["ratio"] < 1).any()):
+        return ""
+    clients = "The clients wait for their answers, so their" if c.closed_loop else "The"
+    return (
+        f"{clients} arrival rate fell {_from_to(c, 'arrivals_per_s')} a second. A better TTFT may be only that "
+        "lighter load, as when a closed-loop client is held back by slower decoding."
+    )
+
+
+def _lengths(c: Comparison) -> str:
+    sentences = []
+    if {"input_p50", "input_p90"} & set(c.differing):
+        key = "input_p50" if "input_p50" in c.differing else "input_p90"
+        sentences.append(
+            f"Input lengths differ: {'the median' if key == 'input_p50' else 'p90'} goes {_from_to(c, key)} tokens."
+        )
+    if "output_mean" in c.differing:
+        sentences.append(
+            f"Output lengths differ: the mean goes {_from_to(c, 'output_mean')} tokens, so read time per token "
+            "and not end-to-end time."
+        )
+    return " ".join(sentences)
+
+
+def _mix(c: Comparison) -> str:
+    if c.mix["input_p50"].isna().any():
+        return ""
+    like = "; ".join(
+        f"{row_name(r)} is {with_interval(Estimate(r['like_ratio'], r['like_low'], r['like_high']), times)} as long"
+        for r in c.changes.query("stat == 'p50' and metric in ('ttft', 'kv') and like_ratio > 0").to_dict("records")
+    )
+    cached = f", and the cached share {_from_to(c, 'cached_share', percent)}"
+    if c.mix["cached_share"].isna().any():
+        cached = "; the cached share is unknown on at least one side"
+    alike = "differ" if {"input_p50", "input_p90"} & set(c.differing) else "are alike"
+    text = f"Input lengths {alike}: the median goes {_from_to(c, 'input_p50')} tokens{cached}."
+    if c.paired:
+        return text
+    return f"{text} At a like mix of lengths, {like}." if like else f"{text} No like mix of lengths could be formed."
+
+
+def _load(c: Comparison) -> str:
+    if c.mix["arrivals_per_s"].isna().any():
+        return ""
+    text = f"Arrivals go {_from_to(c, 'arrivals_per_s')} a second."
+    if c.mix["in_flight"].notna().all():
+        text += f" Requests in flight go {_from_to(c, 'in_flight')}."
+    if "arrivals_per_s" in c.differing:
+        text += (
+            " The load differs, as a cause or, with a closed-loop client, as an effect; nothing here corrects for it."
+        )
+    return text
+
+
+def cause_words(causes: str) -> str:
+    return " or ".join(CAUSE_NAMES[cause] for cause in causes.split(" or "))
+
+
+def _cause(c: Comparison) -> str:
+    if c.mix["cause"].isna().any():
+        return ""
+    before, after = map(cause_words, c.mix["cause"])
+    return f"The cause of KV time {'is, on both sides,' if before == after else f'changed from {before} to'} {after}."
+
+
+def _phases(ttft: pd.DataFrame) -> str:
+    if not {"prefill", "kv"} & set(ttft["phase"]):
+        return ""
+    rows = ttft.to_dict("records")
+    went = [f"{metric_name(r['phase'])} from {seconds(r['baseline_s'])} to {seconds(r['candidate_s'])}" for r in rows]
+    return f"By the stamps alone, the means over all requests go: {in_words(went)}."
+
+
+def _method(c: Comparison) -> dict[str, str]:
+    if c.verdict == "too_few":
+        return {"levels": "", "noise": ""}
+    before, after = c.mix["repeats"]
+    return {
+        "levels": "Intervals are 95% for median TTFT, KV time and end-to-end time and for failures, and 99.5% for the "
+        "rest, because so many measures are tested at once.",
+        "noise": f"Each run is one observation ({before} against {after}), so the intervals include run-to-run noise."
+        if min(before, after) > 1
+        else "A side with one run is cut into blocks of time, so run-to-run noise is not measured.",
+    }

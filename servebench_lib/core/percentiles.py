@@ -23,6 +23,11 @@ def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
 
 
+def time_per_token(requests: pd.DataFrame) -> "pd.Series[float]":
+    """Gaps between chunks are not gaps between tokens, so this divides by the token count."""
+    return requests["decode_s"] / (requests["output_length"] - 1).where(requests["output_length"] > 1)
+
+
 def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
     """In time order: the successes' values, and all values with failures as infinity.
 
@@ -33,9 +38,8 @@ def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
     rows = in_time_order(requests, "outcome", *needed)
     if Source.of(requests).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]
-    ok, values = (rows["outcome"] == "ok").to_numpy(), rows[needed[0]].to_numpy()
-    if metric == "tpot":  # gaps between chunks are not gaps between tokens, so this divides by the token count
-        values = values / (rows["output_length"] - 1).where(rows["output_length"] > 1).to_numpy()
+    ok = (rows["outcome"] == "ok").to_numpy()
+    values = (time_per_token(rows) if metric == "tpot" else rows[f"{metric}_s"]).to_numpy()
     known = ~np.isnan(values)
     if not (ok & known).any() and (ok.any() or metric != "e2e"):
         return np.empty(0), np.empty(0)

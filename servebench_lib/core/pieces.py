@@ -1,6 +1,6 @@
 """A run in pieces: restarts that reset the clock, and long idle gaps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from .words import seconds
 
 _WINDOW = 5  # records on each side of a restart
 _MOST_RESTARTS = 20  # with more jumps back than this, the file is simply not in time order
-_EPOCH_S = 1e9
+EPOCH_S = 1e9
 _LEAST_GAP_S, _GAP_OVER_USUAL = 60.0, 50
 
 
@@ -49,18 +49,18 @@ def busy_span_s(requests: pd.DataFrame) -> float:
     return float(start.max() - start.min())
 
 
-def completion_rates(requests: pd.DataFrame, counted: "pd.Series[bool] | bool" = True) -> Array:
-    """Successes a second in equal blocks of the run's busy time. Empty if there are no such stamps."""
+def completion_rates(requests: pd.DataFrame, counted: "pd.Series[Any] | bool" = True) -> Array:
+    """Successes a second in equal blocks of the run's busy time, each `counted` so often. Empty without stamps."""
     rows, gaps = requests["skip_reason"].isna().to_numpy(), idle_gaps(requests)
     start, done = (
         pd.Series(gaps.closed(times)[rows]) for times in (start_times(requests), requests["t_done"].to_numpy())
     )
-    succeeded = ((requests["outcome"] == "ok") & counted).to_numpy()[rows]
+    weights = ((requests["outcome"] == "ok").astype(float) * counted).fillna(0).to_numpy(float)[rows]
     if not done.max() > start.min():
         nothing_finished = start.max() > start.min() and (requests["outcome"][rows] != "ok").all()
         return np.zeros(BLOCKS if nothing_finished else 0)
     span_s = max(done.max(), start.max()) - start.min()
-    counts, _ = np.histogram(done[succeeded].dropna() - start.min(), BLOCKS, (0, span_s))
+    counts, _ = np.histogram(done.dropna() - start.min(), BLOCKS, (0, span_s), weights=weights[done.notna()])
     rates: Array = counts * BLOCKS / span_s
     return rates
 
@@ -97,7 +97,7 @@ def _restarts(rows: pd.DataFrame) -> list[int]:
     start, end = start[known], end[known]
     # In order of arrival or of completion, no request ends before the one above it began.
     jumps = np.flatnonzero(end[1:] < start[:-1]) + 1
-    if not len(jumps) or len(jumps) > min(_MOST_RESTARTS, len(known) / 20) or start.max() > _EPOCH_S:
+    if not len(jumps) or len(jumps) > min(_MOST_RESTARTS, len(known) / 20) or start.max() > EPOCH_S:
         return []
     restarts, begin = [], 0
     for at, until in zip(jumps, [*jumps[1:], len(known)], strict=True):

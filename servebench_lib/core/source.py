@@ -28,6 +28,7 @@ class Source(Stored):
     interrupted: bool = False  # a measurement, whose calls in flight were cancelled by us
     absent: list[str] = field(default_factory=list)  # fields that the file lacks, though their columns hold zeros
     summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
+    folder: str = ""  # the run's own, if it has one
 
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
@@ -40,8 +41,14 @@ class Source(Stored):
     def label(self) -> str:
         """A short name for figures. Dumps often share a file name, so their folder is kept."""
         path = Path(self.path)
-        generic = path.name.startswith(("breakdown.", "profile_export."))
-        name = f"{path.parent.name}/{path.name}".lstrip("/") if generic else path.name
+        return self.marked(f"{path.parent.name}/{path.name}".lstrip("/") if self.generic_name else path.name)
+
+    @property
+    def generic_name(self) -> bool:
+        """Whether every run's dump is named so, and only its folder tells it apart."""
+        return Path(self.path).name.startswith(("breakdown.", "profile_export."))
+
+    def marked(self, name: str) -> str:
         return name + (" (synthetic)" if self.synthetic else "") + (" (a selection)" if self.narrowed else "")
 
     def drop(self, reason: str, count: int = 1) -> None:

@@ -42,3 +42,7 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
     if math.isnan(estimate.low):
         return f"{word(estimate.value)} (no interval)"
     return f"{word(estimate.value)} ({word(estimate.low)} to {word(estimate.high)})"
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."

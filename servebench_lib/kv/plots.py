@@ -12,13 +12,13 @@ from ..core.stats import Estimate
 from ..core.table import TOKENS, Unit
 from ..core.words import number, percent, seconds, times
 from ..pipeline.diagnosis.evidence import link_of
-from ..pipeline.diagnosis.result import Diagnosis, copy_fit
+from ..pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis, copy_fit
 from ..pipeline.effects import effects_of
 from ..pipeline.fit import Fit
 from ..pipeline.stages.stall import Stall, gaps_s
 from ..pipeline.stages.worker import Step
 from ..present import figures as f
-from .verdict import NAMES, doubt, headline
+from .verdict import doubt, headline
 from .wording import PART_NAMES
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def plot_causes(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
         text = percent(share) if share >= 0.0005 else "none found"
         ax.annotate(text, (right * 100, row), xytext=(6, 0), textcoords="offset points", va="center")
     ax.set(xlim=(0, 115), xticks=range(0, 101, 20))
-    f.label_rows(ax, [NAMES[cause] for cause in data["cause"]])
+    f.label_rows(ax, [CAUSE_NAMES[cause] for cause in data["cause"]])
     note = f"Lines are 95% intervals. {_note(diagnosis)}"
     return f.finish(ax, "kv-causes", headline(diagnosis), x="share of KV time (%)", y="", note=note, data=data)
 

@@ -11,7 +11,7 @@ from ..core.findings import Findings
 from ..core.table import rows_removed
 from ..core.words import in_words, number, percent, seconds, with_interval
 from ..pipeline.diagnosis.causes import find_cause
-from ..pipeline.diagnosis.result import Diagnosis
+from ..pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis
 from ..pipeline.effects import Effect, effects_of
 from ..pipeline.fit import MIN_REQUESTS
 from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentence, what_to_log
@@ -27,17 +27,6 @@ HEADLINES = {
     "worker_stall": "Transfers wait for a busy decode worker",
     "unexplained": "No tested cause explains KV time",
     "too_few": "Too little data to name a cause",
-}
-NAMES = {
-    "size": "the uncontended cost",
-    "shared_link": "a shared link",
-    "serial_link": "turns on a link",
-    "blocks": "blocks",
-    "slow_worker": "a slow worker",
-    "decode_memory": "decode memory",
-    "decode_step": "the decode step",
-    "worker_stall": "a busy worker",
-    "unexplained": "unexplained",
 }
 _EXPERIMENTS = {
     "size": "send fewer bytes a token and see the copy shrink in proportion",
@@ -59,7 +48,7 @@ def headline(d: Diagnosis) -> str:
 
 
 def doubt(d: Diagnosis) -> str:
-    rivals = in_words([NAMES[cause].replace(NAMES["size"], "size alone") for cause in d.rivals])
+    rivals = in_words([CAUSE_NAMES[cause].replace(CAUSE_NAMES["size"], "size alone") for cause in d.rivals])
     return {
         "few": f"it takes at least {MIN_REQUESTS} transfers that take some time",
         "loose": "even the best model leaves the transfers widely scattered",
@@ -117,7 +106,7 @@ def _evidence(d: Diagnosis, effects: list[Effect]) -> str:
     if d.cause == "too_few":
         return f"The reason: {doubt(d)}."
     if d.cause == "unexplained":
-        tried = [NAMES[cause] for cause in d.scores["model"] if cause != "size"]
+        tried = [CAUSE_NAMES[cause] for cause in d.scores["model"] if cause != "size"]
         ruled_out = f"Ruled out as the whole story: {in_words(['size', *tried])}."
         return " ".join(filter(None, [f"The reason: {doubt(d)}.", follows(d.follows), ruled_out]))
     if d.cause == "size":
@@ -138,7 +127,7 @@ def _others(d: Diagnosis, effects: list[Effect]) -> str:
     for cause, share in d.shares.items():
         if cause not in (d.cause, "size") and (share.value >= 0.05 or cause == "slow_worker"):
             mechanism = _mechanism(d, effects, cause)
-            what = f"goes to {NAMES[cause]}" if cause != "unexplained" else "is unexplained"
+            what = f"goes to {CAUSE_NAMES[cause]}" if cause != "unexplained" else "is unexplained"
             sentences.append(f"Of KV time, {with_interval(share, percent)} {what}. {mechanism}".strip())
     return " ".join(sentences)
 

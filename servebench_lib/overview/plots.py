@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +11,9 @@ import pandas as pd
 from ..core.percentiles import metric_name
 from ..core.source import Source
 from ..core.table import PHASES, STAMPS, in_time_order, start_times, succeeded, ttft_parts
-from ..core.words import percent, seconds
+from ..core.words import number, percent, seconds
 from ..present import figures as f
+from ..readers.server_logs import Servers
 from .tables import TTFT_PARTS
 
 if TYPE_CHECKING:
@@ -101,4 +103,35 @@ def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         y="request, in order of arrival",
         note=f"{shown}; {Source.of(requests).label}",
         data=data,
+    )
+
+
+@f.styled
+def plot_servers(requests: pd.DataFrame, servers: Servers, *, ax: Axes | None = None) -> Axes:
+    """The servers' queue depth and batch size on the client's time axis. `servers` is from `load_logs`."""
+    ax, lines, label = f.axes(ax), servers.lines, Source.of(requests).label
+    if lines.empty:
+        return f.blank(ax, "overview-servers", "it needs a server's log with batch lines from the time of this run.")
+    stamps = requests[list(STAMPS)] - requests[list(STAMPS)].min().min()
+    width = max(math.ceil(stamps.max().max() / _MAX_BARS * 2), 1)
+    ranks = lines.groupby(["kind", (lines["time_s"] // width + 0.5) * width, "log", "rank"])[["queued", "batch"]].mean()
+    data = ranks.groupby(["kind", "time_s"]).sum(min_count=1).reset_index()
+    moments = np.linspace(0, stamps.max().max(), 5 * _MAX_BARS)
+    since, until = np.sort(stamps[["t_proxy_recv", "t_first_token"]].dropna().to_numpy(), axis=0).T
+    waiting = since.searchsorted(moments) - until.searchsorted(moments)
+    ax.fill_between(moments, waiting, color="#DDDDDD", lw=0, label="client: waiting for a first token")
+    for kind, rows in data.groupby("kind"):
+        rows = rows.set_index("time_s").reindex((np.arange(rows["time_s"].max() // width + 1) + 0.5) * width)
+        colours = (f.SKY, f.BLUE) if kind == "prefill" else (f.ORANGE, f.GREEN)
+        for column, name, colour in zip(("queued", "batch"), ("queue depth", "batch size"), colours, strict=True):
+            ax.plot(rows[column], ".-", color=colour, lw=1.6, label=f"{kind}: {name}")
+    ax.set_ylim(bottom=0)
+    title = "The servers' batches during the run"
+    if data["queued"].notna().any():
+        peak = data.iloc[int(data["queued"].argmax())]
+        title = f"The {peak['kind']} queue peaks at {number(peak['queued'])} requests, {peak['time_s']:,.0f} s in"
+        title = title if peak["queued"] else "No server logged a queue during the run"
+    note = f"Means over {width} s, summed over the ranks that logged. n = {len(lines):,} lines; {label}"
+    return f.finish(
+        ax, "overview-servers", title, x="time since the first request (s)", y="requests", note=note, data=data
     )

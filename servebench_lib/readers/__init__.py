@@ -16,8 +16,9 @@ from .files import MAX_BYTES, read_bytes
 from .folders import run_files
 from .format import Files
 from .formats import FORMATS
+from .server_logs import load_logs
 
-__all__ = ["load_requests", "reading_options"]
+__all__ = ["load_logs", "load_requests", "reading_options"]
 
 
 def load_requests(
@@ -52,6 +53,8 @@ def load_requests(
         (480, 320)
     """
     source, fields = Source(str(path)), dict(fields or {})
+    if (place := Path(path).expanduser().absolute()).is_dir() or source.generic_name:
+        source.folder = str(place if place.is_dir() else place.parent)
     raw = table.rename_fields(_read(source, fields, run, max_bytes), fields, source)
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(

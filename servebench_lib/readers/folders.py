@@ -27,10 +27,10 @@ def run_files(path: str | os.PathLike[str]) -> list[Path]:
     files = [f for f in folder.iterdir() if f.is_file() and not f.name.startswith(".") and f.name not in ours]
     files.sort(key=_segment)
     for pattern in _SINGLE_DUMPS:
-        dumps = [f for f in files if fnmatch(_segment(f)[0], pattern) and _is_data(f)]
+        dumps = [f for f in files if fnmatch(_segment(f)[0], pattern) and is_data(f)]
         if len({_segment(f)[0] for f in dumps}) == 1:
             return dumps
-    parts, dumps = list(filter(_is_marked, files)), list(filter(_is_data, files))
+    parts, dumps = list(filter(_is_marked, files)), list(filter(is_data, files))
     if parts or len({_segment(f)[0] for f in dumps}) == 1:
         return parts or dumps
     raise source.error(
@@ -44,7 +44,7 @@ def _is_marked(file: Path) -> bool:
     return any(mark in content for known in FORMATS for mark in known.marks)
 
 
-def _is_data(file: Path) -> bool:
+def is_data(file: Path) -> bool:
     return Path(_segment(file)[0]).suffix.lower() in _DATA_SUFFIXES
 
 

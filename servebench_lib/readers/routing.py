@@ -3,12 +3,14 @@
 import io
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pybase64
 
+from ..core.errors import DataWarning
 from ..core.models import ModelShape
 from ..core.source import Source
 from ..core.stats import Array
@@ -18,7 +20,7 @@ _NPY = b"\x93NUMPY"
 
 
 def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> Array:
-    """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or an SGLang response."""
+    """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or a reply of SGLang or vLLM."""
     content, source = _read(ids)
     return _ids(content, shape, source)
 
@@ -89,19 +91,51 @@ def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:
         ) from None
 
 
+def _from_reply(content: Any, shape: ModelShape, source: Source) -> Array:
+    """SGLang sends bare int32, in `meta_info` or `sglext`. vLLM sends a `.npy` file, on the choice."""
+    replies = content if isinstance(content, list) else [content]
+    reply = replies[0] if replies and isinstance(replies[0], dict) else {}
+    choices = reply["choices"] if isinstance(reply.get("choices"), list) else []
+    holders = [
+        place
+        for owner in (reply, *choices[:1])
+        if isinstance(owner, dict)
+        for place in (owner, owner.get("meta_info"), owner.get("sglext"))
+    ]
+    found = [
+        holder["routed_experts"] for holder in holders if isinstance(holder, dict) and holder.get("routed_experts")
+    ]
+    if not found:
+        raise source.error(
+            "no routed_experts in it: not in meta_info or sglext, as SGLang sends, nor on the choice, as vLLM does"
+        )
+    if len(replies) > 1 or len(choices) > 1:
+        source.warnings.append("it holds several replies, and only the first was read")
+        warnings.warn(f"{source.path}: {source.warnings[-1]}", DataWarning, stacklevel=2)
+    parts = [reply["prompt_routed_experts"], found[0]] if reply.get("prompt_routed_experts") else found[:1]
+    try:
+        return np.concatenate([_decoded(part, shape) for part in parts])
+    except (TypeError, ValueError, EOFError, MemoryError) as error:
+        raise source.error(f"its routed_experts cannot be read: {error}") from None
+
+
+def _decoded(value: Any, shape: ModelShape) -> Array:
+    if isinstance(value, list):
+        return np.array(value)
+    raw, row = pybase64.b64decode(value, validate=True), (shape.layers, shape.top_k)
+    if not raw.startswith(_NPY) and len(raw) % (4 * shape.layers * shape.top_k):
+        raise ValueError(f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has")
+    return np.asarray(np.load(io.BytesIO(raw))) if raw.startswith(_NPY) else np.frombuffer(raw, "<i4").reshape(-1, *row)
+
+
 def _ids(content: Any, shape: ModelShape, source: Source) -> Array:
     row = (shape.layers, shape.top_k)
     if not isinstance(content, np.ndarray):
-        try:
-            reply = content[0] if isinstance(content, list) else content
-            reply = reply["choices"][0] if "choices" in reply else reply
-            raw = pybase64.b64decode(reply["meta_info"]["routed_experts"], validate=True)
-        except (LookupError, TypeError, ValueError):
-            raise source.error("no base64 meta_info.routed_experts in it") from None
-        rows, spare = divmod(len(raw), 4 * shape.layers * shape.top_k)
-        if spare:
-            raise source.error(f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has")
-        content = np.frombuffer(raw, "<i4").reshape(rows, *row)
+        content = _from_reply(content, shape, source)
+    routed = [layer for layer in range(shape.layers) if layer not in shape.dense_layers]
+    if shape.dense_layers and content.shape[1:] == (len(routed), shape.top_k):  # vLLM can leave the dense layers out
+        content, sent = np.zeros((len(content), *row), content.dtype), content
+        content[:, routed] = sent
     if content.dtype.kind not in "iu" or content.shape[1:] != row or not content.size:
         raise source.error(
             f"holds {content.dtype} {content.shape}, but {shape.name} needs integers (tokens, {row[0]}, {row[1]})"

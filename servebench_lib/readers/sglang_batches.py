@@ -8,15 +8,15 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.source import Source
+from ..core.stats import Array
 from ..core.stored import Stored
 from .files import log_lines, read_bytes
 
-_LINE = re.compile(
-    r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?)(?P<tags>[^\]]*)\] *"
-    r"(?P<kind>Decode|Prefill) batch(?: \[\d+\])?[,.](?P<pairs>.*)"
-)
+STAMP = r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?)(?P<tags>[^\]]*)\] *"
+_LINE = re.compile(STAMP + r"(?P<kind>Decode|Prefill) batch(?: \[\d+\])?[,.](?P<pairs>.*)")
 _MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
 _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
+_QUEUED = re.compile(r"#queue-req: (\d+)")
 _TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
 _SETTING = re.compile(r"\b(dp_size|attn_dp_size|nnodes|node_rank)'?[=:] ?(\d+)")
 _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
@@ -35,30 +35,43 @@ def matches(data: bytes) -> bool:
 def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
     """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`."""
     source = Source(str(path), "SGLang batch lines")
-    data, rows = read_bytes(Path(path), source), []
+    data = read_bytes(Path(path), source)
     source.synthetic = data.startswith(b"# synthetic")
+    lines = batch_lines(data, source, ranked=True).drop(columns="queued")
+    if lines.empty:
+        raise source.error("no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'")
+    lines["time_s"] = (lines["time_s"] - lines["time_s"].min()).round(6)
+    size = _server_size(data, set(lines["rank"]), source)
+    return size.attach(source.attach(lines))
+
+
+def batch_lines(data: bytes, source: Source, *, ranked: bool) -> pd.DataFrame:
+    """In order of `time_s`, which takes the log's clock as UTC. Unless `ranked`, a line with no DP rank is rank 0's."""
+    rows = []
     for _, line in log_lines(data, " batch"):
         if match := _LINE.search(line):
             tags, pairs = dict(_TAG.findall(match["tags"])), dict(_PAIR.findall(match["pairs"]))
             values = [next((int(pairs[k]) for k in keys if k in pairs), None) for keys in _FIELDS[match["kind"]]]
-            if "DP" not in tags or None in values:
-                source.drop("incomplete line" if "DP" in tags else "line with no DP rank")
+            if (unranked := ranked and "DP" not in tags) or None in values:
+                source.drop("line with no DP rank" if unranked else "incomplete line")
                 continue
-            copy = (int(tags.get("PP", 0)), int(tags.get("TP", 0)))
-            rows.append((match["time"].replace(",", "."), match["kind"].lower(), int(tags["DP"]), *values, copy))
-    if not rows:
-        raise source.error("no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'")
-    lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "tokens", "copy"])
+            copy, queued = (int(tags.get("PP", 0)), int(tags.get("TP", 0))), _QUEUED.search(line)
+            row = match["time"], match["kind"].lower(), int(tags.get("DP", 0))
+            rows.append((*row, *values, float(queued[1] if queued else "nan"), copy))
+    lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "tokens", "queued", "copy"])
     first_copy = lines["copy"] == lines.groupby("rank")["copy"].transform("min")
     source.drop("copy from another TP or PP rank", int((~first_copy).sum()))
     lines = lines[first_copy].drop(columns="copy")
+    lines["time_s"] = epoch_s(lines["time_s"].tolist(), source)
+    return lines.sort_values("time_s", kind="stable", ignore_index=True)
+
+
+def epoch_s(stamps: list[str], source: Source) -> Array:
     try:
-        moments = pd.to_datetime(lines["time_s"], format="ISO8601")
+        moments = pd.to_datetime([stamp.replace(",", ".") for stamp in stamps], format="ISO8601")
     except ValueError as error:
-        raise source.error(f"a batch line has an impossible time: {str(error).splitlines()[0]}") from None
-    lines["time_s"] = (moments - moments.min()).dt.total_seconds()
-    size = _server_size(data, set(lines["rank"]), source)
-    return size.attach(source.attach(lines.sort_values("time_s", kind="stable", ignore_index=True)))
+        raise source.error(f"a line has an impossible time: {str(error).splitlines()[0]}") from None
+    return (moments - pd.Timestamp(0)).total_seconds().to_numpy()
 
 
 def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:

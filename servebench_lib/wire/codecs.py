@@ -15,11 +15,13 @@ import zstandard
 
 from ..core.errors import InputError
 from ..core.models import DEFAULT_MODEL, Model, ModelShape
-from .frame import narrowest, pack, unpack
+from ..core.stats import Array
+from .frame import narrowest, pack, pack_buffer, unpack
 from .memory import peak_memory
 from .payload import Sample, flat_bytes, from_body, moe_shape, to_body
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
+BUFFER, PACKED = "frame-buffer", "frame-packed"
 VARIATIONS = ("stdlib-json-base64", "orjson-narrow", "orjson-no-dense", "frame-checksum", "frame-widened")
 
 
@@ -28,8 +30,8 @@ class Codec:
     """A pair of functions. `ignored_layers` need not survive them."""
 
     name: str
-    encode: Callable[[Sample], bytes]
-    decode: Callable[[bytes], Sample]
+    encode: Callable[[Sample], bytes | memoryview]
+    decode: Callable[[Any], Sample]
     ignored_layers: tuple[int, ...] = ()
 
 
@@ -51,6 +53,8 @@ def default_codecs(model: Model = DEFAULT_MODEL) -> list[Codec]:
         _vllm_npy(shape),
         Codec("msgpack", _msgpack, _unmsgpack),
         frame,
+        replace(frame, name=BUFFER, encode=lambda sample: pack_buffer(*_contents(sample))),
+        replace(frame, name=PACKED, encode=lambda sample: pack_buffer(*_contents(sample), bits=True)),
         replace(frame, name="frame-checksum", encode=lambda sample: _frame(sample, checksum=True)),
         replace(frame, name="frame-widened", decode=lambda data: _unframe(data, widen=True)),
         Codec(
@@ -164,7 +168,11 @@ def _unmsgpack(data: bytes) -> Sample:
 
 
 def _frame(sample: Sample, checksum: bool = False) -> bytes:
-    return pack(sample.arrays(), {"session_id": sample.session_id, "metadata": sample.metadata}, checksum=checksum)
+    return pack(*_contents(sample), checksum=checksum)
+
+
+def _contents(sample: Sample) -> tuple[dict[str, Array], dict[str, Any]]:
+    return sample.arrays(), {"session_id": sample.session_id, "metadata": sample.metadata}
 
 
 def _unframe(data: bytes, widen: bool = False) -> Sample:

@@ -1,31 +1,40 @@
 """A binary frame for named arrays. It needs only numpy, so it can be copied into a server.
 
-Version 1, little-endian:
+Little-endian:
 
     magic "SBWF" | version u16 | flags u16 | header length u32
     header: JSON {"metadata": ..., "arrays": [{"name", "shape", "dtype", "original"}, ...]}
     each array's bytes in C order, starting at a multiple of 8
     with flag 1, the CRC-32 of all the above, as u32
+
+That is version 1. A frame is version 2 only if one of its entries also has "bits" and "offset". Such an array holds
+each value less the offset in planes, the lowest first: `bits // 8` planes of a byte a value, then `bits % 8` planes of
+a bit a value. In a bit plane the first value is the lowest bit, and the last byte is filled up with zeros.
 """
 
 import io
+import itertools
 import json
 import math
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-VERSION = 1
+VERSION, BITS_VERSION = 1, 2
 MAX_HEADER_BYTES = 1 << 24
 _MAGIC, _CHECKSUM = b"SBWF", 1
 _PREFIX, _CRC = struct.Struct("<4sHHI"), struct.Struct("<I")
 _INTEGERS = ("|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8")
 _DTYPES = (*_INTEGERS, "<f2", "<f4", "<f8", "|b1")
 _BLOCK = 1 << 16  # elements; a block is checked and narrowed while it is still in cache
+_MAX_AXES, _MAX_BITS = 32, 31
+
+_Entry = dict[str, Any]
+_Range = tuple[int, int]
 
 
 class FrameError(ValueError):
@@ -34,19 +43,18 @@ class FrameError(ValueError):
 
 def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     """The smallest integer type that holds these integers."""
-    low, high = 0, 0
-    for block in _blocks(values):
-        low, high = min(low, int(block.min())), max(high, int(block.max()))
-    return next(np.dtype(t) for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
+    return np.dtype(_narrowest(_joined(map(_range, _blocks(values)))))
 
 
-def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False) -> bytes:
+def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False, bits: bool = False) -> bytes:
     """Put arrays into one binary frame. Integers travel in the narrowest type that holds them.
 
     Args:
         arrays: Arrays of numbers, by name.
         metadata: Anything that JSON can hold.
         checksum: Add a CRC-32, which catches a flipped bit.
+        bits: Pack integers to the bits that they need, such as 9 for 384 experts. That is smaller and slower, and
+            the receiver must know version 2.
 
     Returns:
         The frame.
@@ -58,47 +66,46 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
         >>> pack({"ids": [[1, 2], [3, 4]]}, {"turn": 1})[:4]
         b'SBWF'
     """
-    values = {name: np.asarray(array) for name, array in arrays.items()}
-    entries = []
-    for name, array in values.items():
-        original = array.dtype.newbyteorder("<").str
-        if not isinstance(name, str) or original not in _DTYPES:
-            raise FrameError(f"array {name!r} of {array.dtype}: needs a text name and a number type")
-        dtype = "|u1" if original in _INTEGERS else original
-        entries.append({"name": name, "shape": array.shape, "dtype": dtype, "original": original})
-    try:
-        # Every type code has three characters, so the header can be rewritten in place below.
-        header_bytes = len(_header(entries, metadata))
-    except (TypeError, ValueError) as error:
-        raise FrameError(f"metadata is not JSON: {error}") from None
-    if header_bytes > MAX_HEADER_BYTES:
-        raise FrameError(f"the header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
-    out = io.BytesIO()
-    out.write(_PREFIX.pack(_MAGIC, VERSION, _CHECKSUM * checksum, header_bytes) + bytes(header_bytes))
-    for entry, array in zip(entries, values.values(), strict=True):
-        out.write(bytes(-out.tell() % 8))
-        if entry["original"] in _INTEGERS:
-            if _write_if_bytes(out, array):
-                continue
-            entry["dtype"] = narrowest(array).str
-        for block in _blocks(array):
-            out.write(block.astype(str(entry["dtype"]), copy=False).data)
-    out.truncate()
-    end = out.tell()
-    out.seek(_PREFIX.size)
-    out.write(_header(entries, metadata))
-    if checksum:
-        out.seek(end)
-        out.write(_CRC.pack(zlib.crc32(out.getbuffer())))
-    return out.getvalue()
+    file = io.BytesIO()
+
+    def allocate(size: int) -> memoryview:
+        nonlocal file
+        file = io.BytesIO(bytes(size))  # which gives its bytes up again without a copy
+        return file.getbuffer()
+
+    _pack(arrays, metadata, checksum, bits, allocate).release()
+    return file.getvalue()
+
+
+def pack_buffer(
+    arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False, bits: bool = False
+) -> memoryview:
+    """The same frame as `pack` gives, in a buffer that a server can send as it is.
+
+    It is quicker for a large frame, since numpy asks the system for huge pages and `bytes` does not.
+
+    Args:
+        arrays: Arrays of numbers, by name.
+        metadata: Anything that JSON can hold.
+        checksum: Add a CRC-32.
+        bits: Pack integers to the bits that they need.
+
+    Returns:
+        The frame, in memory of its own.
+
+    Example:
+        >>> pack_buffer({"ids": [1, 300]}) == pack({"ids": [1, 300]})
+        True
+    """
+    return _pack(arrays, metadata, checksum, bits, lambda size: np.empty(size, np.uint8).data)
 
 
 def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tuple[dict[str, NDArray[Any]], Any]:
     """Read a frame. Its structure and lengths are checked before any array is touched.
 
     Args:
-        frame: What `pack` gave.
-        widen: Give copies in the original types. Otherwise they are read-only views in the narrow types, on which
+        frame: What `pack` or `pack_buffer` gave.
+        widen: Give copies in the original types. Otherwise they are read-only and in the narrow types, on which
             arithmetic can wrap.
 
     Returns:
@@ -112,61 +119,185 @@ def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tup
         >>> arrays["ids"], metadata
         (array([1, 2], dtype=uint8), {'turn': 1})
     """
-    data = memoryview(frame).cast("B")
+    data = memoryview(frame).cast("B").toreadonly()
     if len(data) < _PREFIX.size:
         raise FrameError(f"truncated frame: {len(data)} bytes is less than its fixed prefix")
     magic, version, flags, header_bytes = _PREFIX.unpack_from(data)
     if magic != _MAGIC:
         raise FrameError(f"not a frame: it starts with {magic!r}, not {_MAGIC!r}")
-    if version != VERSION or flags & ~_CHECKSUM:
+    if version not in (VERSION, BITS_VERSION) or flags & ~_CHECKSUM:
         raise FrameError(f"frame version {version} with flags {flags} is not supported")
     end, position = len(data) - _CRC.size * flags, _PREFIX.size + header_bytes
     if position > end or header_bytes > MAX_HEADER_BYTES:
         raise FrameError(f"truncated or oversized header: it claims {header_bytes:,} bytes of {len(data):,}")
-    arrays = {}
     try:
-        header = json.loads(bytes(data[_PREFIX.size : position]))
-        for entry in header["arrays"]:
-            name, shape, dtype, original = (entry[k] for k in ("name", "shape", "dtype", "original"))
-            narrowed = dtype in _INTEGERS and original in _INTEGERS
-            if not isinstance(name, str) or name in arrays or not (narrowed or dtype == original in _DTYPES):
-                raise ValueError(f"bad name or type in {str(entry)[:100]}")
-            if not isinstance(shape, list) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
-                raise ValueError(f"bad shape for {name!r}")
-            start = position + -position % 8
-            position = start + math.prod(shape) * np.dtype(dtype).itemsize
-            if position > end:
-                raise FrameError(f"truncated frame: {name!r} needs more than its {len(data):,} bytes")
-            arrays[name] = np.frombuffer(data[start:position], dtype).reshape(shape)
-        metadata = header["metadata"]
+        header, starts = json.loads(bytes(data[_PREFIX.size : position])), {}
+        entries, metadata = header["arrays"], header["metadata"]
+        for entry in entries:
+            _check(entry, version)
+            if entry["name"] in starts:
+                raise ValueError(f"{entry['name']!r} comes twice")
+            starts[entry["name"]] = position + -position % 8
+            if (position := starts[entry["name"]] + _size(entry)) > end:
+                raise FrameError(f"truncated frame: {entry['name']!r} needs more than its {len(data):,} bytes")
+        if position != end:
+            raise FrameError(f"malformed frame: {end - position:,} bytes follow the last array")
+        if flags and zlib.crc32(data[:end]) != _CRC.unpack_from(data, end)[0]:
+            raise FrameError("damaged frame: the checksum does not match")
+        return {entry["name"]: _read(data[starts[entry["name"]] :], entry, widen) for entry in entries}, metadata
     except FrameError:
         raise
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise FrameError(f"malformed frame header: {error!r}") from None
-    if position != end:
-        raise FrameError(f"malformed frame: {end - position:,} bytes follow the last array")
-    if flags and zlib.crc32(data[:end]) != _CRC.unpack_from(data, end)[0]:
-        raise FrameError("damaged frame: the checksum does not match")
-    if widen:
-        arrays = {e["name"]: arrays[e["name"]].astype(e["original"]) for e in header["arrays"]}
-    return arrays, metadata
 
 
-def _header(entries: list[dict[str, Any]], metadata: Any) -> bytes:
-    return json.dumps({"metadata": metadata, "arrays": entries}, separators=(",", ":")).encode()
+def _pack(
+    arrays: Mapping[str, ArrayLike], metadata: Any, checksum: bool, bits: bool, allocate: Callable[[int], memoryview]
+) -> memoryview:
+    """Types are guessed from a sample and checked while writing, so memory is read once unless the guess was wrong."""
+    values = {name: np.asarray(array) for name, array in arrays.items()}
+    for name, array in values.items():
+        if not isinstance(name, str) or array.dtype.newbyteorder("<").str not in _DTYPES or array.ndim > _MAX_AXES:
+            raise FrameError(
+                f"array {name!r} of {array.dtype}: needs a text name, a number type and at most {_MAX_AXES} axes"
+            )
+    entries = [_entry(name, array, _guess(array), bits) for name, array in values.items()]
+    while True:
+        header = _header(entries, metadata, checksum)
+        starts = list(
+            itertools.accumulate(map(_size, entries), lambda at, size: at + -at % 8 + size, initial=len(header))
+        )
+        frame = allocate(starts[-1] + _CRC.size * checksum)
+        frame[: len(header)], needed = header, []
+        for entry, array, at in zip(entries, values.values(), starts, strict=False):
+            frame[at : at + -at % 8] = bytes(-at % 8)
+            needed.append(_entry(entry["name"], array, _write(frame[at + -at % 8 :], entry, array), bits))
+        if needed == entries:
+            break
+        entries = needed
+    if checksum:
+        _CRC.pack_into(frame, starts[-1], zlib.crc32(frame[: starts[-1]]))
+    return frame
+
+
+def _header(entries: list[_Entry], metadata: Any, checksum: bool) -> bytes:
+    try:
+        header = json.dumps({"metadata": metadata, "arrays": entries}, separators=(",", ":")).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise FrameError(f"metadata is not JSON: {error}") from None
+    if len(header) > MAX_HEADER_BYTES:
+        raise FrameError(f"the header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
+    version = BITS_VERSION if any("bits" in entry for entry in entries) else VERSION
+    return _PREFIX.pack(_MAGIC, version, _CHECKSUM * checksum, len(header)) + header
+
+
+def _entry(name: str, array: NDArray[Any], span: _Range, bits: bool) -> _Entry:
+    original = array.dtype.newbyteorder("<").str
+    entry = {"name": name, "shape": array.shape, "dtype": original, "original": original}
+    if original not in _INTEGERS:
+        return entry
+    dtype, needed = _narrowest(span), max((span[1] - span[0]).bit_length(), 1)
+    saves = bits and needed <= _MAX_BITS and needed < 8 * np.dtype(dtype).itemsize
+    return entry | {"dtype": dtype} | ({"bits": needed, "offset": span[0]} if saves else {})
+
+
+def _check(entry: _Entry, version: int) -> None:
+    name, shape, dtype, original = (entry[key] for key in ("name", "shape", "dtype", "original"))
+    narrowed = dtype in _INTEGERS and original in _INTEGERS
+    if not isinstance(name, str) or not (narrowed or dtype == original in _DTYPES):
+        raise ValueError(f"bad name or type in {str(entry)[:100]}")
+    if not isinstance(shape, list) or len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError(f"bad shape for {name!r}")
+    if "bits" in entry:
+        whole = version == BITS_VERSION and narrowed and type(entry["bits"]) is type(entry["offset"]) is int
+        if not (
+            whole and 0 < entry["bits"] < 8 * np.dtype(dtype).itemsize and np.iinfo(dtype).min <= entry["offset"] <= 0
+        ):
+            raise ValueError(f"bad bits or offset for {name!r}")
+
+
+def _size(entry: _Entry) -> int:
+    count: int = math.prod(entry["shape"])
+    whole, rest = divmod(int(entry.get("bits", 8 * np.dtype(entry["dtype"]).itemsize)), 8)
+    return whole * count + rest * -(-count // 8)
+
+
+def _planes(data: memoryview, entry: _Entry) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The byte planes and the bit planes, a row each."""
+    count, (whole, rest) = math.prod(entry["shape"]), divmod(entry["bits"], 8)
+    raw = np.frombuffer(data, np.uint8, _size(entry))
+    return raw[: whole * count].reshape(whole, count), raw[whole * count :].reshape(rest, -(-count // 8))
+
+
+def _write(data: memoryview, entry: _Entry, array: NDArray[Any]) -> _Range:
+    """Returns the range that the values really have."""
+    spans = []
+    if "bits" in entry:
+        byte_planes, bit_planes = _planes(data, entry)
+    else:
+        out = np.frombuffer(data, entry["dtype"], array.size)
+    for at, block in zip(itertools.count(0, _BLOCK), _blocks(array)):
+        spans.append(_range(block))
+        if "bits" not in entry:
+            out[at : at + _BLOCK] = block
+            continue
+        rest = block.astype(entry["dtype"])
+        rest -= rest.dtype.type(entry["offset"])
+        for plane in byte_planes:
+            plane[at : at + _BLOCK], rest = rest, rest >> 8
+        top = rest.astype(np.uint8)
+        for bit, plane in enumerate(bit_planes):
+            plane[at // 8 : (at + _BLOCK) // 8] = np.packbits(top & (1 << bit), bitorder="little")
+    return _joined(spans)
+
+
+def _read(data: memoryview, entry: _Entry, widen: bool) -> NDArray[Any]:
+    count = math.prod(entry["shape"])
+    if "bits" not in entry:
+        array = np.frombuffer(data, entry["dtype"], count).reshape(entry["shape"])
+        return array.astype(entry["original"]) if widen else array
+    byte_planes, bit_planes = _planes(data, entry)
+    values: NDArray[Any] = np.empty(count, entry["dtype"])
+    for at in range(0, count, _BLOCK):
+        block = values[at : at + _BLOCK]
+        top = np.zeros(len(block), np.uint8)
+        for plane in bit_planes[::-1]:
+            top += top + np.unpackbits(plane[at // 8 : (at + _BLOCK) // 8], count=len(block), bitorder="little")
+        block[:] = top
+        for plane in byte_planes[::-1]:
+            block <<= 8
+            block |= plane[at : at + _BLOCK]
+        block += block.dtype.type(entry["offset"])
+    values.flags.writeable = False
+    return (values.astype(entry["original"]) if widen else values).reshape(entry["shape"])
 
 
 def _blocks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    flat = np.ascontiguousarray(array).reshape(-1)
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
     return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
 
 
-def _write_if_bytes(out: io.BytesIO, array: NDArray[Any]) -> bool:
-    """The usual case in one pass over memory: write as uint8, or step back at the first misfit."""
-    start = out.tell()
-    for block in _blocks(array):
-        if not 0 <= np.bitwise_or.reduce(block) <= 255:
-            out.seek(start)
-            return False
-        out.write(block.astype(np.uint8).data)
-    return True
+def _range(block: NDArray[Any]) -> _Range:
+    """With zero in it. Read as unsigned, a negative number is huge, so one pass mostly shows both ends."""
+    if block.dtype.kind not in "iu" or not block.size:
+        return 0, 0
+    unsigned = block.view(f"u{block.itemsize}")
+    high = int(unsigned[unsigned.argmax()])  # which is quicker than max
+    if block.dtype.kind == "u" or not high >> (8 * block.itemsize - 1):
+        return 0, high
+    return int(block.min()), max(int(block.max()), 0)
+
+
+def _guess(array: NDArray[Any]) -> _Range:
+    """From both ends, where padding tends to be, and from places in between."""
+    parts = (array.flat[:4096], array.flat[-4096:], array.flat[:: max(array.size // 1021, 1)])
+    return _joined(_range(part.astype(part.dtype.newbyteorder("="))) for part in parts)
+
+
+def _joined(spans: Iterable[_Range]) -> _Range:
+    lows, highs = zip((0, 0), *spans, strict=True)
+    return min(lows), max(highs)
+
+
+def _narrowest(span: _Range) -> str:
+    return next(dtype for dtype in _INTEGERS if np.iinfo(dtype).min <= span[0] and span[1] <= np.iinfo(dtype).max)

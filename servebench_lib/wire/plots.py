@@ -10,7 +10,7 @@ import pandas as pd
 from ..core.words import number, seconds, times
 from ..present import figures as f
 from . import costs
-from .codecs import COMPRESSED, PEER, SHIPPED, TODAY, VARIATIONS
+from .codecs import BUFFER, COMPRESSED, PACKED, PEER, SHIPPED, TODAY, VARIATIONS
 from .realpath import DEFAULT_JSON
 from .records import Measurement
 from .wording import IDS
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLOURS = {TODAY: f.RED, "orjson": f.ORANGE, PEER: f.PINK, "msgpack": f.GREEN, COMPRESSED: f.SKY, SHIPPED: f.BLUE}
+_COLOURS |= {BUFFER: f.colour(8), PACKED: f.colour(9)}
 
 
 def _note(table: pd.DataFrame, what: str) -> str:
@@ -55,10 +56,20 @@ def plot_cost_curve(sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None
     """Round trip against token count, with a dump's p50 and p99 lengths if one is given."""
     ax, rates = f.axes(ax), costs.rates(sweep).set_index("name")["ms_per_1k"]
     data = sweep.assign(total_ms=(sweep["encode_s"] + sweep["decode_s"]) * 1e3)
-    data = data.groupby(["name", "tokens"], as_index=False).agg(total_ms=("total_ms", "median"))
+    runs = data.groupby(["name", "tokens"])["total_ms"]
+    data = runs.agg(total_ms="median", min_ms="min", max_ms="max").reset_index()
     for name in rates.index.difference(list(VARIATIONS), sort=False):
-        rows = data[data["name"] == name]
-        ax.plot(rows["tokens"], rows["total_ms"], "o-", color=_COLOURS.get(name, f.INK), label=f" {name}")
+        rows, colour = data[data["name"] == name], _COLOURS.get(name, f.INK)
+        ax.plot(rows["tokens"], rows["min_ms"], "o-", color=colour, markersize=5, label=f" {name}")
+        ax.errorbar(
+            rows["tokens"],
+            rows["min_ms"],
+            [0 * rows["min_ms"], rows["max_ms"] - rows["min_ms"]],
+            ls="",
+            color=colour,
+            elinewidth=1.2,
+            capsize=4,
+        )
     if len(lengths := costs.request_lengths(requests)):
         for name, length, style in zip(("p50", "p99"), np.quantile(lengths, [0.5, 0.99]), (":", "--"), strict=True):
             ax.axvline(length, color=f.GREY, linestyle=style, label=f"dump's {name} length")
@@ -70,7 +81,8 @@ def plot_cost_curve(sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None
         f"{rates.index[-1]}"
     )
     x, y = "trajectory length (tokens)", "encode plus decode (ms)"
-    return f.finish(ax, "wire-cost-curve", title, x=x, y=y, note=_note(sweep, "Measured medians"), data=data)
+    note = _note(sweep, "Noise only adds time, so lines join the fastest runs and whiskers reach the slowest")
+    return f.finish(ax, "wire-cost-curve", title, x=x, y=y, note=note, data=data)
 
 
 @f.styled

@@ -19,10 +19,11 @@ from ..core.progress import progress_bar
 from ..core.store import load_table, provenance, save_table
 from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
 from .memory import require_memory
-from .payload import Routing, build_sample, moe_shape, own_ids, routing_ids, routing_kind, to_body
+from .payload import Routing, Sample, build_sample, moe_shape, own_ids, routing_ids, routing_kind, to_body
 from .records import Measurement
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
+_QUICK_S, _MOST_TRIES = 0.005, 5
 
 
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
@@ -143,9 +144,7 @@ def time_codecs(
                 bar.update(count)
             for run in range(repeats):
                 for codec in (chosen[i] for i in rng.permutation(len(chosen))):
-                    encode_s, data = _timed(partial(codec.encode, sample))
-                    decode_s = _timed(partial(codec.decode, data))[0]
-                    del data
+                    encode_s, decode_s = _round_trip(codec, sample)
                     rows.append(
                         {
                             "tokens": int(count),
@@ -180,6 +179,15 @@ def remembered(
     digest = hashlib.sha256(json.dumps([args, options], default=plain, sort_keys=True).encode())
     path = Path(folder, f"{measure.__name__}-{digest.hexdigest()[:10]}.parquet")
     return load_table(path if path.exists() else save_table(measure(*args, **options), path))
+
+
+def _round_trip(codec: Codec, sample: Sample) -> tuple[float, float]:
+    """A quick one is the best of several, or it would mostly measure the caches that the codec before it emptied."""
+    trips: list[tuple[float, float]] = []
+    while len(trips) < _MOST_TRIES and sum(map(sum, trips)) < _QUICK_S:
+        encode_s, data = _timed(partial(codec.encode, sample))
+        trips.append((encode_s, _timed(partial(codec.decode, data))[0]))
+    return min(trips, key=sum)
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:

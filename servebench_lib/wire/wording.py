@@ -1,6 +1,7 @@
 """Wire measurements in words. Each sentence says whether it is measured or modelled."""
 
 import math
+from typing import Any
 
 import pandas as pd
 
@@ -9,7 +10,7 @@ from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
 from . import costs
-from .codecs import SHIPPED
+from .codecs import PACKED, SHIPPED
 from .facts import SweepFacts, http_facts, size_facts, sweep_facts
 from .realpath import DEFAULT_JSON, IN_THREAD
 from .records import Measurement
@@ -40,6 +41,26 @@ def findings(
         dump=_dump(facts),
     )
     return found | _paths(paths) | modelled | _http(http)
+
+
+def bill_findings(bill: pd.DataFrame, sweep: pd.DataFrame, tokens: int, turns: int) -> Findings:
+    """`sweep` is any of those behind the bill."""
+
+    def cost(row: "pd.Series[Any]") -> str:
+        return f"{number(row['gb'])} GB and {seconds(row['cpu_s'])} of CPU"
+
+    sentences, about = {}, Measurement.of(sweep)
+    for index, (model, rows) in enumerate(bill.groupby("model", sort=False)):
+        today, best = rows.iloc[0], rows.iloc[int(rows["cpu_s"].argmin())]
+        sentences[f"bill_{index}"] = (
+            f"{model}: today a rollout takes {cost(today)}, and one body stalls a loop for up to "
+            f"{seconds(today['longest_stall_s'])}. With the cheapest fix ({best['fix']}) it takes {cost(best)}."
+        )
+    method = (
+        f"Modelled for {turns:,} turns that grow to {tokens:,} tokens, each encoded once and parsed twice, from "
+        f"timings with {IDS[about.routing]}. Measured on {about.machine}."
+    )
+    return Findings.of(vars(about) | {"tokens": tokens, "turns": turns, "bill": bill}, **sentences, method=method)
 
 
 def _setup(about: Measurement) -> str:
@@ -74,6 +95,8 @@ def _codecs(facts: SweepFacts) -> str:
             f" {row['name']} takes {times(row['time'])} as long ({times(row['time_low'])} to "
             f"{times(row['time_high'])} over the runs) and {times(row['bytes'])} the bytes."
         )
+    for row in facts.codecs[facts.codecs["name"] == PACKED].to_dict("records"):
+        text += f" {PACKED} sends {number(row['bytes'] / 1e6)} MB in {seconds(row['total_s'])}."
     if fastest["total_max_s"] < ours["total_min_s"]:
         text += f" {fastest['name']} was faster still, at {seconds(fastest['total_s'])}."
     return text

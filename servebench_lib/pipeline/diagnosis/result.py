@@ -13,6 +13,19 @@ from ..effects import effects_of
 from ..fit import Fit
 from ..parts import Parts
 
+CAUSE_NAMES = {
+    "size": "the uncontended cost",
+    "shared_link": "a shared link",
+    "serial_link": "turns on a link",
+    "blocks": "blocks",
+    "slow_worker": "a slow worker",
+    "decode_memory": "decode memory",
+    "decode_step": "the decode step",
+    "worker_stall": "a busy worker",
+    "unexplained": "unexplained",
+    "too_few": "too little data to tell",
+}
+
 
 @dataclass(frozen=True)
 class Diagnosis(Result):

@@ -1,0 +1,95 @@
+"""How far a ratio of quantiles would move by chance. `docs/compare.md` gives the reasons."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.stats import BLOCKS, Array, Estimate, t_critical, welch_interval
+
+_FINE_BLOCKS, _LEAST_IN_FINE_BLOCK = 16, 5
+_SHARED_TREND = 0.6  # the correlation of two runs' fine blocks
+
+
+class Sample(NamedTuple):
+    """One run's values in time order, perhaps with weights."""
+
+    values: Array
+    weights: Array | None = None
+
+    def quantile(self, q: float) -> float:
+        if self.weights is None:
+            return float(np.quantile(self.values, q))
+        if not self.weights.any():
+            return math.nan
+        return float(np.quantile(self.values, q, method="inverted_cdf", weights=self.weights))
+
+    def blocks(self, count: int, q: float) -> Array:
+        parts = np.array_split(np.arange(len(self.values)), count)
+        weights = self.weights
+        return np.array([Sample(self.values[at], None if weights is None else weights[at]).quantile(q) for at in parts])
+
+
+class Noise(NamedTuple):
+    """With `matched`, each block is set against the other run's, so what both share cancels.
+
+    With `pooled`, the runs are taken to be equally noisy, as they are if nothing changed.
+    """
+
+    blocks: int = BLOCKS
+    matched: bool = False
+    widening: float = 1.0
+    pooled: bool = False
+
+    def interval(self, before: Array, after: Array, level: float = 0.95) -> Estimate:
+        """For the mean of `after` less that of `before`."""
+        change = float(after.mean() - before.mean())
+        if self.matched:
+            half = t_critical(len(before) - 1, level) * float(np.std(after - before, ddof=1)) / math.sqrt(len(before))
+        elif self.pooled:
+            variance = (before.var(ddof=1) + after.var(ddof=1)) / len(before)
+            half = t_critical(2 * len(before) - 2, level) * math.sqrt(variance)
+        else:
+            half = welch_interval(before, after, level).high - change
+        return Estimate(change, change - half * self.widening, change + half * self.widening)
+
+
+def noise_between(before: Sequence[Sample], after: Sequence[Sample], paired_blocks: int = 0) -> Noise:
+    """The longer that bursts last, the more neighbouring blocks are alike, and the wider the interval must be."""
+    if len(before) > 1 or len(after) > 1:
+        return Noise()
+    runs, plain = (before[0].values, after[0].values), Noise(paired_blocks or BLOCKS, bool(paired_blocks))
+    if min(map(len, runs)) < _FINE_BLOCKS * _LEAST_IN_FINE_BLOCK:
+        return plain
+    x, y = (np.log(np.maximum(Sample(run).blocks(_FINE_BLOCKS, 0.5), 1e-9)) for run in runs)
+    if paired_blocks > BLOCKS:
+        return plain._replace(widening=1 + _persistence(y - x))
+    if paired_blocks or (np.ptp(x) and np.ptp(y) and np.corrcoef(x, y)[0, 1] > _SHARED_TREND):
+        return Noise(matched=True, widening=1 + _persistence(y - x) / 2)
+    return Noise(widening=1 + (_persistence(x) + _persistence(y)) / 3, pooled=True)
+
+
+def ratio_of(
+    before: Sequence[Sample], after: Sequence[Sample], q: float, noise: Noise | None, level: float
+) -> Estimate:
+    """Of a quantile. A side's units are its runs, or the blocks of its only run. With no `noise`, no interval."""
+    wholes = [np.array([run.quantile(q) for run in side]) for side in (before, after)]
+    was, became = (float(whole.mean()) for whole in wholes)
+    if was == became == 0:
+        return Estimate(1, 1, 1) if noise else Estimate(1)
+    ratio = became / was if was else math.nan
+    if noise is None:
+        return Estimate(ratio)
+    sides = zip((before, after), wholes, strict=True)
+    units = [whole if len(side) > 1 else side[0].blocks(noise.blocks, q) for side, whole in sides]
+    if not (np.concatenate(units) > 0).all():
+        return Estimate(ratio)
+    _, low, high = np.exp(noise.interval(np.log(units[0]), np.log(units[1]), level)).tolist()
+    return Estimate(ratio, min(low, ratio), max(high, ratio))
+
+
+def _persistence(series: Array) -> float:
+    """The correlation of each value with the next, or 0 if that is negative."""
+    centred = series - series.mean()
+    return max(float(centred[1:] @ centred[:-1]) / (float(centred @ centred) + 1e-12), 0.0)

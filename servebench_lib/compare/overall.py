@@ -1,0 +1,49 @@
+"""One verdict for a whole comparison."""
+
+import math
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+Row = dict[Any, Any]
+_FELT = ("failed", "ttft", "tpot", "e2e", "throughput", "output_tokens")  # by a user, the weightiest first
+_FOLLOW_OUTPUT = ("e2e", "decode", "output_tokens")
+_MUST_BE_SETTLED = (("ttft", "p50"), ("tpot", "p50"), ("e2e", "p50"), ("kv", "p50"), ("failed", "share"))
+
+
+class Overall(NamedTuple):
+    """`deciding` are the rows of the changes that give the verdict, and `against` those that go the other way."""
+
+    verdict: str
+    inconclusive: bool
+    deciding: list[Row]
+    against: list[Row]
+
+    @property
+    def longer_by(self) -> float:
+        return float(self.deciding[0]["longer_by"]) if self.inconclusive and self.deciding else math.nan
+
+
+def overall(changes: pd.DataFrame, *, inputs_differ: bool = False, outputs_differ: bool = False) -> Overall:
+    """What users feel decides before the phases do, and worse before better. Other lengths alone decide nothing."""
+    rows = [row for row in changes.to_dict("records") if not (outputs_differ and row["metric"] in _FOLLOW_OUTPUT)]
+    if inputs_differ:
+        rows = [
+            row
+            for row in rows
+            if not (row["verdict"] in ("better", "worse") and row["like_verdict"] == "no_difference")
+        ]
+    felt = [row for metric in _FELT for row in rows if row["metric"] == metric]
+    for tier in (felt, [row for row in rows if row["metric"] not in _FELT]):
+        worse, better = ([row for row in tier if row["verdict"] == verdict] for verdict in ("worse", "better"))
+        if worse or better:
+            return Overall("worse" if worse else "better", False, worse or better, better if worse else [])
+    judged = [row for row in rows if row["verdict"] == "no_difference"]
+    main = [row for key in _MUST_BE_SETTLED for row in judged if (row["metric"], row["stat"]) == key]
+    if any(row["metric"] == "ttft" for row in main):
+        main = [row for row in main if row["metric"] != "kv"]
+    if not judged:
+        return Overall("too_few", True, [], [])
+    unsettled = [row for row in main or judged if row["inconclusive"]]
+    masked = (changes["verdict"].isin(["better", "worse"])).any()
+    return Overall("no_difference", bool(unsettled or masked), unsettled or main or judged, [])

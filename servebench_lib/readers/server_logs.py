@@ -1,0 +1,161 @@
+"""SGLang servers' logs, each given to the runs that it overlaps and cut to their time."""
+
+import glob
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ..core.errors import DataWarning, InputError
+from ..core.findings import Findings
+from ..core.pieces import EPOCH_S
+from ..core.source import Source
+from ..core.table import STAMPS
+from . import sglang_batches
+from .files import MAX_BYTES, log_lines, read_bytes
+from .folders import is_data
+from .server_settings import parse_settings
+
+Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_START = re.compile(sglang_batches.STAMP + r"server_args=(?P<settings>.*)")
+
+
+@dataclass
+class Servers:
+    """What the logs say of one run. A server is "prefill", "decode" or "unified".
+
+    Attributes:
+        settings: For each server, those that it had been started with.
+        lines: A row a batch line: `time_s` from the run's first request, `log`, `kind`, `rank`, `batch` and `queued`.
+    """
+
+    logs: list[str] = field(default_factory=list)
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    lines: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def findings(self) -> Findings:
+        sentences = {f"log_warning_{number}": f"Warning: {text}." for number, text in enumerate(self.warnings)}
+        return Findings.of({"log_warnings": self.warnings}, **sentences)
+
+
+class _Log(NamedTuple):
+    path: Path
+    starts: list[tuple[float, dict[str, Any]]]
+    lines: pd.DataFrame
+    since: float
+    until: float
+    warnings: list[str]
+
+
+def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: float = 0.0) -> list[Servers]:
+    """Read SGLang servers' logs for these runs. Logs in a run's own folder count too.
+
+    Args:
+        runs: Request tables.
+        logs: Paths or globs. Each log goes to the runs that it overlaps in time, and one that overlaps none warns.
+        utc_offset_h: How many hours the logs' clock is ahead of UTC, since they give no time zone.
+
+    Returns:
+        For each run, its servers' settings and their batch lines during it.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.load_logs([sb.load_requests(sb.sample())])[0].logs
+        []
+    """
+    if not abs(utc_offset_h) <= 24:
+        raise InputError(f"utc_offset_h={utc_offset_h!r}: must be a number of hours, from -24 to 24")
+    patterns = [os.path.expanduser(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+    given = [Path(path).absolute() for log in patterns for path in sorted(glob.glob(log)) or [log]]
+    beside = [_logs_beside(run) for run in runs]
+    found, spans = [Servers() for _ in runs], [_span(run) for run in runs]
+    for path in dict.fromkeys([*given, *(path for paths in beside for path in paths)]):
+        log = _read(path, utc_offset_h * 3600)
+        offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
+        overlapped = [index for index in offered if log.since <= spans[index][1] and spans[index][0] <= log.until]
+        for index in overlapped:
+            _add(found[index], log, *spans[index])
+        if not overlapped and (path in given or not math.isnan(spans[offered[0]][0])):
+            found[offered[0]].warnings.append(_no_overlap(log, [spans[index] for index in offered]))
+        for index in offered:  # a clock that cannot be compared does not part a run from the log in its own folder
+            if path in beside[index] and math.isnan(spans[index][0]):
+                _add(found[index], log._replace(lines=log.lines[:0]), math.inf, math.inf)
+    for text in dict.fromkeys(text for servers in found for text in servers.warnings):
+        warnings.warn(text, DataWarning, stacklevel=2)
+    return found
+
+
+def _span(run: pd.DataFrame) -> tuple[float, float]:
+    since, until = run[list(STAMPS)].min().min(), run[list(STAMPS)].max().max()
+    return (since, until) if since > EPOCH_S else (math.nan, math.nan)
+
+
+def _is_log(data: bytes) -> bool:
+    return sglang_batches.matches(data) or b"] server_args=" in data
+
+
+def _logs_beside(run: pd.DataFrame) -> list[Path]:
+    folder = Source.of(run).folder
+    files = [*Path(folder).glob("[!.]*"), *Path(folder).glob("logs/*")] if folder else []
+    texts = (
+        file
+        for file in sorted(files)
+        if file.is_file() and not is_data(file) and re.search(r"log|out|err|txt", file.name)
+    )
+    return [file for file in texts if file.stat().st_size <= MAX_BYTES and _is_log(read_bytes(file, Source(str(file))))]
+
+
+def _read(path: Path, offset_s: float) -> _Log:
+    source = Source(str(path))
+    data, starts = read_bytes(path, source), []
+    for number, line in log_lines(data, "server_args="):
+        if match := _START.search(line):
+            at_s = sglang_batches.epoch_s([match["time"]], source)[0] - offset_s
+            try:
+                starts.append((at_s, parse_settings(match["settings"])))
+            except ValueError:
+                starts.append((at_s, {}))
+                source.warnings.append(f"the settings in line {number} are cut off or damaged")
+    lines = sglang_batches.batch_lines(data, source, ranked=False)
+    lines = lines.assign(time_s=lines["time_s"] - offset_s, log=str(path)).drop(columns="tokens")
+    if lines.empty and not starts:
+        raise source.error("not an SGLang server's log: it has no server_args, Prefill batch or Decode batch line")
+    last = re.findall(sglang_batches.STAMP, data[-100_000:].decode(errors="replace"))[-1:]
+    ends = sglang_batches.epoch_s([stamp for stamp, _ in last], source) - offset_s
+    times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
+    return _Log(path, starts, lines, min(times), max(times), [f"{path}: {text}" for text in source.warnings])
+
+
+def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
+    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's stamps are whole seconds
+    servers.logs.append(str(log.path))
+    servers.warnings += log.warnings
+    if len(lines):
+        servers.lines = pd.concat([servers.lines, lines.assign(time_s=(lines["time_s"] - since).clip(lower=0))])
+    for at_s, settings in sorted(log.starts, key=lambda start: start[0]):
+        mode = settings.get("disaggregation_mode")
+        server = mode if mode in ("prefill", "decode") else "unified"
+        if since < at_s <= until:
+            servers.warnings.append(f"{log.path}: the server started during the run, so its settings then are not used")
+        elif at_s <= since:
+            servers.settings[server] = settings
+
+
+def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:
+    def when(since: float, until: float) -> str:
+        return " to ".join(f"{pd.Timestamp(end, unit='s'):%Y-%m-%d %H:%M}" for end in (since, until))
+
+    if not (runs := [when(*span) for span in spans if not math.isnan(span[0])]):
+        return f"{log.path} cannot be matched to a run in time, since the run's stamps are not epoch time"
+    return (
+        f"{log.path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
+        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset"
+    )
