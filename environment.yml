@@ -12,8 +12,8 @@ dependencies:
   - jinja2>=3.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.10
+  - mistune>=3.0
   - msgspec>=0.19
-  - nbconvert>=7.16.5
   - numpy>=2.0
   - orjson>=3.10
   - pandas>=2.3

@@ -10,7 +10,7 @@ from . import _moved
 from .core import lazy
 
 if TYPE_CHECKING:
-    from . import balance, capacity, compare, explore, kv, load, overview, pipeline, wire
+    from . import balance, capacity, compare, explore, kv, load, overview, pipeline, summary, wire
     from .core.bundled import sample
     from .core.errors import DataWarning, InputError
     from .core.findings import Findings
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from .core.stats import Estimate
     from .core.store import load_table, save_table
     from .core.table import narrow, used
-    from .pipeline import explain
+    from .pipeline import explain, explain_request
     from .present.display import show
-    from .present.figures import save_figure
+    from .present.export import save_figure
     from .readers import load_logs, load_requests, reading_options
+    from .summary import summarise
 
 __all__ = [
     "DataWarning",
@@ -35,6 +36,7 @@ __all__ = [
     "capacity",
     "compare",
     "explain",
+    "explain_request",
     "explore",
     "kv",
     "load",
@@ -50,6 +52,8 @@ __all__ = [
     "save_figure",
     "save_table",
     "show",
+    "summarise",
+    "summary",
     "used",
     "wire",
 ]
@@ -62,9 +66,10 @@ _HOMES = {
     "core.stats": ["Estimate"],
     "core.store": ["load_table", "save_table"],
     "core.table": ["narrow", "used"],
-    "pipeline": ["explain"],
+    "pipeline": ["explain", "explain_request"],
     "present.display": ["show"],
-    "present.figures": ["save_figure"],
+    "present.export": ["save_figure"],
+    "summary": ["summarise"],
     "readers": ["load_logs", "load_requests", "reading_options"],
 }
 _moved.install()

@@ -12,7 +12,7 @@ _HOMES = {
         for name in ("bundled", "errors", "findings", "models", "source", "stats", "store", "table")
     },
     "display": "present.display",
-    "figures": "present.figures",
+    "figures": "present.export",
     "readers.tidy": "core.tidy",
 }
 MOVED = {f"{__package__}.{old}": f"{__package__}.{new}" for old, new in _HOMES.items()}

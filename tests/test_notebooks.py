@@ -6,7 +6,7 @@ import pytest
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
-from servebench_lib.review.execute import defaults
+from servebench_lib.review.chapters import defaults
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 SMALL = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 1, "ranks": [2], "loads": [0.5]}

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..core.stats import Estimate, mean_interval
 from .routers import ORACLE
-from .sweeps import MEASURES, SweepSettings, router_table
+from .sweeps import MEASURES, SweepSettings, leading, router_table
 
 _WORTH_A_CHANGE = 0.01
 
@@ -25,13 +25,18 @@ class Choice:
     stretches: int
     stretch_requests: int
     short: bool  # under 50 requests a rank
+    own_rate: bool  # whether it is for the trace's own arrivals
+    loads: list[float]  # that it is for
+    ranks: list[int]
 
 
 def choose_router(sweep: pd.DataFrame) -> Choice:
     """The lowest latency, waiting included, unless it starves the tail or throughput.
 
-    Differences are paired: each is within one seed, averaged over loads and rank counts.
+    Differences are paired within a seed, over the `leading` cases. A relative one is of those cases' means, so that
+    it agrees with the table.
     """
+    sweep = leading(sweep)
     wide, baseline = (
         sweep.pivot(index=["seed", "ranks", "load"], columns="router", values=list(MEASURES)),
         sweep["router"].iloc[0],
@@ -39,7 +44,10 @@ def choose_router(sweep: pd.DataFrame) -> Choice:
 
     def change(measure: str, router: str, against: str, relative: bool = True) -> Estimate:
         ours, theirs = wide[measure][router], wide[measure][against]
-        return mean_interval((ours / theirs - 1 if relative else ours - theirs).groupby("seed").mean())
+        if not relative:
+            return mean_interval((ours - theirs).groupby("seed").mean())
+        ratio, by_seed = ours.mean() / theirs.mean(), (ours / theirs).groupby("seed").mean()
+        return mean_interval(by_seed - by_seed.mean() + ratio - 1)
 
     def harmless(router: str) -> bool:
         starves = change("wait_p99_s", router, baseline, False).low > 0.1 * wide["latency_mean_s"][baseline].mean()
@@ -60,5 +68,15 @@ def choose_router(sweep: pd.DataFrame) -> Choice:
         settings=SweepSettings.of(sweep),
         stretches=sweep["seed"].nunique(),
         stretch_requests=int(sweep["requests"].max()),
+        own_rate="own_rate" in sweep,
+        loads=sorted(sweep["load"].unique().tolist()),
+        ranks=sorted(sweep["ranks"].unique().tolist()),
         short=bool((sweep["requests"] < 50 * sweep["ranks"]).any()),
     )
+
+
+def choices_by_load(sweep: pd.DataFrame) -> dict[float, Choice]:
+    """For each load that was set, unless it is the only one."""
+    paced = sweep[~sweep["own_rate"]].drop(columns="own_rate") if "own_rate" in sweep else sweep
+    loads = paced["load"].unique().tolist() if sweep["load"].nunique() > 1 else []
+    return {load: choose_router(paced[paced["load"] == load]) for load in loads}

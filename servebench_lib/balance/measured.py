@@ -32,6 +32,7 @@ class RankLoads:
     label: str = ""
     notes: Findings = field(default_factory=Findings)  # on how they were measured
     simulated: bool = False
+    of_prefill: bool = False
 
     @property
     def summary(self) -> dict[str, float]:
@@ -105,7 +106,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         method=f"Ranks wrote {counts.min():,} to {counts.max():,} {kind} lines each, about {seconds(usual_s)} apart "
         "when busy. Silence counts as idle, so work too short to be logged is missed.",
     )
-    return RankLoads(batch, tokens, source.label, notes)
+    return RankLoads(batch, tokens, source.label, notes, of_prefill=kind == "prefill")
 
 
 def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> RankLoads | None:

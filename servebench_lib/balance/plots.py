@@ -14,10 +14,12 @@ from ..core.values import TEXT
 from ..core.words import number, percent
 from ..present import figures as f
 from . import metrics
+from .choice import choose_router
 from .experts import ExpertLayout
 from .measured import RankLoads
 from .routers import ORACLE, ROUTERS
-from .sweeps import SweepSettings
+from .sweeps import SweepSettings, leading
+from .wording import load_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -117,15 +119,16 @@ def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", 
         ax.vlines(x, rows["low"], rows["high"], color=(colour := f.colour(known.index(name))), linewidth=1.6)
         ax.plot(x, rows["mean"], "osD^vPX"[index % 7], color=colour, markersize=7, label=label)
     cases = data.drop_duplicates(["ranks", "load"]).to_dict("records")
-    ax.set_xticks(range(len(cases)), [f"{case['ranks']} ranks\n{percent(case['load'])}" for case in cases])
+    own = set(leading(sweep)["load"]) if "own_rate" in sweep else set()
+    ticks = [f"{c['ranks']} ranks\n{percent(c['load'])}" + ("\n(own)" if c["load"] in own else "") for c in cases]
+    ax.set_xticks(range(len(cases)), ticks, fontsize=12 if len(cases) < 8 else 11)
     ax.grid(False, axis="x")
-    means = sweep.groupby("router")[measure].mean()
-    means = means.drop(ORACLE, errors="ignore") if len(means) > 1 else means
-    best = means.idxmin() if measure.endswith(("mean_s", "p99_s")) else means.idxmax()
-    word = percent if measure.endswith("balance") else number
-    title = f"Simulated: on average {best} has the best {_MEASURES[measure]}, {word(means[str(best)])}"
-    if names[0] != best and names[0] in means:
-        title += f" against {word(means[names[0]])} for {names[0]}"
+    choice, word = choose_router(sweep), percent if measure.endswith("balance") else number
+    means = choice.means.set_index("router")[measure]
+    title = f"Simulated {load_words(choice)}: no router is clearly better than {choice.baseline}"
+    if choice.router != choice.baseline:
+        was, became = word(means[choice.baseline]), word(means[choice.router])
+        title = f"Simulated {load_words(choice)}: {choice.router} takes {_MEASURES[measure]} from {was} to {became}"
     note = f"Bars are 95% intervals over n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
     return f.finish(
         ax,

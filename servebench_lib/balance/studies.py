@@ -9,6 +9,8 @@ import pandas as pd
 from ..core.findings import Findings
 from ..core.models import Model
 from ..core.source import accounting
+from ..core.table import succeeded
+from ..core.words import percent
 from .engine import StepTime
 from .experts import expert_balance
 from .measured import RankLoads, loads_from_log, loads_from_requests
@@ -18,8 +20,9 @@ from .sweeps import paced, router_table, sweep_routers
 from .wording import expert_findings, recommend
 from .workloads import as_workload
 
-_TOPICS = ("balance", "method", "ranks", "router", "model", "short", "oracle", "simulated", "experts")
+_TOPICS = ("balance", "method", "ranks", "router", "loads", "model", "short", "oracle", "simulated", "experts")
 _EXAMPLE_REQUESTS = 3000
+_MOST_BEFORE_DECODE = 0.25  # of end-to-end time
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Study:
 
     @property
     def router(self) -> str | None:
-        """The router to use, if a sweep was run."""
+        """The router to use, if a sweep was run and speaks to this run's trouble."""
         return getattr(self.findings.numbers, "router", None)
 
 
@@ -85,8 +88,9 @@ def study(
             seeds=seeds,
             step_time=step_time,
             report_age_s=report_age_s,
+            own_rate=True,
         )
-        found |= recommend(sweep)
+        found |= _left_out(requests, measured) or recommend(sweep)
         example = paced(
             work[:_EXAMPLE_REQUESTS],
             load=max(loads),
@@ -106,3 +110,13 @@ def study(
         found |= expert_findings(layers)
     summary, means = (found.without("method", "oracle", "simulated"), None if sweep is None else router_table(sweep))
     return Study(found, summary, measured, simulated, sweep, means, layers)
+
+
+def _left_out(requests: pd.DataFrame, measured: RankLoads | None) -> Findings:
+    """Why no router is recommended, if the trouble lies where the simulation has nothing."""
+    rows = succeeded(requests)[["ttft_s", "e2e_s"]].dropna() if "ttft_s" in requests else pd.DataFrame()
+    share = rows["ttft_s"].sum() / rows["e2e_s"].sum() if rows.any(axis=None) else 0.0
+    reason = f"{percent(share)} of end-to-end time comes before the first token" if share > _MOST_BEFORE_DECODE else ""
+    reason = "the measured ranks are prefill ranks" if measured and measured.of_prefill else reason
+    text = f"No router is recommended: {reason}, and the simulation leaves out prefill and KV transfer."
+    return Findings.of({"ttft_share": share}, router=text if reason else "")

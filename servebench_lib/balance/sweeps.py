@@ -55,10 +55,14 @@ def paced(
     times = work["arrival_s"].to_numpy()
     if not len(work) or not times[-1] > times[0]:
         times = np.random.default_rng(seed).exponential(size=len(work) + 1).cumsum()[1:]
-    demand = np.sum(token_steps(work["input_length"].to_numpy(), np.maximum(work["output_length"].to_numpy(), 1)))
-    capacity = ranks * max_total_tokens / (step_time.base_s + step_time.per_token_s * max_total_tokens)
     times = (times - times[:1]) / (np.ptp(times) if len(times) > 1 else 1)
-    return work.assign(arrival_s=times * demand / capacity / load)
+    return work.assign(arrival_s=times * _full_load_s(work, ranks, max_total_tokens, step_time) / load)
+
+
+def _full_load_s(work: pd.DataFrame, ranks: int, max_total_tokens: int, step_time: StepTime) -> float:
+    """How long always-full ranks would take over this work."""
+    demand = np.sum(token_steps(work["input_length"].to_numpy(), np.maximum(work["output_length"].to_numpy(), 1)))
+    return float(demand * (step_time.base_s + step_time.per_token_s * max_total_tokens) / (ranks * max_total_tokens))
 
 
 def sweep_routers(
@@ -74,6 +78,7 @@ def sweep_routers(
     report_age_s: float = 0.0,
     executor: Executor | None = None,
     progress: bool = True,
+    own_rate: bool = False,
 ) -> pd.DataFrame:
     """Simulate several routers at several loads and rank counts.
 
@@ -92,6 +97,7 @@ def sweep_routers(
         report_age_s: How old the loads are that routers see. They also count their own dispatches since.
         executor: Runs the cases in parallel.
         progress: Show a progress bar.
+        own_rate: Also try the arrivals as they are, if the requests have any. Those rows are marked `own_rate`.
 
     Returns:
         A row for each rank count, load, seed and router.
@@ -109,14 +115,18 @@ def sweep_routers(
         routers = [name for name in ROUTERS if name != "sticky" or work["group"].notna().any()]
     if len(work) < seeds or len(set(map(router_name, routers))) < len(routers):
         raise InputError("a sweep needs a request for each seed, and routers with different names")
-    cases = []
-    for count, load, seed in product(ranks, loads, range(seeds)):
+    cases, span_s = [], work["arrival_s"].max() - work["arrival_s"].min()
+    own: list[float | None] = [None] if own_rate and span_s > 0 and work["arrival_s"].notna().all() else []
+    for count, load, seed in product(ranks, [*own, *loads], range(seeds)):
         size = min(count * requests_per_rank, len(work) // seeds)  # stretches never overlap
         stretch = work.iloc[seed * (len(work) // seeds) :][:size]
-        timed = paced(
-            stretch, load=load, ranks=count, max_total_tokens=max_total_tokens, step_time=step_time, seed=seed
-        )
-        cases.append((timed, count, load, seed))
+        system: dict[str, Any] = {"ranks": count, "max_total_tokens": max_total_tokens, "step_time": step_time}
+        if load is None:
+            timed = stretch.assign(arrival_s=stretch["arrival_s"] - stretch["arrival_s"].min())
+        else:
+            timed = paced(stretch, load=load, seed=seed, **system)
+        keys = {"ranks": count, "load": load or _full_load_s(work, **system) / span_s, "seed": seed}
+        cases.append((timed, keys | ({"own_rate": load is None} if own else {})))
     run = partial(
         _run_case, routers=routers, max_total_tokens=max_total_tokens, step_time=step_time, report_age_s=report_age_s
     )
@@ -130,17 +140,26 @@ def sweep_routers(
 
 
 def _run_case(
-    case: tuple[pd.DataFrame, int, float, int], routers: Sequence[str | Router], **settings: Any
+    case: tuple[pd.DataFrame, dict[str, Any]], routers: Sequence[str | Router], **settings: Any
 ) -> list[dict[str, Any]]:
-    work, ranks, load, seed = case
+    work, keys = case
+    ranks, seed = keys["ranks"], keys["seed"]
     rows = []
     for router in routers:
         summary = simulate(work, ranks=ranks, router=router, arrivals="trace", seed=seed, **settings).summary
-        keys = {"ranks": ranks, "load": load, "seed": seed, "router": router_name(router), "requests": len(work)}
-        rows.append(keys | {name: summary[key] for name, key in MEASURES.items()})
+        rows.append(
+            keys
+            | {"router": router_name(router), "requests": len(work)}
+            | {name: summary[key] for name, key in MEASURES.items()}
+        )
     return rows
 
 
+def leading(sweep: pd.DataFrame) -> pd.DataFrame:
+    """The cases that a recommendation is for: those at the trace's own rate, or else all."""
+    return sweep[sweep["own_rate"]] if "own_rate" in sweep else sweep
+
+
 def router_table(sweep: pd.DataFrame) -> pd.DataFrame:
-    """Each router's means over the whole sweep."""
-    return sweep.groupby("router", sort=False)[list(MEASURES)].mean().reset_index()
+    """Each router's means over the `leading` cases."""
+    return leading(sweep).groupby("router", sort=False)[list(MEASURES)].mean().reset_index()

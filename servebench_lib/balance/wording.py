@@ -4,8 +4,8 @@ import pandas as pd
 
 from ..core.findings import Findings
 from ..core.source import Source
-from ..core.words import percent, seconds, times, with_interval
-from .choice import Choice, choose_router
+from ..core.words import in_words, percent, seconds, times, with_interval
+from .choice import Choice, choices_by_load, choose_router
 from .experts import ExpertLayout
 from .routers import ORACLE
 
@@ -28,15 +28,21 @@ def recommend(sweep: pd.DataFrame) -> Findings:
         >>> sb.balance.recommend(sweep).numbers.baseline
         'round_robin'
     """
-    choice = choose_router(sweep)
+    choice, by_load = choose_router(sweep), choices_by_load(sweep)
     about, balance = choice.settings, choice.means.set_index("router")["token_balance"]
     oracle = (
         f"The oracle, which knows output lengths and cannot be deployed, reaches {percent(balance.get(ORACLE, 0))} "
         "token balance. It bounds only its own greedy rule, so a real router can beat it."
     )
     return Findings.of(
-        choice,
+        vars(choice)
+        | {
+            "by_load": [
+                {"load": load, "router": c.router, "latency_change": c.latency_change} for load, c in by_load.items()
+            ]
+        },
         router=_router(choice),
+        loads=_by_load(by_load),
         model=f"The simulation assumes {about.max_total_tokens:,} tokens a rank, load reports "
         f"{seconds(about.report_age_s)} old, and a step of {about.step_time}; prefill takes no time. "
         f"Intervals are over {choice.stretches} stretches of up to {choice.stretch_requests:,} requests.",
@@ -45,15 +51,33 @@ def recommend(sweep: pd.DataFrame) -> Findings:
     )
 
 
+def load_words(choice: Choice) -> str:
+    loads = " to ".join(dict.fromkeys(map(percent, (choice.loads[0], choice.loads[-1]))))
+    if choice.own_rate:
+        return f"at the trace's own rate, a load of {loads}"
+    return f"on average over loads of {loads}" if choice.loads[1:] else f"at a load of {loads}"
+
+
+def _by_load(choices: dict[float, Choice]) -> str:
+    each = [
+        f"at {percent(load)}, no router is clearly better"
+        if c.router == c.baseline
+        else f"at {percent(load)}, {c.router} changes mean latency by {with_interval(c.latency_change, '{:+.1%}'.format)}"
+        for load, c in choices.items()
+    ]
+    return f"With arrivals paced to other loads: {'; '.join(each)}." if each else ""
+
+
 def _router(choice: Choice) -> str:
-    best, baseline, label = choice.router, choice.baseline, choice.settings.label
+    best, baseline = choice.router, choice.baseline
+    opening = (
+        f"Simulated on {choice.settings.label} {load_words(choice)} on {in_words(list(map(str, choice.ranks)))} ranks"
+    )
     if best == baseline:
-        return (
-            f"Simulated: no router is clearly better than {baseline} on {label}, so the data gives no reason to change."
-        )
+        return f"{opening}: no router is clearly better than {baseline}, so the data gives no reason to change."
     means, signed = choice.means.set_index("router"), "{:+.1%}".format
     text = (
-        f"Simulated on {label}: use {best}. Against {baseline}, mean latency changes by "
+        f"{opening}: use {best}. Against {baseline}, mean latency changes by "
         f"{with_interval(choice.latency_change, signed)} and throughput by "
         f"{with_interval(choice.throughput_change, signed)}; token balance goes from "
         f"{percent(means['token_balance'][baseline])} to {percent(means['token_balance'][best])}, and p99 waiting from "

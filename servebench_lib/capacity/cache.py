@@ -131,7 +131,7 @@ def _block_tokens(trace: pd.DataFrame, counts: Array, source: Source) -> int:
     for rounded in (np.ceil, np.floor):  # whether a last, partly filled block has a hash
         sizes = sizes or [size for size in 2 ** np.arange(15) if (rounded(lengths / size) == counts).mean() > 0.95]
     if len(sizes) != 1:
-        raise source.error("the lengths and hashes do not show one block size; give the tokens in a block")
+        raise source.error("the lengths and hashes do not show one block size; give it with block_tokens=...")
     return int(sizes[0])
 
 

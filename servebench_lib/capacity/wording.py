@@ -47,7 +47,8 @@ def _replay(match: Match) -> dict[str, str]:
         text += f" No stage plays {percent(match.carried_share)} of TTFT, and every replay carries that over as it is."
     closed = f"The run is replayed as a closed loop of {match.clients:,} clients, each waiting for its answer."
     if match.clients_from == "arrivals":
-        closed = f"Warning: the arrivals look closed. {closed} If that is wrong, give the true count, or 0."
+        closed = f"Warning: the arrivals look closed. {closed} "
+        closed += "If that is wrong, give the count (closed_loop=...), or closed_loop=0."
     return {"match": text, "closed_loop": closed if match.clients else ""}
 
 

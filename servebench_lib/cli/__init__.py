@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..core.errors import DataWarning, InputError
 from . import commands
 from .arguments import parser
+from .output import in_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,11 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, OSError, MemoryError) as error:
-        print(f"servebench: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        print(f"servebench: error: {in_flags(' '.join(str(error).split())) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("servebench: interrupted", file=sys.stderr)
         return 130
     for warning in caught:
-        print(f"servebench: warning: {warning.message}", file=sys.stderr)
+        print(f"servebench: warning: {in_flags(str(warning.message))}", file=sys.stderr)
     return status

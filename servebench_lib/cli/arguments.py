@@ -84,6 +84,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("review", "Run the notebooks into a report.", reading, link, several).add_argument
     add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
+    add("--notebooks", metavar="DIR", help="run your own copies, as init wrote them, in place of the bundled ones")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
     add(
         "--with",
@@ -112,6 +113,7 @@ def parser() -> argparse.ArgumentParser:
     add("--mend-slow-worker", action="store_const", const=True, help="what if no worker copied slowly")
     add("--offload-above", type=float, metavar="TOKENS", help="what if only more uncached tokens were offloaded")
     add("--clients", type=int, metavar="N", help="what if a closed loop had N clients")
+    add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
     purpose = "Find the traffic that fits an SLO, and the smallest changes that meet it."
     add = command("plan", purpose, dump, reading, loop, as_json).add_argument

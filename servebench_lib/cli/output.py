@@ -12,16 +12,39 @@ import pandas as pd
 from ..core.findings import Findings, table_text
 
 JSON_VERSION = 1
+_FLAGS = {  # the library's messages name its parameters
+    'fields={"ours": "theirs"}': "--map ours=theirs",
+    "overwrite=True": "--overwrite",
+    "closed_loop=0": "--closed-loop 0",
+    "run=N": "--run N",
+    "include=": "--with ",
+    "model=...": "--model",
+    "utc_offset_h=...": "--log-utc-offset",
+    **{
+        f"{name}=...": f"--{name.replace('_', '-')}"
+        for name in ("time_unit", "offload_class", "kv_bytes_per_token", "closed_loop", "block_tokens")
+    },
+}
+
+
+def in_flags(text: str) -> str:
+    for parameter, flag in _FLAGS.items():
+        text = text.replace(parameter, flag)
+    return text
 
 
 def write(as_json: bool, result: dict[str, Any], found: Findings, tables: dict[str, pd.DataFrame]) -> None:
     """JSON holds `result`, then any other numbers behind the findings, then the findings."""
     if as_json:
         others = {name: value for name, value in vars(found.numbers).items() if name not in result}
-        content = {"format_version": JSON_VERSION, **result, **others, "findings": list(found.values())}
+        content = {"format_version": JSON_VERSION, **result, **others, "findings": list(map(in_flags, found.values()))}
         print(json.dumps(plain(content), indent=2))
     else:
-        print(found, *(f"{name}\n{table_text(table)}" for name, table in tables.items() if len(table)), sep="\n\n")
+        print(
+            in_flags(str(found)),
+            *(f"{name}\n{table_text(table)}" for name, table in tables.items() if len(table)),
+            sep="\n\n",
+        )
 
 
 def plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Did the change help? Two runs, repeated runs, or a whole folder of them."""
 
 from .comparison import compare_all, compare_runs
-from .many import summarise_runs
+from .many import find_runs, summarise_runs
 from .plots import plot_changes, plot_distributions, plot_parts, plot_trend, plot_ttft_change
 from .result import Comparison
 from .trend import runs_findings
@@ -10,6 +10,7 @@ __all__ = [
     "Comparison",
     "compare_all",
     "compare_runs",
+    "find_runs",
     "plot_changes",
     "plot_distributions",
     "plot_parts",

@@ -69,19 +69,25 @@ def summarise_runs(
         >>> sb.compare.summarise_runs([sb.sample()])["requests"].tolist()
         [480]
     """
-    if isinstance(paths, str | os.PathLike):
-        folder = Path(paths)
-        found = (
-            [str(p) for p in folder.iterdir() if not p.name.startswith(".")]
-            if folder.is_dir()
-            else glob.glob(str(paths), recursive=True)
-        )
-        if not found:
-            raise InputError(f"{paths}: no file matches")
-        paths = sorted(found, key=_natural_order)
-    names = run_labels(runs := list(map(str, paths)), labels)
+    names = run_labels(runs := find_runs(paths), labels)
     rows = (executor.map if executor else map)(partial(_summarise, **reading), runs)
     return pd.DataFrame(list(rows), columns=_COLUMNS).assign(label=names)
+
+
+def find_runs(paths: Paths) -> list[str]:
+    """The runs in one folder, or those that each path or glob names, with run2 before run10."""
+    single = isinstance(paths, str | os.PathLike)
+    found = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.path.expanduser(given)
+        if single and os.path.isdir(path):
+            matches = [str(run) for run in Path(path).iterdir() if not run.name.startswith(".")]
+        else:
+            matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        if not matches and (single or glob.has_magic(path)):
+            raise InputError(f"{given}: no file matches in {Path(path).absolute().parent}")
+        found += sorted(matches, key=_natural_order) or [path]
+    return found
 
 
 def _natural_order(path: str) -> list[Any]:

@@ -4,6 +4,10 @@
 class InputError(ValueError):
     """A file or an argument that cannot be used. The message names it and the cause."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this one line instead of the calls that led here."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class DataWarning(UserWarning):
     """Input that was usable only after a repair or with something left out."""

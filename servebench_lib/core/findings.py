@@ -13,6 +13,7 @@ import pandas as pd
 from .words import number
 
 MIME_TYPE = "application/vnd.servebench.findings+json"
+FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 
@@ -96,12 +97,18 @@ class Result(ABC):
 
 
 def table_text(table: pd.DataFrame) -> str:
-    return table.map(_cell).to_string(index=False)
+    return _cells(table).to_string(index=False)
 
 
 def table_html(table: pd.DataFrame) -> str:
-    cells = table.map(_cell).to_html(index=False, border=0, max_rows=60)
+    cells = _cells(table).to_html(index=False, border=0, max_rows=60)
     return f'<div class="table {NO_MATH}">{cells}</div>'
+
+
+def _cells(table: pd.DataFrame) -> pd.DataFrame:
+    """Without the columns of workers that the file does not name."""
+    unnamed = [name for name in ("prefill_worker", "decode_worker") if name in table and table[name].isna().all()]
+    return table.drop(columns=unnamed).map(_cell)
 
 
 def _cell(value: Any) -> str:

@@ -25,6 +25,7 @@ class Source(Stored):
     derived: list[str] = field(default_factory=list)  # stamps computed rather than logged
     synthetic: bool = False
     narrowed: bool = False
+    selection: str = ""  # what it was narrowed to, in words
     interrupted: bool = False  # a measurement, whose calls in flight were cancelled by us
     absent: list[str] = field(default_factory=list)  # fields that the file lacks, though their columns hold zeros
     summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
@@ -49,7 +50,8 @@ class Source(Stored):
         return Path(self.path).name.startswith(("breakdown.", "profile_export."))
 
     def marked(self, name: str) -> str:
-        return name + (" (synthetic)" if self.synthetic else "") + (" (a selection)" if self.narrowed else "")
+        selection = f"a selection: {self.selection}" if self.selection else "a selection"
+        return name + (" (synthetic)" if self.synthetic else "") + (f" ({selection})" if self.narrowed else "")
 
     def drop(self, reason: str, count: int = 1) -> None:
         if count:

@@ -24,6 +24,8 @@ EXTRA_STAMPS = {  # and the stamps that each lies between
 }
 COUNTS = ("input_length", "cache_hit", "output_length", "kv_bytes")
 TEXTS = ("request_id", "route_class", "prefill_worker", "decode_worker")
+IDENTITY = ("request_id", "prefill_worker", "decode_worker", "start_s")
+UNLABELLED, OUTSIDE = "UNLABELLED", "outside the selection"
 OUTCOMES = ("ok", "error", "timeout", "wrong", "cancelled", "unfinished")
 PHASES = {
     "queue_s": ("t_proxy_recv", "t_prefill_sent"),
@@ -116,6 +118,21 @@ def start_times(requests: pd.DataFrame) -> Array:
     return start
 
 
+def identities(requests: pd.DataFrame) -> pd.DataFrame:
+    """What finds each request again. One with no id is "#1", "#2", ... by its row, and `start_s` is from the first."""
+    start, table = start_times(requests), requests[list(IDENTITY[:-1])].copy(deep=False)
+    table.attrs = {}
+    if (nameless := table["request_id"].isna().to_numpy()).any():
+        rows = pd.Series(np.arange(1, len(table) + 1), table.index).astype("int64[pyarrow]").astype("string[pyarrow]")
+        table["request_id"] = table["request_id"].mask(nameless, ("#" + rows).astype(table["request_id"].dtype))
+    return table.assign(start_s=start - pd.Series(start).min())
+
+
+def identified(requests: pd.DataFrame) -> pd.DataFrame:
+    """The table with its `identities`."""
+    return requests.assign(**{str(name): column for name, column in identities(requests).items()})
+
+
 def in_time_order(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """These columns of the used rows, by start time, or in file order if there are no stamps."""
     rows = np.flatnonzero(requests["skip_reason"].isna())
@@ -177,9 +194,16 @@ def narrow(
     if input_length:
         keep &= requests["input_length"].between(*input_length).to_numpy()
     narrowed = requests.copy()
-    skip(narrowed, ~keep, "outside the selection")
+    skip(narrowed, ~keep, OUTSIDE)
     source = Source.of(requests)
-    source.narrowed |= not keep.all()
+    if not keep.all():
+        ranges = ((window_s, "s"), (input_length, "tokens"))
+        chosen = [
+            *route_classes,
+            *workers,
+            *(f"{ends[0]:,.10g} to {ends[1]:,.10g} {unit}" for ends, unit in ranges if ends),
+        ]
+        source.narrowed, source.selection = True, ", ".join(filter(None, [source.selection, *chosen]))
     return Stored.attach(source, narrowed)  # its count of rows stays that of the file
 
 

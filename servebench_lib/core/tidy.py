@@ -9,6 +9,7 @@ from . import table as t
 from .outcomes import add_outcomes
 from .pieces import join_pieces
 from .source import Source
+from .table import UNLABELLED
 from .values import TEXT, first_bad, to_numbers, to_seconds, to_text
 
 _OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
@@ -116,7 +117,7 @@ def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
         )
     source.warnings.append(
         "all stamps are whole numbers and were read as seconds, so short phases are unreliable; "
-        "if they are another unit, give --time-unit"
+        "if they are another unit, give time_unit=..."
     )
 
 
@@ -186,7 +187,7 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
 
 def _add_offloaded(rows: pd.DataFrame, source: Source, offload_class: str) -> None:
     codes, names = rows["route_class"].factorize()
-    classes = [*(str(name).upper() for name in names), "OFFLOADED", "UNLABELLED"]
+    classes = [*(str(name).upper() for name in names), "OFFLOADED", UNLABELLED]
     wanted = offload_class.strip().upper()
     if wanted not in (*classes[:-2], t.OFFLOAD_CLASS):
         raise source.error(

@@ -90,6 +90,6 @@ def to_seconds(stamps: Array, unit: str | None, source: Source) -> tuple[Array, 
         if (stamps > 1e11).any():
             raise source.error(
                 f"the stamp {np.nanmax(stamps):.0f} is neither seconds nor epoch ms, us or ns; "
-                "give its unit with --time-unit"
+                "give its unit with time_unit=..."
             )
     return stamps, found

@@ -133,8 +133,8 @@ def analyse(
     )
     counted = accounting(requests, records)
     found = counted | _worded(analysis, requests, shape)
-    lead = [*counted, "nothing", "cause", "cost", "second_cause", "follows", "parts", "memory_wait", "unfinished"]
-    lead += ["blind", "rate", "next"] if link_gbps or model or kv_bytes_per_token else ["blind", "next"]
+    lead = ["nothing", "blind", "cause", "whole_run", "cost", "second_cause", "follows", "parts", "memory_wait"]
+    lead += ["unfinished", *(["rate"] if link_gbps or model or kv_bytes_per_token else []), "next", *counted]
     return replace(analysis, findings=found, summary=found.on(*lead))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, jackknife, line
 from ..core.stored import Stored
-from ..core.table import TOKENS, Unit, in_time_order
+from ..core.table import IDENTITY, TOKENS, Unit, identified, in_time_order
 
 SPLIT_S = 1.5
 BIN_EDGES = (20_000, 35_000, 50_000, 75_000, 120_000)
@@ -26,6 +26,7 @@ class BinCounts(Stored):
     outside: int = 0  # in no bin
     sparse: int = 0  # in a bin of under three
     from_data: bool = False
+    edges: dict[str, list[float]] = field(default_factory=dict)  # of each bin, by its label
 
 
 def fit(transfers: pd.DataFrame, unit: Unit, *, uncached: bool = False) -> dict[str, Estimate]:
@@ -84,8 +85,9 @@ def bins(transfers: pd.DataFrame, unit: Unit, edges: Sequence[float] | None) -> 
             cv = costs.std(ddof=1) / costs.mean() if costs.any() else math.nan
             rows.append((_bin_label(lo, hi, unit), len(costs), costs.mean(), cv))
     table = pd.DataFrame(rows, columns=["label", "n", f"mean_{unit.per_key}", "cv"])
+    ends = {_bin_label(lo, hi, unit): [float(lo), float(hi)] for lo, hi in pairwise(edges)}
     sparse = inside - int(table["n"].sum())
-    return BinCounts(len(size) - inside, sparse, bool(from_data)).attach(table)
+    return BinCounts(len(size) - inside, sparse, bool(from_data), ends).attach(table)
 
 
 def _bin_label(lo: float, hi: float, unit: Unit) -> str:
@@ -95,16 +97,16 @@ def _bin_label(lo: float, hi: float, unit: Unit) -> str:
 
 def extremes(transfers: pd.DataFrame, unit: Unit, count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The slowest and the fastest transfers by KV time."""
-    table = transfers[[unit.column, "kv_s", "prefill_s", unit.per_key]]
+    table = transfers[[unit.column, "kv_s", "prefill_s", unit.per_key, *IDENTITY]]
     slowest, fastest = table.nlargest(count, "kv_s"), table.nsmallest(count, "kv_s")
     return slowest.astype({unit.column: int}), fastest.astype({unit.column: int})
 
 
 def ttft_points(requests: pd.DataFrame) -> pd.DataFrame:
-    rows = in_time_order(requests, "offloaded", "outcome", "input_length", "cache_hit", "ttft_s")
+    rows = in_time_order(identified(requests), "offloaded", "outcome", "input_length", "cache_hit", "ttft_s", *IDENTITY)
     rows["uncached_tokens"] = rows["input_length"] - rows["cache_hit"]
     rows = rows[(rows["input_length"] > 0) & rows["ttft_s"].notna() & (rows["outcome"] == "ok")]
-    return rows[["offloaded", "uncached_tokens", "ttft_s"]]
+    return rows[["offloaded", "uncached_tokens", "ttft_s", *IDENTITY]]
 
 
 def payoff(points: pd.DataFrame) -> dict[str, Any] | None:

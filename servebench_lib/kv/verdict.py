@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..core.errors import DataWarning
 from ..core.findings import Findings
-from ..core.table import rows_removed
+from ..core.table import OUTSIDE, rows_removed
 from ..core.words import in_words, number, percent, seconds, with_interval
 from ..pipeline.diagnosis.causes import find_cause
 from ..pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis
@@ -83,7 +83,8 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
     effects = effects_of(d.pipeline) if d.pipeline else []
     found = Findings.of(
         {"diagnosis": d.to_dict()},
-        cause=f"{headline(d)} ({d.cause}, n = {d.n:,}). {_evidence(d, effects)}",
+        cause=f"{headline(d)} (n = {d.n:,}). {_evidence(d, effects)}",
+        whole_run=_whole_run(requests, d),
         cost=_cost(d),
         second_cause=_others(d, effects),
         follows="" if d.cause == "unexplained" else follows(d.follows),
@@ -93,6 +94,19 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
         next=_next(d),
     )
     return replace(d, findings=found)
+
+
+def _whole_run(requests: pd.DataFrame, d: Diagnosis) -> str:
+    """A cause can lie in how the selected requests differ from the others, which they alone cannot show."""
+    outside = requests["skip_reason"] == OUTSIDE
+    if not outside.any():
+        return ""
+    whole = find_cause(requests.assign(skip_reason=requests["skip_reason"].mask(outside)))
+    if whole.cause == d.cause or whole.doubt:
+        return ""
+    which = f" ({whole.worker})" if whole.cause == "slow_worker" else ""
+    advice = f"To confirm that, {_EXPERIMENTS[whole.cause]}."
+    return f"That is of this selection alone. The whole run says otherwise: {headline(whole)}{which}. {advice}"
 
 
 def _mechanism(d: Diagnosis, effects: list[Effect], cause: str) -> str:

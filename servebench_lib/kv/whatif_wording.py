@@ -17,7 +17,7 @@ def what_if_findings(table: pd.DataFrame, busiest: str | None, refusal: str) -> 
         match=_match(*rows[:2]) if replayed else "",
         saturation="" if refusal else _saturation(rows[1], busiest),
         what_if=f"No prediction: {refusal}." if refusal else "",
-        **{row["scenario"]: _scenario(row) for row in ([] if refusal else rows[2:])},
+        **{row["scenario"]: _scenario(row, rows[1]) for row in ([] if refusal else rows[2:])},
     )
 
 
@@ -39,17 +39,16 @@ def _saturation(unchanged: dict[Any, Any], busiest: str | None) -> str:
     )
 
 
-def _scenario(row: dict[Any, Any]) -> str:
+def _scenario(row: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
     if row["declined"]:
         return f"No prediction for {row['scenario']}: {row['declined']}."
-    p50, p99 = (f"{seconds(row[f'kv_{stat}_s'])} ({times(row[f'kv_{stat}_ratio'])})" for stat in ("p50", "p99"))
+    p50, p99 = (f"from {seconds(unchanged[key])} to {seconds(row[key])}" for key in ("kv_p50_s", "kv_p99_s"))
     text = (
-        f"Modelled, with {row['scenario']}: KV time has p50 {p50} and p99 {p99}, relative to the "
-        f"unchanged replay; p50 ran from {seconds(row['kv_p50_low_s'])} to "
-        f"{seconds(row['kv_p50_high_s'])} over replays."
+        f"Modelled, with {row['scenario']}: median KV time goes {p50} ({seconds(row['kv_p50_low_s'])} to "
+        f"{seconds(row['kv_p50_high_s'])} over the replays), and p99 {p99}."
     )
     if not math.isnan(row["ttft_p50_s"]):
-        text += f" TTFT has p50 {seconds(row['ttft_p50_s'])} and p99 {seconds(row['ttft_p99_s'])}."
+        text += f" Median TTFT goes from {seconds(unchanged['ttft_p50_s'])} to {seconds(row['ttft_p50_s'])}."
     if row["utilisation"] >= 1:
         text += " That is past saturation: the backlog grows for as long as the run lasts."
     return text

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from ..core.models import ModelShape
+from ..core.source import Source
 from ..core.stats import Estimate
 from ..core.table import Unit, listing
 from ..core.words import number, percent, seconds, with_interval
@@ -22,13 +23,18 @@ PART_NAMES = {
 
 
 def nothing(requests: pd.DataFrame, source_format: str) -> str:
+    needs = (
+        "There is no transfer to analyse: that takes finished, offloaded requests with t_prefill_done, t_first_token "
+    )
+    needs += "and a size."
+    if Source.of(requests).derived or Source.of(requests).summary or Source.of(requests).narrowed:  # nothing to rename
+        return needs
     present = requests.columns[requests.notna().any()]
     fields = present.drop(["offloaded", "outcome", "skip_reason"], errors="ignore")
     return (
-        "There is no transfer to analyse. KV analysis needs finished, offloaded requests with "
-        f"t_prefill_done, t_first_token and a size. This {source_format} file has the classes "
+        f"{needs} This {source_format} file has the classes "
         f"{listing(sorted(requests['route_class'].unique()))} and the fields {listing(fields)}. "
-        "If yours are named differently, use --offload-class and --map."
+        'If yours are named differently, use offload_class=... and fields={"ours": "theirs"}.'
     )
 
 
@@ -119,11 +125,12 @@ def payoff(result: dict[str, Any] | None) -> str:
         )
     gap, crossing = result["gap_s"], result["break_even_tokens"]
     verdict = "pays" if gap.high < 0 else "does not pay" if gap.low > 0 else "may or may not pay"
+    size = gap if gap.value >= 0 else Estimate(-gap.value, -gap.high, -gap.low)
     guess = {True: " (an extrapolation beyond the sizes that both routes served)", False: ""}
     text = (
         f"At the median offloaded size of {number(result['typical_tokens'])} uncached tokens, offload "
-        f"{verdict}{guess[result['gap_is_extrapolated']]}: TTFT is {with_interval(gap, seconds)} "
-        "relative to serving in place. "
+        f"{verdict}{guess[result['gap_is_extrapolated']]}: TTFT is {with_interval(size, seconds)} "
+        f"{'slower' if gap.value >= 0 else 'faster'} than serving in place. "
     )
     if math.isnan(crossing):
         text += "The two lines do not cross at any size."
@@ -140,8 +147,8 @@ def rate(facts: Facts, alone: Estimate, shape: ModelShape | None) -> str:
     if math.isnan(facts.median_gb_per_s):
         if shape:
             why = shape.kv_caveat or "its KV size is not known"
-            return f"There is no rate in GB/s for {shape.name}: {why}. Give --kv-bytes-per-token."
-        return "A rate in GB/s needs the model's config.json (--model), or --kv-bytes-per-token."
+            return f"There is no rate in GB/s for {shape.name}: {why}. Give kv_bytes_per_token=... instead."
+        return "A rate in GB/s needs the model's config.json (model=...) or a token's size (kv_bytes_per_token=...)."
     sized_by = "as the engine counts them"
     if facts.kv_bytes_per_token:
         sized_by = f"{number(facts.kv_bytes_per_token)} a token, as given"

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..core.source import Source
 from ..core.stats import quantile_interval
-from ..core.table import in_time_order
+from ..core.table import IDENTITY, identified, in_time_order
 from ..core.words import number, seconds
 from ..present import figures as f
 from .analysis import METRICS, latencies
@@ -50,7 +50,8 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
 @f.styled
 def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each call's latency against when it was due, which shows stalls and growing backlogs."""
-    ax, rows = f.axes(ax), in_time_order(calls, "t_proxy_recv", "e2e_s", "outcome").dropna()
+    ax, rows = f.axes(ax), in_time_order(identified(calls), "t_proxy_recv", "e2e_s", "outcome", *IDENTITY[:-1])
+    rows = rows.dropna(subset=["t_proxy_recv", "e2e_s"])
     if rows.empty:
         return f.blank(ax, "load-calls", "it needs each call's start and end.")
     rows = rows.assign(due_s=rows["t_proxy_recv"] - rows["t_proxy_recv"].min()).drop(columns="t_proxy_recv")

@@ -10,11 +10,11 @@ import pandas as pd
 
 from ..core.percentiles import metric_name
 from ..core.source import Source
-from ..core.table import PHASES, STAMPS, in_time_order, start_times, succeeded, ttft_parts
+from ..core.table import IDENTITY, PHASES, STAMPS, identified, in_time_order, start_times, succeeded, ttft_parts
 from ..core.words import number, percent, seconds
 from ..present import figures as f
 from ..readers.server_logs import Servers
-from .tables import TTFT_PARTS
+from .tables import TTFT_PARTS, class_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +25,7 @@ _MAX_CLASSES, _MAX_BARS = 8, 120
 def _by_class(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """Successes with a TTFT. Rare classes are pooled, so that figures stay readable."""
     rows = succeeded(requests[["skip_reason", "outcome", "route_class", *columns]]).dropna(subset="ttft_s")
+    rows["route_class"] = class_names(rows["route_class"])
     common = rows["route_class"].value_counts().index[:_MAX_CLASSES]
     return rows.assign(route_class=rows["route_class"].where(rows["route_class"].isin(common), "others"))
 
@@ -36,6 +37,9 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     if rows.empty:
         return f.blank(ax, "overview-phases", "it needs t_proxy_recv and t_first_token.")
     means = ttft_parts(rows).groupby(rows["route_class"]).mean()
+    if len(means) == 1 and not means[["prefill", "kv"]].any(axis=None):
+        return f.blank(ax, "overview-phases", "it needs t_prefill_sent and t_prefill_done, or several route classes.")
+    f.set_height(ax, min(2.8 + 0.6 * len(means), 5.8))
     means = means.loc[means.sum(axis="columns").sort_values(ascending=False).index, means.any()]
     left = np.zeros(len(means))
     for name in means.columns:
@@ -47,7 +51,8 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
     if slowest.sum() > 0:
         name = str(slowest.idxmax())
-        title = f"In the slowest class, {metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
+        whose = "In the slowest class" if len(means) > 1 else "By the stamps"
+        title = f"{whose}, {metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
     note = f"n = {len(rows):,}; {Source.of(requests).label}"
     return f.finish(
         ax, "overview-phases", title, x="mean time (s)", y="", note=note, data=means.add_suffix("_s").reset_index()
@@ -57,10 +62,16 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 @f.styled
 def plot_ttft(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The tail of TTFT in each route class."""
-    ax, rows = f.axes(ax), _by_class(requests, "ttft_s")
+    ax, rows = f.axes(ax), _by_class(identified(requests), "ttft_s", *IDENTITY)
     if rows.empty:
         return f.blank(ax, "overview-ttft", "it needs t_proxy_recv and t_first_token.")
-    data = f.draw_tails(ax, {str(k): v.to_numpy() for k, v in rows.groupby("route_class")["ttft_s"]})
+    data = f.draw_tails(
+        ax,
+        {
+            str(name): group[list(IDENTITY)].assign(time_s=group["ttft_s"])
+            for name, group in rows.groupby("route_class")
+        },
+    )
     median, p90 = rows["ttft_s"].quantile([0.5, 0.9])
     title = f"Median TTFT is {seconds(median)}, and one request in ten waits {seconds(p90)} or more"
     note, y = (f"n = {len(rows):,}; {Source.of(requests).label}", "share of requests at least this slow")
@@ -70,15 +81,16 @@ def plot_ttft(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 @f.styled
 def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """A bar a request. Of a long run, the consecutive requests around the slowest stretch."""
-    ax, rows = f.axes(ax), in_time_order(requests, *STAMPS)
-    rows = rows[rows.count(axis="columns") >= 2]
+    ax, rows = f.axes(ax), in_time_order(identified(requests), *STAMPS, *IDENTITY)
+    rows = rows[rows[list(STAMPS)].count(axis="columns") >= 2].reset_index(drop=True)
     if rows.empty:
         return f.blank(ax, "overview-timeline", "it needs at least two stamps a request.")
-    rows, total = rows - rows.min().min(), len(rows)
+    who, total = rows[list(IDENTITY)], len(rows)
+    rows = rows[list(STAMPS)] - np.nanmin(start_times(requests))  # a selection keeps the run's clock
     start = pd.Series(start_times(rows))
     waits = (rows["t_first_token"].fillna(rows["t_done"]).to_numpy() - start).fillna(0)
     last = int(waits.rolling(min(_MAX_BARS, total)).sum().argmax())
-    data = rows.iloc[max(0, last + 1 - _MAX_BARS) : last + 1].reset_index(drop=True)
+    data = rows.join(who).iloc[max(0, last + 1 - _MAX_BARS) : last + 1].reset_index(drop=True)
     spans = {name[:-2]: PHASES[name] for name in ("e2e_s", "ttft_s", *TTFT_PARTS, "decode_s")}
     for name, (begin, end) in spans.items():
         bars = data[[begin, end]].dropna()
@@ -98,7 +110,7 @@ def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return f.finish(
         ax,
         "overview-timeline",
-        f"Up to {peak:,} requests were in progress at once in this run",
+        f"Up to {peak:,} requests were in progress at once",
         x="time since the first request (s)",
         y="request, in order of arrival",
         note=f"{shown}; {Source.of(requests).label}",

@@ -8,7 +8,7 @@ import pandas as pd
 from ..core.percentiles import estimates, latencies, percentile_table, percentiles_of
 from ..core.source import Source
 from ..core.stats import Estimate, share_interval
-from ..core.table import PHASES, STAMPS, in_time_order, queue_share, start_times, used
+from ..core.table import PHASES, STAMPS, UNLABELLED, in_time_order, queue_share, start_times, used
 
 TTFT_PARTS = ["queue_s", "prefill_s", "kv_s"]
 
@@ -25,6 +25,12 @@ class Totals:
     queue_share: Estimate  # of end-to-end time, if there is no TTFT
     own_summary: dict[str, float]  # a benchmark's
     absent_phases: list[str]
+
+
+def class_names(route_class: "pd.Series[str]") -> "pd.Series[str]":
+    """For a figure. A file with no classes has only the names that reading gave it."""
+    alone = (route_class == UNLABELLED).all()
+    return route_class.replace({UNLABELLED: "all requests" if alone else "no route class"})
 
 
 def classes(requests: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,17 @@
 
 from .budget import Budget
 from .explanation import explain
-from .plots import plot_budget, plot_over_time
+from .plots import plot_budget, plot_over_time, plot_request
+from .request import Request, explain_request
+from .trace import save_trace
 
-__all__ = ["Budget", "explain", "plot_budget", "plot_over_time"]
+__all__ = [
+    "Budget",
+    "Request",
+    "explain",
+    "explain_request",
+    "plot_budget",
+    "plot_over_time",
+    "plot_request",
+    "save_trace",
+]

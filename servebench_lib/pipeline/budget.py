@@ -10,7 +10,7 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import is_success, queue_share, rows_removed, start_times
+from ..core.table import is_success, queue_share, rows_removed
 from .effects import effects_of
 from .episodes import find_episodes
 from .leads import columns_followed, fields_to_log
@@ -37,6 +37,7 @@ class Budget(Result):
         left_out: Requests that failed or have no first token, and so are not in the budget.
         queue_share: Of end-to-end time, for a file that times its queue but no first token.
         rows_removed: Whether the table was filtered after loading.
+        failed_share: Of all the used requests, on either route.
         pipeline: The fitted stages, which a what-if replays.
     """
 
@@ -58,6 +59,8 @@ class Budget(Result):
     left_out: int = 0
     queue_share: Estimate = field(default_factory=Estimate)
     rows_removed: bool = False
+    failed_share: float = 0.0
+    source: Source = field(default_factory=Source, repr=False)
     records: dict[str, Any] = field(default_factory=dict, repr=False)
     pipeline: Parts | None = field(default=None, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
@@ -75,6 +78,7 @@ class Budget(Result):
             "follows": self.follows,
             "to_log": self.to_log,
             "left_out": self.left_out,
+            "failed_share": self.failed_share,
             "queue_share": self.queue_share,
             "records": self.records,
         }
@@ -103,13 +107,11 @@ def split_requests(requests: pd.DataFrame) -> Parts:
 
 
 def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
-    start = start_times(requests)
-    start = start - pd.Series(start).min()
+    everyone = parts.everyone
+    start = everyone["start_s"].to_numpy()
     rows = np.flatnonzero(parts.covered)
     rows = rows[start[rows].argsort(kind="stable")]
-    table = requests[["request_id", "prefill_worker", "decode_worker"]].take(rows)
-    table.attrs = {}
-    table = table.assign(start_s=start[rows], total_s=parts.total_s[rows])
+    table = everyone.take(rows).assign(total_s=parts.total_s[rows])
     table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in parts.seconds.items()})
     basis = {
         part: "measured" if part in parts.measured_s and parts.measured_s[part] >= 0.98 * seconds.sum() else "inferred"
@@ -139,6 +141,8 @@ def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
         queue_share=queue_share(requests),
         rows_removed=rows_removed(requests),
         records=count_records(requests),
+        failed_share=1 - parts.succeeded.sum() / (requests["skip_reason"].isna().sum() or math.nan),
+        source=Source.of(requests),
         pipeline=parts,
     )
 

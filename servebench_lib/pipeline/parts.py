@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..core.source import Source
 from ..core.stats import Array
-from ..core.table import is_success
+from ..core.table import identities, is_success
 from .fit import Fit, fit, kv_spans, span_of
 from .run import Run, Span
 from .stage import PARTS
@@ -30,6 +30,7 @@ class Parts:
     client_only: bool  # no stamp between arrival and first token
     succeeded: Array  # the used rows that succeeded, on either route
     stated_clients: int | None  # a benchmark's limit on the requests in flight
+    everyone: pd.DataFrame  # the table's `identities`
     kv_unexplained_s: float = 0.0
 
 
@@ -40,7 +41,9 @@ def split_run(requests: pd.DataFrame, chosen: Array, scope: Scope) -> Parts:
     client_only = not np.isfinite(run.prefill_done[covered]).any()
     seconds = {part: np.zeros(len(run)) for part in PARTS}
     stated = round(Source.of(requests).summary.get("max_concurrency", 0)) or None
-    parts = Parts(run, scope, covered, total_s, seconds, {}, [], client_only, is_success(requests), stated)
+    parts = Parts(
+        run, scope, covered, total_s, seconds, {}, [], client_only, is_success(requests), stated, identities(requests)
+    )
     if scope == "ttft":
         _prefill(parts, requests)
     before_s = sum(values.sum() for values in seconds.values())

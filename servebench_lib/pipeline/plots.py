@@ -10,13 +10,14 @@ import pandas as pd
 from ..core.words import percent, seconds
 from ..present import figures as f
 from .budget import Budget
+from .request import Request
 from .wording import headline, part_name, time_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NOTHING = "it needs t_first_token, and t_proxy_recv or t_prefill_done."
-_MOST_BINS = 60
+_MOST_BINS, _MOST_OTHERS = 60, 12
 
 
 def _shown(budget: Budget) -> list[str]:
@@ -34,6 +35,7 @@ def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
     if budget.without_episodes and budget.without_episodes.largest:
         groups["without episodes"] = budget.without_episodes.parts
     left = np.zeros(len(groups))
+    f.set_height(ax, 2.3 + 0.75 * max(len(groups), len(_shown(budget)) / 2))
     for part in _shown(budget):
         shares, colour = np.array([parts["share"][part] for parts in groups.values()]), f.PART_COLOURS[part]
         label = part_name(budget, part)
@@ -82,3 +84,41 @@ def plot_over_time(budget: Budget, *, ax: Axes | None = None) -> Axes:
     note = f"Each bar is the requests that start within {seconds(width)}. n = {len(rows):,}; {budget.label}"
     x, y = "time since the first request (s)", f"mean {time_name(budget)} (s)"
     return f.finish(ax, "budget-over-time", title, x=x, y=y, note=note, data=data)
+
+
+@f.styled
+def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
+    """A request's parts on the run's clock, above the requests that it waited for longest."""
+    ax, budget = f.axes(ax), request.budget
+    others = request.waited_for.nlargest(_MOST_OTHERS, "overlap_s").sort_values("from_s")
+    left = start_s = float(np.nan_to_num(request.start_s))
+    for part, length_s in request.parts.loc[request.parts["share"] >= 0.001, "seconds"].items():
+        ax.barh(0, length_s, 0.7, left, color=f.PART_COLOURS[str(part)], label=part_name(budget, str(part)))
+        left += length_s
+    colours = [f.PART_COLOURS[part] for part in others["part"]]
+    if len(others):
+        ax.barh(
+            range(1, len(others) + 1),
+            others["to_s"] - others["from_s"],
+            0.5,
+            others["from_s"],
+            color=colours,
+            alpha=0.5,
+        )
+    f.label_rows(ax, [f" {name[-24:]}" for name in (request.request_id, *others["request_id"])])
+    ax.get_yticklabels()[0].set_fontweight("bold")
+    ax.set_ylim(max(len(others), 3) + 0.5, -0.5)
+    ax.ticklabel_format(axis="x", style="plain", useOffset=False)
+    largest = str(request.parts["seconds"].idxmax())
+    share = percent(request.parts["share"][largest])
+    title = f"Of this request's {seconds(request.total_s)}, {share} was {part_name(budget, largest)}"
+    note = (
+        f"Pale bars are {len(others)} of the {len(request.waited_for):,} that it met, while at the same stage. "
+        if len(others)
+        else ""
+    )
+    own = request.parts.reset_index().assign(request_id=request.request_id, start_s=start_s)
+    data = pd.concat([own, request.waited_for] if len(others) else [own], ignore_index=True)
+    return f.finish(
+        ax, "request", title, x="time since the first request (s)", y="", note=note + budget.label, data=data
+    )

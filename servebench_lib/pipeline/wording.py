@@ -84,17 +84,17 @@ def _share(parts: pd.DataFrame, part: str) -> str:
     return with_interval(Estimate(*(parts[end][part] for end in ("share", "low", "high"))), percent)
 
 
-def _ranked(parts: pd.DataFrame) -> list[str]:
+def ranked_parts(parts: pd.DataFrame) -> list[str]:
     shares = parts["share"].sort_values(ascending=False, kind="stable")
     return [str(part) for part in shares.index[shares >= _WORTH_NAMING]]
 
 
 def _listed(budget: Budget, parts: pd.DataFrame, most: int = 8) -> str:
-    return in_words([f"{part_name(budget, part)} is {_share(parts, part)}" for part in _ranked(parts)[:most]])
+    return in_words([f"{part_name(budget, part)} is {_share(parts, part)}" for part in ranked_parts(parts)[:most]])
 
 
 def _verdict(budget: Budget) -> str:
-    text, ranked = f"{headline(budget)}.", _ranked(budget.parts)
+    text, ranked = f"{headline(budget)}.", ranked_parts(budget.parts)
     if len(ranked) > 1 and not budget.lead.low > 0:
         text += f" Another run like this one could put {part_name(budget, ranked[1])} first."
     whose = "offloaded requests" if budget.offloaded_only else "requests"
@@ -151,7 +151,7 @@ def _basis(budget: Budget) -> str:
         )
     sentences = []
     for basis, how in (("measured", "Measured by stamps"), ("inferred", "Inferred by a model of the run")):
-        parts = [part for part in _ranked(budget.parts) if budget.parts["basis"][part] == basis]
+        parts = [part for part in ranked_parts(budget.parts) if budget.parts["basis"][part] == basis]
         if names := [part_name(budget, part) for part in parts if part != "unexplained"]:
             sentences.append(f"{how}: {in_words(names)}.")
     if budget.covers == "kv":

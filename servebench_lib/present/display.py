@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import base64
 import html
-import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ..core.findings import NO_MATH, Findings, Result, table_html, table_text
-from . import figures
+from . import export, figures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,14 +58,11 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | None) -> None:
             display(ShownFigure(item))
 
 
-@figures.styled
 def png(ax: Axes) -> bytes:
     """The figure's pixels. It is closed, so that the notebook does not show it a second time."""
-    figure, buffer = ax.get_figure(root=True), io.BytesIO()
-    assert figure is not None
-    figure.savefig(buffer, format="png", dpi=100, bbox_inches="tight")
+    pixels = export.png(ax)
     close(ax)
-    return buffer.getvalue()
+    return pixels
 
 
 def close(ax: Axes) -> None:

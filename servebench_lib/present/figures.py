@@ -1,20 +1,17 @@
-"""One look for every figure, and its export. Nothing here restyles matplotlib globally."""
+"""One look for every figure. Nothing here restyles matplotlib globally."""
 
 from __future__ import annotations
 
 import functools
-import os
 import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError
 from ..core.stats import Array
 from ..core.words import number
 
@@ -67,15 +64,15 @@ class Chart:
     name: str
     title: str
     data: pd.DataFrame | None
+    whole_page: bool = False  # it is saved at its own size, and not cropped to what is drawn
 
 
 def styled(draw: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(draw)
     def in_style(*args: P.args, **kwargs: P.kwargs) -> R:
-        import matplotlib as mpl
-        import seaborn as sns
+        import matplotlib.style
 
-        with mpl.rc_context({**sns.axes_style("whitegrid"), **_STYLE}):
+        with matplotlib.style.context(["seaborn-v0_8-whitegrid", _STYLE]):
             return draw(*args, **kwargs)
 
     return in_style
@@ -85,6 +82,12 @@ def axes(ax: Axes | None) -> Axes:
     import matplotlib.pyplot as plt
 
     return ax or plt.subplots()[1]
+
+
+def set_height(ax: Axes, inches: float) -> None:
+    """Unless the axes are one part of a larger figure."""
+    if len(ax.figure.axes) == 1 and (root := ax.get_figure(root=True)) is ax.figure and root:
+        root.set_figheight(inches)
 
 
 def colour(index: int) -> str:
@@ -115,15 +118,18 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
         color="#555555",
     )
     footnote.set_annotation_clip(False)
-    vars(ax)["servebench_chart"] = Chart(name, title, data)
-    return ax
+    return keep(ax, Chart(name, title, data))
 
 
 def blank(ax: Axes, name: str, reason: str) -> Axes:
     """Stand in for a figure that the data cannot give."""
     ax.set_axis_off()
     ax.text(0.5, 0.5, textwrap.fill(reason, 60), ha="center", transform=ax.transAxes)
-    vars(ax)["servebench_chart"] = Chart(name, reason, None)
+    return keep(ax, Chart(name, reason, None))
+
+
+def keep(ax: Axes, chart: Chart) -> Axes:
+    vars(ax)["servebench_chart"] = chart
     return ax
 
 
@@ -161,16 +167,23 @@ def thin(rows: pd.DataFrame, most: int = MAX_POINTS) -> tuple[pd.DataFrame, str]
     return drawn, f"n = {len(rows):,}, of which {most:,} are drawn"
 
 
-def draw_tails(ax: Axes, samples: Mapping[str, Array], colours: Mapping[str, str] | None = None) -> pd.DataFrame:
-    """Complementary ECDFs on log axes. Infinite values count as slow but are not drawn."""
+def draw_tails(
+    ax: Axes, samples: Mapping[str, Array | pd.DataFrame], colours: Mapping[str, str] | None = None
+) -> pd.DataFrame:
+    """Complementary ECDFs on log axes. Infinite values count as slow but are not drawn.
+
+    A sample may be a table of `time_s`, whose other columns then stay with each point.
+    """
     curves = []
     for index, (label, values) in enumerate(samples.items()):
-        ordered = np.sort(values[~np.isnan(values)])
+        table = values if isinstance(values, pd.DataFrame) else pd.DataFrame({"time_s": values})
+        ordered = table.dropna(subset="time_s").sort_values("time_s")
         n = len(ordered)
         ranks = np.arange(n)
         if n > 1000:
             ranks = np.unique(np.r_[np.linspace(0, n - 1, 300), n - np.geomspace(1, n, 300)].astype(int))
-        curve = pd.DataFrame({"series": label, "time_s": ordered[ranks], "share_as_slow": 1 - ranks / max(n, 1)})
+        curve = ordered.take(ranks).assign(series=label, share_as_slow=1 - ranks / max(n, 1))
+        curve = curve[list(dict.fromkeys(["series", "time_s", "share_as_slow", *curve.columns]))]
         curve = curve[curve["time_s"].between(0, np.inf, inclusive="neither")]
         shade = (colours or {}).get(label, colour(index))
         ax.step(curve["time_s"], curve["share_as_slow"], where="pre", color=shade, label=f" {label}")
@@ -181,44 +194,3 @@ def draw_tails(ax: Axes, samples: Mapping[str, Array], colours: Mapping[str, str
         log_axis(ax, "y")
         ax.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
     return drawn
-
-
-@styled
-def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
-    """Export a figure for a slide, with its data.
-
-    Args:
-        ax: What a plot function returned, or any matplotlib axes.
-        stem: The path without an ending. Missing folders are made.
-        overwrite: Replace files that are there already.
-
-    Returns:
-        The files written: .png, .svg and .pdf, and for our plots the plotted data as .csv.
-
-    Example:
-        >>> import servebench_lib as sb
-        >>> requests = sb.load_requests(sb.sample())
-        >>> [file.name for file in sb.save_figure(sb.overview.plot_ttft(requests), "figures/tail")]
-        ['tail.png', 'tail.svg', 'tail.pdf', 'tail.csv']
-    """
-    figure, chart = ax.get_figure(root=True), chart_of(ax)
-    assert figure is not None
-    base = Path(stem).with_suffix("") if Path(stem).suffix in (".png", ".svg", ".pdf") else stem
-    images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
-    data_file = Path(f"{base}.csv")
-    for path in (*images, data_file):
-        if path.exists() and not overwrite:
-            raise InputError(f"{path}: exists already; choose another name or overwrite it")
-    data_file.parent.mkdir(parents=True, exist_ok=True)
-    for path in images:
-        figure.savefig(path, dpi=200, bbox_inches="tight")
-    if chart is None or chart.data is None:
-        return images
-    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
-    return [*images, data_file]
-
-
-def _spreadsheet_text(value: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from running text as a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value

@@ -59,7 +59,8 @@ def load_requests(
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(
             f"no time stamps among the fields found ({table.listing(raw.columns)}); map yours "
-            f"onto {', '.join(table.STAMPS)} with --map ours=theirs"
+            f"onto {', '.join(table.STAMPS)} with "
+            'fields={"ours": "theirs"}'
         )
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
     for warning in source.warnings:

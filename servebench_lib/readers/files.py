@@ -27,6 +27,8 @@ def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: 
         if path.stat().st_size > room:
             raise too_large
         data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise source.error(f"cannot be read: no such file in {path.absolute().parent}") from error
     except OSError as error:
         raise source.error(f"cannot be read: {error.strerror}") from error
     if xopen(raw := io.BytesIO(data), "rb", threads=0) is not raw:

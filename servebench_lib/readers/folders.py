@@ -14,6 +14,7 @@ from .formats import FORMATS
 
 _SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl")
 _COMPRESSED = re.compile(r"\.(gz|xz|bz2|zst)$")
+_NO_DUMPS, _MOST_LISTED = ("figures", "node_modules", "site-packages", "__pycache__"), 300
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".exp"}
 
 
@@ -37,6 +38,19 @@ def run_files(path: str | os.PathLike[str]) -> list[Path]:
         "a run's folder holds one breakdown.json or an engine's logs, but this one holds "
         f"{listing([file.name for file in files])}; name the file"
     )
+
+
+def dumps_under(folder: Path, depth: int = 3) -> list[Path]:
+    """Files that are named like dumps, the nearest first. Environments and reviews' own files are passed over."""
+    found, level = list[Path](), [folder]
+    for _ in range(depth + 1):
+        entries = [entry for place in level[:_MOST_LISTED] for entry in sorted(place.glob("[!.]*"))]
+        ours = {place / name for place in level[:_MOST_LISTED] for name in (MANIFEST, *(review_files(place) or ()))}
+        found += [entry for entry in entries if is_data(entry) and entry not in ours and os.path.isfile(entry)]
+        level = [
+            e for e in entries if os.path.isdir(e) and e.name not in _NO_DUMPS and not os.path.exists(e / "pyvenv.cfg")
+        ]
+    return found[:_MOST_LISTED]
 
 
 def _is_marked(file: Path) -> bool:

@@ -43,7 +43,7 @@ def load_expert_counts(
         ids = _ids(content, shape, source)
         content = _counted(ids, shape, source)
     elif _looks_like_ids(content):
-        raise source.error("these look like routed-expert ids, not load counts; to count them, give --model")
+        raise source.error("these look like routed-expert ids, not load counts; to count them, give model=...")
     try:
         table = np.array(content, float, ndmin=3)
     except (ValueError, TypeError):

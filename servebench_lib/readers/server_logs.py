@@ -157,5 +157,5 @@ def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:
         return f"{log.path} cannot be matched to a run in time, since the run's stamps are not epoch time"
     return (
         f"{log.path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
-        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset"
+        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset (utc_offset_h=...)"
     )

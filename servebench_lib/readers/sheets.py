@@ -70,8 +70,8 @@ def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str
     if not score((start, delimiter)):
         raise source.error(
             "not JSON, Parquet or a known log, and not CSV with a known field; the first line holds "
-            f"{listing(lines[0].strip().split(','))}. Map your field names with --map ours=theirs, "
-            "or see docs/get-a-dump.md"
+            f"{listing(lines[0].strip().split(','))}. Map your field names with "
+            'fields={"ours": "theirs"}, or see docs/get-a-dump.md'
         )
     try:
         return start, delimiter, _cells("".join(lines[start:]), delimiter, rows=1).shape[1]

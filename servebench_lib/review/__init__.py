@@ -1,5 +1,6 @@
 """Run notebooks into a report. This is the only part of the library that loads Jupyter."""
 
+import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,22 +12,14 @@ from ..core.errors import InputError
 from ..core.store import provenance
 from ..readers import load_requests, reading_options
 from ..readers.folders import run_files
-from . import execute, page, publish
+from . import chapters, contents, execute, page, publish
 from .scratch import draft_folder
 
 __all__ = ["write_review"]
 
 MANIFEST_VERSION = 1
-NOTEBOOKS = {
-    "overview": "00_overview",
-    "kv": "01_kv_transfer",
-    "wire": "02_wire_cost",
-    "balance": "03_balancedness",
-    "load": "04_latency_throughput",
-    "compare": "05_compare_runs",
-    "capacity": "06_capacity",
-}
-_PATHS = ("log", "experts", "routing", "model", "saved", "folder", "trace")
+_PATHS = ("dump", "dumps", "log", "logs", "experts", "routing", "model", "saved", "folder", "trace")
+_SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns
 
 
 def write_review(
@@ -35,15 +28,17 @@ def write_review(
     *,
     include: Sequence[str] = (),
     parameters: Mapping[str, Any] | None = None,
+    notebooks: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Run the notebooks into a report. Nothing in `folder` changes unless every notebook succeeds.
 
     Args:
-        dumps: One path a run; none means the samples. The overview and KV notebooks run on the first, and a second
-            adds the comparison.
+        dumps: One path a run; none means the samples. Several are compared, and the first and the last are each
+            explained.
         folder: Where to write.
         include: Any of "wire", "balance", "load", "compare" and "capacity", or "all".
         parameters: Each goes to the notebooks that have it.
+        notebooks: A folder of your own notebooks, to run in place of the bundled ones.
 
     Returns:
         The path of the report's page.
@@ -52,45 +47,50 @@ def write_review(
         >>> write_review([], "review").name
         'report.html'
     """
-    if unknown := set(include) - {*NOTEBOOKS, "all"}:
-        raise InputError(f"--with {', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all")
-    if "compare" in include and len(dumps) == 1:
-        raise InputError("--with compare needs a second dump")
-    wanted = {"overview", "kv", *include, *(NOTEBOOKS if "all" in include else ())}
-    wanted = wanted - {"compare"} if len(dumps) == 1 else wanted | {"compare"} if dumps else wanted
-    notebooks = {stem: execute.read(stem) for key, stem in NOTEBOOKS.items() if key in wanted}
     given = {k: _absolute(v) if k in _PATHS else v for k, v in (parameters or {}).items()}
-    known = {name for notebook in notebooks.values() for name in execute.defaults(notebook)}
-    if unknown := set(given) - known:
-        raise InputError(
-            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(known))}"
-        )
+    paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
+    chosen = chapters.choose(paths, include, given, None if notebooks is None else Path(notebooks).expanduser())
     target = Path(folder).resolve()
     if target.exists() and not target.is_dir():
         raise InputError(f"{folder}: not a folder")
     for dump in dumps:  # fail now, in one line, rather than in a notebook
         load_requests(dump, **{key: given[key] for key in reading_options() if key in given})
-    paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
-    given |= {"dump": paths[0], "dumps": paths} if paths else {}
+    used = {chapter.name: chapters.defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
+    inputs = _inputs(chosen, used)
     with draft_folder(target) as draft:
-        executed = {stem: execute.run(stem, notebook, given, draft) for stem, notebook in notebooks.items()}
-        inputs = [file for path in paths or [str(sample())] for file in run_files(path)]
-        inputs += [Path(str(given[key])) for key in _PATHS if Path(str(given.get(key))).is_file()]
+        small = sum(file.stat().st_size for file in inputs) < _SIDE_BY_SIDE_BYTES
+        execute.run_all(chosen, draft, side_by_side=small)
         manifest = {
             "format_version": MANIFEST_VERSION,
             "inputs": [{"path": str(file), "sha256": publish.sha256(file)} for file in inputs],
-            "parameters": {stem: execute.parameters_used(notebook) for stem, notebook in executed.items()},
+            "parameters": used,
+            "notebooks": [{"path": str(c.file), "sha256": publish.sha256(c.file)} for c in chosen if c.own],
             **provenance(),
         }
-        (draft / "report.html").write_text(page.html_report(executed, manifest), encoding="utf-8")
-        (draft / "findings.md").write_text(page.markdown_findings(executed), encoding="utf-8")
+        content = contents.of(chosen)
+        (draft / "report.html").write_text(page.html_report(content, manifest), encoding="utf-8")
+        (draft / "findings.md").write_text(page.markdown_findings(content), encoding="utf-8")
         for kept in publish.publish(draft, target, manifest):
             print(f"A file that was in the way is kept as {kept}", file=sys.stderr)
     return Path(folder) / "report.html"
 
 
+def _inputs(chosen: list[chapters.Chapter], used: dict[str, dict[str, Any]]) -> list[Path]:
+    """The files that the parameters name, after the sample if that stands in for a dump."""
+    files = [sample()] if "00_overview" in used and not used["00_overview"].get("dump") else []
+    for chapter, key in itertools.product(chosen, (key for key in _PATHS if key not in ("saved", "folder"))):
+        values = used[chapter.name].get(key)
+        for value in filter(None, values if isinstance(values, list) else [values]):
+            path = (chapter.file.parent if chapter.own else Path()) / os.path.expanduser(str(value))
+            files += run_files(path) if path.is_dir() and key.startswith("dump") else [path] if path.is_file() else []
+    return list(dict.fromkeys(files))
+
+
 def _absolute(value: Any) -> Any:
     """Executed notebooks are opened from another folder, so their paths must not be relative."""
+    if isinstance(value, list | tuple):
+        return list(map(_absolute, value))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return (
         str(Path(value).absolute())
         if isinstance(value, str) and value and (Path(value).exists() or "*" in value)

@@ -1,8 +1,9 @@
-"""Running one notebook with papermill, in this Python."""
+"""Running a review's notebooks with papermill, in this Python."""
 
-import ast
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -11,64 +12,63 @@ import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
-from nbformat import NotebookNode
 
-from ..core.bundled import ROOT
 from ..core.errors import InputError
-from . import kernel
+from ..core.progress import progress_bar
+from .chapters import Chapter
 
 
-class _OwnKernel(AsyncKernelManager):
-    """A user's "python3" kernel may be another environment, so installed kernels are ignored."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-
-
-def read(stem: str) -> NotebookNode:
-    notebook: NotebookNode = nbformat.read(ROOT / "notebooks" / f"{stem}.ipynb", as_version=4)
-    return notebook
-
-
-def has_tag(cell: NotebookNode, tag: str) -> bool:
-    return tag in cell.metadata.get("tags", ())
-
-
-def defaults(notebook: NotebookNode) -> dict[str, Any]:
-    """The parameters cell, which assigns only literals."""
-    source = next(cell.source for cell in notebook.cells if has_tag(cell, "parameters"))
-    lines = [line for line in ast.parse(source).body if isinstance(line, ast.Assign)]
-    return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}
-
-
-def parameters_used(notebook: NotebookNode) -> dict[str, Any]:
-    return defaults(notebook) | dict(notebook.metadata.papermill.parameters)
-
-
-def run(stem: str, notebook: NotebookNode, parameters: Mapping[str, Any], folder: Path) -> NotebookNode:
-    """Execute it but for the cells tagged lab-only, leaving its figures and its executed copy in `folder`."""
+def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) -> None:
+    """Each chapter's notebook becomes its executed copy. The first failure, or an interrupt, ends all kernels."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    own = {name: value for name, value in parameters.items() if name in defaults(notebook)}
-    export = (
-        f"__import__({kernel.__name__!r}, fromlist=['*']).export_figures(get_ipython(), {str(folder / 'figures')!r})"
-    )
+    (folder / "notebooks").mkdir()
+    kernels: list[Any] = []
+
+    class OwnKernel(AsyncKernelManager):
+        """A user's "python3" kernel may be another environment, so installed kernels are ignored."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+            kernels.append(self)
+
+    with progress_bar(len(chapters), "Notebooks") as bar:
+        for timed in (False, True):
+            workers = min(os.cpu_count() or 1, 4) if side_by_side and not timed else 1
+            with ThreadPoolExecutor(workers) as pool:
+                try:
+                    for done in as_completed(
+                        [pool.submit(_run, c, folder, OwnKernel) for c in chapters if c.timed == timed]
+                    ):
+                        done.result()
+                        bar.update()
+                except BaseException:
+                    pool.shutdown(wait=False, cancel_futures=True)
+                    for process in filter(None, (getattr(kernel.provisioner, "process", None) for kernel in kernels)):
+                        process.kill()
+                    raise
+
+
+def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> None:
+    """But for the cells tagged lab-only. People's own notebooks run in their own folder, as in JupyterLab."""
+    places = str(folder), "candidate-" if chapter.side == "candidate" else "", chapter.slide
+    export = f"__import__('{__package__}.kernel', fromlist=['*']).export_figures(get_ipython(), *{places!r})"
     try:
-        executed: NotebookNode = papermill.execute_notebook(
-            notebook,
+        chapter.notebook = papermill.execute_notebook(
+            chapter.notebook,
             None,
-            parameters=own,
+            parameters=chapter.parameters,
             kernel_name="python3",
-            kernel_manager_class=_OwnKernel,
-            progress_bar={"desc": stem, "unit": "cell"},
+            language="python",
+            kernel_manager_class=kernel,
+            progress_bar=False,
             extra_arguments=["--log-level=ERROR", f"--IPKernelApp.exec_lines={export}"],
             skip_cells_with_tag="lab-only",
+            resources={"metadata": {"path": str(chapter.file.parent) if chapter.own else ""}},
         )
     except papermill.PapermillExecutionError as error:
         kind = "" if error.ename == InputError.__name__ else f"{error.ename}: "
-        raise InputError(f"notebook {stem}, cell {error.cell_index + 1}: {kind}{error.evalue}") from error
+        raise InputError(f"notebook {chapter.name}, cell {error.cell_index + 1}: {kind}{error.evalue}") from error
     except DeadKernelError as error:
-        raise InputError(f"notebook {stem}: its kernel died, perhaps for lack of memory") from error
-    executed.metadata.papermill.input_path = f"{stem}.ipynb"
-    (folder / "notebooks").mkdir(exist_ok=True)
-    nbformat.write(executed, folder / "notebooks" / f"{stem}.ipynb")
-    return executed
+        raise InputError(f"notebook {chapter.name}: its kernel died, perhaps for lack of memory") from error
+    chapter.notebook.metadata.papermill.input_path = chapter.file.name
+    nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")

@@ -1,22 +1,50 @@
 """What a review sets up inside the kernel that runs a notebook."""
 
+import base64
 import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..present.display import ShownFigure
-from ..present.figures import chart_of, save_figure
+from ..core.findings import FIGURE_TYPE
+from ..pipeline.budget import Budget
+from ..pipeline.trace import save_trace
+from ..present.display import ShownFigure, close
+from ..present.export import DPI, save_figure
+from ..present.figures import chart_of
+from ..summary.plots import Passage, plot_slide
 
 
-def export_figures(shell: Any, folder: str) -> None:
-    """Have this IPython shell save each figure that `show` displays, under a name that is still free."""
+def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
+    """Have this IPython shell save each figure that `show` displays, and a summary's slide and trace."""
+    figures = Path(folder, "figures")
+    figures.mkdir(exist_ok=True)
+
+    def free_stem(name: str) -> Path:
+        for stem in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
+            with suppress(FileExistsError):  # other kernels write here too
+                (figures / f"{stem}.png").touch(exist_ok=False)
+                break
+        return figures / stem
 
     def export(shown: ShownFigure) -> Any:
-        if (chart := chart_of(shown.ax)) and chart.data is not None:
-            names = itertools.chain([chart.name], (f"{chart.name}-{n}" for n in itertools.count(2)))
-            save_figure(
-                shown.ax, Path(folder, next(name for name in names if not Path(folder, f"{name}.png").exists()))
-            )
-        return shown._repr_mimebundle_()
+        chart = chart_of(shown.ax)
+        if chart and chart.data is None:
+            return shown._repr_mimebundle_()
+        image = save_figure(shown.ax, free_stem(prefix + (chart.name if chart else "figure")), overwrite=True)[0]
+        close(shown.ax)
+        pixels = image.read_bytes()
+        forms = {"text/plain": chart.title if chart else "Figure", FIGURE_TYPE: {"file": f"figures/{image.name}"}}
+        width = int.from_bytes(pixels[16:20]) * 100 // DPI  # from the PNG's header
+        return forms | {"image/png": base64.b64encode(pixels).decode()}, {"image/png": {"width": width}}
+
+    def export_summary(passage: Passage) -> Any:
+        if summary := passage.summary:
+            save_figure(ax := plot_slide(summary), free_stem(slide), overwrite=True)
+            close(ax)
+            if isinstance(summary.subject, Budget):
+                save_trace(summary.subject, Path(folder, f"{prefix}trace.json"), overwrite=True)
+        return passage.forms
 
     shell.display_formatter.mimebundle_formatter.for_type(ShownFigure, export)
+    shell.display_formatter.mimebundle_formatter.for_type(Passage, export_summary)

@@ -11,7 +11,15 @@ from pathlib import Path
 import psutil
 
 _NAME = re.compile(r"\.servebench-(?:(?P<pid>\d+)-)?\w{8}")
-_CONTENTS = {"figures", "notebooks", "report.html", "findings.md", "manifest.json"}
+_CONTENTS = {
+    "figures",
+    "notebooks",
+    "report.html",
+    "findings.md",
+    "manifest.json",
+    "trace.json",
+    "candidate-trace.json",
+}
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import servebench_lib as sb
 from servebench_lib.cli import main
 from servebench_lib.cli.arguments import parser
 from servebench_lib.review import write_review
-from servebench_lib.review.execute import defaults
+from servebench_lib.review.chapters import defaults
 
 ARRAYS = {"ids": np.arange(24, dtype=np.int32).reshape(2, 3, 4), "logprobs": np.array([-0.5, -np.inf], np.float32)}
 REQUESTS = [

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.table import KV_PARTS, STAMPS, unit_of
+from ...core.table import IDENTITY, KV_PARTS, STAMPS, identified, unit_of
 
 
 def skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
@@ -31,6 +31,6 @@ def transfers(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.DataFrame
     unit = unit_of(requests)
     names = ["input_length", "cache_hit", "kv_bytes", "t_prefill_done", "prefill_s", "kv_s", "ttft_s"]
     names += [name for name in (*KV_PARTS, "decode_alloc_wait_s") if name in requests]
-    table = requests[names].take(rows)
+    table = identified(requests)[[*names, *IDENTITY]].take(rows)
     table[unit.per_key] = table["kv_s"] / table[unit.column] * unit.per
     return table

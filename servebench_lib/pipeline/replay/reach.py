@@ -87,7 +87,7 @@ def _routes(twin: Twin, levers: Levers) -> str:
 def _load(twin: Twin, levers: Levers) -> str:
     clients = twin.traffic.clients
     if levers.clients and not clients:
-        return "the run does not look like a closed loop; if it was one, say how many clients it had"
+        return "the run does not look like a closed loop; if it was one, give its clients (closed_loop=...)"
     factor = twin.clients(levers) / clients if clients else levers.traffic
     if factor == 1:
         return ""

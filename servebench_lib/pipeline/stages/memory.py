@@ -90,6 +90,15 @@ class Memory(Stage):
         amounts: Array = rows.size + rows.output * self.holds_output
         return amounts
 
+    def demand(self, span: Span) -> Array:
+        """What each request's worker holds or has been asked for as it asks, itself included."""
+        lane, amount = self._holders(span.rows, span.in_place)
+        asked = self._joined(span.start, span.in_place.received)
+        offsets = queues.lane_offsets(lane, done := self._joined(span.done, span.in_place.done))
+        order = np.r_[asked + offsets, done + offsets].argsort(kind="stable")
+        demand: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()][: len(span.start)]
+        return demand
+
     def play(self, world: World, onward: Enter) -> Enter:
         lanes = world.rows.workers[DECODE_WORKER].tolist()
         pool = Pool(world, "memory", lanes, self.amounts(world.rows), self.capacity, onward)

@@ -1,0 +1,101 @@
+"""A figure as files, or as pixels."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import InputError
+from . import figures
+from .figures import chart_of, styled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+DPI = 200
+
+
+@styled
+def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
+    """Export a figure for a slide, with its data.
+
+    Args:
+        ax: What a plot function returned, or any matplotlib axes.
+        stem: The path without an ending. Missing folders are made. In a folder, the figure takes its own name.
+        overwrite: Replace files that are there already.
+
+    Returns:
+        The files written: .png, .svg and .pdf, and for our plots the plotted data as .csv.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> [file.name for file in sb.save_figure(sb.overview.plot_ttft(requests), "figures/tail")]
+        ['tail.png', 'tail.svg', 'tail.pdf', 'tail.csv']
+    """
+    chart, base = chart_of(ax), _base(ax, os.fspath(stem))
+    images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
+    data_file = Path(f"{base}.csv")
+    for path in (*images, data_file):
+        if path.exists() and not overwrite:
+            raise InputError(f"{path}: exists already; choose another name, or set overwrite=True")
+    data_file.parent.mkdir(parents=True, exist_ok=True)
+    with _laid_out(ax) as save:
+        for path in images:
+            save(path, dpi=DPI)
+    if chart is None or chart.data is None:
+        return images
+    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
+    return [*images, data_file]
+
+
+@styled
+def png(ax: Axes) -> bytes:
+    with _laid_out(ax) as save:
+        save(buffer := io.BytesIO(), format="png", dpi=100)
+    return buffer.getvalue()
+
+
+def _base(ax: Axes, stem: str) -> Path:
+    if not stem.strip():
+        raise InputError("the figure needs a name, such as figures/budget")
+    path, chart = Path(os.path.expanduser(stem.strip())), chart_of(ax)
+    if path.is_dir() or stem.strip().endswith(("/", os.sep)):
+        return path / (chart.name if chart else "figure")
+    return path.with_suffix("") if path.suffix in (".png", ".svg", ".pdf") else path
+
+
+@contextmanager
+def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
+    """Gives a `savefig`. Laying a figure out takes longer than drawing it, so that is done once for all formats."""
+    from matplotlib import rc_context
+
+    figure, chart = ax.get_figure(root=True), chart_of(ax)
+    assert figure is not None
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    with rc_context({"figure.constrained_layout.use": False, "figure.autolayout": False, "savefig.bbox": None}):
+        figure.set_layout_engine(None)
+        try:
+            box = None if chart and chart.whole_page else figure.get_tightbbox().padded(0.1)
+            yield partial(figure.savefig, bbox_inches=box)
+        finally:
+            figure.set_layout_engine(engine)
+
+
+def _spreadsheet_text(value: Any) -> Any:
+    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """The released module `servebench_lib.figures` leads here, and it held the style too."""
+        return getattr(figures, name)

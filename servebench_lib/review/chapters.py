@@ -1,0 +1,138 @@
+"""Which notebooks a review runs, in which order, and on which run."""
+
+import ast
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from ..core.bundled import ROOT
+from ..core.errors import InputError
+
+NOTEBOOKS = {
+    "overview": "00_overview",
+    "kv": "01_kv_transfer",
+    "wire": "02_wire_cost",
+    "balance": "03_balancedness",
+    "load": "04_latency_throughput",
+    "compare": "05_compare_runs",
+    "capacity": "06_capacity",
+}
+_OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"])
+_TIMED = (NOTEBOOKS["wire"], NOTEBOOKS["load"])
+
+
+@dataclass
+class Chapter:
+    """A notebook to run. `side` is "baseline" or "candidate" in a review of several runs."""
+
+    file: Path
+    notebook: NotebookNode
+    side: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    slide: str = "summary"
+
+    @property
+    def name(self) -> str:
+        return self.file.stem + ("_candidate" if self.side == "candidate" else "")
+
+    @property
+    def own(self) -> bool:
+        return self.file.parent != ROOT / "notebooks"
+
+    @property
+    def timed(self) -> bool:
+        """Whether it measures this machine, and so must have it to itself."""
+        return self.file.stem in _TIMED
+
+
+def has_tag(cell: NotebookNode, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", ())
+
+
+def defaults(notebook: NotebookNode) -> dict[str, Any]:
+    """What the parameters cell assigns. A value that is no literal is given as its source."""
+
+    def value(node: ast.expr) -> Any:
+        try:
+            return ast.literal_eval(node)
+        except ValueError:
+            return ast.unparse(node)
+
+    source = "\n".join(cell.source for cell in notebook.cells if has_tag(cell, "parameters"))
+    lines = [line for line in ast.parse(source).body if isinstance(line, ast.Assign)]
+    return {ast.unparse(line.targets[0]): value(line.value) for line in lines}
+
+
+def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, Any], own: Path | None) -> list[Chapter]:
+    """With no dump, the samples stand in only for the chapters that were asked for."""
+    if unknown := set(include) - {*NOTEBOOKS, "all"}:
+        raise InputError(f"include={', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all")
+    if "compare" in include and len(dumps) == 1:
+        raise InputError("a comparison needs a second dump")
+    wanted = set(NOTEBOOKS if "all" in include else include)
+    wanted |= {"overview", "kv"} if dumps or not include or given.get("dump") else set()
+    wanted = wanted | {"compare"} if dumps[1:] else wanted - {"compare"} if dumps else wanted
+    files = {stem: ROOT / "notebooks" / f"{stem}.ipynb" for key, stem in NOTEBOOKS.items() if key in wanted}
+    chapters = [Chapter(file, _read(file)) for file in (files | _own_files(own, files)).values()]
+    known = {name for chapter in chapters for name in defaults(chapter.notebook)}
+    if unknown := set(given) - known:
+        raise InputError(
+            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(known))}"
+        )
+    values = dict(given) | ({"dump": dumps[0], "dumps": list(dumps)} if dumps else {})
+    if dumps[1:]:
+        chapters = _of_several(chapters, dumps[-1])
+    for chapter in chapters:
+        mine = {"logs": None} if chapter.side else {}  # the comparison shows those of both sides
+        chapter.parameters = {
+            k: v for k, v in (values | mine | chapter.parameters).items() if k in defaults(chapter.notebook)
+        }
+    return chapters
+
+
+def _of_several(chapters: list[Chapter], candidate: str) -> list[Chapter]:
+    """The comparison, then the last candidate, then the baseline."""
+    first = [chapter for chapter in chapters if chapter.file.stem == NOTEBOOKS["compare"]]
+    rest = [chapter for chapter in chapters if chapter.file.stem != NOTEBOOKS["compare"]]
+    for chapter in rest:
+        if chapter.file.stem in _OF_A_RUN:
+            first.append(
+                Chapter(chapter.file, _read(chapter.file), "candidate", {"dump": candidate}, "candidate-summary")
+            )
+        if "dump" in defaults(chapter.notebook):
+            chapter.side, chapter.slide = "baseline", "baseline-summary"
+    return first + rest
+
+
+def _own_files(folder: Path | None, wanted: Collection[str]) -> dict[str, Path]:
+    """People's copies of the wanted notebooks, and any new ones that have a parameters cell."""
+    if folder is None:
+        return {}
+    files = sorted([*folder.glob("*.ipynb")] or folder.glob("notebooks/*.ipynb"))
+    if not files:
+        raise InputError(f"{folder}: no notebook in it or in its notebooks folder; servebench init copies them out")
+    chosen = {}
+    for file in files:
+        if file.stem in wanted or (file.stem not in NOTEBOOKS.values() and defaults(_read(file))):
+            chosen[file.stem] = file.absolute()
+        elif file.stem not in NOTEBOOKS.values():
+            print(f"{file} is not run, since no cell of it is tagged parameters", file=sys.stderr)
+    for stem in set(wanted) - set(chosen):
+        print(f"{folder} has no {stem}.ipynb, so the bundled one is run", file=sys.stderr)
+    return chosen
+
+
+def _read(file: Path) -> NotebookNode:
+    try:
+        notebook: NotebookNode = nbformat.read(file, as_version=4)
+        defaults(notebook)
+    except SyntaxError as error:
+        raise InputError(f"{file}: line {error.lineno} of its parameters cell is not plain Python") from None
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise InputError(f"{file}: not a notebook: {error}") from None
+    return notebook
