@@ -31,9 +31,11 @@ dependencies:
   - distributed
   - griffe>=1.5
   - hypothesis
+  - pypdf
   - pytest
   - pytest-xdist
   - simpy>=4.1
   - pip
   - pip:
+      - playwright
       - -e .

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,17 @@ pickle.dump([{expression} for item in pickle.load(sys.stdin.buffer)], sys.stdout
 """
 
 
-def released_map(expression: str, items: Sequence[Any]) -> list[Any]:
-    """The value of `expression` for each `item`, with `sb` as it was released."""
+@contextmanager
+def released_checkout() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "released.zip")
         subprocess.run(["git", "archive", "-o", archive, COMMIT], cwd=Path(__file__).parents[1], check=True)
         shutil.unpack_archive(archive, folder)
+        yield Path(folder)
+
+
+def released_map(expression: str, items: Sequence[Any]) -> list[Any]:
+    """The value of `expression` for each `item`, with `sb` as it was released."""
+    with released_checkout() as folder:
         command = [sys.executable, "-c", CHILD.format(expression=expression)]
         return pickle.loads(subprocess.check_output(command, input=pickle.dumps(items), cwd=folder))

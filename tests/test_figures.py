@@ -3,8 +3,8 @@ import pytest
 from builders import record, table
 
 import servebench_lib as sb
-from servebench_lib.explore import kv_explorer
 from servebench_lib.kv.synthetic import CAUSES
+from servebench_lib.present.figures import chart_of
 
 
 @pytest.mark.parametrize("cause", CAUSES)
@@ -25,21 +25,37 @@ def test_the_overview_worked_by_hand():
     assert sb.overview.phases(requests).set_index("phase")["p50_s"]["ttft"] == 2
 
 
-def test_the_explorer_narrows_loads_and_exports(tmp_path):
-    dump, (classes, workers), _, _, (_, stem), (_, export, status), image, text = (
-        getattr(row, "children", row) for row in kv_explorer(sb.load_requests(sb.sample())).children
-    )
-    picture = image.value
-    workers.value = ("d0",)
-    assert "outside the selection" in text.value and "shared_link" in text.value and image.value != picture
-    stem.value = str(tmp_path / "mine")
-    export.click()
-    assert {file.suffix for file in tmp_path.iterdir()} == {".png", ".svg", ".pdf", ".csv"}
-    export.click()
-    assert "exists already" in status.value
-    classes.value = ("WARM",)
-    assert "no transfer to analyse" in text.value
-    dump.value = "<missing>"
-    assert "&lt;missing&gt;" in status.value
-    dump.value = str(sb.sample("breakdown_faster_link.json"))
-    assert "faster_link" in text.value and workers.value == ()
+def test_the_slow_worker_is_coloured_and_named():
+    analysis = sb.kv.analyse(sb.kv.synthetic_dump("slow_worker", transfers=150))
+    for ax in (sb.kv.plot_evidence(analysis.diagnosis), sb.kv.plot_fit(analysis)):
+        [points] = [points for points in ax.collections if points.get_label().strip() == "d1"]
+        assert len(points.get_offsets()) == (analysis.transfers["decode_worker"] == "d1").sum()
+        assert ax.get_yscale() == "linear"
+
+
+def test_every_point_leads_to_its_request():
+    requests = sb.load_requests(sb.sample())
+    analysis, by_id = sb.kv.analyse(requests), requests.set_index("request_id")
+    figures = [(sb.kv.plot_fit(analysis), "kv_s"), (sb.kv.plot_cost(analysis.diagnosis), "observed_s")]
+    for ax, column in [*figures, (sb.kv.plot_tail(analysis), "time_s")]:
+        data = chart_of(ax).data
+        theirs = by_id.loc[data["request_id"]]
+        assert data[column].tolist() == pytest.approx(theirs["kv_s"].tolist(), abs=1e-6)
+        assert data["decode_worker"].tolist() == theirs["decode_worker"].tolist() and data["start_s"].min() >= 0
+    assert analysis.slowest["request_id"].iloc[0] == by_id["kv_s"].idxmax()
+    assert len(chart_of(sb.kv.plot_bins(analysis)).data) == analysis.bins["n"].sum()
+
+
+def test_a_narrowed_timeline_keeps_the_runs_clock_and_no_class_is_no_bar():
+    requests = table([record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None) for i in range(30)])
+    ax = sb.overview.plot_timeline(sb.narrow(requests, window_s=(100, 200)))
+    assert chart_of(ax).data["t_proxy_recv"].min() == 100 and "100 to 200 s" in ax.texts[-1].get_text()
+    assert chart_of(sb.overview.plot_phases(requests)).data is None
+
+
+def test_where_a_figure_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    ax = sb.overview.plot_phases(table([record(0)]))
+    assert sb.save_figure(ax, "~/slides/")[0] == tmp_path / "slides/overview-phases.png"
+    with pytest.raises(sb.InputError, match="needs a name"):
+        sb.save_figure(ax, " ")

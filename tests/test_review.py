@@ -7,14 +7,17 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import nbformat
 import pytest
 from builders import record, records_of
+from nbformat.v4 import new_code_cell, new_notebook
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
+from servebench_lib.review.chapters import choose
 from servebench_lib.review.publish import publish
 from servebench_lib.review.scratch import draft_folder
 
@@ -23,10 +26,10 @@ def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 7 and page.index("shared_link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 7 and page.index("the link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
-    assert len(figures) == page.count("<img") > 25
+    assert len(figures) - 2 == page.count("<img") > 25  # and two slides
     assert all(
         (tmp_path / "figures" / f"{name}.{end}").stat().st_size for name in figures for end in ("svg", "pdf", "csv")
     )
@@ -109,3 +112,38 @@ def test_make_passes_paths_as_typed(write, tmp_path):
     command = ["make", "-s", "-o", f"{venv}/.base", "review", f"VENV={venv}", f"DUMP={dump}", f"OUT={out}"]
     printed = subprocess.check_output(command, cwd=ROOT, text=True, env={"PATH": os.environ["PATH"]})
     assert printed.splitlines() == ["review", dump, "-o", out]
+
+
+def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(write, tmp_path, cli):
+    runs = [write(records_of(sb.kv.synthetic_dump("size", transfers=60, link_speed=k)), f"{k}.json") for k in (1, 3)]
+    assert cli("review", *runs, "--label", "old", "--label", "new", "-o", out := tmp_path / "out")[0] == 0
+    text = (out / "findings.md").read_text()
+    assert text.startswith("# Findings\n\n**The candidate is better")
+    assert text.index("## Candidate: What is in") < text.index("## Baseline: What is in")
+    links = re.findall(r"\]\((figures/.*)\)", text)
+    assert "figures/candidate-budget.png" in links and all((out / link).exists() for link in links)
+    assert all((out / name).exists() for name in ("figures/summary.pdf", "trace.json", "candidate-trace.json"))
+
+
+def test_no_sample_or_demo_stands_among_a_runs_findings(write, tmp_path):
+    rows = [record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None, output_length=9) for i in range(60)]
+    write_review([write(rows)], tmp_path / "out", include=["load", "balance", "capacity"], parameters={"ranks": [2]})
+    text, page = ((tmp_path / "out" / name).read_text() for name in ("findings.md", "report.html"))
+    assert not re.search("synthetic|demo", text) and "No router is recommended" in text and " --" not in text
+    assert max(Counter(re.findall(r"^- .*", text, re.M)).values()) == 1
+    assert "<p><b>Why is KV transfer slow?</b> There is no transfer to analyse" in page
+    assert [chapter.name for chapter in choose([], ["wire"], {}, None)] == ["02_wire_cost"]
+
+
+def test_peoples_own_notebooks_are_run(tmp_path, cli):
+    cli("init", tmp_path / "mine")
+    (tmp_path / "mine/notebooks/note.txt").write_text("beside the notebook")
+    for stem in ("00_overview", "01_kv_transfer"):
+        cells = [new_code_cell("dump = None\nsize = 2 * 3", metadata={"tags": ["parameters"]})]
+        cells.append(
+            new_code_cell("import servebench_lib as sb\nsb.Findings(own=f'{size} {open(\"note.txt\").read()}')")
+        )
+        nbformat.write(new_notebook(cells=cells), tmp_path / f"mine/notebooks/{stem}.ipynb")
+    assert cli("review", "--notebooks", tmp_path / "mine", "-o", tmp_path / "out")[0] == 0
+    assert "- 6 beside the notebook" in (tmp_path / "out/findings.md").read_text()
+    assert "no notebook in it" in cli("review", "--notebooks", tmp_path / "mine/data", "-o", tmp_path / "out")[2]

@@ -56,7 +56,8 @@ def test_findings_and_titles(seed):
     ]
     findings += [sb.load.findings(requests, slo_s=1), sb.load.sweep_findings(sb.load.slo_table([requests], slo_s=1))]
     levers, plan = sb.capacity.what_if(budget), sb.capacity.plan(budget, traffic=2, progress=False)
-    findings += [levers.findings, plan.findings]
+    findings += [levers.findings, plan.findings, {"summary": str(sb.summarise(budget, levers))}]
+    findings += [sb.explain_request(budget).findings] if budget.largest else []
     sentences = [text for found in [*findings, loads.findings if loads else {}] for text in found.values()]
     plots = [(sb.kv.plot_fit, analysis), (sb.kv.plot_bins, analysis), (sb.kv.plot_tail, analysis)]
     plots += [
@@ -65,7 +66,7 @@ def test_findings_and_titles(seed):
         (sb.pipeline.plot_over_time, budget),
     ]
     plots += [(sb.overview.plot_phases, requests), (sb.compare.plot_distributions, comparison)]
-    plots += [(sb.capacity.plot_levers, levers), (sb.capacity.plot_plan, plan)]
+    plots += [(sb.capacity.plot_levers, levers), (sb.capacity.plot_plan, plan), (sb.compare.plot_parts, comparison)]
     for plot, result in plots if seed % 4 == 0 else ():
         sentences.append(chart_of(plot(result)).title)
         plt.close()

@@ -59,12 +59,10 @@ def load_words(choice: Choice) -> str:
 
 
 def _by_load(choices: dict[float, Choice]) -> str:
-    each = [
-        f"at {percent(load)}, no router is clearly better"
-        if c.router == c.baseline
-        else f"at {percent(load)}, {c.router} changes mean latency by {with_interval(c.latency_change, '{:+.1%}'.format)}"
-        for load, c in choices.items()
-    ]
+    each = []
+    for load, c in choices.items():
+        gain = f"{c.router} changes mean latency by {with_interval(c.latency_change, '{:+.1%}'.format)}"
+        each.append(f"at {percent(load)}, {'no router is clearly better' if c.router == c.baseline else gain}")
     return f"With arrivals paced to other loads: {'; '.join(each)}." if each else ""
 
 

@@ -24,6 +24,7 @@ def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
     ax, made = f.axes(ax), result.made
     if not made:
         return f.blank(ax, "levers", f"{result.match.declined or 'every change was declined'}.")
+    f.set_height(ax, 2.6 + 0.55 * len(made))
     for row, p in enumerate(made):
         colour = _COLOURS.get(p.effect, f.GREY)
         ax.hlines(row, p.ttft_p50_low_s, p.ttft_p50_high_s, color=colour, lw=3)

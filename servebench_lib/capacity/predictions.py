@@ -119,10 +119,14 @@ def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Predictio
     ratio, tail = (interval(draws, math.log(draws[0])) for draws in paired.values())
     rates, rate_before = np.array([each.requests_per_s for each in outcomes]), baseline.outcomes[0].requests_per_s
     rate = interval(rates, math.log(rates[0] / rate_before) if traffic.clients else 0)
-    effect = "better" if ratio.high < 1 else "worse" if ratio.low > 1 else "unsure"
+    p50, p90 = (baseline.time(outcomes, among, q) for q in before)
+    effect = "unsure"  # the draws' gains can differ widely because their baselines do, and still all be gains
+    if ratio.high < 1 or (p50.high < before[0.5][0] and paired[0.5].max() < 1):
+        effect = "better"
+    elif ratio.low > 1 or (p50.low > before[0.5][0] and paired[0.5].min() > 1):
+        effect = "worse"
     if abs(ratio.value - 1) < _LEAST_CHANGE:
         effect = "tail" if tail.high < 1 - _LEAST_CHANGE else "none"
-    p50, p90 = (baseline.time(outcomes, among, q) for q in before)
     return named._replace(
         effect=effect,
         ttft_p50_s=p50.value,

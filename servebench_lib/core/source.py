@@ -22,6 +22,7 @@ class Source(Stored):
     rows: int | None = None
     dropped: dict[str, int] = field(default_factory=dict)  # records that did not become rows
     warnings: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # those warnings that cannot change an answer
     derived: list[str] = field(default_factory=list)  # stamps computed rather than logged
     synthetic: bool = False
     narrowed: bool = False
@@ -56,6 +57,10 @@ class Source(Stored):
     def drop(self, reason: str, count: int = 1) -> None:
         if count:
             self.dropped[reason] = self.dropped.get(reason, 0) + int(count)
+
+    def remark(self, warning: str) -> None:
+        self.warnings.append(warning)
+        self.remarks.append(warning)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.path}: {cause}")

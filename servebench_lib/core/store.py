@@ -125,7 +125,7 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     _restore(table, source.path)
     saved = Source.of(table)
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
-    source.synthetic, source.summary = saved.synthetic, saved.summary
+    source.synthetic, source.summary, source.remarks = saved.synthetic, saved.summary, saved.remarks
     source.interrupted, source.absent = saved.interrupted, saved.absent
 
 

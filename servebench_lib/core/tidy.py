@@ -84,7 +84,7 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
             units |= found
         rows[name] = values
     if units:
-        source.warnings.append(f"epoch stamps in {', '.join(sorted(units))} were converted to s")
+        source.remark(f"epoch stamps in {', '.join(sorted(units))} were converted to s")
     _blank_unset_stamps(rows, source)
 
 
@@ -145,7 +145,7 @@ def _check_lengths(rows: pd.DataFrame, source: Source) -> None:
     if empty := (rows["input_length"] == 0).sum():
         source.warnings.append(f"{empty:,} records have input_length 0 and give no per-token cost")
     if excess := (rows["cache_hit"] > rows["input_length"]).sum():
-        source.warnings.append(f"cache_hit was capped at input_length in {excess:,} records")
+        source.remark(f"cache_hit was capped at input_length in {excess:,} records")
     if rows["cache_hit"].isna().all() and "cache_hit" not in source.absent:
         source.absent.append("cache_hit")
     rows["cache_hit"] = np.fmin(rows["cache_hit"].fillna(0), rows["input_length"])

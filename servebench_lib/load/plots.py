@@ -34,6 +34,7 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
     title = f"p90 {METRICS[metric]}: " + ", ".join(
         f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
     )
+    title += ", counting failures" if any(np.isinf(values).any() for values in samples.values()) else ""
     labels = ", ".join(dict.fromkeys(Source.of(runs[name]).label for name in samples))
     note = f"n = {', '.join(f'{len(v):,}' for v in samples.values())}; {labels}"
     return f.finish(

@@ -11,7 +11,7 @@ import pandas as pd
 from ..core.percentiles import metric_name
 from ..core.source import Source
 from ..core.table import IDENTITY, PHASES, STAMPS, identified, in_time_order, start_times, succeeded, ttft_parts
-from ..core.words import number, percent, seconds
+from ..core.words import percent, seconds
 from ..present import figures as f
 from ..readers.server_logs import Servers
 from .tables import TTFT_PARTS, class_names
@@ -47,6 +47,7 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         ax.barh(range(len(means)), means[name], 0.6, left, color=f.PHASE_COLOURS[name], label=label)
         left += means[name].to_numpy()
     counts = rows["route_class"].value_counts()
+    ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [f"{name[:24]} (n = {counts[name]:,})" for name in means.index])
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
     if slowest.sum() > 0:
@@ -73,7 +74,7 @@ def plot_ttft(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         },
     )
     median, p90 = rows["ttft_s"].quantile([0.5, 0.9])
-    title = f"Median TTFT is {seconds(median)}, and one request in ten waits {seconds(p90)} or more"
+    title = f"Median TTFT is {seconds(median)}, and one in ten waits over {seconds(p90)}"
     note, y = (f"n = {len(rows):,}; {Source.of(requests).label}", "share of requests at least this slow")
     return f.finish(ax, "overview-ttft", title, x="TTFT (s)", y=y, note=note, data=data)
 
@@ -99,7 +100,7 @@ def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         if len(bars):
             kind = "unsplit" if name == "ttft" else name
             colour, label = f.PHASE_COLOURS[kind], metric_name(kind)
-            ax.barh(bars.index, bars[end] - bars[begin], 0.85, bars[begin], color=colour, linewidth=0, label=label)
+            ax.hlines(bars.index, bars[begin], bars[end], color=colour, lw=min(220 / len(data), 12), label=label)
     ax.invert_yaxis()
     ax.grid(False, axis="y")
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -110,7 +111,7 @@ def plot_timeline(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return f.finish(
         ax,
         "overview-timeline",
-        f"Up to {peak:,} requests were in progress at once",
+        f"Up to {peak:,} requests were in progress at once" if peak > 1 else "Requests ran one at a time",
         x="time since the first request (s)",
         y="request, in order of arrival",
         note=f"{shown}; {Source.of(requests).label}",
@@ -141,7 +142,7 @@ def plot_servers(requests: pd.DataFrame, servers: Servers, *, ax: Axes | None = 
     title = "The servers' batches during the run"
     if data["queued"].notna().any():
         peak = data.iloc[int(data["queued"].argmax())]
-        title = f"The {peak['kind']} queue peaks at {number(peak['queued'])} requests, {peak['time_s']:,.0f} s in"
+        title = f"The {peak['kind']} queue is longest {peak['time_s']:,.0f} s in, at {peak['queued']:.1f} on average"
         title = title if peak["queued"] else "No server logged a queue during the run"
     note = f"Means over {width} s, summed over the ranks that logged. n = {len(lines):,} lines; {label}"
     return f.finish(

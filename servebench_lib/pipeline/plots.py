@@ -65,10 +65,17 @@ def plot_over_time(budget: Budget, *, ax: Axes | None = None) -> Axes:
     stretches = rows.groupby(edges[edges[1:-1].searchsorted(rows["start_s"], "right")])
     data = stretches[["total_s", *(f"{part}_s" for part in budget.parts.index)]].mean()
     data = data.assign(requests=stretches.size()).rename_axis("from_s").reset_index()
-    width, bottom = edges[1] - edges[0], np.zeros(len(data))
+    width, bottom = edges[1] - edges[0], np.zeros(len(edges) - 1)
     for part in _shown(budget):
-        height, label = data[f"{part}_s"].to_numpy(), part_name(budget, part)
-        ax.bar(data["from_s"], height, width, bottom, align="edge", color=f.PART_COLOURS[part], label=label, lw=0.4)
+        height = data.set_index("from_s")[f"{part}_s"].reindex(edges[:-1], fill_value=0).to_numpy()
+        ax.stairs(
+            bottom + height,
+            edges,
+            baseline=bottom.copy(),
+            fill=True,
+            color=f.PART_COLOURS[part],
+            label=part_name(budget, part),
+        )
         bottom += height
     for index, (start_s, end_s) in enumerate(zip(budget.episodes["start_s"], budget.episodes["end_s"], strict=True)):
         label = "" if index else "episode"
@@ -105,9 +112,17 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
             color=colours,
             alpha=0.5,
         )
-    f.label_rows(ax, [f" {name[-24:]}" for name in (request.request_id, *others["request_id"])])
+    f.label_rows(
+        ax,
+        [
+            f" {name}" if len(name) <= 20 else f" {name[:10]}…{name[-8:]}"
+            for name in (request.request_id, *others["request_id"])
+        ],
+    )
     ax.get_yticklabels()[0].set_fontweight("bold")
-    ax.set_ylim(max(len(others), 3) + 0.5, -0.5)
+    f.set_height(ax, 3 + 0.25 * max(len(others), 2))
+    ax.set_ylim(max(len(others), 1) + 0.5, -0.5)
+    ax.locator_params(axis="x", nbins=5)
     ax.ticklabel_format(axis="x", style="plain", useOffset=False)
     largest = str(request.parts["seconds"].idxmax())
     share = percent(request.parts["share"][largest])
@@ -117,8 +132,7 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
         if len(others)
         else ""
     )
+    x = "time since the first request (s)" if request.start_s >= 0 else "time (s)"
     own = request.parts.reset_index().assign(request_id=request.request_id, start_s=start_s)
     data = pd.concat([own, request.waited_for] if len(others) else [own], ignore_index=True)
-    return f.finish(
-        ax, "request", title, x="time since the first request (s)", y="", note=note + budget.label, data=data
-    )
+    return f.finish(ax, "request", title, x=x, y="", note=note + budget.label, data=data)

@@ -17,10 +17,9 @@ from .figures import chart_of, styled
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-DPI = 200
+DPI, _PAGE_DPI = 200, 144
 
 
-@styled
 def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
     """Export a figure for a slide, with its data.
 
@@ -38,6 +37,14 @@ def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = Fal
         >>> [file.name for file in sb.save_figure(sb.overview.plot_ttft(requests), "figures/tail")]
         ['tail.png', 'tail.svg', 'tail.pdf', 'tail.csv']
     """
+    from matplotlib import rc_context
+
+    with rc_context({"pdf.fonttype": 42}):  # TrueType keeps the text editable, but takes as long as all the rest
+        return write_figure(ax, stem, overwrite=overwrite)
+
+
+@styled
+def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> list[Path]:
     chart, base = chart_of(ax), _base(ax, os.fspath(stem))
     images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
     data_file = Path(f"{base}.csv")
@@ -46,7 +53,8 @@ def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = Fal
             raise InputError(f"{path}: exists already; choose another name, or set overwrite=True")
     data_file.parent.mkdir(parents=True, exist_ok=True)
     with _laid_out(ax) as save:
-        for path in images:
+        save(images[0], dpi=_PAGE_DPI if chart and chart.whole_page else DPI, pil_kwargs={"compress_level": 3})
+        for path in images[1:]:
             save(path, dpi=DPI)
     if chart is None or chart.data is None:
         return images

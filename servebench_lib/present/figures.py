@@ -51,7 +51,6 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "legend.fontsize": 12,
     "lines.linewidth": 2.2,
-    "pdf.fonttype": 42,
     "text.parse_math": False,  # a "$" in a worker's name is a dollar sign
     "text.usetex": False,
 }
@@ -106,7 +105,9 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
     handles, labels = ax.get_legend_handles_labels()
     if labels:
         labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
-        ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
+        legend = ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
+        for line in legend.get_lines():
+            line.set_linewidth(max(line.get_linewidth(), 2.2))
     footnote = ax.annotate(
         textwrap.fill(note, 85),
         xy=(0, 0),

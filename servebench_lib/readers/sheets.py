@@ -23,7 +23,7 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
     lines = list(io.StringIO(decode(data, source), newline=""))
     start, delimiter, width = _header(lines, {field_name(name) for name in known}, source)
     if start:
-        source.warnings.append(f"{start} line(s) above the header were passed over")
+        source.remark(f"{start} line(s) above the header were passed over")
     if len(lines) > start + 1 and lines[-1].count(delimiter) < width - 1 and not lines[-1].endswith(("\n", "\r")):
         source.drop("cut off mid-write")
         source.warnings.append(f"the file is cut off in line {len(lines)}")

@@ -1,6 +1,7 @@
 """What a review sets up inside the kernel that runs a notebook."""
 
 import base64
+import gc
 import itertools
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from ..core.findings import FIGURE_TYPE
 from ..pipeline.budget import Budget
 from ..pipeline.trace import save_trace
 from ..present.display import ShownFigure, close
-from ..present.export import DPI, save_figure
+from ..present.export import DPI, write_figure
 from ..present.figures import chart_of
 from ..summary.plots import Passage, plot_slide
 
@@ -19,6 +20,7 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
     """Have this IPython shell save each figure that `show` displays, and a summary's slide and trace."""
     figures = Path(folder, "figures")
     figures.mkdir(exist_ok=True)
+    gc.set_threshold(100_000)  # imports and figures make many objects that live on, and collecting scans them all
 
     def free_stem(name: str) -> Path:
         for stem in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
@@ -31,7 +33,7 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
         chart = chart_of(shown.ax)
         if chart and chart.data is None:
             return shown._repr_mimebundle_()
-        image = save_figure(shown.ax, free_stem(prefix + (chart.name if chart else "figure")), overwrite=True)[0]
+        image = write_figure(shown.ax, free_stem(prefix + (chart.name if chart else "figure")), overwrite=True)[0]
         close(shown.ax)
         pixels = image.read_bytes()
         forms = {"text/plain": chart.title if chart else "Figure", FIGURE_TYPE: {"file": f"figures/{image.name}"}}
@@ -40,7 +42,7 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
 
     def export_summary(passage: Passage) -> Any:
         if summary := passage.summary:
-            save_figure(ax := plot_slide(summary), free_stem(slide), overwrite=True)
+            write_figure(ax := plot_slide(summary), free_stem(slide), overwrite=True)
             close(ax)
             if isinstance(summary.subject, Budget):
                 save_trace(summary.subject, Path(folder, f"{prefix}trace.json"), overwrite=True)

@@ -13,7 +13,9 @@ _ACTS_ON = {"link_speed": "copy", "prefill_workers": "prefill_wait", "decode_mem
 
 def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:
     """The levers that buy most, and one that people would expect to but that does not. If none, the reason."""
-    gains = [p for p in levers.made if levers.asked or p.effect in ("better", "tail")][:_MOST_GAINS]
+    gains = [p for p in levers.made if levers.asked or p.effect in ("better", "tail")]
+    mended = [p for p in gains[_MOST_GAINS:] if p.lever == "mend_slow_worker"]  # the lead names that worker
+    gains = gains[: _MOST_GAINS - len(mended)] + mended
     idle = [p for name in _ACTS_ON for p in levers.made if p.effect == "none" and p.lever.startswith(name)]
     shown = gains + ([] if levers.asked else idle[:1]) or levers.made[:1]
     if not shown:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..compare.plots import plot_changes, plot_parts
-from ..compare.wording import clearly_moved
 from ..pipeline.budget import Budget
 from ..pipeline.plots import plot_budget
 from ..present import display
@@ -19,7 +18,7 @@ from .result import Summary
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SLIDE_INCHES, _MARGIN = (16, 9), 0.04
+_SLIDE_INCHES, _MARGIN = (40 / 3, 7.5), 0.04
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Passage:
 def _figure(summary: Summary, ax: Axes | None = None) -> Axes:
     if isinstance(subject := summary.subject, Budget):
         return plot_budget(subject, ax=ax)
-    return plot_parts(subject, ax=ax) if len(subject.parts) and clearly_moved(subject) else plot_changes(subject, ax=ax)
+    return plot_parts(subject, ax=ax) if len(subject.parts) else plot_changes(subject, ax=ax)
 
 
 def show(summary: Summary) -> None:
@@ -56,27 +55,24 @@ def plot_slide(summary: Summary) -> Axes:
     slide = plt.figure(figsize=_SLIDE_INCHES)
     verdict, lead = textwrap.fill(summary.verdict, 68), textwrap.fill(" ".join(summary.lead), 118)
     sure = textwrap.fill(" ".join(summary.sure), 130)
-    heights = [
-        0.25 + 0.48 * _lines(verdict),
-        0.1 + 0.3 * _lines(lead),
-        0.0,
-        0.4 * (len(summary.levers) + 1) * (not summary.levers.empty) + 0.05,
-        0.25 + 0.28 * _lines(sure),
-    ]
+    table_inches = 0.33 * (len(summary.levers) + 1) if len(summary.levers) else 0
+    heights = [0.2 + 0.4 * _lines(verdict), 0.1 + 0.25 * _lines(lead), 0, 0.1 + table_inches, 0.2 + 0.23 * _lines(sure)]
     heights[2] = _SLIDE_INCHES[1] - sum(heights)
-    top, middle, body, table, foot = slide.subfigures(5, 1, height_ratios=heights)
-    top.text(_MARGIN, 0.1, verdict, size=26, weight="bold", va="bottom", color=f.INK)
-    middle.text(_MARGIN, 0.95, lead, size=17, va="top", color=f.INK)
-    foot.text(_MARGIN, 0.9, sure, size=15, va="top", color="#555555")
+    top, middle, body, table, foot = slide.subfigures(5, 1, squeeze=False, height_ratios=heights).ravel()
+    top.text(_MARGIN, 0.1, verdict, size=22, weight="bold", va="bottom", color=f.INK)
+    middle.text(_MARGIN, 0.95, lead, size=14, va="top", color=f.INK)
+    foot.text(_MARGIN, 0.9, sure, size=12, va="top", color="#555555")
     rows = [list(summary.levers.columns), *summary.levers.to_numpy().tolist()] if len(summary.levers) else []
     for index, row in enumerate(rows):
         for x, cell, width in zip((_MARGIN, 0.36, 0.64), row, (42, 38, 46), strict=True):
-            text, size = textwrap.fill(cell, width * 3 // 2), 16 if len(cell) <= width else 11
+            text, size = textwrap.fill(cell, width * 3 // 2), 13 if len(cell) <= width else 9
             table.text(
                 x, 1 - (index + 0.5) / len(rows), text, size=size, va="center", weight="normal" if index else "bold"
             )
     ax = _figure(summary, body.add_subplot(body.add_gridspec(1, 3, width_ratios=(1, 30, 1))[1]))
     ax.set_title("", loc="left")
+    for footnote in ax.texts[-1:] if ax.axison else ():
+        footnote.set_text(textwrap.fill(footnote.get_text(), 135))
     chart = f.chart_of(ax)
     assert chart
     data = pd.DataFrame({"verdict": [summary.verdict]}) if chart.data is None else chart.data

@@ -17,6 +17,7 @@ from .levers import lever_rows
 from .result import Summary
 
 _MOST_WORDS = 125  # which leaves room for the names in a terminal's bars
+_MOST_WARNING_WORDS = 30
 _WOULD_MEASURE = {
     "prefill_wait": "when prefill starts",
     "prefill": "when prefill starts",
@@ -66,7 +67,18 @@ def _of_budget(budget: Budget, levers: WhatIf) -> Summary:
     found = budget.findings | levers.findings
     if budget.largest is None:
         verdict, *lead = _sentences(found["verdict"])
-        return Summary(verdict, lead, pd.DataFrame(), [], budget.label, budget, budget.findings.without("verdict"))
+        if stated_s := budget.source.summary.get("ttft_p50"):
+            verdict, lead = f"The file states a median TTFT of {seconds(stated_s)}, but has no requests to split.", []
+        lead += _reading_warnings(budget)
+        return Summary(
+            verdict,
+            lead,
+            pd.DataFrame(),
+            [f"From {budget.label}."],
+            budget.label,
+            budget,
+            budget.findings.without("verdict"),
+        )
     table, reason = lever_rows(budget, levers)
     mechanisms = _mechanisms(budget)
     lead = [_numbers(budget), *_warnings(budget, levers), *mechanisms]
@@ -111,11 +123,16 @@ def _warnings(budget: Budget, levers: WhatIf) -> list[str]:
         found.append(f"One burst, {first['start_s']:,.0f} s in, holds {percent(first['share'])} of the time{without}.")
     if len(ranked) > 1 and not budget.lead.low > 0:
         found.append(f"Another run could put {part_name(budget, ranked[1])} first.")
-    if levers.match.clients_from == "arrivals":
+    if levers.match.clients_from == "arrivals" and levers.match.clients > 1:
         found.append(f"The arrivals look like {levers.match.clients:,} clients that wait for their answers.")
-    if budget.source.warnings:
-        found.append("The file was read with warnings.")
-    return found
+    return [*_reading_warnings(budget), *found]
+
+
+def _reading_warnings(budget: Budget) -> list[str]:
+    warnings = [text for text in budget.source.warnings if text not in budget.source.remarks]
+    if len(" ".join(warnings).split()) > _MOST_WARNING_WORDS:
+        return ["Read the warnings about this file first."]
+    return [f"Warning: {text}." for text in warnings]
 
 
 def _mechanisms(budget: Budget) -> list[str]:

@@ -153,3 +153,13 @@ def test_hash_groups_only_on_request(write, cli):
     assert b.as_workload(sb.load_requests(path), hash_groups=True)["prefix_length"].tolist() == [1536, 1536, 0]
     command = ("balance", path, "--ranks", 1, "--max-total-tokens", 2600, "--json")
     assert (cli(*command)[1]["steps"], cli(*command, "--hash-groups")[1]["steps"]) == (12, 8)
+
+
+def test_a_recommendation_leads_with_the_traces_own_rate():
+    requests = sb.load_requests(sb.sample("workload.csv"))[:600]
+    study = sb.balance.study(requests, ranks=[2], loads=[0.9], seeds=3, routers=["round_robin", "total_tokens"])
+    own, means = study.sweep[study.sweep["own_rate"]], study.routers.set_index("router")["latency_mean_s"]
+    steps = (requests["output_length"] * (requests["input_length"] + requests["output_length"] / 2)).sum()
+    assert own["load"].iloc[0] == pytest.approx(steps * 0.04 / 2e6 / np.ptp(requests["t_proxy_recv"]), rel=0.01)
+    assert "at the trace's own rate" in study.findings["router"] and "at 90%" in study.findings["loads"]
+    assert study.findings.numbers.latency_change.value == pytest.approx(means[study.router] / means.iloc[0] - 1)

@@ -117,6 +117,7 @@ def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
     if fit.span.known_as:
         quantity = "the copy alone"
     top = 1.05 * min(data["observed_s"].max(), 2.5 * np.fmax(data["line_s"].max(), own_s.quantile(0.98)))
+    top = 1.05 * data["observed_s"].max() if diagnosis.doubt else top
     if waited:
         ax.scatter(data["size"], data["observed_s"], s=14, color=f.GREY, alpha=0.4, label="KV time as observed")
     ax.scatter(
@@ -136,6 +137,8 @@ def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
         ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
     shape = f"steps of {link.block:,.0f} {diagnosis.unit.name}" if link.block else "its line"
     title = f"{quantity[0].upper()}{quantity[1:]} stays within about {percent(reading.scatter)} of {shape}"
+    if reading.loose:
+        title = f"{quantity[0].upper()}{quantity[1:]} scatters widely about its fitted cost"
     if link.slow and slow.any():
         name = link.slow.name(rows) + (f" and {len(link.slow.workers) - 1} more" if link.slow.workers[1:] else "")
         ax.scatter(data["size"][slow], own_s[slow], s=22, marker="D", color=f.RED, alpha=0.8, label=f" {name}")
@@ -151,8 +154,9 @@ def _crowds(ax: Axes, fit: Fit, stage: Link, diagnosis: Diagnosis) -> _Drawn:
     """The mark of a link that transfers meet on: the more company, the slower."""
     span, lane = fit.span, fit.span.rows.lanes(stage.per)
     shared, own_s = stage.sharing == "shared", np.maximum(stage.costs(span.rows), 1e-9)
-    crowd = fair_share(span.start, span.end, lane)[1]
-    if not shared:
+    if shared:
+        crowd = span.duration / np.maximum(fair_share(span.start, span.end, lane)[0], 1e-12)
+    else:
         crowd = in_flight(span.start, span.end, lane, span.start, lane)
     wait_s = span.duration - own_s - stage.delay_s
     data = _points(diagnosis, fit, {"transfers": crowd, "slowdown": wait_s / own_s + 1, "wait_s": wait_s})

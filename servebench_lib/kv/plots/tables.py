@@ -86,9 +86,9 @@ def plot_bins(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
             across, inside[unit.per_key] * 1e3, s=14, color=f.RED, alpha=0.5, label=None if place else "transfer"
         )
         ax.hlines(
-            row[f"mean_{unit.per_key}"] * 1e3, place - 0.4, place + 0.4, color=f.INK, label=None if place else "mean"
+            row[f"mean_{unit.per_key}"] * 1e3, place - 0.4, place + 0.4, color=f.INK, label="" if place else "mean"
         )
-        points.append(inside.assign(**row))
+        points.append(inside.assign(**{str(name): value for name, value in row.items()}))
     data = pd.concat(points)
     ax.set_xticks(
         range(len(bins)), [f"{b['label']}\nn = {b['n']:,}\nCV {b['cv']:.2f}" for b in bins.to_dict("records")]

@@ -39,7 +39,7 @@ def read(files: Files) -> pd.DataFrame:
     last = rows[["t_prefill_done", "t_copy_end"]].max(axis="columns")
     for name in ("t_first_token", "t_done"):  # a reply of one token is never decoded
         rows[name] = rows[name].fillna(last.where(output == 1))
-    source.warnings.append(
+    source.remark(
         "DistServe's client gets its first token from prefill, before the migration; TTFT here runs "
         "to the start of decoding, so it is longer than the file's ftl"
     )

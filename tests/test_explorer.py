@@ -1,0 +1,57 @@
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from builders import records_of
+
+import servebench_lib as sb
+
+
+@pytest.fixture
+def explorer(write, tmp_path, monkeypatch):
+    """The controls by their descriptions, with `text()` for all that the panel says."""
+    monkeypatch.chdir(tmp_path)
+    path = write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=120)), "runs/monday/breakdown.json")
+    write(records_of(sb.kv.synthetic_dump("size", transfers=40)), "runs/tuesday/breakdown.json")
+    box = sb.explore.kv_explorer(sb.load_requests(path))
+    widgets = [widget for row in box.children for widget in getattr(row, "children", [row])]
+    named = {w.description.lower().replace(" ", "_"): w for w in widgets if getattr(w, "description", "")}
+    return SimpleNamespace(**named, text=lambda: " ".join(w.value for w in widgets if type(w).__name__ == "HTML"))
+
+
+def test_it_offers_the_users_dumps_and_says_what_a_choice_changes(explorer):
+    assert list(explorer.dumps_nearby.options) == ["runs/monday/breakdown.json", "runs/tuesday/breakdown.json"]
+    explorer.dumps_nearby.label = "runs/tuesday/breakdown.json"
+    assert (
+        "Showing tuesday" in explorer.text()
+        and "only this panel" in explorer.text()
+        and "set dump =" in explorer.text()
+    )
+
+
+def test_after_an_error_or_an_empty_selection_nothing_older_is_exported(explorer, tmp_path):
+    explorer.input_length.value = (1, 2)
+    assert "No request is in this selection" in explorer.text() and explorer.export_figure.disabled
+    explorer.select_all.click()
+    assert not explorer.export_figure.disabled
+    explorer.dump.value = "<missing>"
+    assert f"&lt;missing&gt;: cannot be read: no such file in {tmp_path}" in explorer.text()
+    explorer.export_figure.click()
+    assert "slower" not in explorer.text() and not (tmp_path / "figures").exists()
+
+
+def test_the_slow_worker_alone_does_not_reverse_the_advice_and_an_export_records_it(explorer, tmp_path):
+    explorer.worker.value = ("d1",)
+    assert "The whole run says otherwise: One worker is slower than the others (d1)" in explorer.text()
+    explorer.export_figure.click()
+    assert set(pd.read_csv(tmp_path / "figures/explored.csv")["selection"]) == {"d1"}
+    explorer.export_figure.click()
+    assert "tick Overwrite" in explorer.text()
+    explorer.overwrite.value = True
+    explorer.export_figure.click()
+    assert "Wrote explored.png" in explorer.text()
+
+
+def test_it_shows_a_chosen_request(explorer):
+    explorer.request.value = chosen = explorer.request.options[1]
+    assert f"Request {chosen} started" in explorer.text() and explorer.figure.value == "one request"
