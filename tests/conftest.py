@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from servebench_lib.cli import main
 
+gc.set_threshold(100_000)  # a tenth of the time would go to scanning modules and figures
 mpl.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import unicodedata
 
 import nbformat
 import pytest
@@ -20,7 +21,7 @@ from servebench_lib.review import write_review
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 A4_TEXT_WIDTH_PX = 680  # 210 mm less the margins
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_the_answer_fills_one_screen_and_the_report_prints_whole(page, write, tm
     assert len(edges) > 15 and max(edges) <= A4_TEXT_WIDTH_PX + 1
     page.pdf(path=tmp_path / "report.pdf", prefer_css_page_size=True)
     sheets = [
-        (" ".join(sheet.extract_text().split()), len(sheet.images))
+        (" ".join(unicodedata.normalize("NFKC", sheet.extract_text()).split()), len(sheet.images))
         for sheet in PdfReader(tmp_path / "report.pdf").pages
     ]
     headings = page.locator(".together:has(img) h2").all_inner_texts()
@@ -78,13 +79,13 @@ def lab(tmp_path):
 
 
 def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
-    write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=80)), "monday.json")
+    write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=160)), "monday.json")
     write(records_of(sb.kv.synthetic_dump("size", transfers=40)), "tuesday.json")
     code = "import servebench_lib as sb\nsb.explore.kv_explorer(sb.load_requests('monday.json'))"
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(new_notebook(cells=[new_code_cell(code)], metadata=kernel), tmp_path / "try.ipynb")
     page.goto(f"{lab[0]}lab/tree/try.ipynb?token={lab[1]}")
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
     page.locator(".jp-Notebook .cm-content").click()
     page.keyboard.press("Control+Enter")
     panel = page.locator(".jp-OutputArea")

@@ -26,8 +26,12 @@ def test_errors_are_one_line(cli, args):
     assert (status, out, err.count("\n")) == (2, "", 1) and err.startswith("servebench: error: ")
 
 
+def test_a_message_names_the_flag(cli, write):
+    assert "with --map ours=theirs" in cli("explain", write([{"began": 1}]))[2]
+
+
 def test_kv_as_text_and_with_a_what_if(cli):
-    assert "(synthetic)" in cli("kv", sb.sample())[1].splitlines()[0]
+    assert "synthetic)" in cli("kv", sb.sample())[1].splitlines()[0]
     what_if = cli("kv", sb.sample(), "--link-speed", 2, "--json")[1]["what_if"]
     assert what_if["kv_p50_s"] < what_if["ttft_p50_s"] < what_if["ttft_p99_s"] > what_if["kv_p99_s"]
 

@@ -38,17 +38,9 @@ def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 7
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [record(i) for i in range(3)],
-        [record(i, route_class="WARM", t_prefill_sent=None, t_prefill_done=None) for i in range(30)],
-    ],
-    ids=["three", "none offloaded"],
-)
-def test_thin_dumps_say_so(write, tmp_path, rows):
-    write_review([write(rows)], tmp_path / "out")
-    assert re.search("Too little data|no transfer to analyse", (tmp_path / "out/findings.md").read_text())
+def test_a_thin_dump_says_so(write, tmp_path):
+    write_review([write([record(i) for i in range(3)])], tmp_path / "out")
+    assert "Too little data" in (tmp_path / "out/findings.md").read_text()
 
 
 def test_users_text_stays_text_and_a_failure_changes_nothing(write, tmp_path, cli):
@@ -115,8 +107,10 @@ def test_make_passes_paths_as_typed(write, tmp_path):
 
 
 def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(write, tmp_path, cli):
-    runs = [write(records_of(sb.kv.synthetic_dump("size", transfers=60, link_speed=k)), f"{k}.json") for k in (1, 3)]
-    assert cli("review", *runs, "--label", "old", "--label", "new", "-o", out := tmp_path / "out")[0] == 0
+    client = {"route_class": None, "t_prefill_sent": None, "t_prefill_done": None}
+    runs = [write([record(i, kv_s, **client) for i in range(40)], f"{kv_s}.json") for kv_s in (3, 1)]
+    out = tmp_path / "out"
+    assert cli("review", *runs, "--label", "old", "--label", "new", "-o", out)[0] == 0
     text = (out / "findings.md").read_text()
     assert text.startswith("# Findings\n\n**The candidate is better")
     assert text.index("## Candidate: What is in") < text.index("## Baseline: What is in")

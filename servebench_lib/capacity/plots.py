@@ -36,7 +36,7 @@ def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
     f.label_rows(ax, [p.change for p in made])
     title = f"With {best.change}, median TTFT goes from {seconds(best.baseline_p50_s)} to {seconds(best.ttft_p50_s)}"
     if best.effect != "better" and not result.asked:
-        title = "None of these changes surely lowers median TTFT"
+        title = "No change that was tried surely lowers median TTFT"
     note = f"Modelled by replay, with 95% intervals. n = {result.match.requests:,}; {result.label}"
     return f.finish(ax, "levers", title, x="median TTFT (s)", y="", note=note, data=result.table.head(len(made)))
 

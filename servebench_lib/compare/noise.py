@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.stats import BLOCKS, Array, Estimate, t_critical, welch_interval
+from ..core.stats import BLOCKS, Array, Estimate, sorted_quantile, t_critical, welch_interval
 
 _FINE_BLOCKS, _LEAST_IN_FINE_BLOCK = 16, 5
 _SHARED_TREND = 0.6  # the correlation of two runs' fine blocks
@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 
     def quantile(self, q: float) -> float:
         if self.weights is None:
-            return float(np.quantile(self.values, q))
+            return sorted_quantile(np.sort(self.values), q)
         if not self.weights.any():
             return math.nan
         return float(np.quantile(self.values, q, method="inverted_cdf", weights=self.weights))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..core.errors import DataWarning
 from ..core.findings import Findings
+from ..core.source import Source
 from ..core.table import OUTSIDE, rows_removed
 from ..core.words import in_words, number, percent, seconds, with_interval
 from ..pipeline.diagnosis.causes import find_cause
@@ -80,10 +81,11 @@ def diagnose(requests: pd.DataFrame) -> Diagnosis:
     if rows_removed(requests):
         warnings.warn(ROWS_REMOVED, DataWarning, stacklevel=2)
     d = find_cause(requests)
+    synthetic = ", synthetic" if Source.of(requests).synthetic else ""
     effects = effects_of(d.pipeline) if d.pipeline else []
     found = Findings.of(
         {"diagnosis": d.to_dict()},
-        cause=f"{headline(d)} (n = {d.n:,}). {_evidence(d, effects)}",
+        cause=f"{headline(d)} (n = {d.n:,}{synthetic}). {_evidence(d, effects)}",
         whole_run=_whole_run(requests, d),
         cost=_cost(d),
         second_cause=_others(d, effects),

@@ -86,7 +86,7 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
         if not overlapped and (path in given or not math.isnan(spans[offered[0]][0])):
             found[offered[0]].warnings.append(_no_overlap(log, [spans[index] for index in offered]))
         for index in offered:  # a clock that cannot be compared does not part a run from the log in its own folder
-            if path in beside[index] and math.isnan(spans[index][0]):
+            if path in beside[index] and log.starts and math.isnan(spans[index][0]):
                 _add(found[index], log._replace(lines=log.lines[:0]), math.inf, math.inf)
     for text in dict.fromkeys(text for servers in found for text in servers.warnings):
         warnings.warn(text, DataWarning, stacklevel=2)

@@ -68,13 +68,14 @@ def _part(chapter: Chapter, said: set[str]) -> Part:
             sections[-1].blocks += [Block("prose", str(mistune.html(rest)))] if rest.strip() else []
         elif cell.cell_type == "code":
             has_code.add(len(sections) - 1)
-            sentences += [s for output in cell.outputs for s in output.get("data", {}).get(MIME_TYPE, ())]
+            leading = cell.outputs if has_tag(cell, "findings") else ()
+            sentences += [s for output in leading for s in output.get("data", {}).get(MIME_TYPE, ())]
             blocks = [block for output in cell.outputs for block in _blocks(output, said)]
             (part.summary if has_tag(cell, "summary") else sections[-1].blocks).extend(blocks)
     part.title = f"{chapter.side.capitalize()}: {part.title}" if chapter.side else part.title
     part.sections = [s for index, s in enumerate(sections) if not (s.only_prose and index and index in has_code)]
     if not part.summary and not any(section.shows for section in sections) and not chapter.own:
-        part.sections, part.line = [], next(iter(sentences), "There is nothing to show for this run.")
+        part.sections, part.line = [], " ".join(sentences[:2]) or "There is nothing to show for this run."
     return part
 
 

@@ -62,6 +62,7 @@ def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> No
             kernel_manager_class=kernel,
             progress_bar=False,
             extra_arguments=["--log-level=ERROR", f"--IPKernelApp.exec_lines={export}"],
+            shutdown_kernel="graceful" if chapter.own else "immediate",
             skip_cells_with_tag="lab-only",
             resources={"metadata": {"path": str(chapter.file.parent) if chapter.own else ""}},
         )

@@ -42,7 +42,7 @@ def write_review(
         The path of the report's page.
 
     Example:
-        >>> write_review([], "review").name
+        >>> write_review([], "review", include=["compare"]).name
         'report.html'
     """
     given = {k: _absolute(v) if k in _PATHS else v for k, v in (parameters or {}).items()}

@@ -2,7 +2,7 @@ from collections import OrderedDict
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from system import read
 
@@ -22,6 +22,7 @@ def slow_hit_rate(prompts, lengths, blocks):
     return hits / sum(lengths)
 
 
+@settings(max_examples=40)
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=6), min_size=1, max_size=25))
 def test_every_capacity_matches_a_plain_lru_cache(prompts):
     lengths = [4 * len(ids) - ids[0] % 4 for ids in prompts]

@@ -113,8 +113,8 @@ def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
     first = plan.options.to_dict("records")[0]
     assert plan.gives_out == "link_wait" and plan.options["size"].is_monotonic_increasing
     assert true_ttft_s(changed(system, traffic=2, **first), 0.9) / plan.slo_ttft_s < 1.2
-    at_limit_s = true_ttft_s(changed(system, traffic=plan.max_traffic.value), 0.9)
-    assert at_limit_s == pytest.approx(plan.slo_ttft_s, rel=0.2)
+    at_limit_s, beyond_s = (true_ttft_s(changed(system, traffic=plan.max_traffic.value * k), 0.9) for k in (1, 1.4))
+    assert at_limit_s < plan.slo_ttft_s < beyond_s
     with ProcessPoolExecutor(2) as pool:
         assert sb.capacity.plan(budget_of(system), **goal, executor=pool).options.equals(plan.options)
 

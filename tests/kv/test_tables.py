@@ -25,7 +25,13 @@ def test_the_json_tables_worked_by_hand(write, cli):
             {"label": "20-35k", "n": 3, "mean_s_per_1k": np.mean(costs), "cv": stats.variation(costs, ddof=1)}
         )
     ]
-    assert out["slowest"][0] == {"input_length": 120_000, "kv_s": 6, "prefill_s": 1, "s_per_1k": pytest.approx(0.05)}
+    who = {"request_id": "r5", "prefill_worker": None, "decode_worker": None, "start_s": 50}
+    assert out["slowest"][0] == who | {
+        "input_length": 120_000,
+        "kv_s": 6,
+        "prefill_s": 1,
+        "s_per_1k": pytest.approx(0.05),
+    }
     assert [row["kv_s"] for row in out["fastest"]] == sorted(TIMES)[:5]
     assert out["diagnosis"]["cause"] == "too_few" and out["diagnosis"]["s_per_1k"] is None
 

@@ -57,7 +57,7 @@ def test_epoch_units_are_converted_with_a_warning(write, unit, scale):
 
 def test_monotonic_nanoseconds_need_their_unit(write):
     path = write([row | {k: int((row[k] - EPOCH + 90_000) * 1e9) for k in STAMPS} for row in ROWS])
-    with pytest.raises(sb.InputError, match="--time-unit"):
+    with pytest.raises(sb.InputError, match="time_unit="):
         sb.load_requests(path)
     assert sb.load_requests(path, time_unit="ns")["kv_s"][1] == pytest.approx(1.5)
 
@@ -101,7 +101,7 @@ def test_a_file_cut_anywhere_in_its_last_record_keeps_the_others(write, text):
         (LINES.replace('"r1",', '"r1",,'), "line 2, column"),
         ('[{"a": ' + "[" * 100 + "]" * 100 + "}]", "nested deeper"),
         ("[" * 100_000, "nested deeper"),
-        ([{"began": 1}], "'began'.*--map"),
+        ([{"began": 1}], "'began'.*fields="),
         ("a,b\n1,2\n", "'a', 'b'"),
         (CSV.replace("n2", "n2,extra"), "line 4 has 10 cells"),
         (CSV.replace("n2", "né").encode("cp1252"), "line 4 is not UTF-8"),

@@ -116,7 +116,7 @@ def test_the_servers_size_from_its_settings(write, settings, working, balance):
 
 def test_ids_are_not_counts_and_filler_rows_are_left_out():
     ids = np.argsort(np.random.default_rng(0).random((200, 48, 128)))[..., :8]
-    with pytest.raises(sb.InputError, match="--model"):
+    with pytest.raises(sb.InputError, match="model="):
         sb.balance.expert_balance(ids, ep_size=8)
     clean = sb.balance.expert_balance(ids, ep_size=8, model="qwen3-30b-a3b")
     with pytest.warns(sb.DataWarning, match="repeat one expert id"):
