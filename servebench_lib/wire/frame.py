@@ -18,7 +18,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,12 @@ _MAGIC, _CHECKSUM = b"SBWF", 1
 _PREFIX, _CRC = struct.Struct("<4sHHI"), struct.Struct("<I")
 _INTEGERS = ("|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8")
 _DTYPES = (*_INTEGERS, "<f2", "<f4", "<f8", "|b1")
-_BLOCK = 1 << 16  # elements; a block is checked and narrowed while it is still in cache
+_BLOCK = 1 << 16  # elements
 _MAX_AXES, _MAX_BITS = 32, 31
 
 _Entry = dict[str, Any]
 _Range = tuple[int, int]
+_Writer = Callable[[slice, NDArray[Any]], None]
 
 
 class FrameError(ValueError):
@@ -43,7 +44,7 @@ class FrameError(ValueError):
 
 def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     """The smallest integer type that holds these integers."""
-    return np.dtype(_narrowest(_joined(map(_range, _blocks(values)))))
+    return np.dtype(_narrowest(_range(_flat(values))))
 
 
 def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False, bits: bool = False) -> bytes:
@@ -231,24 +232,29 @@ def _planes(data: memoryview, entry: _Entry) -> tuple[NDArray[Any], NDArray[Any]
 
 def _write(data: memoryview, entry: _Entry, array: NDArray[Any]) -> _Range:
     """Returns the range that the values really have."""
-    spans = []
+    flat = _flat(array)
     if "bits" in entry:
-        byte_planes, bit_planes = _planes(data, entry)
-    else:
-        out = np.frombuffer(data, entry["dtype"], array.size)
-    for at, block in zip(itertools.count(0, _BLOCK), _blocks(array)):
-        spans.append(_range(block))
-        if "bits" not in entry:
-            out[at : at + _BLOCK] = block
-            continue
-        rest = block.astype(entry["dtype"])
-        rest -= rest.dtype.type(entry["offset"])
+        return _range(flat, _plane_writer(data, entry))
+    out = np.frombuffer(data, entry["dtype"], array.size)
+    if entry["original"] in _INTEGERS:
+        return _range(flat, out.view(f"<u{out.itemsize}").__setitem__)
+    out[:] = flat
+    return 0, 0
+
+
+def _plane_writer(data: memoryview, entry: _Entry) -> _Writer:
+    (byte_planes, bit_planes), unsigned = _planes(data, entry), np.dtype(f"u{np.dtype(entry['dtype']).itemsize}")
+
+    def write(place: slice, block: NDArray[Any]) -> None:
+        rest = block.astype(unsigned)
+        rest += unsigned.type(-entry["offset"])
         for plane in byte_planes:
-            plane[at : at + _BLOCK], rest = rest, rest >> 8
+            plane[place], rest = rest, rest >> 8
         top = rest.astype(np.uint8)
         for bit, plane in enumerate(bit_planes):
-            plane[at // 8 : (at + _BLOCK) // 8] = np.packbits(top & (1 << bit), bitorder="little")
-    return _joined(spans)
+            plane[place.start // 8 : place.stop // 8] = np.packbits(top & (1 << bit), bitorder="little")
+
+    return write
 
 
 def _read(data: memoryview, entry: _Entry, widen: bool) -> NDArray[Any]:
@@ -272,31 +278,33 @@ def _read(data: memoryview, entry: _Entry, widen: bool) -> NDArray[Any]:
     return (values.astype(entry["original"]) if widen else values).reshape(entry["shape"])
 
 
-def _blocks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
-    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+def _flat(array: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
 
 
-def _range(block: NDArray[Any]) -> _Range:
-    """With zero in it. Read as unsigned, a negative number is huge, so one pass mostly shows both ends."""
-    if block.dtype.kind not in "iu" or not block.size:
-        return 0, 0
-    unsigned = block.view(f"u{block.itemsize}")
-    high = int(unsigned[unsigned.argmax()])  # which is quicker than max
-    if block.dtype.kind == "u" or not high >> (8 * block.itemsize - 1):
-        return 0, high
-    return int(block.min()), max(int(block.max()), 0)
+def _range(flat: NDArray[Any], write: _Writer | None = None) -> _Range:
+    """With zero in it. Each block is passed on to `write`, as unsigned, while it is still in cache.
+
+    Read as unsigned, a negative number is huge, so one look mostly shows both ends.
+    """
+    low = high = 0
+    if flat.dtype.kind in "iu":
+        unsigned, most = flat.view(f"u{flat.itemsize}"), np.iinfo(flat.dtype).max
+        for at in range(0, len(flat), _BLOCK):
+            block = unsigned[place := slice(at, at + _BLOCK)]
+            top = block.item(block.argmax())  # which is quicker than max
+            if top > most:
+                low, top = min(low, int(flat[place].min())), int(flat[place].max())
+            high = max(high, top)
+            if write:
+                write(place, block)
+    return low, high
 
 
 def _guess(array: NDArray[Any]) -> _Range:
     """From both ends, where padding tends to be, and from places in between."""
     parts = (array.flat[:4096], array.flat[-4096:], array.flat[:: max(array.size // 1021, 1)])
-    return _joined(_range(part.astype(part.dtype.newbyteorder("="))) for part in parts)
-
-
-def _joined(spans: Iterable[_Range]) -> _Range:
-    lows, highs = zip((0, 0), *spans, strict=True)
-    return min(lows), max(highs)
+    return _range(_flat(np.concatenate(parts)))
 
 
 def _narrowest(span: _Range) -> str:
