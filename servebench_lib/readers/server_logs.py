@@ -140,13 +140,15 @@ def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
     servers.warnings += log.warnings
     if len(lines):
         servers.lines = pd.concat([servers.lines, lines.assign(time_s=(lines["time_s"] - since).clip(lower=0))])
-    for at_s, settings in sorted(log.starts, key=lambda start: start[0]):
-        mode = settings.get("disaggregation_mode")
-        server = mode if mode in ("prefill", "decode") else "unified"
-        if since < at_s <= until:
-            servers.warnings.append(f"{log.path}: the server started during the run, so its settings then are not used")
-        elif at_s <= since:
-            servers.settings[server] = settings
+    if any(since < at_s <= until for at_s, _ in log.starts):
+        servers.warnings.append(f"{log.path}: the server started during the run, so its settings then are not used")
+    earlier = [settings for at_s, settings in sorted(log.starts, key=lambda start: start[0]) if at_s <= since]
+    latest = {str(each.get("disaggregation_mode")): each for each in earlier if each}
+    for mode, settings in latest.items() if earlier and earlier[-1] else ():  # damaged ones are not replaced by older
+        known = servers.settings.setdefault(mode if mode in ("prefill", "decode") else "unified", {})
+        for name, value in settings.items():  # several hosts can play one role
+            if known.setdefault(name, value) != value:
+                known[name] = " or ".join(sorted({*str(known[name]).split(" or "), str(value)}))
 
 
 def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:

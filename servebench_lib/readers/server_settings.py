@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-_SECRET = r"key|secret|passw|credential|auth(?!or)|cert|header|cookie|signature|(?<!per_)token(?![a-z_])|(^|[_.])env"
+_SECRET = r"key|secret|passw|credential|auth|cert|header|cookie|signature|(?<!per_)token(?![a-z_])|(^|[_.])env"
 _NOISE = r"(^|[_.])(seeds?|ports?|hosts?|hostname|addr|address|ip|urls?|uri|endpoints?|ipc|pid|id|dir|folder)($|[_.])"
 _LEFT_OUT = re.compile(f"{_SECRET}|{_NOISE}|node_rank", re.IGNORECASE)
 _PLAIN_TEXT = re.compile(r"[\w./,+\- ]{0,200}")  # so not an address, nor a command with a key in it

@@ -88,6 +88,8 @@ def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, A
     if dumps[1:]:
         chapters = _of_several(chapters, dumps[-1])
     for chapter in chapters:
+        if chapter is not chapters[0] and not chapter.side:
+            chapter.slide = f"summary-{chapter.name}"
         mine = {"logs": None} if chapter.side else {}  # the comparison shows those of both sides
         chapter.parameters = {
             k: v for k, v in (values | mine | chapter.parameters).items() if k in defaults(chapter.notebook)

@@ -88,6 +88,8 @@ def _load(twin: Twin, levers: Levers) -> str:
     clients = twin.traffic.clients
     if levers.clients and not clients:
         return "the run does not look like a closed loop; if it was one, give its clients (closed_loop=...)"
+    if twin.clients(levers) > max(clients, len(twin.traffic.rows) / 4):
+        return "the run has too few requests to keep that many clients busy"
     factor = twin.clients(levers) / clients if clients else levers.traffic
     if factor == 1:
         return ""
