@@ -48,6 +48,8 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#E4E4E4",
+    "xtick.major.pad": 8,
+    "ytick.major.pad": 8,
     "legend.frameon": False,
     "legend.fontsize": 12,
     "lines.linewidth": 2.2,
