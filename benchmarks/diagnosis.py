@@ -36,7 +36,9 @@ def dump(cause: str, transfers: int, seed: int, realistic: bool) -> pd.DataFrame
         else:  # a queue holds that rate only if its work shrinks
             options["s_per_1k"] /= faster
             options["setup_s"] /= faster
-    return sb.kv.synthetic_dump(cause, transfers=transfers, seed=seed, **options)
+    requests = sb.kv.synthetic_dump(cause, transfers=transfers, seed=seed, **options)
+    requests.attrs = {}  # the released commit does not know all that a table stores today
+    return requests
 
 
 def trials(case: tuple[bool, int, str, range]) -> pd.DataFrame:
