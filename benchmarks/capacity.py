@@ -54,9 +54,9 @@ def predictions(seed: int) -> list[dict[str, Any]]:
         truth_s = true_ttft_s(changed(system, **{name: value}), 0.5, both_routes=name == "offload_above")
         row = {"lever": p.lever if name == "traffic" else name, "predicts": not p.declined}
         if not p.declined:
-            row["error"] = abs(p.ttft_p50_s / truth_s - 1)
+            row["error"] = abs(p.p50_s / truth_s - 1)
             row["within 15%"] = float(row["error"] <= 0.15)
-            row["interval holds"] = float(p.ttft_p50_low_s <= truth_s <= p.ttft_p50_high_s)
+            row["interval holds"] = float(p.p50_low_s <= truth_s <= p.p50_high_s)
             row["no change is within 15%"] = float(abs(p.baseline_p50_s / truth_s - 1) <= 0.15)
         rows.append(row)
     return rows

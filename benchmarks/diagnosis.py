@@ -55,10 +55,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--transfers", type=int, nargs="+", default=[400, 40])
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     with ProcessPoolExecutor() as pool:
-        results = pd.concat(pool.map(trials, product((True, False), (400, 40), CAUSES, [seeds])), ignore_index=True)
+        results = pd.concat(
+            pool.map(trials, product((True, False), args.transfers, CAUSES, [seeds])), ignore_index=True
+        )
     for (realistic, transfers), rows in results.groupby(["realistic", "transfers"], sort=False):
         print(f"\n{transfers} transfers a dump (synthetic, {'realistic' if realistic else 'gentle'})")
         matrix = pd.crosstab(rows["truth"], rows["now"]).reindex(CAUSES, columns=[*CAUSES, "too_few"], fill_value=0)

@@ -46,6 +46,15 @@ def test_every_point_leads_to_its_request():
     assert len(chart_of(sb.kv.plot_bins(analysis)).data) == analysis.bins["n"].sum()
 
 
+def test_the_load_figures_name_their_calls():
+    requests = sb.load_requests(sb.sample())
+    for ax, column in ((sb.load.plot_latency({"run": requests}), "time_s"), (sb.load.plot_calls(requests), "e2e_s")):
+        data = chart_of(ax).data
+        theirs = requests.set_index("request_id").loc[data["request_id"]]
+        assert len(data) == len(requests) and data[column].tolist() == theirs["e2e_s"].tolist()
+        assert data["start_s"].tolist() == (theirs["t_proxy_recv"] - requests["t_proxy_recv"].min()).tolist()
+
+
 def test_a_narrowed_timeline_keeps_the_runs_clock_and_no_class_is_no_bar():
     requests = table([record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None) for i in range(30)])
     ax = sb.overview.plot_timeline(sb.narrow(requests, window_s=(100, 200)))

@@ -13,7 +13,7 @@ def test_against_scipy():
     assert ours.line(X, Y) == pytest.approx((fit.intercept, fit.slope, fit.rvalue**2))
     assert ours.mean_interval(X)[1:] == pytest.approx(stats.ttest_1samp(X, 0).confidence_interval())
     welch = stats.ttest_ind(Y[:5], X, equal_var=False).confidence_interval(0.995)
-    assert ours.welch_interval(X, Y[:5], 0.995)[1:] == pytest.approx(welch)
+    assert ours.difference_interval(X, Y[:5], 0.995)[1:] == pytest.approx(welch)
     assert ours.binomial_interval(3, 40) == pytest.approx(stats.binomtest(3, 40).proportion_ci())
     short = np.abs(X[:15])
     assert ours.quantile_interval(short, 0.5)[1:] == pytest.approx(stats.quantile_test(short).confidence_interval())

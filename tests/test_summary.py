@@ -11,6 +11,7 @@ from PIL import Image
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
+from servebench_lib.core.words import seconds
 from servebench_lib.pipeline import trace
 
 
@@ -34,6 +35,30 @@ def test_the_real_files_have_short_summaries(shared):
 def test_explain_opens_with_it_and_a_warning_stays_on_top(cli, write):
     out = cli("explain", write(sb.sample().read_bytes()[:-5000]))[1].partition("In more detail")[0]
     assert out.startswith("Waiting for the link") and "a link 2× as fast" in out and "cut off" in " ".join(out.split())
+
+
+def test_the_unchanged_replay_comes_first_beside_the_run():
+    budget = sb.explain(sb.load_requests(sb.sample()))
+    levers = sb.capacity.what_if(budget)
+    change, median, sure = sb.summarise(budget, levers).rows[1]
+    assert (change, median) == ("no change", seconds(levers.match.replay_p50_s))
+    assert f"the run's {seconds(budget.time['p50_s'])}" in sure
+
+
+def test_a_run_with_only_transfers_gets_levers_for_kv_time(cli, write):
+    dump, faster = (sb.kv.synthetic_dump("serial_link", transfers=200, link_speed=speed) for speed in (1, 2))
+    path = write(dump.query("offloaded")[["input_length", "t_prefill_done", "t_first_token"]].to_json(orient="records"))
+    out = cli("explain", path, "--json")[1]
+    best = out["kv_levers"][0]
+    assert best["lever"] == "link_speed=2" and best["kv_p50_s"] == pytest.approx(faster["kv_s"].median(), rel=0.1)
+    assert out["levers"] == [] and out["what_if"] is None and "TTFT" not in " ".join(out["findings"])
+    assert "median KV time would be" in cli("explain", path)[1]
+    assert "no TTFT" in cli("plan", path, "--slo-ttft", 1)[1]
+
+
+def test_a_copy_that_is_lost_in_unexplained_time_gets_no_prediction(shared):
+    levers = sb.capacity.what_if(sb.explain(sb.load_requests(shared / "data/measured/nixl_gpu.csv")), link_speed=2)
+    assert "cannot be told apart" in levers.predictions[0].declined
 
 
 def test_the_slide_is_sixteen_by_nine_and_holds_all_its_text(tmp_path):

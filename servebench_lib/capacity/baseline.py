@@ -8,11 +8,12 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, t_critical
+from ..core.words import in_words
 from ..pipeline.budget import Budget
 from ..pipeline.fit import MIN_REQUESTS
-from ..pipeline.replay.reach import queued
+from ..pipeline.levers import COUNTED, Levers
+from ..pipeline.parts import Scope
 from ..pipeline.replay.twin import Outcome, Twin
-from ..pipeline.stage import Levers
 
 _OWN_WITHIN, _FRESH_WITHIN = 1.3, 1.6  # ratios of the unchanged replay's median to the run's
 _MOST_RESERVING = 0.1
@@ -25,15 +26,17 @@ class Match:
 
     Attributes:
         declined: Why nothing can be predicted from this run, if so.
+        covers: Whether the times are TTFT, or KV time for a run that has no more.
         replay_p50_s: With each request's own luck, as in the predictions.
         fresh_p50_s: With the luck dealt out afresh, which is the harder test.
         miss: The larger of their two relative errors.
-        carried_share: Of TTFT, what no stage plays and every replay keeps as it was.
+        carried_share: Of that time, what no stage plays and every replay keeps as it was.
         clients: Of a closed loop, or 0. `clients_from` is "given", "file" or "arrivals".
         never_short: The waits that the run does not show, and which no replay has however high the load.
     """
 
     declined: str = ""
+    covers: Scope = "ttft"
     run_p50_s: float = math.nan
     run_p90_s: float = math.nan
     replay_p50_s: float = math.nan
@@ -49,6 +52,14 @@ class Match:
     requests: int = 0
     of_requests: int = 0
 
+    def describe(self, levers: Levers) -> str:
+        """A change in words, with each count beside today's."""
+        phrases = []
+        for name, phrase in levers.phrases.items():
+            today = f" instead of {getattr(self, name)}" if name in COUNTED and getattr(self, name) else ""
+            phrases.append(f"a {phrase}" if name == "link_speed" else phrase + today)
+        return in_words(phrases) or "no change"
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -61,10 +72,10 @@ class Baseline:
         if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
             raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
         if reason := _no_replay(budget):
-            return None, Match(reason)
+            return None, Match(reason, budget.covers)
         assert budget.pipeline
         twin = Twin(budget.pipeline, closed_loop and int(closed_loop))
-        baseline = cls(twin, replays(twin, Levers()))
+        baseline = cls(twin, twin.replays(Levers()))
         match = baseline.match()
         return None if match.declined else baseline, match
 
@@ -75,10 +86,12 @@ class Baseline:
         fresh_s = float(np.median(medians[1:]))
         own, fresh = np.array([medians[0], fresh_s]) / run_p50_s
         matches = abs(math.log(own)) <= math.log(_OWN_WITHIN) and abs(math.log(fresh)) <= math.log(_FRESH_WITHIN)
-        limits = ("prefill_wait",) if twin.client_only else ("prefill_wait", "link_wait", "memory_wait")
-        played = {*queued(twin), *(["prefill_wait"] if twin.prefill and twin.prefill.sharing != "none" else [])}
+        limits = ["prefill_wait"] if twin.covers == "ttft" else []
+        limits += [] if twin.client_only else ["link_wait", "memory_wait"]
+        played = {*twin.wait_shares, *(["prefill_wait"] if twin.prefill and twin.prefill.sharing != "none" else [])}
         return Match(
             declined="" if matches else "the replay with nothing changed does not match the run",
+            covers=twin.covers,
             run_p50_s=run_p50_s,
             run_p90_s=run_p90_s,
             replay_p50_s=float(medians[0]),
@@ -90,20 +103,16 @@ class Baseline:
             clients_from=traffic.clients_from if traffic.clients else "",
             prefill_workers=twin.prefill_workers,
             decode_workers=twin.decode_workers,
-            never_short=[part for part in limits if part not in played | set(twin.wait_shares)],
+            never_short=[part for part in limits if part not in played],
             requests=int(traffic.scored.sum()),
             of_requests=traffic.of_requests,
         )
 
     def time(self, outcomes: list[Outcome], among: Array, q: float) -> Estimate:
-        """A quantile of TTFT. Its interval also holds what the unchanged replay misses the run by."""
+        """A quantile of the time. Its interval also holds what the unchanged replay misses the run by."""
         after, before = quantiles(outcomes, among, q), quantiles(self.outcomes, among, q)[0]
         missed = math.log(before / max(np.quantile(self.twin.traffic.total_s[among], q), 1e-9))
         return interval(after, math.log(after[0] / before), missed)
-
-
-def replays(twin: Twin, levers: Levers) -> list[Outcome]:
-    return [twin.play(levers, draw) for draw in range(twin.draws + 1)]
 
 
 def quantiles(outcomes: list[Outcome], among: Array, q: float) -> Array:
@@ -121,8 +130,6 @@ def _no_replay(budget: Budget) -> str:
     parts = budget.pipeline
     if parts is None or not budget.time["p50_s"] > 0:
         return "the run has no time to first token"
-    if budget.covers != "ttft":
-        return "with no t_proxy_recv there is no TTFT to predict; the KV analysis has a what-if for KV time"
     if not any(fit.usual for fit in parts.fits):
         return f"fitting the stages takes at least {MIN_REQUESTS} requests"
     if not all(fit.span.timed for fit in parts.fits):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..core.findings import Findings, Result
+from ..core.options import Option
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, share_interval
 from ..core.table import start_times
@@ -75,7 +77,7 @@ def measure(
     counts, lengths = trace["hash_ids"].map(len).to_numpy(int), trace["input_length"].to_numpy(float)
     block = block_tokens or _block_tokens(trace, counts, source)
     request = np.arange(len(trace)).repeat(counts)
-    ids, distinct = pd.factorize(np.concatenate([np.asarray(each, object) for each in trace["hash_ids"]]))
+    ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, counts.sum()))
     needed = blocks_needed(request, ids) * block
     place = np.arange(len(ids)) - (counts.cumsum() - counts)[request]
     tokens = np.clip(lengths[request] - place * block, 0, block)
@@ -131,7 +133,7 @@ def _block_tokens(trace: pd.DataFrame, counts: Array, source: Source) -> int:
     for rounded in (np.ceil, np.floor):  # whether a last, partly filled block has a hash
         sizes = sizes or [size for size in 2 ** np.arange(15) if (rounded(lengths / size) == counts).mean() > 0.95]
     if len(sizes) != 1:
-        raise source.error("the lengths and hashes do not show one block size; give it with block_tokens=...")
+        raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
     return int(sizes[0])
 
 

@@ -13,10 +13,9 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.progress import progress_bar
 from ..core.stats import Estimate
+from ..pipeline.levers import Levers
 from ..pipeline.replay.reach import out_of_reach
-from ..pipeline.stage import Levers
-from .baseline import Baseline, Match, interval, replays
-from .levers import describe
+from .baseline import Baseline, Match, interval
 from .search import COUNTS, FACTORS, Goal, first_to_give_out, ladders_of, most_traffic, smallest_change
 
 
@@ -84,7 +83,7 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
     twin, each = goal.twin, executor.map if executor else map
 
     def ttft(levers: Levers) -> Estimate:
-        return baseline.time(replays(twin, levers), twin.traffic.scored, goal.q)
+        return baseline.time(twin.replays(levers), twin.traffic.scored, goal.q)
 
     def tracked(task: Callable[[Any], Any], cases: list[Any], name: str) -> list[Any]:
         with progress_bar(len(cases), name, progress and bool(cases)) as bar:
@@ -133,10 +132,7 @@ def _limit(draws: list[float]) -> Estimate:
 def _option(levers: Levers, today: Match, ttft: Estimate) -> Option:
     prefill, decode = (getattr(levers, name) or getattr(today, name) for name in COUNTS)
     size = math.prod(getattr(levers, name) / getattr(today, name) for name in COUNTS if getattr(levers, name))
-    change, scales = (
-        describe(levers._replace(traffic=1), today),
-        (float(levers.link_speed), float(levers.decode_memory)),
-    )
+    change, scales = today.describe(levers._replace(traffic=1)), (float(levers.link_speed), float(levers.decode_memory))
     return Option(change, prefill, decode, *scales, *ttft, size * math.prod(scales))
 
 

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ..core.words import number, seconds
+from ..pipeline.wording import TIME_NAMES
 from ..present import figures as f
 from .cache import CacheCurve
 from .plans import Plan
@@ -21,24 +22,26 @@ _COLOURS = {"better": f.BLUE, "worse": f.RED}
 @f.styled
 def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
     """Median TTFT with each change, beside the unchanged replay."""
-    ax, made = f.axes(ax), result.made
+    ax, made, name = f.axes(ax), result.made, f"median {TIME_NAMES[result.match.covers]}"
     if not made:
         return f.blank(ax, "levers", f"{result.match.declined or 'every change was declined'}.")
     f.set_height(ax, 2.6 + 0.55 * len(made))
     for row, p in enumerate(made):
         colour = _COLOURS.get(p.effect, f.GREY)
-        ax.hlines(row, p.ttft_p50_low_s, p.ttft_p50_high_s, color=colour, lw=3)
-        ax.plot(p.ttft_p50_s, row, "o", color=colour, ms=10)
-        ax.annotate(seconds(p.ttft_p50_s), (p.ttft_p50_high_s, row), (9, 0), textcoords="offset points", va="center")
+        ax.hlines(row, p.p50_low_s, p.p50_high_s, color=colour, lw=3)
+        ax.plot(p.p50_s, row, "o", color=colour, ms=10)
+        ax.annotate(seconds(p.p50_s), (p.p50_high_s, row), (9, 0), textcoords="offset points", va="center")
     best = made[0]
     ax.axvline(best.baseline_p50_s, color=f.INK, ls="--", lw=1.5, label=f"no change: {seconds(best.baseline_p50_s)}")
-    ax.set_xlim(0, 1.2 * max(best.baseline_p50_s, *(p.ttft_p50_high_s for p in made)))
+    if not best.both_routes:
+        ax.axvline(run_s := result.match.run_p50_s, color=f.GREY, ls=":", lw=1.5, label=f"the run: {seconds(run_s)}")
+    ax.set_xlim(0, 1.2 * max(best.baseline_p50_s, *(p.p50_high_s for p in made)))
     f.label_rows(ax, [p.change for p in made])
-    title = f"With {best.change}, median TTFT goes from {seconds(best.baseline_p50_s)} to {seconds(best.ttft_p50_s)}"
+    title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
     if best.effect != "better" and not result.asked:
-        title = "No change that was tried surely lowers median TTFT"
+        title = f"No change that was tried surely lowers {name}"
     note = f"Modelled by replay, with 95% intervals. n = {result.match.requests:,}; {result.label}"
-    return f.finish(ax, "levers", title, x="median TTFT (s)", y="", note=note, data=result.table.head(len(made)))
+    return f.finish(ax, "levers", title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
 
 
 @f.styled

@@ -8,16 +8,17 @@ from dataclasses import replace
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
-from ..core.models import Model, model_shape
+from ..core.models import Model, token_bytes
 from ..core.source import accounting
 from ..pipeline.budget import Budget
-from ..pipeline.stage import Levers
+from ..pipeline.levers import Levers
 from . import cache, wording
-from .baseline import Baseline
+from .baseline import Baseline, Match
 from .plans import Plan, make_plan
 from .predictions import WhatIf, predict_all, usual_levers
 
 _MOST_COUNT = 100_000
+_NO_TTFT = Match("with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
 
 
 def what_if(
@@ -36,6 +37,8 @@ def what_if(
     closed_loop: int | None = None,
 ) -> WhatIf:
     """Predict TTFT with the given changes made together. With none, rank the usual levers by what they buy.
+
+    Of a run that times only its transfers, it predicts KV time.
 
     Args:
         budget: What `explain` gave.
@@ -77,7 +80,13 @@ def what_if(
     )
     baseline, match = Baseline.of(budget, closed_loop)
     changes = [levers] if levers.pulled else usual_levers(baseline) if baseline else []
-    result = WhatIf(predict_all(baseline, match, changes), match, bool(levers.pulled), budget.label)
+    result = WhatIf(
+        predict_all(baseline, match, changes),
+        match,
+        bool(levers.pulled),
+        budget.label,
+        {each.key: each for each in changes},
+    )
     return replace(result, findings=wording.what_if_findings(result))
 
 
@@ -114,7 +123,7 @@ def plan(
     require_positive(slo_ttft_s=slo_ttft_s, traffic=traffic)
     if not 1 <= percentile < 100:
         raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
-    baseline, match = Baseline.of(budget, closed_loop)
+    baseline, match = Baseline.of(budget, closed_loop) if budget.covers == "ttft" else (None, _NO_TTFT)
     slo_s = slo_ttft_s or float(f"{1.1 * budget.requests['total_s'].quantile(percentile / 100):.2g}")
     result = Plan(slo_s, percentile, traffic, match, budget.label, slo_ttft_s is None, declined=match.declined)
     if baseline:
@@ -150,12 +159,10 @@ def cache_curve(
         >>> sb.capacity.cache_curve(trace).curve["hit_rate"].is_monotonic_increasing
         True
     """
-    require_positive(kv_value_bytes=kv_value_bytes, kv_bytes_per_token=kv_bytes_per_token)
+    per_token, shape = token_bytes(model or None, kv_value_bytes, kv_bytes_per_token)
     if wrong := [size for size in (() if capacities is None else capacities) if not 0 <= size < 1e18]:
         raise InputError(f"capacity {wrong[0]!r}: must be a number of tokens, 0 or more")
-    shape = model_shape(model) if model and not kv_bytes_per_token else None
-    token_bytes = kv_bytes_per_token or (shape.kv_values_per_token * kv_value_bytes if shape else 0) or math.nan
-    result = cache.measure(requests, capacities, _count("block_tokens", block_tokens), token_bytes)
+    result = cache.measure(requests, capacities, _count("block_tokens", block_tokens), per_token)
     return replace(result, findings=wording.cache_findings(result, shape) | accounting(requests))
 
 

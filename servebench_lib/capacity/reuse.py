@@ -36,17 +36,13 @@ def _depths(request: Array, ids: Array) -> Array:
 
 def _replaced_above(request: Array, entry: Array, length: Array) -> Array:
     """For each run, the total length of the runs with a higher entry that earlier requests used again."""
-    ranks, lengths = ((-entry).argsort().argsort() + 1).tolist(), length.tolist()
-    tree, totals = [0] * (len(ranks) + 1), [0] * len(ranks)  # a Fenwick tree
-    added = 0
-    for index, earlier in enumerate(request.searchsorted(request).tolist()):
-        for other in range(added, earlier):
-            node = ranks[other]
-            while node < len(tree):
-                tree[node] += lengths[other]
-                node += node & -node
-        added, node = earlier, ranks[index]
-        while node:
-            totals[index] += tree[node]
-            node -= node & -node
-    return np.array(totals, int)
+    run, rank = np.lexsort((entry, request)), entry.argsort().argsort()
+    totals = np.zeros(len(run), int)
+    # As in a radix sort from the top bit: runs whose ranks agree so far lie together, still in order of time.
+    for bit in reversed(range(len(run).bit_length())):
+        prefix = rank[run] >> bit
+        higher, group_start = prefix % 2, prefix // 2 << bit + 1
+        so_far = np.r_[0, (length[run] * higher).cumsum()]
+        totals[run] += (so_far[:-1] - so_far[group_start]) * (1 - higher)
+        run = run[prefix.argsort(kind="stable")]
+    return totals

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..pipeline.levers import Levers
 from ..pipeline.replay.reach import out_of_reach
 from ..pipeline.replay.twin import Twin
-from ..pipeline.stage import Levers
 
 _LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
 FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)

@@ -5,8 +5,10 @@ from collections import defaultdict
 
 from ..core.findings import Findings
 from ..core.models import ModelShape
+from ..core.options import Option
 from ..core.stats import Estimate
-from ..core.words import in_words, number, percent, seconds, times, with_interval
+from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
+from ..pipeline.wording import PAST_SATURATION, TIME_NAMES
 from .baseline import Match
 from .cache import CacheCurve
 from .plans import Plan
@@ -19,36 +21,33 @@ RESOURCES = {
     "memory_wait": "decode memory",
     "worker_wait": "the decode worker",
 }
-_LEVERS = {
-    "prefill_workers": "prefill workers",
-    "decode_workers": "decode workers",
-    "link_speed": "link speed",
-    "decode_memory": "decode memory",
-}
 _WORTH_SAYING = 0.01
 
 
 def median_of(prediction: Prediction) -> str:
-    ends = prediction.ttft_p50_s, prediction.ttft_p50_low_s, prediction.ttft_p50_high_s
+    ends = prediction.p50_s, prediction.p50_low_s, prediction.p50_high_s
     return with_interval(Estimate(*ends), seconds)
 
 
 def _replay(match: Match) -> dict[str, str]:
     if math.isnan(match.run_p50_s):
         return dict.fromkeys(("match", "closed_loop"), "")
+    name = TIME_NAMES[match.covers]
     text = (
-        f"Replayed with nothing changed, median TTFT is {seconds(match.replay_p50_s)} against the run's "
+        f"Replayed with nothing changed, median {name} is {seconds(match.replay_p50_s)} against the run's "
         f"{seconds(match.run_p50_s)}, and p90 is {seconds(match.replay_p90_s)} against {seconds(match.run_p90_s)}. "
         f"With each request's luck dealt out afresh, the median is {seconds(match.fresh_p50_s)}."
     )
     if match.requests < match.of_requests:
         text += f" The replay plays stretches that hold {match.requests:,} of the {match.of_requests:,} requests."
     if match.carried_share >= _WORTH_SAYING:
-        text += f" No stage plays {percent(match.carried_share)} of TTFT, and every replay carries that over as it is."
-    closed = f"The run is replayed as a closed loop of {match.clients:,} clients, each waiting for its answer."
+        text += (
+            f" No stage plays {percent(match.carried_share)} of {name}, and every replay carries that over as it is."
+        )
+    closed = f"The run is replayed as a closed loop of {counted(match.clients, 'client')}, each awaiting its answer."
     if match.clients_from == "arrivals":
         closed = f"Warning: the arrivals look closed. {closed} "
-        closed += "If that is wrong, give the count (closed_loop=...), or closed_loop=0."
+        closed += f"If that is wrong, give the count ({Option.CLOSED_LOOP}), which is 0 for an open loop."
     return {"match": text, "closed_loop": closed if match.clients else ""}
 
 
@@ -78,10 +77,10 @@ def what_if_findings(result: WhatIf) -> Findings:
 
 
 def _prediction(p: Prediction, result: WhatIf) -> str:
-    whose = " over both routes" if p.both_routes else ""
-    tail = with_interval(Estimate(p.ttft_p90_s, p.ttft_p90_low_s, p.ttft_p90_high_s), seconds)
+    name = TIME_NAMES[result.match.covers] + (" over both routes" if p.both_routes else "")
+    tail = with_interval(Estimate(p.p90_s, p.p90_low_s, p.p90_high_s), seconds)
     text = (
-        f"Modelled, with {p.change}: median TTFT{whose} goes from {seconds(p.baseline_p50_s)} to {median_of(p)}, "
+        f"Modelled, with {p.change}: median {name} goes from {seconds(p.baseline_p50_s)} to {median_of(p)}, "
         f"and p90 from {seconds(p.baseline_p90_s)} to {tail}."
     )
     if p.effect == "unsure":
@@ -90,8 +89,12 @@ def _prediction(p: Prediction, result: WhatIf) -> str:
         rate = with_interval(Estimate(p.requests_per_s, p.requests_per_s_low, p.requests_per_s_high))
         return f"{text} Requests a second go from {number(p.baseline_requests_per_s)} to {rate}."
     if p.utilisation >= 1:
-        text += " That is past saturation: the backlog grows for as long as the run lasts."
+        text += f" {PAST_SATURATION}"
     return text
+
+
+def _lever(name: str) -> str:
+    return name.replace("_", " ")
 
 
 def slo_of(plan: Plan) -> str:
@@ -109,7 +112,7 @@ def plan_headline(plan: Plan) -> str:
 
 
 def plan_findings(plan: Plan) -> Findings:
-    untried = [f"{_LEVERS[name]} ({reason})" for name, reason in plan.untried.items()]
+    untried = [f"{_lever(name)} ({reason})" for name, reason in plan.untried.items()]
     return Findings.of(
         plan.to_dict(),
         max_traffic=_max_traffic(plan),
@@ -142,7 +145,7 @@ def _options(plan: Plan) -> str:
         return f"No options for {load}: {plan.declined}."
     stat, options = f"p{plan.percentile:g}", plan.options.to_dict("records")
     if not options:
-        levers = in_words([_LEVERS[name] for name in plan.tried])
+        levers = in_words(list(map(_lever, plan.tried)))
         best = f" Even with {plan.most_factor:g}× the {levers}, {stat} is {seconds(plan.best_s)}." if levers else ""
         return f"No change that was tried meets the SLO at {load}.{best}"
     times_s = [Estimate(option["ttft_s"], option["ttft_low_s"], option["ttft_high_s"]) for option in options]

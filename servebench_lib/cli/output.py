@@ -10,26 +10,14 @@ import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings, table_text
+from ..core.options import Option
 
 JSON_VERSION = 1
-_FLAGS = {  # the library's messages name its parameters
-    'fields={"ours": "theirs"}': "--map ours=theirs",
-    "overwrite=True": "--overwrite",
-    "closed_loop=0": "--closed-loop 0",
-    "run=N": "--run N",
-    "include=": "--with ",
-    "model=...": "--model",
-    "utc_offset_h=...": "--log-utc-offset",
-    **{
-        f"{name}=...": f"--{name.replace('_', '-')}"
-        for name in ("time_unit", "offload_class", "kv_bytes_per_token", "closed_loop", "block_tokens")
-    },
-}
 
 
 def in_flags(text: str) -> str:
-    for parameter, flag in _FLAGS.items():
-        text = text.replace(parameter, flag)
+    for option in Option:
+        text = text.replace(option.parameter, option.flag)
     return text
 
 

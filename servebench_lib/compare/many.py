@@ -19,8 +19,8 @@ from ..core.pieces import completion_rates
 from ..core.source import Source
 from ..core.stats import BLOCKS
 from ..core.table import used
-from ..pipeline.budget import budget_of, split_requests
-from ..pipeline.diagnosis.causes import find_cause
+from ..pipeline.budget import budget_of
+from ..pipeline.diagnosis.causes import cause_of
 from ..pipeline.stage import PARTS
 from ..readers import load_requests
 from .labels import run_labels
@@ -110,7 +110,7 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
         if len(rows)
         else source.summary.get("failed_share"),
         "throughput": rates.mean() if len(rates) else source.summary.get("request_throughput"),
-        "cause": find_cause(requests).cause if rows["kv_s"].notna().any() else None,
+        "cause": cause_of(requests),
         "synthetic": source.synthetic,
         "warnings": "; ".join(source.warnings) or None,
     }
@@ -122,7 +122,7 @@ def _summarise(path: str, **reading: Any) -> dict[str, Any]:
 
 
 def _budget(requests: pd.DataFrame, stated_p50_s: float | None) -> dict[str, Any]:
-    budget = budget_of(requests, split_requests(requests))
+    budget = budget_of(requests)
     if budget.largest is None:
         return {"covers": "ttft", "offloaded_only": False, "median_s": stated_p50_s}
     total_s = budget.requests["total_s"].to_numpy()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.stats import BLOCKS, Array, Estimate, sorted_quantile, t_critical, welch_interval
+from ..core.stats import BLOCKS, Array, Estimate, difference_interval, mean_interval, sorted_quantile
 
 _FINE_BLOCKS, _LEAST_IN_FINE_BLOCK = 16, 5
 _SHARED_TREND = 0.6  # the correlation of two runs' fine blocks
@@ -44,15 +44,11 @@ class Noise(NamedTuple):
 
     def interval(self, before: Array, after: Array, level: float = 0.95) -> Estimate:
         """For the mean of `after` less that of `before`."""
-        change = float(after.mean() - before.mean())
         if self.matched:
-            half = t_critical(len(before) - 1, level) * float(np.std(after - before, ddof=1)) / math.sqrt(len(before))
-        elif self.pooled:
-            variance = (before.var(ddof=1) + after.var(ddof=1)) / len(before)
-            half = t_critical(2 * len(before) - 2, level) * math.sqrt(variance)
+            change = mean_interval(after - before, level)
         else:
-            half = welch_interval(before, after, level).high - change
-        return Estimate(change, change - half * self.widening, change + half * self.widening)
+            change = difference_interval(before, after, level, pooled=self.pooled)
+        return change.widened(self.widening)
 
 
 def noise_between(before: Sequence[Sample], after: Sequence[Sample], paired_blocks: int = 0) -> Noise:

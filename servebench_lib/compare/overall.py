@@ -1,6 +1,7 @@
 """One verdict for a whole comparison."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -24,10 +25,21 @@ class Overall(NamedTuple):
         return float(self.deciding[0]["longer_by"]) if self.inconclusive and self.deciding else math.nan
 
 
-def overall(changes: pd.DataFrame, *, inputs_differ: bool = False, outputs_differ: bool = False) -> Overall:
+def differing_input(differing: Collection[str]) -> str | None:
+    """The first measure of input length among the columns of the mix that differ."""
+    return next((key for key in ("input_p50", "input_p90") if key in differing), None)
+
+
+def standing(row: Row) -> str:
+    """A row's verdict, but "unsure" where a difference was neither shown nor ruled out."""
+    return "unsure" if row["inconclusive"] and row["verdict"] == "no_difference" else str(row["verdict"])
+
+
+def overall(changes: pd.DataFrame, differing: Collection[str] = ()) -> Overall:
     """What users feel decides before the phases do, and worse before better. Other lengths alone decide nothing."""
-    rows = [row for row in changes.to_dict("records") if not (outputs_differ and row["metric"] in _FOLLOW_OUTPUT)]
-    if inputs_differ:
+    moot = _FOLLOW_OUTPUT if "output_mean" in differing else ()
+    rows = [row for row in changes.to_dict("records") if row["metric"] not in moot]
+    if differing_input(differing):
         rows = [
             row
             for row in rows

@@ -7,7 +7,8 @@ import pandas as pd
 
 from ..core.stats import Array
 
-KEYS = {"conversation and turn": ["conversation_id", "turn_index"], "request id": ["request_id"], "order": []}
+_TURN = ["conversation_id", "turn_index"]
+KEYS = {"conversation and turn": _TURN, "request id": ["request_id"], "order": []}
 _LEAST_PAIRS, _OF_SMALLER, _OF_LARGER = 20, 0.8, 0.5
 _AGREEING, _LENGTH_TOLERANCE = 0.9, 0.01
 
@@ -18,6 +19,7 @@ class Pairs(NamedTuple):
     rows: tuple[Array, Array]
     by: str
     same_arrivals: bool
+    in_turns: bool  # each follows the answer before it in its conversation
 
 
 def find_pairs(baseline: pd.DataFrame, candidate: pd.DataFrame) -> Pairs | None:
@@ -38,8 +40,8 @@ def find_pairs(baseline: pd.DataFrame, candidate: pd.DataFrame) -> Pairs | None:
             (gaps_s["start_s_x"] - gaps_s["start_s_y"]).abs().mean() < 0.1 * gaps_s["start_s_x"].mean()
         )
         by_chance = np.isclose(lengths, np.roll(lengths, len(lengths) // 3), rtol=_LENGTH_TOLERANCE, atol=1).mean()
-        if by_chance < 0.5 or same_arrivals or "conversation_id" in key:  # like lengths agree in any order
-            return Pairs((both["row_x"].to_numpy(), both["row_y"].to_numpy()), by, same_arrivals)
+        if by_chance < 0.5 or same_arrivals or key is _TURN:  # like lengths agree in any order
+            return Pairs((both["row_x"].to_numpy(), both["row_y"].to_numpy()), by, same_arrivals, key is _TURN)
     return None
 
 

@@ -21,6 +21,7 @@ class Comparison(Result):
     Attributes:
         changes: A row for each metric and statistic, with its own verdict.
         mix: Each side's lengths, load and cause. `differing` names the columns in which they are not alike.
+        causes: Those of KV time that each side's runs show.
         ttft: The mean of each phase that stamps bound, over all requests.
         paired: How many requests were found in both runs, and `paired_by` by which key.
         parts: The mean of each part of the two budgets, and its change with a 95% interval.
@@ -38,6 +39,7 @@ class Comparison(Result):
     paired: int = 0
     paired_by: str | None = None
     closed_loop: bool = False
+    causes: tuple[list[str], list[str]] = ([], [])
     differing: list[str] = field(default_factory=list)
     parts: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     settings: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)

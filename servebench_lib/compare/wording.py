@@ -9,15 +9,22 @@ from ..core.findings import Findings
 from ..core.percentiles import metric_name
 from ..core.source import accounting
 from ..core.stats import Estimate
-from ..core.words import in_words, number, percent, seconds, sentence, times, with_interval
+from ..core.words import capitalised, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.diagnosis.result import CAUSE_NAMES
 from ..pipeline.wording import PART_NAMES, time_name
+from ..readers.server_logs import Servers
 from .changes import HEADLINES, RATES
-from .overall import Row
+from .overall import Row, differing_input, standing
 from .result import Comparison
 from .sides import SIDES
 
-VERDICTS = {"better": "better", "worse": "worse", "no_difference": "no difference", "too_few": "too few to judge"}
+VERDICTS = {
+    "better": "better",
+    "worse": "worse",
+    "no_difference": "no difference",
+    "unsure": "cannot tell",
+    "too_few": "too few to judge",
+}
 LEADING = ("verdict", "closed_loop", "lengths", "survivors", "moved", "settings", "paired")
 _NAMES = {
     "throughput": "requests a second",
@@ -33,10 +40,10 @@ def comparison_findings(c: Comparison) -> Findings:
         for name, side in zip(SIDES, c.sides, strict=True)
         for index, run in enumerate(side)
     }
-    warnings = dict.fromkeys(text for side in c.servers for servers in side for text in servers.warnings)
+    logs = Servers(warnings=list(dict.fromkeys(text for side in c.servers for each in side for text in each.warnings)))
     failures_moved = c.changes.query("metric == 'failed'")["verdict"].isin(["better", "worse"]).any()
     return Findings.of(
-        c.to_dict() | {"log_warnings": list(warnings)},
+        c.to_dict() | vars(logs.findings.numbers),
         verdict=verdict(c),
         closed_loop=_closed_loop(c),
         lengths=_lengths(c),
@@ -48,7 +55,7 @@ def comparison_findings(c: Comparison) -> Findings:
         paired=f"The runs replay one workload, so ratios are of {c.paired:,} requests paired by {c.paired_by}."
         if c.paired
         else "",
-        **{f"log_warning_{number}": f"Warning: {text}." for number, text in enumerate(warnings)},
+        **logs.findings,
         **_measures(c),
         mix=_mix(c),
         load=_load(c),
@@ -65,7 +72,7 @@ def row_name(row: Row) -> str:
 
 
 def row_verdict(row: Row) -> str:
-    return "cannot tell" if row["inconclusive"] and row["verdict"] == "no_difference" else VERDICTS[row["verdict"]]
+    return VERDICTS[standing(row)]
 
 
 def _word(row: Row) -> Any:
@@ -81,7 +88,7 @@ def _change(row: Row) -> str:
 
 
 def _range(ratio: Estimate, row: Row) -> str:
-    """A ratio as people say it, such as "1.95 times as slow; 1.3 to 2.9" or "a change of −12% to +3%"."""
+    """A ratio as people say it, such as "1.95 times slower; 1.3 to 2.9" or "a ratio of 0.88 to 1.03"."""
     if ratio.low > 1 and math.isfinite(ratio.high):
         way = "as high" if row["metric"] in _NAMES else "slower"
         return f"{number(ratio.value)} times {way}; {number(ratio.low)} to {number(ratio.high)}"
@@ -128,11 +135,9 @@ def _measures(c: Comparison) -> dict[str, str]:
             others = in_words([row_name(row) for row in chosen if row not in detailed])
             found[verdict] = f"{verdict.capitalize()}: {'; '.join(map(_change, detailed))}."
             found[verdict] += f" Also {verdict}: {others}." if others else ""
-    for topic, opening, unsure in (("same", "No difference", False), ("unsure", "Cannot tell", True)):
-        if chosen := [
-            r for r in rows if _is_leading(r) and r["verdict"] == "no_difference" and r["inconclusive"] == unsure
-        ]:
-            found[topic] = f"{opening}: {'; '.join(map(_change, chosen))}."
+    for topic, verdict in (("same", "no_difference"), ("unsure", "unsure")):
+        if chosen := [row for row in rows if _is_leading(row) and standing(row) == verdict]:
+            found[topic] = f"{capitalised(VERDICTS[verdict])}: {'; '.join(map(_change, chosen))}."
     if unknown := [row_name(row) for row in rows if row["verdict"] == "too_few"]:
         found["too_few"] = f"Too few requests to judge {in_words(unknown)}."
     return found
@@ -170,7 +175,7 @@ def _moved(c: Comparison) -> str:
     if others:
         sentences.append(f"{'Besides' if own else 'On average'}, {in_words(list(map(went, others[:3])))}.")
     if largest not in moved and abs(c.parts["change_s"][largest]) > _WORTH_NAMING * c.parts["baseline_s"].sum():
-        sentences.append(sentence(f"{went(largest)}, but that could be noise"))
+        sentences.append(f"{capitalised(went(largest))}, but that could be noise.")
     if not moved:
         sentences.insert(0, f"No part of {whose}{time_name(budget)} clearly moved.")
     if moved and c.parts.loc["unexplained", ["baseline_s", "candidate_s"]].max() > c.parts["change_s"].abs().max():
@@ -218,8 +223,7 @@ def _closed_loop(c: Comparison) -> str:
 
 def _lengths(c: Comparison) -> str:
     sentences = []
-    if {"input_p50", "input_p90"} & set(c.differing):
-        key = "input_p50" if "input_p50" in c.differing else "input_p90"
+    if key := differing_input(c.differing):
         sentences.append(
             f"Input lengths differ: {'the median' if key == 'input_p50' else 'p90'} goes {_from_to(c, key)} tokens."
         )
@@ -241,7 +245,7 @@ def _mix(c: Comparison) -> str:
     cached = f", and the cached share {_from_to(c, 'cached_share', percent)}"
     if c.mix["cached_share"].isna().any():
         cached = "; the cached share is unknown on at least one side"
-    alike = "differ" if {"input_p50", "input_p90"} & set(c.differing) else "are alike"
+    alike = "differ" if differing_input(c.differing) else "are alike"
     text = f"Input lengths {alike}: the median goes {_from_to(c, 'input_p50')} tokens{cached}."
     if c.paired:
         return text
@@ -261,14 +265,10 @@ def _load(c: Comparison) -> str:
     return text
 
 
-def cause_words(causes: str) -> str:
-    return " or ".join(CAUSE_NAMES[cause] for cause in causes.split(" or "))
-
-
 def _cause(c: Comparison) -> str:
-    if c.mix["cause"].isna().any():
+    if not all(c.causes):
         return ""
-    before, after = map(cause_words, c.mix["cause"])
+    before, after = (" or ".join(CAUSE_NAMES[cause] for cause in side) for side in c.causes)
     return f"The cause of KV time {'is, on both sides,' if before == after else f'changed from {before} to'} {after}."
 
 

@@ -1,5 +1,9 @@
 """What the library raises and warns about bad input."""
 
+from pathlib import Path
+
+from .options import Option
+
 
 class InputError(ValueError):
     """A file or an argument that cannot be used. The message names it and the cause."""
@@ -7,6 +11,12 @@ class InputError(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this one line instead of the calls that led here."""
         return [f"{type(self).__name__}: {self}"]
+
+
+class ExistsError(InputError):
+    """A file that would be overwritten."""
+
+    path: Path
 
 
 class DataWarning(UserWarning):
@@ -18,3 +28,11 @@ def require_positive(**arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and not 0 < value < float("inf"):
             raise InputError(f"{name}={value!r}: must be a finite number above zero")
+
+
+def require_new(*paths: Path, overwrite: bool) -> None:
+    for path in paths:
+        if path.exists() and not overwrite:
+            error = ExistsError(f"{path}: exists already; choose another name, or set {Option.OVERWRITE}")
+            error.path = path
+            raise error

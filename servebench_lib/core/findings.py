@@ -13,7 +13,7 @@ import pandas as pd
 from .words import number
 
 MIME_TYPE = "application/vnd.servebench.findings+json"
-FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it
+FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it; nowhere if the data gave none
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 

@@ -1,6 +1,7 @@
 """Model shapes, from a preset or a Hugging Face `config.json`."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,15 @@ def model_shape(model: Model = DEFAULT_MODEL) -> ModelShape:
         raise InputError(f"{path}: the config has no {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: not a model's config.json: {error}") from None
+
+
+def token_bytes(model: Model | None, value_bytes: float, given: float | None) -> tuple[float, ModelShape | None]:
+    """A token's KV bytes, NaN if unknown, and the shape that they come from unless they were `given`."""
+    require_positive(kv_value_bytes=value_bytes, kv_bytes_per_token=given)
+    shape = None if model is None else model_shape(model)
+    if given or shape is None:
+        return given or math.nan, None
+    return shape.kv_values_per_token * value_bytes or math.nan, shape
 
 
 def _from_config(name: str, config: Config) -> ModelShape:

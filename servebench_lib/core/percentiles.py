@@ -34,16 +34,21 @@ def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
     `metric` is a phase without its `_s`, or "tpot". Calls that our own interrupt cancelled are in
     neither, since the server did not fail them.
     """
+    rows = latency_rows(requests, metric)
+    return rows.loc[rows["ok"], "time_s"].to_numpy(), rows["time_s"].to_numpy()
+
+
+def latency_rows(requests: pd.DataFrame, metric: str, *columns: str) -> pd.DataFrame:
+    """The rows behind `latencies`: these columns, whether each is `ok`, and its `time_s`."""
     needed = ["decode_s", "output_length"] if metric == "tpot" else [f"{metric}_s"]
-    rows = in_time_order(requests, "outcome", *needed)
+    rows = in_time_order(requests, "outcome", *needed, *columns)
     if Source.of(requests).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]
     ok = (rows["outcome"] == "ok").to_numpy()
     values = (time_per_token(rows) if metric == "tpot" else rows[f"{metric}_s"]).to_numpy()
     known = ~np.isnan(values)
-    if not (ok & known).any() and (ok.any() or metric != "e2e"):
-        return np.empty(0), np.empty(0)
-    return values[ok & known], np.where(ok, values, np.inf)[known | ~ok]
+    timed = (ok & known).any() or (metric == "e2e" and not ok.any())
+    return rows[list(columns)].assign(ok=ok, time_s=np.where(ok, values, np.inf))[(known | ~ok) & timed]
 
 
 def percentile_table(samples: Iterable[tuple[str, tuple[Array, Array]]], quantiles: Sequence[float]) -> pd.DataFrame:

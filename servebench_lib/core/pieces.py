@@ -8,7 +8,7 @@ import pandas as pd
 from .source import Source
 from .stats import BLOCKS, Array
 from .table import EXTRA_STAMPS, STAMPS, start_times
-from .words import seconds
+from .words import counted, seconds
 
 _WINDOW = 5  # records on each side of a restart
 _MOST_RESTARTS = 20  # with more jumps back than this, the file is simply not in time order
@@ -79,9 +79,9 @@ def join_pieces(rows: pd.DataFrame, source: Source) -> None:
         )
     gaps = idle_gaps(rows)
     if len(gaps.since):
+        idle = seconds(float((gaps.until - gaps.since).sum()))
         source.warnings.append(
-            f"the run has {len(gaps.since):,} idle gap(s) of {seconds(float((gaps.until - gaps.since).sum()))} in all, "
-            "which rates leave out"
+            f"the run has {counted(len(gaps.since), 'idle gap')} of {idle} in all, which rates leave out"
         )
 
 

@@ -27,6 +27,9 @@ class Estimate(NamedTuple):
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(*(part * factor for part in self))
 
+    def widened(self, factor: float) -> "Estimate":
+        return Estimate(*(self.value + (end - self.value) * factor for end in self))
+
     def clipped(self, low: float, high: float = math.inf) -> "Estimate":
         return Estimate(*(float(part) for part in np.clip(self, low, high)))
 
@@ -50,26 +53,26 @@ def t_cdf(z: Array) -> Array:
     return cdf
 
 
-def mean_interval(values: ArrayLike) -> Estimate:
+def mean_interval(values: ArrayLike, level: float = 0.95) -> Estimate:
     """Student's interval for the mean of independent values."""
     sample = np.asarray(values, float)
     if len(sample) < 2:
         return Estimate(*sample.tolist())
-    return _t_interval(float(sample.mean()), sample)
+    return _t_interval(float(sample.mean()), sample, level=level)
 
 
-def welch_interval(before: Array, after: Array, level: float = 0.95) -> Estimate:
-    """Welch's interval for mean(after) − mean(before)."""
-    return _t_interval(float(after.mean() - before.mean()), after, before, level=level)
+def difference_interval(before: Array, after: Array, level: float = 0.95, *, pooled: bool = False) -> Estimate:
+    """For mean(after) − mean(before): Welch's interval, or Student's if the variances are `pooled`."""
+    return _t_interval(float(after.mean() - before.mean()), after, before, level=level, pooled=pooled)
 
 
-def _t_interval(value: float, *samples: Array, level: float = 0.95) -> Estimate:
+def _t_interval(value: float, *samples: Array, level: float, pooled: bool = False) -> Estimate:
     from scipy import stats
 
     if not any(np.ptp(sample) for sample in samples):
         return Estimate(value, value, value)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about one sample that hardly varies
-        test = stats.ttest_1samp(samples[0], 0) if len(samples) == 1 else stats.ttest_ind(*samples, equal_var=False)
+        test = stats.ttest_1samp(samples[0], 0) if len(samples) == 1 else stats.ttest_ind(*samples, equal_var=pooled)
     return Estimate(value, *map(float, test.confidence_interval(level)))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from .errors import InputError
+from .errors import InputError, require_new
 from .source import Source
 from .stored import Stored
 from .table import TEXTS
@@ -82,8 +82,7 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         'run.parquet'
     """
     target = Path(path)
-    if target.exists() and not overwrite:
-        raise InputError(f"{target}: exists already; pass overwrite=True to replace it")
+    require_new(target, overwrite=overwrite)
     stored = _Saved(FORMAT_VERSION).attach(table.copy(deep=False))
     try:
         content = stored.to_parquet(index=False)

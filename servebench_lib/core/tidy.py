@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from . import table as t
+from .options import Option
 from .outcomes import add_outcomes
 from .pieces import join_pieces
 from .source import Source
@@ -117,7 +118,7 @@ def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
         )
     source.warnings.append(
         "all stamps are whole numbers and were read as seconds, so short phases are unreliable; "
-        "if they are another unit, give time_unit=..."
+        f"if they are another unit, give {Option.TIME_UNIT}"
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .options import Option
 from .source import Source
 from .stats import Array
 
@@ -90,6 +91,6 @@ def to_seconds(stamps: Array, unit: str | None, source: Source) -> tuple[Array, 
         if (stamps > 1e11).any():
             raise source.error(
                 f"the stamp {np.nanmax(stamps):.0f} is neither seconds nor epoch ms, us or ns; "
-                "give its unit with time_unit=..."
+                f"give its unit with {Option.TIME_UNIT}"
             )
     return stamps, found

@@ -11,6 +11,11 @@ def in_words(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
+def counted(count: int, noun: str) -> str:
+    """For example "1 client" or "8 clients"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def number(value: float) -> str:
     """Three significant digits, with thousands separators and no exponent above 1."""
     if not math.isfinite(value):
@@ -44,5 +49,6 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
     return f"{word(estimate.value)} ({word(estimate.low)} to {word(estimate.high)})"
 
 
-def sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves "KV" and "TTFT" as they are."""
+    return text[:1].upper() + text[1:]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from ..core.errors import DataWarning, InputError
+from ..core.errors import DataWarning, ExistsError, InputError
 from ..core.findings import NO_MATH, Findings, html_list, table_html
 from ..core.source import Source
 from ..core.table import identified, narrow, start_times, used
@@ -96,8 +96,10 @@ class Explorer:
             self.status.value, self._quiet = "", True
             try:
                 action()
+            except ExistsError as error:
+                self.status.value = _text(f"{error.path}: exists already; choose another name, or tick Overwrite", "b")
             except (InputError, OSError) as error:
-                self.status.value = _text(str(error).replace("set overwrite=True", "tick Overwrite"), "b")
+                self.status.value = _text(str(error), "b")
             finally:
                 self._quiet, self.export.disabled = False, self._ax is None
 

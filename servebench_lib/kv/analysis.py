@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings, Result
-from ..core.models import Model, ModelShape, model_shape
+from ..core.models import Model, ModelShape, token_bytes
 from ..core.source import Source, accounting, count_records
 from ..core.stats import Estimate, line
 from ..core.table import unit_of
@@ -101,15 +101,13 @@ def analyse(
         >>> sb.kv.analyse(requests).split["group"].tolist()
         ['low', 'high']
     """
-    require_positive(split_s=split_s, extremes=extremes, kv_value_bytes=kv_value_bytes, link_gbps=link_gbps)
-    require_positive(kv_bytes_per_token=kv_bytes_per_token)
+    require_positive(split_s=split_s, extremes=extremes, link_gbps=link_gbps)
+    per_token, shape = token_bytes(model, kv_value_bytes, kv_bytes_per_token)
     unit, reasons = unit_of(requests), selection.skip_reasons(requests)
     records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
-    shape = None if model is None else model_shape(model)
-    per_token = kv_bytes_per_token or (shape.kv_values_per_token * kv_value_bytes if shape else 0)
     if transfers["kv_bytes"].notna().any():  # the engine's own count wins
         shape, kv_bytes_per_token = None, None
-    elif per_token:
+    else:
         transfers["kv_bytes"] = transfers["input_length"] * per_token
     diagnosis, fit, points = diagnose(requests), tables.fit(transfers, unit), tables.ttft_points(requests)
     rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), tables.extremes(transfers, unit, extremes)

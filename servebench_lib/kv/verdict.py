@@ -15,7 +15,7 @@ from ..pipeline.diagnosis.causes import find_cause
 from ..pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis
 from ..pipeline.effects import Effect, effects_of
 from ..pipeline.fit import MIN_REQUESTS
-from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentence, what_to_log
+from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentences, what_to_log
 
 HEADLINES = {
     "size": "KV time follows size",
@@ -49,7 +49,7 @@ def headline(d: Diagnosis) -> str:
 
 
 def doubt(d: Diagnosis) -> str:
-    rivals = in_words([CAUSE_NAMES[cause].replace(CAUSE_NAMES["size"], "size alone") for cause in d.rivals])
+    rivals = in_words(["size alone" if cause == "size" else CAUSE_NAMES[cause] for cause in d.rivals])
     return {
         "few": f"it takes at least {MIN_REQUESTS} transfers that take some time",
         "loose": "even the best model leaves the transfers widely scattered",
@@ -59,7 +59,7 @@ def doubt(d: Diagnosis) -> str:
         "crowding": "transfers slow each other, but not as any link model says",
         "hint": "a few slow transfers hint at a cause that more would show",
         "loose for few": f"the best fit, {rivals}, is too loose to trust on so few",
-        "rival": f"{rivals} fit about equally well",
+        "rival": f"{rivals} cannot be told apart",
     }[d.doubt or "few"]
 
 
@@ -113,9 +113,9 @@ def _whole_run(requests: pd.DataFrame, d: Diagnosis) -> str:
 
 def _mechanism(d: Diagnosis, effects: list[Effect], cause: str) -> str:
     assert d.pipeline
-    in_cost = cause in ("slow_worker", "blocks")
-    chosen = [e for e in effects if (e.stage.notable if in_cost else e.stage.cause == cause)]
-    return " ".join(dict.fromkeys(stage_sentence(effect, d.pipeline.run) for effect in chosen))
+    run = d.pipeline.run
+    chosen = [effect for effect in effects if cause in (effect.stage.cause, *effect.stage.marks(run))]
+    return " ".join(dict.fromkeys(text for effect in chosen for text in stage_sentences(effect, run)))
 
 
 def _evidence(d: Diagnosis, effects: list[Effect]) -> str:
@@ -156,7 +156,7 @@ def _cost(d: Diagnosis) -> str:
         )
     if math.isnan(d.slope.value):
         return fixed if d.doubt == "not size" and d.follows.empty else ""
-    per = d.unit.per_words.replace("tokens", "uncached tokens") if d.travels is False else d.unit.per_words
+    per = "1k uncached tokens" if d.travels is False else d.unit.per_words
     setup = "" if math.isnan(d.setup_s.value) else f"{with_interval(d.setup_s, seconds)} plus "
     return f"Uncontended, a transfer costs {setup}{with_interval(d.slope, seconds)} per {per}. {fixed}".strip()
 

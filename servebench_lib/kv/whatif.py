@@ -11,9 +11,9 @@ from ..core.errors import require_positive
 from ..core.findings import Findings
 from ..core.stats import Array
 from ..pipeline.diagnosis.result import Diagnosis, copy_fit
+from ..pipeline.levers import Levers
 from ..pipeline.replay.reach import out_of_reach
 from ..pipeline.replay.twin import Twin
-from ..pipeline.stage import Levers
 from .whatif_wording import what_if_findings
 
 _KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
@@ -85,21 +85,15 @@ def what_if(
         True
     """
     require_positive(link_speed=link_speed, traffic=traffic, decode_memory=decode_memory)
-    levers: dict[str, dict[str, Any]] = {
-        f"link {link_speed:g}× as fast": {"link_speed": link_speed} if link_speed != 1 else {},
-        "cached prefixes not sent": {"skip_cached": True} if skip_cached else {},
-        f"{traffic:g}× the traffic": {"traffic": traffic} if traffic != 1 else {},
-        f"{decode_memory:g}× the decode memory": {"decode_memory": decode_memory} if decode_memory != 1 else {},
-    }
-    scenarios = {name: change for name, change in levers.items() if change}
-    if scenarios and not separately:
-        scenarios = {", ".join(scenarios): {k: v for c in scenarios.values() for k, v in c.items()}}
-    rows, busiest, refusal = _rows(diagnosis, scenarios or {_UNCHANGED: {}})
+    levers = Levers(link_speed, traffic, decode_memory, skip_cached)
+    changes = [Levers()._replace(**{name: levers.pulled[name]}) for name in levers.phrases] if separately else []
+    scenarios = {", ".join(change.phrases.values()) or _UNCHANGED: change for change in changes or [levers]}
+    rows, busiest, refusal = _rows(diagnosis, scenarios)
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
     return WhatIf(table, what_if_findings(table, busiest, refusal), diagnosis.label, diagnosis.n)
 
 
-def _rows(diagnosis: Diagnosis, scenarios: dict[str, dict[str, Any]]) -> tuple[list[dict[str, Any]], str | None, str]:
+def _rows(diagnosis: Diagnosis, scenarios: dict[str, Levers]) -> tuple[list[dict[str, Any]], str | None, str]:
     """The table's rows, the busiest resource, and the reason if all scenarios are declined."""
     refusal, fit = _refusal(diagnosis), copy_fit(diagnosis.pipeline)
     if refusal or fit is None or diagnosis.pipeline is None:
@@ -110,10 +104,10 @@ def _rows(diagnosis: Diagnosis, scenarios: dict[str, dict[str, Any]]) -> tuple[l
         refusal = "the unchanged replay does not match the dump"
     rows: list[dict[str, Any]] = [{"scenario": "the dump", **seen}, {"scenario": _UNCHANGED, **unchanged}]
     for name, change in scenarios.items():
-        if declined := refusal or out_of_reach(twin, Levers(**change)):
+        if declined := refusal or out_of_reach(twin, change):
             rows.append({"scenario": name, "declined": declined})
-        elif change:
-            row = _predict(twin, Levers(**change))[0]
+        elif change.pulled:
+            row = _predict(twin, change)[0]
             ratios = {f"kv_{stat}_ratio": row[f"kv_{stat}_s"] / unchanged[f"kv_{stat}_s"] for stat in ("p50", "p99")}
             rows.append({"scenario": name, **row, **ratios})
     return rows, busiest, refusal
@@ -121,7 +115,7 @@ def _rows(diagnosis: Diagnosis, scenarios: dict[str, dict[str, Any]]) -> tuple[l
 
 def _predict(twin: Twin, levers: Levers) -> tuple[dict[str, float], str | None]:
     """The middle of the twin's draws, and the resource that is busiest."""
-    outcomes = [twin.play(levers, draw) for draw in range(twin.draws + 1)]
+    outcomes = twin.replays(levers)
     draws, used = pd.DataFrame([_percentiles(twin, outcome.total_s) for outcome in outcomes]), outcomes[0].utilisation
     utilisation = max(used.values(), default=0) or math.nan
     return {key: float(draws[key].quantile(0.5)) for key in _KEYS} | {

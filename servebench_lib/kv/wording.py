@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from ..core.models import ModelShape
+from ..core.options import Option
 from ..core.source import Source
 from ..core.stats import Estimate
 from ..core.table import Unit, listing
@@ -34,7 +35,7 @@ def nothing(requests: pd.DataFrame, source_format: str) -> str:
     return (
         f"{needs} This {source_format} file has the classes "
         f"{listing(sorted(requests['route_class'].unique()))} and the fields {listing(fields)}. "
-        'If yours are named differently, use offload_class=... and fields={"ours": "theirs"}.'
+        f"If yours are named differently, use {Option.OFFLOAD_CLASS} and {Option.FIELDS}."
     )
 
 
@@ -147,8 +148,8 @@ def rate(facts: Facts, alone: Estimate, shape: ModelShape | None) -> str:
     if math.isnan(facts.median_gb_per_s):
         if shape:
             why = shape.kv_caveat or "its KV size is not known"
-            return f"There is no rate in GB/s for {shape.name}: {why}. Give kv_bytes_per_token=... instead."
-        return "A rate in GB/s needs the model's config.json (model=...) or a token's size (kv_bytes_per_token=...)."
+            return f"There is no rate in GB/s for {shape.name}: {why}. Give {Option.KV_BYTES} instead."
+        return f"A rate in GB/s needs the model's config.json ({Option.MODEL}) or a token's size ({Option.KV_BYTES})."
     sized_by = "as the engine counts them"
     if facts.kv_bytes_per_token:
         sized_by = f"{number(facts.kv_bytes_per_token)} a token, as given"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from ..core.percentiles import latency_rows
 from ..core.source import Source
 from ..core.stats import quantile_interval
 from ..core.table import IDENTITY, identified, in_time_order
@@ -30,7 +31,7 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
     samples = {name: values for name, values in samples.items() if np.isfinite(values).any()}
     if not samples:
         return f.blank(ax, f"load-{metric}", f"no call has a {METRICS[metric]} on record.")
-    data = f.draw_tails(ax, samples)
+    data = f.draw_tails(ax, {name: latency_rows(identified(runs[name]), metric, *IDENTITY) for name in samples})
     title = f"p90 {METRICS[metric]}: " + ", ".join(
         f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
     )
@@ -51,7 +52,7 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
 @f.styled
 def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each call's latency against when it was due, which shows stalls and growing backlogs."""
-    ax, rows = f.axes(ax), in_time_order(identified(calls), "t_proxy_recv", "e2e_s", "outcome", *IDENTITY[:-1])
+    ax, rows = f.axes(ax), in_time_order(identified(calls), "t_proxy_recv", "e2e_s", "outcome", *IDENTITY)
     rows = rows.dropna(subset=["t_proxy_recv", "e2e_s"])
     if rows.empty:
         return f.blank(ax, "load-calls", "it needs each call's start and end.")

@@ -98,7 +98,7 @@ class Budget(Result):
         return self.findings, self.parts.reset_index()
 
 
-def split_requests(requests: pd.DataFrame) -> Parts:
+def _split(requests: pd.DataFrame) -> Parts:
     """Of the successes: the offloaded ones, or all if none is; their TTFT, or their KV time if they have none."""
     reported = is_success(requests)
     scope: Scope = "kv" if requests["ttft_s"][reported].isna().all() and requests["kv_s"].notna().any() else "ttft"
@@ -106,7 +106,9 @@ def split_requests(requests: pd.DataFrame) -> Parts:
     return split_run(requests, offloaded if requests[f"{scope}_s"][offloaded].notna().any() else reported, scope)
 
 
-def budget_of(requests: pd.DataFrame, parts: Parts) -> Budget:
+def budget_of(requests: pd.DataFrame) -> Budget:
+    """The budget, still without its `findings`."""
+    parts = _split(requests)
     everyone = parts.everyone
     start = everyone["start_s"].to_numpy()
     rows = np.flatnonzero(parts.covered)

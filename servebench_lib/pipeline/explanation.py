@@ -5,8 +5,7 @@ from dataclasses import replace
 import pandas as pd
 
 from ..core.source import accounting
-from .budget import Budget, budget_of, split_requests
-from .effects import effects_of
+from .budget import Budget, budget_of
 from .wording import budget_findings
 
 
@@ -24,7 +23,5 @@ def explain(requests: pd.DataFrame) -> Budget:
         >>> sb.explain(sb.load_requests(sb.sample())).largest
         'link_wait'
     """
-    parts = split_requests(requests)
-    budget = budget_of(requests, parts)
-    found = budget_findings(budget, effects_of(parts), parts.run)
-    return replace(budget, findings=found | accounting(requests))
+    budget = budget_of(requests)
+    return replace(budget, findings=budget_findings(budget) | accounting(requests))

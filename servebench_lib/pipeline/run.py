@@ -12,6 +12,7 @@ from ..core.table import Unit, all_cached, start_times, unit_of
 from .queues import in_flight, untouched
 
 PREFILL_WORKER, DECODE_WORKER, PAIR = "prefill worker", "decode worker", "pair"
+UNNAMED = "unnamed"
 _STEPS_TO_AVERAGE = 16  # a shorter reply says little about its worker's step
 
 
@@ -93,9 +94,9 @@ class Run:
 def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[str]]]:
     codes: dict[str, Array] = {}
     names: dict[str, list[str]] = {}
-    for role in (PREFILL_WORKER, DECODE_WORKER):
-        codes[role], found = requests[role.replace(" ", "_")].factorize(use_na_sentinel=False)
-        names[role] = ["unnamed" if pd.isna(name) else str(name) for name in found]
+    for role, column in ((PREFILL_WORKER, "prefill_worker"), (DECODE_WORKER, "decode_worker")):
+        codes[role], found = requests[column].factorize(use_na_sentinel=False)
+        names[role] = [UNNAMED if pd.isna(name) else str(name) for name in found]
     count = len(names[DECODE_WORKER])
     codes[PAIR], pairs = pd.factorize(codes[PREFILL_WORKER] * count + codes[DECODE_WORKER])
     names[PAIR] = [f"{names[PREFILL_WORKER][pair // count]} to {names[DECODE_WORKER][pair % count]}" for pair in pairs]

@@ -12,32 +12,13 @@ import numpy as np
 from ..core.stats import Array
 from . import queues
 from .clock import Enter, World, in_turn, side_by_side
+from .levers import Levers
 from .run import Run, Span
 
 if TYPE_CHECKING:
     from .reading import Reading
 
 PARTS = ("queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait", "unexplained")
-
-
-class Levers(NamedTuple):
-    """A change to the system. Workers and clients are counts, `offload_above` is tokens, and the rest are factors."""
-
-    link_speed: float = 1.0
-    traffic: float = 1.0
-    decode_memory: float = 1.0
-    skip_cached: bool = False
-    prefill_workers: int | None = None
-    decode_workers: int | None = None
-    prefill_speed: float = 1.0
-    mend_slow_worker: bool = False
-    offload_above: float | None = None
-    clients: int | None = None
-
-    @property
-    def pulled(self) -> dict[str, Any]:
-        """The levers that are not at rest."""
-        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
 
 @dataclass(frozen=True)
@@ -73,11 +54,6 @@ class Stage(ABC):
     def form(self) -> str:
         """A few words that tell this form from the others, for a table."""
         return ""
-
-    @property
-    def notable(self) -> bool:
-        """Whether its finding is worth giving even if requests hardly wait here."""
-        return False
 
     @property
     def family(self) -> Hashable:
@@ -118,7 +94,15 @@ class Stage(ABC):
 
     @abstractmethod
     def finding(self, run: Run) -> str:
-        """What happens here, as a sentence."""
+        """What happens here, as one sentence."""
+
+    def caveats(self, run: Run) -> list[str]:
+        """Sentences on what that finding cannot rule out."""
+        return []
+
+    def marks(self, run: Run) -> dict[str, str]:
+        """Sentences that are worth giving even if requests hardly wait here, by cause and the weightiest last."""
+        return {}
 
 
 class Alone(NamedTuple):

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ..core.errors import InputError
+from ..core.errors import require_new
 from ..core.stats import Array
 from .budget import Budget
 from .parts import Parts
-from .run import DECODE_WORKER, PREFILL_WORKER
+from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
 from .stage import PARTS
 from .wording import part_name
 
 TRACE_VERSION = 1
 MOST_REQUESTS, _LONGEST_NAME = 10_000, 80
 _AT_PREFILL = ("queue", "prefill_wait", "prefill")
-_Visit = tuple[str, float, list[tuple[str, float]]]  # a worker, when the request came to it, and its slices there
+_Track = tuple[bool, str]  # whether it decodes, so that prefill sorts first, and its name
+_Visit = tuple[_Track, float, list[tuple[str, float]]]  # when the request came to a worker, and its slices there
 
 
 def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -41,8 +42,7 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
         'trace.json'
     """
     target = Path(os.path.expanduser(path))
-    if target.exists() and not overwrite:
-        raise InputError(f"{target}: exists already; choose another name, or set overwrite=True")
+    require_new(target, overwrite=overwrite)
     assert budget.pipeline
     rows = _slowest_stretch(budget.pipeline, budget.pipeline.everyone["start_s"].to_numpy())
     about = {
@@ -72,9 +72,9 @@ def _visits(budget: Budget, row: int, start_s: float) -> Iterator[_Visit]:
     assert parts
     run = parts.run
 
-    def worker(role: str) -> str:
-        name = run.names[role][run.workers[role][row]]
-        return f"{role} {name[:_LONGEST_NAME]}" if name != "unnamed" else "server" if parts.client_only else f"{role}s"
+    def worker(role: str) -> _Track:
+        name, unnamed = run.names[role][run.workers[role][row]], "server" if parts.client_only else f"{role}s"
+        return role == DECODE_WORKER, unnamed if name == UNNAMED else f"{role} {name[:_LONGEST_NAME]}"
 
     first, done, split = float(run.first[row]), float(run.done[row]), bool(parts.covered[row])
     slices = {part: (part_name(budget, part), float(parts.seconds[part][row])) for part in PARTS if split}
@@ -102,8 +102,8 @@ def _events(budget: Budget, rows: Array) -> Iterator[dict[str, Any]]:
         for worker, came_s, slices in _visits(budget, row, start_s):
             visits[worker].append((came_s, request_id[:_LONGEST_NAME], [s for s in slices if s[1] >= 1e-6]))
     threads = len(visits)  # ids are unique across the trace, and a process's own id is taken
-    for pid, worker in enumerate(sorted(visits, key=lambda name: (not name.startswith("prefill"), name)), 1):
-        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": worker}}
+    for pid, worker in enumerate(sorted(visits), 1):
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": worker[1]}}
         busy: list[tuple[int, int]] = []
         free: list[int] = []
         for came_s, request_id, slices in sorted(visit for visit in visits[worker] if visit[2]):

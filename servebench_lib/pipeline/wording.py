@@ -1,12 +1,14 @@
 """A budget in words."""
 
+from collections.abc import Collection
+
 import pandas as pd
 
 from ..core.findings import Findings
 from ..core.stats import Estimate
-from ..core.words import in_words, number, percent, seconds, with_interval
+from ..core.words import capitalised, in_words, number, percent, seconds, with_interval
 from .budget import Budget
-from .effects import Effect
+from .effects import Effect, effects_of
 from .fit import MIN_REQUESTS
 from .run import Run
 
@@ -22,6 +24,8 @@ PART_NAMES = {
 }
 _TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
 _WORTH_NAMING = 0.02
+TIME_NAMES = {"ttft": "TTFT", "kv": "KV time"}
+PAST_SATURATION = "That is past saturation: the backlog grows for as long as the run lasts."
 ROWS_REMOVED = (
     "Rows were removed after loading, so the overlap may be incomplete and the fit wrong. Select with narrow() instead."
 )
@@ -32,7 +36,7 @@ def part_name(budget: Budget, part: str) -> str:
 
 
 def time_name(budget: Budget) -> str:
-    return "TTFT" if budget.covers == "ttft" else "KV time"
+    return TIME_NAMES[budget.covers]
 
 
 def headline(budget: Budget) -> str:
@@ -41,19 +45,19 @@ def headline(budget: Budget) -> str:
     name, share = part_name(budget, budget.largest), budget.parts["share"][budget.largest]
     if budget.largest == "unexplained":
         return f"The data cannot tell where {percent(share)} of {time_name(budget)} goes"
-    return f"{name[0].upper()}{name[1:]} is the largest part of {time_name(budget)}, at {percent(share)}"
+    return f"{capitalised(name)} is the largest part of {time_name(budget)}, at {percent(share)}"
 
 
-def budget_findings(budget: Budget, effects: list[Effect], run: Run) -> Findings:
+def budget_findings(budget: Budget) -> Findings:
     if budget.largest is None:
-        return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": _no_budget(budget)})
+        return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": " ".join(no_budget(budget))})
     return Findings.of(
         budget.to_dict(),
         verdict=_verdict(budget),
         episodes=_episodes(budget),
         parts=f"Of {time_name(budget)}, {_listed(budget, budget.parts)}.",
         slowest=_slowest(budget),
-        stages=_stages(budget, effects, run),
+        stages=stages(budget),
         basis=_basis(budget),
         unexplained=_unexplained(budget),
         follows=follows(budget.follows),
@@ -62,11 +66,11 @@ def budget_findings(budget: Budget, effects: list[Effect], run: Run) -> Findings
     )
 
 
-def _no_budget(budget: Budget) -> str:
+def no_budget(budget: Budget) -> list[str]:
     text = f"{headline(budget)}: no successful request has a time above zero up to t_first_token."
     if budget.queue_share.value > 0:
-        return f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time. {text}"
-    return f"{text} Requests that failed or have none: {budget.left_out:,}." if budget.left_out else text
+        return [f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time.", text]
+    return [text, f"Requests that failed or have none: {budget.left_out:,}."] if budget.left_out else [text]
 
 
 def follows(columns: pd.DataFrame) -> str:
@@ -125,22 +129,26 @@ def _episodes(budget: Budget) -> str:
     return f"{text}, and {_listed(rest, rest.parts, 2)}." if rest.largest else f"{text}."
 
 
-def _stages(budget: Budget, effects: list[Effect], run: Run) -> str:
-    sentences = []
-    for stage, share, fit in effects:
+def stages(budget: Budget, without: Collection[str] = ()) -> str:
+    """How each stage that matters holds requests up, but for the sentences `without`."""
+    assert budget.pipeline
+    run, sentences = budget.pipeline.run, []
+    for effect in effects_of(budget.pipeline):
         # A stamp makes the fitted prefill queue beside the point.
-        if (share >= _WORTH_NAMING or stage.notable) and budget.parts["basis"][stage.part] == "inferred":
-            sentences.append(stage_sentence(Effect(stage, share, fit), run))
-    return " ".join(dict.fromkeys(sentences))
+        inferred = budget.parts["basis"][effect.stage.part] == "inferred"
+        if inferred and (effect.share >= _WORTH_NAMING or effect.stage.marks(run)):
+            sentences += stage_sentences(effect, run)
+    return " ".join(text for text in dict.fromkeys(sentences) if text not in without)
 
 
-def stage_sentence(effect: Effect, run: Run) -> str:
-    text = effect.stage.finding(run)
-    if effect.fit.usual:
-        return text
-    where = effect.numbers(run)
-    when = f"{number(where['from_s'])} to {number(where['to_s'])} s in"
-    return f"Only for {where['requests']:,} requests from {when}: {text[0].lower()}{text[1:]}"
+def stage_sentences(effect: Effect, run: Run) -> list[str]:
+    stage = effect.stage
+    first, *rest = filter(None, [stage.finding(run), *stage.caveats(run), *stage.marks(run).values()])
+    if not effect.fit.usual:
+        where = effect.numbers(run)
+        when = f"{number(where['from_s'])} to {number(where['to_s'])} s in"
+        first = f"Only for {where['requests']:,} requests from {when}: {first[0].lower()}{first[1:]}"
+    return [first, *rest]
 
 
 def _basis(budget: Budget) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core.findings import NO_MATH, Findings, Result, table_html, table_text
+from ..core.findings import FIGURE_TYPE, NO_MATH, Findings, Result, table_html, table_text
 from . import export, figures
 
 if TYPE_CHECKING:
@@ -22,12 +22,12 @@ class ShownFigure:
 
     ax: Axes
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         chart = figures.chart_of(self.ax)
         if chart and chart.data is None:
             close(self.ax)
             note = f'<p class="note {NO_MATH}"><em>No figure: {html.escape(chart.title)}</em></p>'
-            return {"text/html": note, "text/plain": chart.title}
+            return {"text/html": note, "text/plain": chart.title, FIGURE_TYPE: {"file": None}}
         return {"image/png": base64.b64encode(png(self.ax)).decode(), "text/plain": chart.title if chart else "Figure"}
 
 

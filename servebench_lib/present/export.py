@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import InputError
+from ..core.errors import InputError, require_new
 from . import figures
 from .figures import chart_of, styled
 
@@ -48,9 +48,7 @@ def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> 
     chart, base = chart_of(ax), _base(ax, os.fspath(stem))
     images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
     data_file = Path(f"{base}.csv")
-    for path in (*images, data_file):
-        if path.exists() and not overwrite:
-            raise InputError(f"{path}: exists already; choose another name, or set overwrite=True")
+    require_new(*images, data_file, overwrite=overwrite)
     data_file.parent.mkdir(parents=True, exist_ok=True)
     with _laid_out(ax) as save:
         save(images[0], dpi=_PAGE_DPI if chart and chart.whole_page else DPI, pil_kwargs={"compress_level": 3})

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..core import table
 from ..core.errors import DataWarning
+from ..core.options import Option
 from ..core.source import Source
 from ..core.tidy import tidy
 from .files import MAX_BYTES, read_bytes
@@ -59,8 +60,7 @@ def load_requests(
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(
             f"no time stamps among the fields found ({table.listing(raw.columns)}); map yours "
-            f"onto {', '.join(table.STAMPS)} with "
-            'fields={"ours": "theirs"}'
+            f"onto {', '.join(table.STAMPS)} with {Option.FIELDS}"
         )
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
     for warning in source.warnings:

@@ -12,6 +12,7 @@ import pybase64
 
 from ..core.errors import DataWarning
 from ..core.models import ModelShape
+from ..core.options import Option
 from ..core.source import Source
 from ..core.stats import Array
 from .files import read_bytes
@@ -43,7 +44,7 @@ def load_expert_counts(
         ids = _ids(content, shape, source)
         content = _counted(ids, shape, source)
     elif _looks_like_ids(content):
-        raise source.error("these look like routed-expert ids, not load counts; to count them, give model=...")
+        raise source.error(f"these look like routed-expert ids, not load counts; to count them, give {Option.MODEL}")
     try:
         table = np.array(content, float, ndmin=3)
     except (ValueError, TypeError):

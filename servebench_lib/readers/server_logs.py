@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..core.errors import DataWarning, InputError
 from ..core.findings import Findings
+from ..core.options import Option
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.table import STAMPS
@@ -159,5 +160,5 @@ def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:
         return f"{log.path} cannot be matched to a run in time, since the run's stamps are not epoch time"
     return (
         f"{log.path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
-        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset (utc_offset_h=...)"
+        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset ({Option.UTC_OFFSET})"
     )

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
+from ..core.options import Option
 from ..core.source import Source
 from ..core.table import field_name, listing
 from ..core.values import TEXT
@@ -71,7 +72,7 @@ def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str
         raise source.error(
             "not JSON, Parquet or a known log, and not CSV with a known field; the first line holds "
             f"{listing(lines[0].strip().split(','))}. Map your field names with "
-            'fields={"ours": "theirs"}, or see docs/get-a-dump.md'
+            f"{Option.FIELDS}, or see docs/get-a-dump.md"
         )
     try:
         return start, delimiter, _cells("".join(lines[start:]), delimiter, rows=1).shape[1]

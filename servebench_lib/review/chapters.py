@@ -12,6 +12,7 @@ from nbformat import NotebookNode
 
 from ..core.bundled import ROOT
 from ..core.errors import InputError
+from ..core.options import Option
 
 NOTEBOOKS = {
     "overview": "00_overview",
@@ -71,7 +72,8 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
 def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, Any], own: Path | None) -> list[Chapter]:
     """With no dump, the samples stand in only for the chapters that were asked for."""
     if unknown := set(include) - {*NOTEBOOKS, "all"}:
-        raise InputError(f"include={', '.join(sorted(unknown))}: expected {', '.join(list(NOTEBOOKS)[2:])} or all")
+        known = ", ".join(list(NOTEBOOKS)[2:])
+        raise InputError(f"no chapter {', '.join(sorted(unknown))}; {Option.INCLUDE} takes {known} or all")
     if "compare" in include and len(dumps) == 1:
         raise InputError("a comparison needs a second dump")
     wanted = set(NOTEBOOKS if "all" in include else include)
@@ -79,10 +81,10 @@ def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, A
     wanted = wanted | {"compare"} if dumps[1:] else wanted - {"compare"} if dumps else wanted
     files = {stem: ROOT / "notebooks" / f"{stem}.ipynb" for key, stem in NOTEBOOKS.items() if key in wanted}
     chapters = [Chapter(file, _read(file)) for file in (files | _own_files(own, files)).values()]
-    known = {name for chapter in chapters for name in defaults(chapter.notebook)}
-    if unknown := set(given) - known:
+    names = {name for chapter in chapters for name in defaults(chapter.notebook)}
+    if unknown := set(given) - names:
         raise InputError(
-            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(known))}"
+            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"
         )
     values = dict(given) | ({"dump": dumps[0], "dumps": list(dumps)} if dumps else {})
     if dumps[1:]:

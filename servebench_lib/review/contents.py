@@ -87,14 +87,14 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
         if new := [sentence for sentence in dict.fromkeys(data[MIME_TYPE]) if sentence not in said]:
             yield Block("findings", html_list(new), "\n".join(f"- {markdown_text(sentence)}" for sentence in new))
         said.update(new)
-        if table := page.partition("</ul>")[2]:
+        if table := page.removeprefix(html_list(data[MIME_TYPE])):
             yield Block("other", table)
     elif "image/png" in data:
         image = f'<img alt="{html.escape(text)}" src="data:image/png;base64,{data["image/png"].strip()}">'
         yield Block(
             "figure", image, f"![{markdown_text(text)}]({data[FIGURE_TYPE]['file']})" if FIGURE_TYPE in data else ""
         )
-    elif page.startswith('<p class="note'):
+    elif FIGURE_TYPE in data:
         yield Block("lack", html.escape(text))
     elif page or "image/svg+xml" in data:
         yield Block("other", page or data["image/svg+xml"], data.get("text/markdown", ""))

@@ -55,14 +55,14 @@ def plot_slide(summary: Summary) -> Axes:
     slide = plt.figure(figsize=_SLIDE_INCHES)
     verdict, lead = textwrap.fill(summary.verdict, 68), textwrap.fill(" ".join(summary.lead), 118)
     sure = textwrap.fill(" ".join(summary.sure), 130)
-    table_inches = 0.33 * (len(summary.levers) + 1) if len(summary.levers) else 0
+    rows = summary.rows
+    table_inches = 0.33 * len(rows)
     heights = [0.2 + 0.4 * _lines(verdict), 0.1 + 0.25 * _lines(lead), 0, 0.1 + table_inches, 0.2 + 0.23 * _lines(sure)]
     heights[2] = _SLIDE_INCHES[1] - sum(heights)
     top, middle, body, table, foot = slide.subfigures(5, 1, squeeze=False, height_ratios=heights).ravel()
     top.text(_MARGIN, 0.1, verdict, size=22, weight="bold", va="bottom", color=f.INK)
     middle.text(_MARGIN, 0.95, lead, size=14, va="top", color=f.INK)
     foot.text(_MARGIN, 0.9, sure, size=12, va="top", color="#555555")
-    rows = [list(summary.levers.columns), *summary.levers.to_numpy().tolist()] if len(summary.levers) else []
     for index, row in enumerate(rows):
         for x, cell, width in zip((_MARGIN, 0.36, 0.64), row, (42, 38, 46), strict=True):
             text, size = textwrap.fill(cell, width * 3 // 2), 13 if len(cell) <= width else 9

@@ -23,7 +23,7 @@ class Summary:
     Attributes:
         verdict: The answer, in one sentence.
         lead: The main numbers, and any warning that changes the answer.
-        levers: A row in words for each change, best first: what to try, what it buys, and how sure that is.
+        levers: In words, the unchanged replay and then each change, best first, with what it buys and how sure.
         sure: What the verdict rests on, and what would confirm it.
         details: The subject's other findings, without those that are said here.
     """
@@ -38,8 +38,12 @@ class Summary:
 
     @property
     def words(self) -> int:
-        table = [*self.levers.columns, *self.levers.to_numpy().ravel()] if len(self.levers) else []
-        return len(" ".join([self.verdict, *self.lead, *table, *self.sure]).split())
+        return len(" ".join([self.verdict, *self.lead, *map(" ".join, self.rows), *self.sure]).split())
+
+    @property
+    def rows(self) -> list[list[str]]:
+        """The table of levers with its heading, if there is one."""
+        return [list(self.levers.columns), *self.levers.to_numpy().tolist()] if len(self.levers) else []
 
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "lead": self.lead, "levers": self.levers.to_numpy(), "sure": self.sure}
@@ -56,8 +60,7 @@ class Summary:
 
     def closing(self) -> dict[str, str]:
         """What stands below it."""
-        sure = " ".join(self.sure)
-        rows = [list(self.levers.columns), *self.levers.to_numpy().tolist()] if len(self.levers) else []
+        sure, rows = " ".join(self.sure), self.rows
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         plain = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         marked = [f"| {' | '.join(map(markdown_text, row))} |" for row in rows]

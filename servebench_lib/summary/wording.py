@@ -1,6 +1,5 @@
 """Choosing the few sentences of the first screen. Their numbers are those of the results behind them."""
 
-import re
 from dataclasses import replace
 
 import pandas as pd
@@ -12,11 +11,11 @@ from ..compare.wording import LEADING
 from ..core.words import in_words, percent, seconds
 from ..pipeline.budget import Budget
 from ..pipeline.effects import effects_of
-from ..pipeline.wording import headline, part_name, ranked_parts, stage_sentence, time_name
+from ..pipeline.wording import headline, no_budget, part_name, ranked_parts, stage_sentences, stages, time_name
 from .levers import lever_rows
 from .result import Summary
 
-_MOST_WORDS = 125  # which leaves room for the names in a terminal's bars
+_MOST_WORDS = 128  # which leaves room for the names in a terminal's bars
 _MOST_WARNING_WORDS = 30
 _WOULD_MEASURE = {
     "prefill_wait": "when prefill starts",
@@ -40,7 +39,7 @@ def summarise(subject: Budget | Comparison, levers: WhatIf | None = None) -> Sum
 
     Example:
         >>> import servebench_lib as sb
-        >>> sb.summarise(sb.explain(sb.load_requests(sb.sample()))).levers["try"][0]
+        >>> sb.summarise(sb.explain(sb.load_requests(sb.sample()))).levers["try"][1]
         'a link 2× as fast'
     """
     if isinstance(subject, Comparison):
@@ -52,11 +51,10 @@ def _of_comparison(c: Comparison) -> Summary:
     """Topics go to the details, the least important first, until the rest fits."""
     found, label = c.findings, " against ".join(c.mix["runs"][::-1])
     topics = [topic for topic in (*LEADING, "noise") if topic in found]
+    synthetic = ["Synthetic data."] if any(run.source.synthetic for side in c.budgets for run in side) else []
     while True:
         lead = [found[topic] for topic in topics[1:] if topic not in ("paired", "noise")]
-        sure = [found[topic] for topic in topics if topic in ("paired", "noise")] + ["Synthetic data."] * (
-            "(synthetic)" in label
-        )
+        sure = [found[topic] for topic in topics if topic in ("paired", "noise")] + synthetic
         summary = Summary(found["verdict"], lead, pd.DataFrame(), sure, label, c, found.without(*topics))
         if summary.words <= _MOST_WORDS + 20 or len(topics) == 1:
             return summary
@@ -66,7 +64,7 @@ def _of_comparison(c: Comparison) -> Summary:
 def _of_budget(budget: Budget, levers: WhatIf) -> Summary:
     found = budget.findings | levers.findings
     if budget.largest is None:
-        verdict, *lead = _sentences(found["verdict"])
+        verdict, *lead = no_budget(budget)
         if stated_s := budget.source.summary.get("ttft_p50"):
             verdict, lead = f"The file states a median TTFT of {seconds(stated_s)}, but has no requests to split.", []
         lead += _reading_warnings(budget)
@@ -84,20 +82,13 @@ def _of_budget(budget: Budget, levers: WhatIf) -> Summary:
     lead = [_numbers(budget), *_warnings(budget, levers), *mechanisms]
     sure = [*([f"No prediction: {reason}."] if reason else []), *_basis(budget)]
     summary = Summary(f"{headline(budget)}.", lead, table, sure, budget.label, budget)
-    while summary.words > _MOST_WORDS and (len(summary.levers) > 1 or summary.lead[1:]):
-        shorter_table = len(summary.levers) > 2 or not summary.lead[1:]
+    while summary.words > _MOST_WORDS and (len(summary.levers) > 2 or summary.lead[1:]):
+        shorter_table = len(summary.levers) > 3 or not summary.lead[1:]
         summary = (
             replace(summary, levers=summary.levers[:-1]) if shorter_table else replace(summary, lead=summary.lead[:-1])
         )
-    details = found.without("verdict")
-    for said in summary.lead:
-        if "stages" in details:
-            details["stages"] = details["stages"].replace(said, "").strip()
-    return replace(summary, details=details if details.get("stages") else details.without("stages"))
-
-
-def _sentences(text: str) -> list[str]:
-    return re.split(r"(?<=\.) (?=[A-Z])", text)
+    details = found.without("verdict") | {"stages": stages(budget, without=summary.lead)}
+    return replace(summary, details=details if details["stages"] else details.without("stages"))
 
 
 def _numbers(budget: Budget) -> str:
@@ -140,9 +131,9 @@ def _mechanisms(budget: Budget) -> list[str]:
     assert budget.pipeline
     effects, run = effects_of(budget.pipeline), budget.pipeline.run
     inferred = [e for e in effects if e.share >= 0.1 and budget.parts["basis"][e.stage.part] == "inferred"]
-    found = [_sentences(stage_sentence(effect, run))[0] for effect in inferred[:1]]
-    notable = [_sentences(effect.stage.finding(run))[-1] for effect in effects if effect.stage.notable]
-    return list(dict.fromkeys([*notable[:1], *found]))
+    found = [stage_sentences(effect, run)[0] for effect in inferred[:1]]
+    marks = [text for effect in effects for text in reversed(effect.stage.marks(run).values())]
+    return list(dict.fromkeys([*marks[:1], *found]))
 
 
 def _basis(budget: Budget) -> list[str]:

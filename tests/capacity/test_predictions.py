@@ -46,8 +46,8 @@ def predict(budget, **levers):
 def test_a_lever_is_predicted(levers):
     p = predict(budget_of(MIXED), **levers)
     truth_s = true_ttft_s(replace(changed(MIXED, **levers), rerun=False), 0.5, both_routes="offload_above" in levers)
-    assert p.ttft_p50_s == pytest.approx(truth_s, rel=0.15)
-    assert p.ttft_p50_low_s < truth_s < p.ttft_p50_high_s
+    assert p.p50_s == pytest.approx(truth_s, rel=0.15)
+    assert p.p50_low_s < truth_s < p.p50_high_s
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def closed_loop(clients, count=400):
 def test_a_closed_loop_is_found_and_its_clients_wait_for_their_answers(clients):
     result, truth = sb.capacity.what_if(sb.explain(closed_loop(6)), clients=clients), closed_loop(clients)
     assert result.match.clients == 6 and "look closed" in result.findings["closed_loop"]
-    assert result.made[0].ttft_p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
+    assert result.made[0].p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
     assert result.made[0].requests_per_s == pytest.approx(len(truth) / truth["t_done"].max(), rel=0.1)
 
 
@@ -140,11 +140,11 @@ def test_a_quiet_run_gives_no_limit():
 )
 def test_real_changes(shared, before, levers, after, within):
     was, became = (sb.explain(sb.load_requests(shared / f"data/{name}.jsonl.gz")) for name in (before, after))
-    assert predict(was, **levers).ttft_p50_s == pytest.approx(became.time["p50_s"], rel=within)
+    assert predict(was, **levers).p50_s == pytest.approx(became.time["p50_s"], rel=within)
 
 
 def test_another_simulations_changes(shared):
     truth = json.loads((shared / "data/mixed-cause/truth.json").read_text())["memory_link"]["ttft_p50_s_if"]
     budget = sb.explain(sb.load_requests(shared / "data/mixed-cause/memory_link.json.gz"))
     for name, value in (("link_speed", 2), ("decode_memory", 2), ("traffic", 0.7)):
-        assert predict(budget, **{name: value}).ttft_p50_s == pytest.approx(truth[f"{name}={value}"], rel=0.1)
+        assert predict(budget, **{name: value}).p50_s == pytest.approx(truth[f"{name}={value}"], rel=0.1)

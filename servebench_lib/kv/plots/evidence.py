@@ -9,7 +9,7 @@ import pandas as pd
 
 from ...core.stats import Estimate
 from ...core.table import TOKENS, Unit
-from ...core.words import number, percent, seconds, times
+from ...core.words import capitalised, number, percent, seconds, times
 from ...pipeline.diagnosis.evidence import link_of
 from ...pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis, copy_fit
 from ...pipeline.effects import effects_of
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 _Drawn = tuple[str, str, str, pd.DataFrame]  # the title, the x and y labels, and the data
 
 
-def size_label(unit: Unit) -> str:
-    return "input length (thousands of tokens)" if unit is TOKENS else "KV size (GB)"
+def size_label(unit: Unit, *, uncached: bool = False) -> str:
+    return f"{'uncached ' if uncached else ''}input length (thousands of tokens)" if unit is TOKENS else "KV size (GB)"
 
 
 def note_of(diagnosis: Diagnosis, count: str = "") -> str:
@@ -46,7 +46,7 @@ def plot_causes(diagnosis: Diagnosis, *, ax: Axes | None = None) -> Axes:
     absent = {cause: Estimate(0) for cause in diagnosis.scores["model"] if cause not in (*diagnosis.shares, "blocks")}
     rows = [(cause, *share) for cause, share in (diagnosis.shares | absent).items()]
     data = pd.DataFrame(rows, columns=["cause", "share", "low", "high"])
-    named = data["cause"] == diagnosis.cause.replace("blocks", "size")
+    named = data["cause"] == ("size" if diagnosis.cause == "blocks" else diagnosis.cause)
     ax.barh(data.index, data["share"] * 100, color=np.where(named, f.RED, f.GREY), height=0.62)
     ax.hlines(data.index, data["low"] * 100, data["high"] * 100, color=f.INK, linewidth=1.5)
     for row, (share, right) in enumerate(zip(data["share"], np.fmax(data["share"], data["high"]), strict=True)):
@@ -136,9 +136,9 @@ def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
     for index, (_, group) in enumerate(data.sort_values("size").groupby("cost_factor")):
         ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
     shape = f"steps of {link.block:,.0f} {diagnosis.unit.name}" if link.block else "its line"
-    title = f"{quantity[0].upper()}{quantity[1:]} stays within about {percent(reading.scatter)} of {shape}"
+    title = f"{capitalised(quantity)} stays within about {percent(reading.scatter)} of {shape}"
     if reading.loose:
-        title = f"{quantity[0].upper()}{quantity[1:]} scatters widely about its fitted cost"
+        title = f"{capitalised(quantity)} scatters widely about its fitted cost"
     if link.slow and slow.any():
         name = link.slow.name(rows) + (f" and {len(link.slow.workers) - 1} more" if link.slow.workers[1:] else "")
         ax.scatter(data["size"][slow], own_s[slow], s=22, marker="D", color=f.RED, alpha=0.8, label=f" {name}")
@@ -146,8 +146,7 @@ def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
     if diagnosis.doubt:
         title = f"No cause is named: {doubt(diagnosis)}"
     ax.set_ylim(0, top or None)
-    x = size_label(diagnosis.unit).replace("input", "uncached input" if link.uncached else "input")
-    return title, x, "time (s)", data
+    return title, size_label(diagnosis.unit, uncached=link.uncached), "time (s)", data
 
 
 def _crowds(ax: Axes, fit: Fit, stage: Link, diagnosis: Diagnosis) -> _Drawn:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.table import IDENTITY
-from ...core.words import number, percent, seconds
+from ...core.words import capitalised, number, percent, seconds
 from ...present import figures as f
 from ..tables import BinCounts
 from ..wording import PART_NAMES
@@ -43,7 +43,7 @@ def plot_fit(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     title = "Too few different transfers to fit a line"
     if not math.isnan(fit["r2"].value) and not analysis.facts.one_size:
         ax.plot(ends, fit["setup_s"].value + fit["slope"].value * ends, color=f.INK, label="least squares")
-        title = f"{unit.noun[0].upper()}{unit.noun[1:]} explains {percent(fit['r2'].value)} of the variance in KV time"
+        title = f"{capitalised(unit.noun)} explains {percent(fit['r2'].value)} of the variance in KV time"
     if not math.isnan(diagnosis.setup_s.value) and diagnosis.travels is not False:
         alone = diagnosis.setup_s.value + diagnosis.slope.value * ends
         ax.plot(ends, alone, color=f.BLUE, linestyle="--", label="uncontended cost")
@@ -115,7 +115,7 @@ def plot_payoff(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     for offloaded, label, colour in ((True, "offloaded", f.RED), (False, "in place", f.BLUE)):
         rows = data[data["offloaded"] == offloaded]
         size = rows["uncached_tokens"]
-        intercept, slope = payoff[f"{label.replace(' ', '_')}_line"]
+        intercept, slope = payoff["offloaded_line" if offloaded else "in_place_line"]
         ax.scatter(size / 1e3, rows["ttft_s"], s=16, color=colour, alpha=0.45, label=label)
         for span, style in ((everywhere, ":"), (np.array([size.min(), size.max()]), "-")):
             ax.plot(span / 1e3, intercept + slope * span, color=colour, linestyle=style)

@@ -16,6 +16,8 @@ from ..stages.link import Link
 from ..stages.setup import EarlySetup
 from ..stages.stall import Stall, bunching
 
+_KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
+
 
 def link_of(reading: Reading) -> Link:
     assert isinstance(reading.model.server, Link)
@@ -135,16 +137,11 @@ def costs(reading: Reading, per: float) -> tuple[Estimate, Estimate]:
     def refit(design: Array, own_s: Array, weight: Array) -> Array:
         return np.asarray(least_squares(design, own_s, weight) * [1, per] + [delay_s, 0])
 
-    setup_s, slope = (_widened(estimate) for estimate in jackknife(refit, design, own_s, weight, blocks=8))
+    setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in jackknife(refit, design, own_s, weight, blocks=8))
     if link.delay_s:  # the refits reuse the delay, which rests on the transfers that nothing held up
         free = np.mean(reading.waits[link][seen] < 0.01 * reading.span.duration[seen])
-        setup_s = _widened(setup_s, 1 / math.sqrt(max(float(free), 0.05)))
+        setup_s = setup_s.widened(1 / math.sqrt(max(float(free), 0.05)))
     return setup_s.clipped(0) if design[:, 0].any() else Estimate(), slope.clipped(0)
-
-
-def _widened(estimate: Estimate, factor: float = 1.4) -> Estimate:
-    """By default, for the refits' keeping the robust weights that the whole fit gave."""
-    return Estimate(*(estimate.value + (end - estimate.value) * factor for end in estimate))
 
 
 def crowding(plain: Reading) -> Estimate:

@@ -1,6 +1,6 @@
 """When requests come: by a timetable, or from clients that each wait for their last answer."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ...core.stats import Array
 from .. import queues
 from ..clock import Enter, World
 
+ClientsFrom = Literal["given", "file", "arrivals", ""]
 _CLEAR_CEILING = 8  # arrivals that an open loop would have sent past the most ever in flight
 
 
@@ -52,11 +53,15 @@ def think_times(start: Array, done: Array, clients: int) -> Array:
     return think_s
 
 
-def most_in_flight(start: Array, done: Array) -> int:
-    return round(queues.peak_held(start, done, np.zeros(len(start), int), np.ones(len(start))))
+def closed_loop_of(start: Array, done: Array, stated: float | None) -> tuple[int, ClientsFrom]:
+    """How many clients wait for their answers, or 0, and what shows that. `stated` is a benchmark's own limit."""
+    most = round(queues.peak_held(start, done, np.zeros(len(start), int), np.ones(len(start))))
+    if stated == most:  # a limit that was never reached held nothing back
+        return most, "file"
+    return (most, "arrivals") if _looks_closed(start, done, most) else (0, "")
 
 
-def looks_closed(start: Array, done: Array, most: int) -> bool:
+def _looks_closed(start: Array, done: Array, most: int) -> bool:
     """Whether the number in flight keeps meeting a ceiling that Poisson arrivals would have passed.
 
     Evenly paced arrivals have such a ceiling too, so they count only if they come right after answers.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.stats import Array
 from ..clock import Enter, World
-from ..run import DECODE_WORKER, PAIR, PREFILL_WORKER, Run
+from ..run import DECODE_WORKER, PAIR, PREFILL_WORKER, UNNAMED, Run
 from ..stage import Server
 
 Router = Literal["soonest", "fewest", "lightest", "in turn", "at random"]
@@ -30,7 +30,7 @@ class Fleet(NamedTuple):
     @classmethod
     def of(cls, role: str, rows: Run, start: Array, end: Array, everyone: Array) -> Self:
         """`rows` are in order of `start`. `everyone` has the codes that the whole run used."""
-        workers = tuple(code for code in np.unique(everyone).tolist() if rows.names[role][code] != "unnamed")
+        workers = tuple(code for code in np.unique(everyone).tolist() if rows.names[role][code] != UNNAMED)
         named = np.isin(rows.workers[role], workers) & (end >= start)
         if len(workers) < 2:
             return cls(role, workers)

@@ -10,7 +10,7 @@ from ..fit import MIN_REQUESTS
 from ..reading import Model, Reading, read
 from ..run import DECODE_WORKER, Run, Span
 from ..split import Split, split
-from ..stage import Server, Stage
+from ..stage import Stage
 from ..stages.handover import Handover
 from ..stages.prefill import Prefill
 
@@ -61,10 +61,6 @@ class Leg:
             unexplained_s,
             _mean_waits(seconds, stages, at[there]),
         )
-
-    @property
-    def server(self) -> Server | None:
-        return next((stage for stage in self.draws[0] if isinstance(stage, Server)), None)
 
 
 def in_place_leg(rows: Run, draws: int) -> Leg | None:

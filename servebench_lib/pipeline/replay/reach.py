@@ -1,24 +1,28 @@
 """What a run gives evidence on. Each function returns the reason to decline, or nothing."""
 
+from ...core.options import Option
 from ...core.words import percent
-from ..stage import Levers
+from ..levers import Levers
 from ..stages.link import Link
 from ..stages.memory import Memory
 from .twin import Twin
 
 LEAST_QUEUE = 0.02  # of the run's time; a shorter wait does not show how a queue behaves
 _MAY_HIDE_A_STAGE, _MAY_GROW_WITH_LOAD = 0.1, 0.2
+BEFORE_THE_COPY = {"prefill_speed", "prefill_workers", "offload_above"}
 _AFTER_PREFILL = {"link_speed", "skip_cached", "mend_slow_worker", "decode_memory", "decode_workers"}
 
 
 def out_of_reach(twin: Twin, levers: Levers) -> str:
     if twin.client_only and _AFTER_PREFILL & set(levers.pulled):
         return "a client's stamps do not show the link or the decode workers"
+    if twin.covers == "kv" and BEFORE_THE_COPY & set(levers.pulled):
+        return "the run times only the transfers"
     checks = (_link, _memory, _prefill, _decode_workers, _routes, _load)
     return next(filter(None, (check(twin, levers) for check in checks)), "")
 
 
-def queued(twin: Twin) -> list[str]:
+def _queued(twin: Twin) -> list[str]:
     """The parts at which the run shows a queue."""
     return [part for part, share in twin.wait_shares.items() if share >= LEAST_QUEUE]
 
@@ -32,6 +36,8 @@ def _link(twin: Twin, levers: Levers) -> str:
     link, rows = twin.stage(Link), twin.traffic.rows
     if link is None and (levers.link_speed != 1 or levers.skip_cached):
         return "too few transfers have the stamps to fit the link"
+    if twin.copy_is_lost and (levers.link_speed != 1 or levers.skip_cached):
+        return "the copy cannot be told apart from the time that no stage explains"
     if levers.skip_cached and (rows.uncached == rows.size)[rows.offloaded].all():
         return "cache_hit is missing or zero, or looks wrong by being the whole length of every prompt"
     if levers.mend_slow_worker and not (link and link.slow):
@@ -71,7 +77,7 @@ def _decode_workers(twin: Twin, levers: Levers) -> str:
         return ""
     if twin.decode_workers is None:
         return "the run names no decode workers, so their number is unknown"
-    if levers.decode_workers < twin.decode_workers and not set(queued(twin)) - {"prefill_wait"}:
+    if levers.decode_workers < twin.decode_workers and not set(_queued(twin)) - {"prefill_wait"}:
         return "nothing queued at the decode workers, so the run cannot say where that would begin"
     return _hidden(twin, "that may change with the workers", _MAY_GROW_WITH_LOAD)
 
@@ -87,7 +93,7 @@ def _routes(twin: Twin, levers: Levers) -> str:
 def _load(twin: Twin, levers: Levers) -> str:
     clients = twin.traffic.clients
     if levers.clients and not clients:
-        return "the run does not look like a closed loop; if it was one, give its clients (closed_loop=...)"
+        return f"the run does not look like a closed loop; if it was one, give its clients ({Option.CLOSED_LOOP})"
     if twin.clients(levers) > max(clients, len(twin.traffic.rows) / 4):
         return "the run has too few requests to keep that many clients busy"
     factor = twin.clients(levers) / clients if clients else levers.traffic
@@ -95,6 +101,6 @@ def _load(twin: Twin, levers: Levers) -> str:
         return ""
     if twin.outside_share > _MAY_GROW_WITH_LOAD:
         return "much of the time is spent in the client or proxy, whose queue the run does not show"
-    if factor > 1 and not queued(twin):
+    if factor > 1 and not _queued(twin):
         return "this run shows no contention, so it cannot say where contention would begin"
     return _hidden(twin, "that may change with the load", _MAY_GROW_WITH_LOAD)

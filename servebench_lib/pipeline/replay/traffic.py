@@ -1,7 +1,7 @@
 """The requests that a replay plays: all of an ordinary run, or stretches of a large one."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ...core.pieces import longest_usual_gap_s
 from ...core.stats import Array
 from ..parts import Parts
 from ..run import Run, Span
-from .arrivals import looks_closed, most_in_flight, think_times
+from .arrivals import ClientsFrom, closed_loop_of, think_times
 
 _MOST_REQUESTS, _LEAST_STRETCH, _MOST_STRETCH = 3000, 500, 20_000
 _STRETCH_OVER_IN_FLIGHT = 10
@@ -29,7 +29,7 @@ class Traffic:
     scored: Array  # the requests that the budget covers
     succeeded: Array  # and those on either route that it would
     clients: int  # 0 for an open loop
-    clients_from: Literal["given", "file", "arrivals", ""]
+    clients_from: ClientsFrom
     think_s: Array
     of_requests: int  # how many the whole run has
 
@@ -43,7 +43,8 @@ class Traffic:
         first = np.fmax(run.first[position], np.r_[span.end, span.in_place.first][order])
         done = np.fmax(run.done[position], first)
         gaps_s, longest_s = np.diff(start, prepend=start[0]), longest_usual_gap_s(start)
-        clients, source = _clients(start, done, closed_loop, parts.stated_clients)
+        loop: tuple[int, ClientsFrom] | None = None if closed_loop is None else (closed_loop, "given")
+        clients, source = loop or closed_loop_of(start, done, parts.stated_clients)
         think_s = np.minimum(think_times(start, done, clients), longest_s) if clients else np.zeros(len(start))
         total_s = np.where(offloaded, parts.total_s[position], first - start)
         kept = _stretches(parts.covered[position], total_s, (done - start).sum() / max(np.ptp(start), 1e-9))
@@ -62,17 +63,6 @@ class Traffic:
             think_s=think_s[kept],
             of_requests=int(parts.covered.sum()),
         )
-
-
-def _clients(
-    start: Array, done: Array, given: int | None, stated: int | None
-) -> tuple[int, Literal["given", "file", "arrivals", ""]]:
-    if given is not None:
-        return given, "given"
-    most = most_in_flight(start, done)
-    if stated == most:  # a limit that was never reached held nothing back
-        return most, "file"
-    return (most, "arrivals") if looks_closed(start, done, most) else (0, "")
 
 
 def _stretches(scored: Array, total_s: Array, in_flight: float) -> Array:

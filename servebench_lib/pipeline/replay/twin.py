@@ -8,9 +8,10 @@ import numpy as np
 from ...core.stats import Array
 from ..clock import World
 from ..fit import Fit
+from ..levers import Levers
 from ..parts import Parts
 from ..run import DECODE_WORKER, PREFILL_WORKER
-from ..stage import Levers, Server, Stage
+from ..stage import Server, Stage
 from ..stages.prefill import Prefill
 from .arrivals import Clients, Timetable
 from .fleet import Fleet, Routed
@@ -20,6 +21,7 @@ from .traffic import Traffic
 
 S = TypeVar("S", bound=Stage)
 _DRAWS, _DRAWS_OF_MANY, _MANY = 6, 4, 1500
+_DROWNS = 20
 _LEAST_HOLD, _HOLD_ERROR, _WAIT_THAT_SHOWS_HOLD = 0.5, 0.04, 0.1
 
 
@@ -36,19 +38,21 @@ class Twin:
 
     Attributes:
         hold: The share of a prompt's own time for which it keeps others waiting. It is below 1 where turns overlap.
+        copy_is_lost: Whether the fitted copy is so small beside the unexplained time that it may lie in that.
     """
 
     def __init__(self, parts: Parts, closed_loop: int | None = None) -> None:
         """`parts` has at least one fit, of requests with arrival times."""
         fits = [fit for fit in parts.fits if fit.usual]
         self.traffic = traffic = Traffic.of(parts, fits[0].span, closed_loop)
-        rows, self.client_only = traffic.rows, parts.client_only
+        rows, self.client_only, self.covers = traffic.rows, parts.client_only, parts.scope
         self.draws = _DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY
         starts = [*(getattr(rows, fit.span.opens) for fit in fits[1:]), rows.first]
         self.legs = [
             Leg.of(fit.reading, fit.seconds, fit.search.best, rows, until, self.draws)
             for fit, until in zip(fits, starts, strict=True)
         ]
+        self.copy_is_lost = any(map(_drowns_the_copy, fits))
         self.in_place = in_place_leg(rows, self.draws)
         away, span = np.flatnonzero(rows.offloaded), fits[0].span
         ends = {PREFILL_WORKER: rows.prefill_done, DECODE_WORKER: rows.done}
@@ -99,6 +103,10 @@ class Twin:
     def clients(self, levers: Levers) -> int:
         """A closed loop's traffic grows by more clients."""
         return self.traffic.clients and max(round((levers.clients or self.traffic.clients) * levers.traffic), 1)
+
+    def replays(self, levers: Levers) -> list[Outcome]:
+        """The best guess, then each of the other draws."""
+        return [self.play(levers, draw) for draw in range(self.draws + 1)]
 
     def play(self, levers: Levers, draw: int = 0, unlimited: str | None = None) -> Outcome:
         """Draw 0 is the best guess, and those up to `draws` are other likely ones.
@@ -183,3 +191,9 @@ class Twin:
         if excess_s(1) > 0 and excess_s(_LEAST_HOLD) < 0:
             self.hold = brentq(excess_s, _LEAST_HOLD, 1, xtol=0.005)
         self.traffic = traffic
+
+
+def _drowns_the_copy(fit: Fit) -> bool:
+    own_s, _, rest_s = fit.seconds
+    unstamped = fit.span.holds_copy and not fit.span.known_as
+    return bool(unstamped and rest_s[fit.covers].sum() > _DROWNS * own_s[fit.covers].sum())

@@ -16,14 +16,11 @@ from ..stage import Server
 @dataclass(frozen=True)
 class Handover(Server):
     part = own_part = "worker_wait"
+    cause = None
 
     @classmethod
     def candidates(cls, best: Reading) -> Iterator[Self]:
         return iter(())
-
-    @property
-    def cause(self) -> None:
-        return None
 
     def design(self, rows: Run) -> Array:
         return np.ones((len(rows), 1))

@@ -10,9 +10,10 @@ from ...core.stats import Array
 from ...core.words import times
 from .. import queues
 from ..clock import Enter, Pool, World
+from ..levers import Levers
 from ..reading import Reading
 from ..run import DECODE_WORKER, Run, Span
-from ..stage import Levers, Server, Stage
+from ..stage import Server, Stage
 from .link_costs import SlowWorkers, best_blocks, slow_workers
 
 
@@ -61,10 +62,6 @@ class Link(Server):
         }
         return ", ".join(words for words, applies in forms.items() if applies)
 
-    @property
-    def notable(self) -> bool:
-        return bool(self.slow or self.block)
-
     def revised(self, whole: Reading) -> Self | None:
         """In a large fleet, a sample holds too few of each worker's transfers."""
         slow = slow_workers(whole, self.moved(whole.span.rows))
@@ -90,22 +87,24 @@ class Link(Server):
         return super().numbers(run) | {"slow": slow, "slow_workers": len(slow)}
 
     def finding(self, run: Run) -> str:
-        link, sentences = f"one link per {self.per}" if self.per else "one link", []
+        link = f"one link per {self.per}" if self.per else "one link"
         if self.sharing == "shared":
-            sentences.append(f"Transfers in flight split {link} between them.")
-        elif self.sharing != "none":
-            sentences.append(f"Each transfer waits until those ahead of it on {link} have finished.")
-            if self.per == DECODE_WORKER:
-                sentences.append("While such a link is busy, a wait for decode memory ahead of it does not show.")
-        if self.sharing != "none" and not run.roles:
-            sentences.append("With no workers to tell apart, several links may pass for one.")
-        if self.block:
-            sentences.append(f"Cost rises in steps of {self.block:,.0f} {run.unit.name}.")
-        if self.slow:
-            others = f", and is one of {len(self.slow.workers)} slow ones" if self.slow.workers[1:] else ""
-            factor = times(self.slow.factors[0])
-            sentences.append(f"The {self.slow.role} {self.slow.name(run)} costs {factor} the usual{others}.")
-        return " ".join(sentences)
+            return f"Transfers in flight split {link} between them."
+        return "" if self.sharing == "none" else f"Each transfer waits until those ahead of it on {link} have finished."
+
+    def caveats(self, run: Run) -> list[str]:
+        if self.cause == "serial_link" and self.per == DECODE_WORKER:
+            return ["While such a link is busy, a wait for decode memory ahead of it does not show."]
+        return (
+            ["With no workers to tell apart, several links may pass for one."] if self.cause and not run.roles else []
+        )
+
+    def marks(self, run: Run) -> dict[str, str]:
+        found = {"blocks": f"Cost rises in steps of {self.block:,.0f} {run.unit.name}."} if self.block else {}
+        if slow := self.slow:
+            others = f", and is one of {len(slow.workers)} slow ones" if slow.workers[1:] else ""
+            found["slow_worker"] = f"The {slow.role} {slow.name(run)} costs {times(slow.factors[0])} the usual{others}."
+        return found
 
 
 @dataclass(frozen=True)
@@ -113,6 +112,7 @@ class Turn(Stage):
     """A serial link as an engine that stamps the copy shows it: the queue lies before `t_copy_start`."""
 
     part = "link_wait"
+    cause = "serial_link"
     per: str | None = None
 
     @classmethod
@@ -126,10 +126,6 @@ class Turn(Stage):
             queued = cls(per).closed(span, span.start)[1] > span.start
             if queued.any() and queues.fair_share(span.end, copied, lane)[0].sum() > 0.4 * asked_for_s.sum():
                 yield cls(per)
-
-    @property
-    def cause(self) -> str:
-        return "serial_link"
 
     @property
     def searched(self) -> float:
@@ -146,6 +142,9 @@ class Turn(Stage):
 
     def finding(self, run: Run) -> str:
         return Link(sharing="serial", per=self.per).finding(run)
+
+    def caveats(self, run: Run) -> list[str]:
+        return Link(sharing="serial", per=self.per).caveats(run)
 
 
 def _delay_s(best: Reading, link: Link, shortest_s: float) -> float:

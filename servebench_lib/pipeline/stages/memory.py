@@ -11,9 +11,10 @@ from ...core.stats import Array
 from ...core.words import number
 from .. import queues
 from ..clock import Enter, Pool, World
+from ..levers import Levers
 from ..reading import Reading
 from ..run import DECODE_WORKER, Run, Span
-from ..stage import Levers, Stage
+from ..stage import Stage
 
 # Of the most that a worker held while decoding. Copies in progress hold more; shared prefixes count twice in it.
 _MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
@@ -26,6 +27,8 @@ class Memory(Stage):
     """Engines differ in whether output tokens, and requests served in place, count towards `capacity`."""
 
     part = "memory_wait"
+    cause = "decode_memory"
+    searched = 1.5
     capacity: float
     holds_output: bool = False
     holds_in_place: bool = False
@@ -51,14 +54,6 @@ class Memory(Stage):
         for current in best.model.waits:
             if isinstance(current, cls):
                 yield from (replace(current, capacity=current.capacity * factor) for factor in _NEARBY)
-
-    @property
-    def cause(self) -> str:
-        return "decode_memory"
-
-    @property
-    def searched(self) -> float:
-        return 1.5
 
     @property
     def form(self) -> str:

@@ -10,9 +10,10 @@ import numpy as np
 from ...core.stats import Array
 from .. import queues
 from ..clock import Enter, World
+from ..levers import Levers
 from ..reading import Reading
 from ..run import DECODE_WORKER, PREFILL_WORKER, Run, Span
-from ..stage import Alone, Levers, Server
+from ..stage import Alone, Server
 
 _SAME_BATCH = 0.02  # of a short prefill: ends this close together left in one batch
 
@@ -22,6 +23,7 @@ class Prefill(Server):
     """`with_copy` is for a client's stamps, between which all of a request's own cost lies."""
 
     part, own_part = "prefill_wait", "prefill"
+    cause = None
     with_copy: bool = False
     batch_tokens: float | None = None  # prompts that wait together are prefilled together, up to this many tokens
     rough: bool = False  # turns run into each other, as with chunks that hold parts of several prompts
@@ -43,10 +45,6 @@ class Prefill(Server):
             if form.sharing == "serial" and form.per is None:
                 counts = _counts(span, current.servers)
                 yield from (replace(form, servers=n, rough=rough) for n in counts for rough in (False, True))
-
-    @property
-    def cause(self) -> None:
-        return None
 
     @property
     def searched(self) -> float:

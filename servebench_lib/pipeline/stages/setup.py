@@ -18,6 +18,7 @@ from .memory import Memory
 @dataclass(frozen=True)
 class EarlySetup(Stage):
     part, is_cost, grows_with_load = "copy", True, False
+    cause = None
     setup_s: float
 
     @classmethod
@@ -32,10 +33,6 @@ class EarlySetup(Stage):
             so_far_s = sum(stage.setup_s for stage in stages.values() if isinstance(stage, cls))
             setup_s = so_far_s + float(np.median(groups[0]) - np.median(groups[1]))
             yield from [cls(setup_s)] if setup_s > 0 else ()
-
-    @property
-    def cause(self) -> None:
-        return None
 
     def closed(self, span: Span, ready: Array) -> tuple[Array, Array]:
         return ready, ready + self.setup_s

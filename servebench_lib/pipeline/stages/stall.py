@@ -29,6 +29,7 @@ class Stall(Stage):
     """Freed memory and in-place prefills bunch ends too, so a stall is blamed only for what they leave."""
 
     part, last_resort = "worker_wait", True
+    cause = "worker_stall"
     stall_s: float
     bunching: Bunching = field(default_factory=Bunching)
 
@@ -42,10 +43,6 @@ class Stall(Stage):
             excess = (best.alone.own_s - best.predicted)[suspects]
             if np.median(excess) > np.median(span.rows.step_s):  # any less is only a batch that starts together
                 yield cls(2 * float(np.median(excess)), found, after_copy=span.holds_copy)
-
-    @property
-    def cause(self) -> str:
-        return "worker_stall"
 
     def claim(self, span: Span, unexplained: Array) -> Array:
         """A stall began after the worker last noticed a request."""

@@ -22,19 +22,13 @@ class Step(Stage):
     """A worker that is decoding notices a request only between two steps."""
 
     part, grows_with_load = "worker_wait", False
+    cause = "decode_step"
+    searched = 0.5
 
     @classmethod
     def candidates(cls, best: Reading) -> Iterator[Self]:
         if not best.span.is_prefill and np.any(cls().lag(best.span)):
             yield cls(after_copy=best.span.holds_copy)
-
-    @property
-    def cause(self) -> str:
-        return "decode_step"
-
-    @property
-    def searched(self) -> float:
-        return 0.5
 
     def benefit_of_doubt(self, span: Span) -> float:
         """A time of about the step's size is the step, even if a freely fitted curve has its shape better."""
@@ -70,19 +64,13 @@ class InPlacePrefill(Stage):
     """The dump shows these prefills itself: from arrival to first token of the requests served in place."""
 
     part = "worker_wait"
+    cause = "worker_stall"
+    form = "in-place prefills"
 
     @classmethod
     def candidates(cls, best: Reading) -> Iterator[Self]:
         if not best.span.is_prefill and len(best.span.in_place):
             yield cls(after_copy=best.span.holds_copy)
-
-    @property
-    def cause(self) -> str:
-        return "worker_stall"
-
-    @property
-    def form(self) -> str:
-        return "in-place prefills"
 
     def closed(self, span: Span, ready: Array) -> tuple[Array, Array]:
         since, until, worker = _busy_periods(span.in_place)

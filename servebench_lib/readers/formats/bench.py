@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...core.options import Option
 from ...core.values import numbers
 from ..format import Files, Format
 
@@ -34,7 +35,7 @@ def read(files: Files) -> pd.DataFrame:
     result = runs.pop(-1 if run is None else run - 1)
     source.drop("from another run in the file", sum(len(r.get("ttfts", ())) for r in runs))
     if runs and run is None:
-        source.warnings.append(f"the last of {len(runs) + 1} runs was read; choose one with run=N")
+        source.warnings.append(f"the last of {len(runs) + 1} runs was read; choose one with {Option.RUN}")
     sglang = "mean_e2e_latency_ms" in result or "total_throughput" in result
     source.format = "SGLang benchmark" if sglang else "vLLM benchmark"
     source.summary = _summary(result)
