@@ -11,7 +11,7 @@ from ..core.errors import InputError
 from ..core.source import Source
 from ..core.stats import mean_interval
 from ..core.values import TEXT
-from ..core.words import number, percent
+from ..core.words import number, percent, seconds
 from ..present import figures as f
 from . import metrics
 from .choice import choose_router
@@ -24,15 +24,15 @@ from .wording import load_words
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS = 400
+_COLUMNS, _LONGEST_STEP = 400, 2  # a column within a long step has no moment of its own, but is not idle
 _NO_LOADS = "it needs a log with batch lines, or requests with decode_worker, t_first_token and t_done."
-_MEASURES = {
-    "token_balance": "work-weighted token balance",
-    "batch_balance": "work-weighted balance by requests",
-    "latency_mean_s": "mean latency (s)",
-    "wait_mean_s": "mean waiting time (s)",
-    "wait_p99_s": "p99 waiting time (s)",
-    "tokens_per_s": "throughput (tokens a second)",
+_MEASURES = {  # each with its unit on an axis, and its wording
+    "token_balance": ("work-weighted token balance", "", percent),
+    "batch_balance": ("work-weighted balance by requests", "", percent),
+    "latency_mean_s": ("mean latency", " (s)", seconds),
+    "wait_mean_s": ("mean waiting time", " (s)", seconds),
+    "wait_p99_s": ("p99 waiting time", " (s)", seconds),
+    "tokens_per_s": ("tokens a second", "", number),
 }
 
 
@@ -48,7 +48,8 @@ def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
         return f.blank(ax, "balance-loads", _NO_LOADS)
     tokens, moments = loads.tokens, loads.tokens.index.to_numpy()
     edges = np.linspace(moments[0], moments[-1] + 1e-9, min(_COLUMNS, len(moments)) + 1)
-    data = tokens.groupby(edges.searchsorted(moments, "right") - 1).mean().reindex(range(len(edges) - 1)).fillna(0)
+    data = tokens.groupby(edges.searchsorted(moments, "right") - 1).mean().reindex(range(len(edges) - 1))
+    data = data.ffill(limit=_LONGEST_STEP).fillna(0)
     mesh = ax.pcolormesh(
         edges, np.arange(tokens.shape[1] + 1) - 0.5, data.T / 1e3, cmap="Blues", vmin=0, rasterized=True
     )
@@ -57,6 +58,8 @@ def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
     f.label_rows(ax, [str(name) if i % every == 0 else "" for i, name in enumerate(tokens.columns)])
     ax.grid(False)
     title = f"Ranks carry {percent(metrics.work_weighted(tokens))} of the fullest one's load, weighted by work"
+    if tokens.shape[1] == 1:
+        title = "With one rank there is nothing to balance"
     data = data.set_axis(pd.Index(edges[:-1], name="time_s")).reset_index()
     return f.finish(
         ax,
@@ -77,16 +80,15 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
     ax = f.axes(ax)
     if loads is None or not loads.tokens.to_numpy().any():
         return f.blank(ax, "balance-distribution", _NO_LOADS)
+    if loads.tokens.shape[1] == 1:
+        return f.blank(ax, "balance-distribution", "with one rank there is nothing to balance.")
     busy, shares = loads.batch.to_numpy().any(axis=1), np.linspace(0, 1, 201)
     data = pd.DataFrame({"quantile": shares})
     for name, frame, colour in (("tokens", loads.tokens, f.BLUE), ("requests", loads.batch, f.ORANGE)):
         data[name] = np.quantile(metrics.balancedness(frame[busy]), shares)
         sns.ecdfplot(x=data[name], color=colour, label=f"by {name}", ax=ax)
     ax.set_xlim(0, 1.01)
-    title = (
-        f"Token balance is below {percent(data['tokens'][100])} half the time, "
-        f"and below {percent(data['tokens'][20])} a tenth of it"
-    )
+    title = f"Token balance has a median of {percent(data['tokens'][100])} and a p10 of {percent(data['tokens'][20])}"
     x, y = "balancedness (mean over ranks / maximum)", "share of busy moments at or below"
     return f.finish(
         ax,
@@ -101,16 +103,20 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
 
 @f.styled
 def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", ax: Axes | None = None) -> Axes:
-    """One measure for each router, at each rank count and load, with its interval over seeds."""
+    """One measure for each router, at each rank count and load, with the interval of its gap to the first.
+
+    All routers see the same stretches, so what differs between stretches is left out of the intervals.
+    """
     if measure not in _MEASURES:
         raise InputError(f"measure={measure!r}: expected one of {', '.join(_MEASURES)}")
     ax, keys = f.axes(ax), ["ranks", "load", "router"]
     if sweep is None:
         return f.blank(ax, "balance-routers", "it needs requests with input and output lengths.")
-    data = pd.DataFrame(
-        [(*key, *mean_interval(rows[measure]).clipped(0)) for key, rows in sweep.groupby(keys, sort=False)],
-        columns=[*keys, "mean", "low", "high"],
-    )
+    first = sweep.groupby(["ranks", "load", "seed"])[measure].transform("first")
+    paired = sweep[measure] - first + first.groupby([sweep["ranks"], sweep["load"]]).transform("mean")
+    groups = paired.groupby([sweep[key] for key in keys], sort=False)
+    rows_of = [(*key, *mean_interval(values).clipped(0)) for key, values in groups]
+    data = pd.DataFrame(rows_of, columns=[*keys, "mean", "low", "high"])
     names = list(data["router"].unique())
     known = [*ROUTERS, *(name for name in names if name not in ROUTERS)]
     for index, (name, rows) in enumerate(data.groupby("router", sort=False)):
@@ -123,19 +129,22 @@ def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", 
     ticks = [f"{c['ranks']} ranks\n{percent(c['load'])}" + ("\n(own)" if c["load"] in own else "") for c in cases]
     ax.set_xticks(range(len(cases)), ticks, fontsize=12 if len(cases) < 8 else 11)
     ax.grid(False, axis="x")
-    choice, word = choose_router(sweep), percent if measure.endswith("balance") else number
+    choice, (quantity, unit, word) = choose_router(sweep), _MEASURES[measure]
     means = choice.means.set_index("router")[measure]
-    title = f"Simulated {load_words(choice)}: no router is clearly better than {choice.baseline}"
+    title = f"Simulated {load_words(choice)}: no router clearly beats {choice.baseline} on latency"
     if choice.router != choice.baseline:
         was, became = word(means[choice.baseline]), word(means[choice.router])
-        title = f"Simulated {load_words(choice)}: {choice.router} takes {_MEASURES[measure]} from {was} to {became}"
-    note = f"Bars are 95% intervals over n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
+        title = f"Simulated {load_words(choice)}: {choice.router} takes {quantity} from {was} to {became}"
+    note = (
+        f"Bars are 95% intervals for the gap to {choice.baseline}. Prefill is not simulated. "
+        f"n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
+    )
     return f.finish(
         ax,
         f"balance-routers-{measure.replace('_', '-')}",
         title,
         x="ranks and offered load",
-        y=_MEASURES[measure],
+        y=quantity + unit,
         note=note,
         data=data,
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -101,8 +101,9 @@ def study(
         simulated = simulate(
             example, ranks=max(ranks), max_total_tokens=max_total_tokens, arrivals="trace", step_time=step_time
         ).loads
+        simulated = replace(simulated, label=f"{simulated.label}, paced to a load of {percent(max(loads))}")
         about = simulated.findings
-        found |= Findings.of({"simulated": about.numbers}, simulated=about["balance"])
+        found |= Findings.of({"simulated": about.numbers, "simulated_load": max(loads)}, simulated=about["balance"])
     else:
         found["router"] = f"No router was simulated: that takes {10 * seeds} requests with input and output lengths."
     if experts:

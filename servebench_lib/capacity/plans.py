@@ -18,6 +18,8 @@ from ..pipeline.replay.reach import out_of_reach
 from .baseline import Baseline, Match, interval
 from .search import COUNTS, FACTORS, Goal, first_to_give_out, ladders_of, most_traffic, smallest_change
 
+_JUST_PAST = 1.02
+
 
 class Option(NamedTuple):
     """Workers are counts, or None if the run does not show them. `size` is the product of the four factors."""
@@ -41,6 +43,7 @@ class Plan(Result):
         max_traffic: The factor of today's traffic that today's system holds within the SLO. It is 0 if no traffic
             is light enough, and NaN if the run cannot tell.
         gives_out: The part whose queue ends it.
+        saturates_first: Whether it ends because a resource is busy all the time, while TTFT is still within the SLO.
         today: TTFT of the unchanged replay. `unchanged` is that of today's system at `traffic`.
         options: A row for each way to meet the SLO at `traffic`, the smallest change first.
         best_s: TTFT with every lever of `tried` at `most_factor` times today's.
@@ -57,6 +60,7 @@ class Plan(Result):
     slo_assumed: bool
     max_traffic: Estimate = field(default_factory=Estimate)
     gives_out: str | None = None
+    saturates_first: bool = False
     today: Estimate = field(default_factory=Estimate)
     unchanged: Estimate = field(default_factory=Estimate)
     options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(Option._fields)))
@@ -98,6 +102,9 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
     if not beyond:
         limits = tracked(partial(most_traffic, goal), list(range(twin.draws + 1)), "Traffic")
         plan = replace(plan, max_traffic=_limit(limits), gives_out=first_to_give_out(goal, limits[0]))
+        if limits[0]:
+            ttft_s, used = goal.point(Levers(traffic=limits[0] * _JUST_PAST))
+            plan = replace(plan, saturates_first=used > 1 and ttft_s <= goal.slo_s)
     if reason := out_of_reach(twin, at_traffic):
         return replace(plan, declined=reason)
     ladders, untried = ladders_of(twin)
@@ -115,7 +122,7 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
         plan,
         unchanged=ttft(at_traffic),
         options=pd.DataFrame(ranked, columns=list(Option._fields)),
-        best_s=goal.ttft_s(top),
+        best_s=goal.point(top)[0],
         tried=list(ladders),
         untried=untried,
         curve=_curve(goal, systems, plan),
@@ -146,5 +153,6 @@ def _curve(goal: Goal, systems: dict[str, Levers], plan: Plan) -> pd.DataFrame:
         for name, levers in systems.items()
         for factor in np.unique(factors).tolist()
     }
-    rows = [(*at, goal.ttft_s(levers)) for at, levers in changes.items() if not out_of_reach(goal.twin, levers)]
-    return pd.DataFrame(rows, columns=["system", "traffic", "ttft_s"])
+    rows = [(*at, *goal.point(levers)) for at, levers in changes.items() if not out_of_reach(goal.twin, levers)]
+    curve = pd.DataFrame(rows, columns=["system", "traffic", "ttft_s", "saturated"])
+    return curve.assign(saturated=curve["saturated"] > 1)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
 from ..core.words import number, seconds
 from ..pipeline.wording import TIME_NAMES
 from ..present import figures as f
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLOURS = {"better": f.BLUE, "worse": f.RED}
+_OVER_LINES = {"facecolor": "white", "edgecolor": "none", "pad": 2}
 
 
 @f.styled
@@ -30,12 +33,15 @@ def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
         colour = _COLOURS.get(p.effect, f.GREY)
         ax.hlines(row, p.p50_low_s, p.p50_high_s, color=colour, lw=3)
         ax.plot(p.p50_s, row, "o", color=colour, ms=10)
-        ax.annotate(seconds(p.p50_s), (p.p50_high_s, row), (9, 0), textcoords="offset points", va="center")
+        ax.annotate(
+            seconds(p.p50_s), (p.p50_high_s, row), (9, 0), textcoords="offset points", va="center", bbox=_OVER_LINES
+        )
     best = made[0]
     ax.axvline(best.baseline_p50_s, color=f.INK, ls="--", lw=1.5, label=f"no change: {seconds(best.baseline_p50_s)}")
     if not best.both_routes:
         ax.axvline(run_s := result.match.run_p50_s, color=f.GREY, ls=":", lw=1.5, label=f"the run: {seconds(run_s)}")
     ax.set_xlim(0, 1.2 * max(best.baseline_p50_s, *(p.p50_high_s for p in made)))
+    ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [p.change for p in made])
     title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
     if best.effect != "better" and not result.asked:
@@ -52,12 +58,16 @@ def plot_plan(plan: Plan, *, ax: Axes | None = None) -> Axes:
         return f.blank(ax, "plan", f"{plan.declined or 'the run gives no evidence on other traffic'}.")
     for index, (system, points) in enumerate(plan.curve.groupby("system", sort=False)):
         ax.plot(points["traffic"], points["ttft_s"], "o-", color=f.colour(index), label=str(system))
+    if len(past := plan.curve[plan.curve["saturated"]]):
+        ax.plot(
+            past["traffic"], past["ttft_s"], "x", color=f.INK, ms=10, label="saturated: a longer run would be slower"
+        )
     ax.axhline(plan.slo_ttft_s, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(plan.slo_ttft_s)}")
     ax.set_xlim(0, 1.05 * plan.curve["traffic"].max())
     if (most := plan.max_traffic).value > 0:
         ax.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label="today's limit (95%)")
     f.log_axis(ax, "y")
-    x, y = f"{'clients' if plan.match.clients else 'traffic'} (× today's)", f"p{plan.percentile:g} TTFT (s)"
+    x, y = f"{'clients' if plan.match.clients else 'traffic'} (× today's)", f"p{plan.percentile:g} TTFT (s, log scale)"
     note = f"Modelled by replay. n = {plan.match.requests:,}; {plan.label}"
     return f.finish(ax, "plan", plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
 
@@ -69,7 +79,8 @@ def plot_cache(result: CacheCurve, *, ax: Axes | None = None) -> Axes:
     if math.isnan(result.flat_tokens) or curve.empty:
         return f.blank(ax, "cache", "no capacity gives a hit.")
     millions = curve["capacity_tokens"] / 1e6
-    ax.plot(millions, curve["hit_rate"] * 100, "o-", color=f.BLUE, label="hit rate")
+    rates = pd.Series([*curve["hit_rate"], result.flat_hit_rate], [*millions, result.flat_tokens / 1e6]).sort_index()
+    ax.plot(rates * 100, "o-", color=f.BLUE, label="hit rate")
     ax.fill_between(
         millions, curve["low"] * 100, curve["high"] * 100, color=f.BLUE, alpha=0.15, lw=0, label="95% interval"
     )
@@ -80,5 +91,5 @@ def plot_cache(result: CacheCurve, *, ax: Axes | None = None) -> Axes:
     note = f"One cache, least recently used, starting empty. n = {result.requests:,}; {result.label}"
     if not math.isnan(result.kv_bytes_per_token):
         note = f"A million tokens take {number(result.kv_bytes_per_token / 1e3)} GB. {note}"
-    x, y = "capacity (million tokens)", "prompt tokens found in the cache (%)"
+    x, y = "capacity (million tokens, log scale)", "prompt tokens found in the cache (%)"
     return f.finish(ax, "cache", cache_headline(result), x=x, y=y, note=note, data=curve)

@@ -21,14 +21,16 @@ class Goal(NamedTuple):
     slo_s: float
     q: float
 
-    def ttft_s(self, levers: Levers, draw: int = 0, unlimited: str | None = None) -> float:
-        return float(np.quantile(self.twin.play(levers, draw, unlimited).total_s[self.twin.traffic.scored], self.q))
+    def point(self, levers: Levers, draw: int = 0, unlimited: str | None = None) -> tuple[float, float]:
+        """TTFT, and the use of the busiest resource. That is 0 for a closed loop, which builds no backlog."""
+        outcome, traffic = self.twin.play(levers, draw, unlimited), self.twin.traffic
+        used = 0.0 if traffic.clients else max(outcome.utilisation.values(), default=0.0)
+        return float(np.quantile(outcome.total_s[traffic.scored], self.q)), used
 
     def excess(self, levers: Levers, draw: int = 0) -> float:
         """At most 1 where the SLO is met, and not only because the run ends before its backlog has grown."""
-        outcome, traffic = self.twin.play(levers, draw), self.twin.traffic
-        ratio = float(np.quantile(outcome.total_s[traffic.scored], self.q)) / self.slo_s
-        return max([ratio, *([] if traffic.clients else outcome.utilisation.values())])
+        ttft_s, used = self.point(levers, draw)
+        return max(ttft_s / self.slo_s, used)
 
 
 def most_traffic(goal: Goal, draw: int) -> float:
@@ -52,7 +54,7 @@ def first_to_give_out(goal: Goal, limit: float) -> str | None:
     twin = goal.twin
     past = Levers(traffic=max(limit * 1.2, limit + 1 / (twin.traffic.clients or math.inf)))
     parts = dict.fromkeys([*twin.wait_shares, "prefill_wait"]) if limit else {}
-    times_s = {part: goal.ttft_s(past, unlimited=part) for part in [None, *parts]} if parts else {}
+    times_s = {part: goal.point(past, unlimited=part)[0] for part in [None, *parts]} if parts else {}
     return min(times_s, key=times_s.__getitem__, default=None)
 
 

@@ -136,6 +136,10 @@ def _max_traffic(plan: Plan) -> str:
         text += f" ({times(most.low)} to {times(most.high)})." if most.value else "."
     if plan.gives_out:
         text += f" What gives out first is {RESOURCES[plan.gives_out]}."
+    if plan.saturates_first:
+        text += (
+            " Beyond that limit it is busy all the time, so TTFT stays within the SLO only because the run is short."
+        )
     return f"{text} At today's traffic, p{plan.percentile:g} is {with_interval(plan.today, seconds)}."
 
 

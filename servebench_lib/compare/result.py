@@ -57,6 +57,12 @@ class Comparison(Result):
         return self.overall.inconclusive
 
     @property
+    def parts_show_it(self) -> bool:
+        """Whether there are `parts`, and the verdict rests on TTFT or a phase of it."""
+        metrics = {row["metric"] for row in self.overall.deciding[:1]}
+        return bool(len(self.parts) and metrics & {"ttft", "queue", "prefill", "kv"})
+
+    @property
     def own_costs(self) -> pd.DataFrame:
         return self.parts[self.parts.index.isin(OWN_COSTS)]
 

@@ -13,7 +13,7 @@ from ..core.words import capitalised, in_words, number, percent, seconds, times,
 from ..pipeline.diagnosis.result import CAUSE_NAMES
 from ..pipeline.wording import PART_NAMES, time_name
 from ..readers.server_logs import Servers
-from .changes import HEADLINES, RATES
+from .changes import HEADLINES, RATES, has_answers
 from .overall import Row, differing_input, standing
 from .result import Comparison
 from .sides import SIDES
@@ -25,13 +25,13 @@ VERDICTS = {
     "unsure": "cannot tell",
     "too_few": "too few to judge",
 }
-LEADING = ("verdict", "closed_loop", "lengths", "survivors", "moved", "settings", "paired")
+LEADING = ("verdict", "side_by_side", "silent", "closed_loop", "lengths", "survivors", "moved", "settings", "paired")
 _NAMES = {
     "throughput": "requests a second",
     "output_tokens": "output tokens a second",
     "failed": "the share that failed",
 }
-_MOST_SETTINGS, _WORTH_NAMING, _FELL = 8, 0.03, 0.93
+_MOST_SETTINGS, _WORTH_NAMING, _FELL, _MAY_BE_WORSE = 8, 0.03, 0.93, 1.5
 
 
 def comparison_findings(c: Comparison) -> Findings:
@@ -45,6 +45,8 @@ def comparison_findings(c: Comparison) -> Findings:
     return Findings.of(
         c.to_dict() | vars(logs.findings.numbers),
         verdict=verdict(c),
+        side_by_side=_side_by_side(c),
+        silent=_silent(c),
         closed_loop=_closed_loop(c),
         lengths=_lengths(c),
         survivors="Times are of successful requests only, which flatters the side that failed more."
@@ -98,19 +100,16 @@ def _range(ratio: Estimate, row: Row) -> str:
     return f"a ratio of {number(ratio.low)} to {number(ratio.high)}"
 
 
-def _is_leading(row: Row) -> bool:
+def is_leading(row: Row) -> bool:
     return bool((row["stat"] == "p50" and row["metric"] in (*HEADLINES, "tpot")) or row["metric"] in RATES)
 
 
 def verdict(c: Comparison) -> str:
     verdict, inconclusive, deciding, against = c.overall
     if verdict == "too_few":
-        shown = "; ".join(_change(row) for row in c.changes.to_dict("records") if _is_leading(row)) or "nothing"
-        reason = "these files hold too few requests, or only summaries, to measure noise"
-        return f"No verdict: {reason}. Side by side: {shown}."
+        return "No verdict: these files hold too few requests, or only summaries, to measure noise."
     if verdict != "no_difference":
-        but = f", though {row_name(against[0])} got better" if against else ""
-        return f"The candidate is {verdict}: {_change(deciding[0])}{but}."
+        return f"The candidate is {verdict}: {_change(deciding[0])}{_but(c, against)}."
     if not inconclusive:
         measures = in_words([row_name(row) for row in deciding])
         return f"No difference: a change of more than {percent(c.min_change)} is ruled out in {measures}."
@@ -122,6 +121,29 @@ def verdict(c: Comparison) -> str:
     return f"These runs cannot tell whether the change helped: {_change(deciding[0])}.{longer}"
 
 
+def _but(c: Comparison, against: list[Row]) -> str:
+    if against:
+        return f", though {row_name(against[0])} got better"
+    unsure = [row for row in c.changes.to_dict("records") if is_leading(row) and standing(row) == "unsure"]
+    risks = [row for row in unsure if row["metric"] not in RATES and row["ratio"] > _MAY_BE_WORSE]
+    return f", but {row_name(risks[0])} may have got worse" if risks and c.verdict == "better" else ""
+
+
+def _side_by_side(c: Comparison) -> str:
+    rows = [row for row in c.changes.to_dict("records") if is_leading(row)] if c.verdict == "too_few" else []
+    return f"Side by side: {'; '.join(map(_change, rows))}." if rows else ""
+
+
+def _silent(c: Comparison) -> str:
+    """A workload trace looks just like a run in which nothing came back."""
+    silent = [
+        name for name, side in zip(SIDES, c.sides, strict=True) if not any(map(has_answers, side)) and len(side[0])
+    ]
+    if len(silent) != 1:
+        return ""
+    return f"The {silent[0]} has no answer on record, so all its requests count as failed. Is it only a workload?"
+
+
 def _measures(c: Comparison) -> dict[str, str]:
     """All that the verdict's own sentence leaves out."""
     said = {(row["metric"], row["stat"]) for row in c.overall.deciding[:1]}
@@ -131,12 +153,12 @@ def _measures(c: Comparison) -> dict[str, str]:
         return found
     for verdict in ("worse", "better"):
         if chosen := [row for row in rows if row["verdict"] == verdict]:
-            detailed = [row for row in chosen if _is_leading(row)] or chosen[:2]
+            detailed = [row for row in chosen if is_leading(row)] or chosen[:2]
             others = in_words([row_name(row) for row in chosen if row not in detailed])
             found[verdict] = f"{verdict.capitalize()}: {'; '.join(map(_change, detailed))}."
             found[verdict] += f" Also {verdict}: {others}." if others else ""
     for topic, verdict in (("same", "no_difference"), ("unsure", "unsure")):
-        if chosen := [row for row in rows if _is_leading(row) and standing(row) == verdict]:
+        if chosen := [row for row in rows if is_leading(row) and standing(row) == verdict]:
             found[topic] = f"{capitalised(VERDICTS[verdict])}: {'; '.join(map(_change, chosen))}."
     if unknown := [row_name(row) for row in rows if row["verdict"] == "too_few"]:
         found["too_few"] = f"Too few requests to judge {in_words(unknown)}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -61,10 +61,11 @@ def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     drawn = [f.thin(rows[ok])[0], f.thin(rows[~ok])[0]]
     for part, marker, colour, label in zip(drawn, "ox", (f.BLUE, f.RED), ("succeeded", "failed"), strict=True):
         if len(part):
-            ax.scatter(part["due_s"], part["e2e_s"], s=18, marker=marker, color=colour, alpha=0.7, label=label)
+            style: dict[str, Any] = {"marker": marker, "color": colour, "label": "" if ok.all() else label}
+            ax.scatter(part["due_s"], part["e2e_s"], s=18, alpha=0.7, clip_on=False, **style)
     ax.set_ylim(bottom=0)
     worst, data = rows.iloc[int(rows["e2e_s"].argmax())], pd.concat(drawn)
-    title = f"The slowest call took {seconds(worst['e2e_s'])}, {seconds(worst['due_s'])} into the run"
+    title = f"The slowest call took {seconds(worst['e2e_s'])}, and was due {seconds(worst['due_s'])} into the run"
     count = f"n = {len(rows):,}" + (f", of which {len(data):,} are drawn" if len(data) < len(rows) else "")
     note = f"{count}; {Source.of(calls).label}"
     return f.finish(

@@ -47,6 +47,7 @@ def plot_phases(requests: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         ax.barh(range(len(means)), means[name], 0.6, left, color=f.PHASE_COLOURS[name], label=label)
         left += means[name].to_numpy()
     counts = rows["route_class"].value_counts()
+    ax.set_xlim(0, 1.03 * left.max() or None)
     ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [f"{name[:24]} (n = {counts[name]:,})" for name in means.index])
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))

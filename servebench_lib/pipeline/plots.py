@@ -10,6 +10,7 @@ import pandas as pd
 from ..core.words import percent, seconds
 from ..present import figures as f
 from .budget import Budget
+from .fit import MIN_REQUESTS
 from .request import Request
 from .wording import headline, part_name, time_name
 
@@ -31,7 +32,9 @@ def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
     ax = f.axes(ax)
     if budget.largest is None:
         return f.blank(ax, "budget", _NOTHING)
-    groups = {"all requests": budget.parts, "slowest tenth": budget.slowest_parts}
+    groups = {"all requests": budget.parts}
+    if len(budget.requests) >= MIN_REQUESTS:
+        groups["slowest tenth"] = budget.slowest_parts
     if budget.without_episodes and budget.without_episodes.largest:
         groups["without episodes"] = budget.without_episodes.parts
     left = np.zeros(len(groups))
@@ -49,7 +52,7 @@ def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
     ax.grid(False, axis="y")
     low, high = (percent(budget.parts[end][budget.largest]) for end in ("low", "high"))
-    interval = f"Its 95% interval is {low} to {high}. " if pd.notna(budget.parts["low"][budget.largest]) else ""
+    interval = f"The largest part's 95% interval is {low} to {high}. " if low != high else ""
     note = f"{interval}n = {len(budget.requests):,}; {budget.label}"
     data = pd.concat(groups, names=["requests"]).reset_index()
     return f.finish(ax, "budget", headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
@@ -112,13 +115,7 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
             color=colours,
             alpha=0.5,
         )
-    f.label_rows(
-        ax,
-        [
-            f" {name}" if len(name) <= 20 else f" {name[:10]}…{name[-8:]}"
-            for name in (request.request_id, *others["request_id"])
-        ],
-    )
+    f.label_rows(ax, [f" {f.shortened(name, 20)}" for name in (request.request_id, *others["request_id"])])
     ax.get_yticklabels()[0].set_fontweight("bold")
     f.set_height(ax, 3 + 0.25 * max(len(others), 2))
     ax.set_ylim(max(len(others), 1) + 0.5, -0.5)
@@ -127,11 +124,8 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
     largest = str(request.parts["seconds"].idxmax())
     share = percent(request.parts["share"][largest])
     title = f"Of this request's {seconds(request.total_s)}, {share} was {part_name(budget, largest)}"
-    note = (
-        f"Pale bars are {len(others)} of the {len(request.waited_for):,} that it met, while at the same stage. "
-        if len(others)
-        else ""
-    )
+    drawn = f" ({len(others)} of {len(request.waited_for):,})" if len(others) < len(request.waited_for) else ""
+    note = f"Pale bars are the requests that it met{drawn}, while at the same stage. " if len(others) else ""
     x = "time since the first request (s)" if request.start_s >= 0 else "time (s)"
     own = request.parts.reset_index().assign(request_id=request.request_id, start_s=start_s)
     data = pd.concat([own, request.waited_for] if len(others) else [own], ignore_index=True)

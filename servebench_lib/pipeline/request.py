@@ -73,7 +73,8 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
             if named.any()
             else "no such request"
         )
-        raise InputError(f"request_id={request_id!r} in {budget.label}: {cause}")
+        which = "the slowest request" if request_id is None else f"request_id={request_id!r}"
+        raise InputError(f"{which} in {budget.label}: {cause}")
     row = int(chosen[parts.total_s[chosen].argmax()])
     total_s, own = float(parts.total_s[row]), pd.Series({part: parts.seconds[part][row] for part in PARTS})
     others = [_in_the_way(parts, row, part) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]

@@ -67,10 +67,12 @@ def budget_findings(budget: Budget) -> Findings:
 
 
 def no_budget(budget: Budget) -> list[str]:
-    text = f"{headline(budget)}: no successful request has a time above zero up to t_first_token."
+    found = [f"{headline(budget)}.", "No successful request has a first token later than its arrival."]
     if budget.queue_share.value > 0:
-        return [f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time.", text]
-    return [text, f"Requests that failed or have none: {budget.left_out:,}."] if budget.left_out else [text]
+        return [f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time.", *found]
+    if budget.left_out and not budget.failed_share:
+        return [found[0], f"The file does not time the first token of its {budget.left_out:,} requests."]
+    return [*found, f"Requests that failed or have none: {budget.left_out:,}."] if budget.left_out else found
 
 
 def follows(columns: pd.DataFrame) -> str:

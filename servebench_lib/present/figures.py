@@ -99,9 +99,19 @@ def text_on(background: str) -> str:
     return "white" if background in (BLUE, RED, GREEN, INK) else INK
 
 
+def wrapped(text: str, width: int) -> str:
+    """No line ends between a number and its unit, or within "n = 12"."""
+    joined = re.sub(r"(?<=\d) (?=(m?s|GB)\b)|(?<=\bn) (?==)|(?<=\bn =) ", "\u00a0", text)
+    return textwrap.fill(joined, width).replace("\u00a0", " ")
+
+
+def shortened(name: str, most: int = 24) -> str:
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
 def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:
     """Add the finding as the title, the axis labels, a legend and a footnote, and keep the data."""
-    ax.set_title(textwrap.fill(re.sub(r"(?<=\d) (?=m?s\b)", "\u00a0", title), 62), loc="left")
+    ax.set_title(wrapped(title, 62), loc="left")
     ax.set(xlabel=x, ylabel=y)
     # Users' names come with a leading space, since matplotlib hides labels that start with "_".
     handles, labels = ax.get_legend_handles_labels()
@@ -111,7 +121,7 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
         for line in legend.get_lines():
             line.set_linewidth(max(line.get_linewidth(), 2.2))
     footnote = ax.annotate(
-        textwrap.fill(note, 85),
+        wrapped(note, 85),
         xy=(0, 0),
         xycoords=("axes fraction", ax.xaxis.label),
         xytext=(0, -8),
@@ -127,7 +137,7 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
 def blank(ax: Axes, name: str, reason: str) -> Axes:
     """Stand in for a figure that the data cannot give."""
     ax.set_axis_off()
-    ax.text(0.5, 0.5, textwrap.fill(reason, 60), ha="center", transform=ax.transAxes)
+    ax.text(0.5, 0.5, wrapped(f"No figure: {reason}", 60), ha="center", transform=ax.transAxes)
     return keep(ax, Chart(name, reason, None))
 
 
@@ -148,9 +158,10 @@ def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
     axis = ax.xaxis if which == "x" else ax.yaxis
     low, high = sorted(axis.get_view_interval())
     if high / low < 4:
-        axis.set_major_locator(ticker.MaxNLocator(6))
+        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+        subs = (1, 1.5, 2, 3, 5, 7) if high / low < 12 else (1, 2, 5) if high / low < 300 else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=subs))
     axis.set_major_formatter(lambda value, _: number(value))
     axis.set_minor_locator(ticker.NullLocator())
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..compare.plots import plot_changes, plot_parts
+from ..compare.plots import plot_parts, plot_verdict
 from ..pipeline.budget import Budget
 from ..pipeline.plots import plot_budget
 from ..present import display
@@ -35,7 +34,7 @@ class Passage:
 def _figure(summary: Summary, ax: Axes | None = None) -> Axes:
     if isinstance(subject := summary.subject, Budget):
         return plot_budget(subject, ax=ax)
-    return plot_parts(subject, ax=ax) if len(subject.parts) else plot_changes(subject, ax=ax)
+    return plot_parts(subject, ax=ax) if subject.parts_show_it else plot_verdict(subject, ax=ax)
 
 
 def show(summary: Summary) -> None:
@@ -53,8 +52,8 @@ def plot_slide(summary: Summary) -> Axes:
     import matplotlib.pyplot as plt
 
     slide = plt.figure(figsize=_SLIDE_INCHES)
-    verdict, lead = textwrap.fill(summary.verdict, 68), textwrap.fill(" ".join(summary.lead), 118)
-    sure = textwrap.fill(" ".join(summary.sure), 130)
+    verdict, lead = f.wrapped(summary.verdict, 68), f.wrapped(" ".join(summary.lead), 118)
+    sure = f.wrapped(" ".join(summary.sure), 130)
     rows = summary.rows
     table_inches = 0.33 * len(rows)
     heights = [0.2 + 0.4 * _lines(verdict), 0.1 + 0.25 * _lines(lead), 0, 0.1 + table_inches, 0.2 + 0.23 * _lines(sure)]
@@ -65,14 +64,14 @@ def plot_slide(summary: Summary) -> Axes:
     foot.text(_MARGIN, 0.9, sure, size=12, va="top", color="#555555")
     for index, row in enumerate(rows):
         for x, cell, width in zip((_MARGIN, 0.36, 0.64), row, (42, 38, 46), strict=True):
-            text, size = textwrap.fill(cell, width * 3 // 2), 13 if len(cell) <= width else 9
+            text, size = f.wrapped(cell, width * 3 // 2), 13 if len(cell) <= width else 9
             table.text(
                 x, 1 - (index + 0.5) / len(rows), text, size=size, va="center", weight="normal" if index else "bold"
             )
     ax = _figure(summary, body.add_subplot(body.add_gridspec(1, 3, width_ratios=(1, 30, 1))[1]))
     ax.set_title("", loc="left")
     for footnote in ax.texts[-1:] if ax.axison else ():
-        footnote.set_text(textwrap.fill(footnote.get_text(), 135))
+        footnote.set_text(f.wrapped(" ".join(footnote.get_text().split()), 135))
     chart = f.chart_of(ax)
     assert chart
     data = pd.DataFrame({"verdict": [summary.verdict]}) if chart.data is None else chart.data

@@ -15,6 +15,7 @@ from ...pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis, copy_fit
 from ...pipeline.effects import effects_of
 from ...pipeline.fit import Fit
 from ...pipeline.queues import fair_share, in_flight
+from ...pipeline.reading import LOOSE
 from ...pipeline.stages.link import Link
 from ...pipeline.stages.memory import Memory
 from ...pipeline.stages.stall import Stall, gaps_s
@@ -137,7 +138,7 @@ def _own_times(ax: Axes, fit: Fit, diagnosis: Diagnosis) -> _Drawn:
         ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
     shape = f"steps of {link.block:,.0f} {diagnosis.unit.name}" if link.block else "its line"
     title = f"{capitalised(quantity)} stays within about {percent(reading.scatter)} of {shape}"
-    if reading.loose:
+    if reading.loose or reading.scatter > LOOSE:
         title = f"{capitalised(quantity)} scatters widely about its fitted cost"
     if link.slow and slow.any():
         name = link.slow.name(rows) + (f" and {len(link.slow.workers) - 1} more" if link.slow.workers[1:] else "")

@@ -93,14 +93,14 @@ def plot_bins(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     ax.set_xticks(
         range(len(bins)), [f"{b['label']}\nn = {b['n']:,}\nCV {b['cv']:.2f}" for b in bins.to_dict("records")]
     )
-    if data[unit.per_key].max() > 20 * data[unit.per_key].median() > 0:
+    if wide := data[unit.per_key].max() > 20 * data[unit.per_key].median() > 0:
         f.log_axis(ax, "y")
     else:
         ax.set_ylim(bottom=0)
     ax.grid(False, axis="x")
     title = f"At a like size, cost varies by {percent(bins['cv'].min())} to {percent(bins['cv'].max())} of its mean"
     note = note_of(analysis.diagnosis, count)
-    x, y = f"{unit.noun} ({unit.name})", f"KV time per {unit.per_words} (ms)"
+    x, y = f"{unit.noun} ({unit.name})", f"KV time per {unit.per_words} ({'ms, log scale' if wide else 'ms'})"
     return f.finish(ax, "kv-bins", title, x=x, y=y, note=note, data=data)
 
 
