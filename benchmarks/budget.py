@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
+from seeded import parse_with_seeds
 from system import read, simulate, troubled
 
 import servebench_lib as sb
@@ -52,15 +53,12 @@ def real(path: Path) -> dict[str, object]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("distserve", nargs="*", type=Path, help="real .exp files, instead of the synthetic runs")
-    parser.add_argument("--seeds", type=int, default=300)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    args = parser.parse_args()
+    args, seeds = parse_with_seeds(parser, 300, 1000)
     with ProcessPoolExecutor() as pool:
         if args.distserve:
             runs = pd.DataFrame(pool.map(real, args.distserve))
             print(runs["cause"].value_counts().to_string(), runs.describe().round(6).to_string(), sep="\n")
         else:
-            seeds = range(args.first_seed, args.first_seed + args.seeds)
             trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10)).groupby("workers named")
             print(f"{args.seeds} synthetic runs of 600 transfers\n{trials.mean().T.round(3)}")
             print(trials[["worst error", "seconds"]].agg(["median", "max"]).round(3))

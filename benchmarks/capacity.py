@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from seeded import parse_with_seeds
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
@@ -79,11 +80,7 @@ def planned(seed: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=2000)
-    args = parser.parse_args()
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    _, seeds = parse_with_seeds(argparse.ArgumentParser(description=__doc__), 100, 2000)
     with ProcessPoolExecutor() as pool:
         cases = pd.DataFrame(row for rows in pool.map(predictions, seeds) for row in rows)
         table = pd.concat([cases, cases.assign(lever="all")]).groupby("lever", sort=False)

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from baseline import COMMIT, released_map
+from seeded import parse_with_seeds
 
 import servebench_lib as sb
 from servebench_lib.kv.synthetic import CAUSES
@@ -53,11 +54,8 @@ def trials(case: tuple[bool, int, str, range]) -> pd.DataFrame:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--transfers", type=int, nargs="+", default=[400, 40])
-    args = parser.parse_args()
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    args, seeds = parse_with_seeds(parser, 100, 1000)
     with ProcessPoolExecutor() as pool:
         results = pd.concat(
             pool.map(trials, product((True, False), args.transfers, CAUSES, [seeds])), ignore_index=True

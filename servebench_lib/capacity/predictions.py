@@ -44,6 +44,7 @@ class Prediction(NamedTuple):
     baseline_requests_per_s: float = math.nan
     utilisation: float = math.nan  # of the busiest resource; from 1 on, the backlog keeps growing
     both_routes: bool = False
+    at_best: bool = False  # the transfers have one size, so all their time is taken to shrink with the link
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Predictio
     rates, rate_before = np.array([each.requests_per_s for each in outcomes]), baseline.outcomes[0].requests_per_s
     rate = interval(rates, math.log(rates[0] / rate_before) if traffic.clients else 0)
     p50, p90 = (baseline.time(outcomes, among, q) for q in before)
+    link = baseline.twin.stage(Link)
     effect = "unsure"  # the draws' gains can differ widely because their baselines do, and still all be gains
     if ratio.high < 1 or (p50.high < before[0.5][0] and paired[0.5].max() < 1):
         effect = "better"
@@ -153,4 +155,5 @@ def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Predictio
         baseline_requests_per_s=rate_before,
         utilisation=max(outcomes[0].utilisation.values(), default=math.nan),
         both_routes=both_routes,
+        at_best=bool(link and link.hides_setup and levers.link_speed > 1),
     )

@@ -83,6 +83,8 @@ def _prediction(p: Prediction, result: WhatIf) -> str:
         f"Modelled, with {p.change}: median {name} goes from {seconds(p.baseline_p50_s)} to {median_of(p)}, "
         f"and p90 from {seconds(p.baseline_p90_s)} to {tail}."
     )
+    if p.at_best:
+        text += " That is at best: the transfers all have one size, so a setup cost that would stay does not show."
     if p.effect == "unsure":
         text += " The run cannot tell whether the median moves at all."
     if result.match.clients:

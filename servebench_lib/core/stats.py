@@ -101,6 +101,11 @@ def binomial_interval(hits: int, n: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def alike(sizes: Array) -> bool:
+    """Whether all are within a twentieth of the largest, so that a line through them means nothing."""
+    return bool(len(sizes) and np.ptp(sizes) < sizes.max() / 20)
+
+
 def line(x: Array, y: Array) -> tuple[float, float, float]:
     """Least squares: intercept, slope and R². NaN unless x varies over three points or more."""
     from scipy import stats

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..core.stats import Estimate, share_interval
+from ..core.stats import Estimate, alike, share_interval
 from ..core.table import KV_PARTS, Unit, all_cached, used
 from . import tables
 
@@ -14,7 +14,7 @@ from . import tables
 class Facts:
     split_s: float
     median_kv_s: float
-    one_size: bool  # within 5%, so that a line through them means nothing
+    one_size: bool
     setup_share: float  # of the median
     modes_s: tuple[float, float] | None
     uncached_r2: float  # NaN if nothing is cached
@@ -53,7 +53,7 @@ def facts_of(
     return Facts(
         split_s=split_s,
         median_kv_s=float(transfers["kv_s"].quantile(0.5)),
-        one_size=bool(transfers[unit.column].min() > 0.95 * transfers[unit.column].max()),
+        one_size=alike(transfers[unit.column].to_numpy()),
         setup_share=setup_s / (transfers["kv_s"].quantile(0.5) or math.nan),
         modes_s=tables.modes(transfers["kv_s"].to_numpy()),
         uncached_r2=tables.fit(transfers, unit, uncached=True)["r2"].value if cached else math.nan,

@@ -115,7 +115,8 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
             color=colours,
             alpha=0.5,
         )
-    f.label_rows(ax, [f" {f.shortened(name, 20)}" for name in (request.request_id, *others["request_id"])])
+    names = [request.request_id, *others["request_id"]]
+    f.label_rows(ax, [f" {name}" if len(name) <= 20 else f" {name[:10]}…{name[-8:]}" for name in names])
     ax.get_yticklabels()[0].set_fontweight("bold")
     f.set_height(ax, 3 + 0.25 * max(len(others), 2))
     ax.set_ylim(max(len(others), 1) + 0.5, -0.5)

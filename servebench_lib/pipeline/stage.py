@@ -179,7 +179,10 @@ class Server(Stage):
         return Alone(end - np.maximum(begin, queues.turn_starts(end, end, lane)), design, choices=crowd)
 
     def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
-        cost = np.maximum(self.cost + reading.cost_error(rng), 0)
+        """Terms that the run cannot tell apart trade places in a refit, so cutting one at zero must not add cost."""
+        drawn, terms = self.cost + reading.cost_error(rng), reading.alone.design.mean(axis=0)
+        cost = np.maximum(drawn, 0)
+        cost *= max(terms @ drawn, 0) / (terms @ cost or 1)
         return replace(self, cost=tuple(cost.tolist()))
 
     def play(self, world: World, onward: Enter) -> Enter:

@@ -50,7 +50,8 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#E4E4E4",
     "xtick.major.pad": 8,
     "ytick.major.pad": 8,
-    "legend.frameon": False,
+    "legend.frameon": True,  # or a legend's marker passes for a point
+    "legend.edgecolor": "#D0D0D0",
     "legend.fontsize": 12,
     "lines.linewidth": 2.2,
     "text.parse_math": False,  # a "$" in a worker's name is a dollar sign
@@ -103,10 +104,6 @@ def wrapped(text: str, width: int) -> str:
     """No line ends between a number and its unit, or within "n = 12"."""
     joined = re.sub(r"(?<=\d) (?=(m?s|GB)\b)|(?<=\bn) (?==)|(?<=\bn =) ", "\u00a0", text)
     return textwrap.fill(joined, width).replace("\u00a0", " ")
-
-
-def shortened(name: str, most: int = 24) -> str:
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
 def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:

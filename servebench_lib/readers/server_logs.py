@@ -32,14 +32,25 @@ class Servers:
     """What the logs say of one run. A server is "prefill", "decode" or "unified".
 
     Attributes:
-        settings: For each server, those that it had been started with.
+        started_with: For each server and setting, its values. Several hosts can play one role, and differ.
         lines: A row a batch line: `time_s` from the run's first request, `log`, `kind`, `rank`, `batch` and `queued`.
     """
 
     logs: list[str] = field(default_factory=list)
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    started_with: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     lines: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """For each server, those that it had been started with. One in which its hosts differ reads "a or b"."""
+
+        def one(values: list[Any]) -> Any:
+            return " or ".join(sorted(map(str, values))) if values[1:] else values[0]
+
+        return {
+            server: {name: one(each) for name, each in known.items()} for server, known in self.started_with.items()
+        }
 
     @property
     def findings(self) -> Findings:
@@ -146,10 +157,10 @@ def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
     earlier = [settings for at_s, settings in sorted(log.starts, key=lambda start: start[0]) if at_s <= since]
     latest = {str(each.get("disaggregation_mode")): each for each in earlier if each}
     for mode, settings in latest.items() if earlier and earlier[-1] else ():  # damaged ones are not replaced by older
-        known = servers.settings.setdefault(mode if mode in ("prefill", "decode") else "unified", {})
-        for name, value in settings.items():  # several hosts can play one role
-            if known.setdefault(name, value) != value:
-                known[name] = " or ".join(sorted({*str(known[name]).split(" or "), str(value)}))
+        known = servers.started_with.setdefault(mode if mode in ("prefill", "decode") else "unified", {})
+        for name, value in settings.items():
+            if value not in known.setdefault(name, []):
+                known[name].append(value)
 
 
 def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:

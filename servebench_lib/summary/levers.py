@@ -51,6 +51,8 @@ def _sure(p: Prediction, pulled: Collection[str], budget: Budget) -> str:
     if p.effect == "none" and len(parts) == len(pulled) == 1:
         share = percent(round(budget.parts["share"][parts[0]], 3))
         return f"{part_name(budget, parts[0])} is {share} of {time_name(budget)}"
+    if p.at_best:
+        return "at best; one size hides any setup cost"
     if p.utilisation >= 1 and p.effect == "worse":
         return "past saturation, so it keeps growing"
     return "may not move at all" if p.effect == "unsure" else "modelled"

@@ -2,9 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from builders import table
+from scipy import stats
 
 import servebench_lib as sb
 from servebench_lib import balance as b
+from servebench_lib.present.figures import chart_of
 
 
 def line(second, rank, tokens="#token: 100", tp=0):
@@ -61,3 +63,19 @@ def test_a_router_is_recommended_only_when_it_helps():
     assert "no reason to change" in b.recommend(starving)["router"]
     even = pd.DataFrame({"input_length": 5000, "output_length": 100, "arrival_s": np.arange(1200.0)})
     assert "no reason to change" in b.recommend(b.sweep_routers(even, **options))["router"]
+
+
+def test_the_routers_bars_leave_out_what_differs_between_stretches():
+    work = b.random_requests(40, 100, 10)
+    options = {"max_total_tokens": 1000, "ranks": [2], "loads": [0.5], "progress": False}
+    sweep = b.sweep_routers(work, routers=["round_robin", "random"], **options)
+    gaps = np.array([1, 2, 3, 4, 5.0])
+    sweep["latency_mean_s"] = 100 * sweep["seed"] + gaps[sweep["seed"]] * (sweep["router"] == "random")
+    bars = chart_of(b.plot_routers(sweep, measure="latency_mean_s")).data[["low", "high"]].to_numpy()
+    assert bars - 200 == pytest.approx(np.array([(0, 0), stats.ttest_1samp(gaps, 0).confidence_interval()]))
+
+
+def test_a_long_step_is_not_drawn_as_idle():
+    moments = np.r_[np.arange(20) * 0.02, 0.4 + np.arange(20) * 0.01]
+    loads = pd.DataFrame(5, moments, range(2))
+    assert (chart_of(b.plot_loads(b.RankLoads(loads, loads))).data[[0, 1]] == 5).all(axis=None)

@@ -125,6 +125,16 @@ def test_a_plan_says_when_nothing_meets_the_slo_and_when_nothing_is_needed(cli):
     assert already["max_traffic"] > 1 and [option["size"] for option in already["options"]] == [1]
 
 
+def test_a_burst_that_ends_before_its_backlog_shows_is_saturated():
+    arrived = np.arange(60) * 0.5  # a prompt takes 1 s, so one server holds half this traffic
+    burst = pd.DataFrame({"t_proxy_recv": arrived, "t_first_token": np.arange(60) + 1.0, "input_length": 1000})
+    plan = sb.capacity.plan(sb.explain(read(burst)), slo_ttft_s=100, closed_loop=0, progress=False)
+    assert plan.saturates_first and plan.max_traffic.value == pytest.approx(0.5, rel=0.05)
+    assert "only because the run is short" in plan.findings["max_traffic"]
+    today = plan.curve[plan.curve["system"] == "today's system"]
+    assert today["saturated"].equals(today["traffic"] > 0.5)
+
+
 def test_a_quiet_run_gives_no_limit():
     plan = sb.capacity.plan(budget_of(QUIET), slo_ttft_s=60, traffic=5, progress=False)
     assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.findings["options"]
@@ -148,3 +158,17 @@ def test_another_simulations_changes(shared):
     budget = sb.explain(sb.load_requests(shared / "data/mixed-cause/memory_link.json.gz"))
     for name, value in (("link_speed", 2), ("decode_memory", 2), ("traffic", 0.7)):
         assert predict(budget, **{name: value}).p50_s == pytest.approx(truth[f"{name}={value}"], rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_prompts_of_one_size_get_a_prediction_that_says_it_is_at_best(seed):
+    def run(copy_s):
+        rng = np.random.default_rng(seed)
+        sent, own = rng.exponential(1, 200).cumsum(), copy_s * rng.lognormal(0, 0.08, 200)
+        first = own.cumsum() + np.maximum.accumulate(sent + 0.2 - own.cumsum() + own)
+        stamps = {"t_proxy_recv": sent, "t_prefill_sent": sent, "t_prefill_done": sent + 0.2, "t_first_token": first}
+        return read(pd.DataFrame(stamps).assign(input_length=8000))
+
+    p = predict(sb.explain(run(0.7)), link_speed=2)
+    assert p.at_best and p.p50_s == pytest.approx(run(0.35)["ttft_s"].median(), rel=0.05)
+    assert p.p50_high_s < 1.3 * p.p50_s

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from builders import record, records_of, shared_ends, table
+from diagnosis import dump as benchmark_dump
 
 import servebench_lib as sb
 from servebench_lib.kv.synthetic import CAUSES
@@ -37,6 +38,11 @@ def test_small_dumps_rarely_get_a_wrong_cause():
     assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 3
     assert sum(got == truth for truth, got in named) >= 50
     assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"
+
+
+def test_a_block_size_that_fits_a_small_sample_by_chance_is_not_named():
+    diagnosis = sb.kv.diagnose(benchmark_dump("size", 40, 5095, realistic=True))
+    assert (diagnosis.cause, diagnosis.rivals) == ("too_few", ("blocks", "size"))
 
 
 def test_a_link_for_each_worker():

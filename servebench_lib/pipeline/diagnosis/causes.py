@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.source import Source
-from ...core.stats import Estimate
+from ...core.stats import Estimate, alike
 from ..fit import Fit
 from ..leads import columns_followed, fields_to_log
 from ..parts import Parts, split_run
@@ -97,10 +97,9 @@ def _doubt(result: Diagnosis, cause: str, fit: Fit, strays: int) -> tuple[str | 
         if many and (fit.span.known_as is None or rest > 0.5):
             return "strays", ()
     if is_cost:
-        sizes = best.span.rows.size[best.span.scored]
-        if not result.slope.low > 0 or np.ptp(sizes) < sizes.max() / 20:
-            one_size = np.ptp(sizes) < sizes.max() / 20 and result.scatter < 0.1 and result.follows.empty
-            return "one size" if one_size else "not size", ()
+        one_size = alike(best.span.rows.size[best.span.scored])
+        if one_size or not result.slope.low > 0:
+            return "one size" if one_size and result.scatter < 0.1 and result.follows.empty else "not size", ()
         if result.crowding.low > 0.2 and result.scatter > 0.1:
             return "crowding", ()
         if n < _SMALL_SAMPLE and (strays >= 2 or (strays and rest > 0.05)):

@@ -129,9 +129,6 @@ def costs(reading: Reading, per: float) -> tuple[Estimate, Estimate]:
     link, seen = link_of(reading), reading.seen
     own_s, design, spread = reading.alone.own_s[seen], reading.alone.design[seen], reading.spread[seen]
     weight = reading.belongs[seen] / (4 * spread**2 + (own_s - reading.predicted[seen]) ** 2)
-    if np.ptp(design[:, 1]) == 0:  # with one size there is no telling setup from slope
-        design = design * [0, 1]
-
     delay_s = link.delay_s + sum(stage.setup_s for stage in reading.model.waits if isinstance(stage, EarlySetup))
 
     def refit(design: Array, own_s: Array, weight: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from ...core.stats import alike
 from ..run import Span
 from ..stage import Server, Stage
 from .handover import Handover
@@ -28,4 +29,4 @@ def plain_server(span: Span) -> Server:
     """Where a search starts: the span's server with no queue."""
     if span.is_prefill:
         return Prefill(with_copy=span.closes == "first")
-    return Handover() if span.is_wait else Link()
+    return Handover() if span.is_wait else Link(one_size=alike(span.rows.size[span.scored]))

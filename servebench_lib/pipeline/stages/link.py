@@ -21,6 +21,7 @@ from .link_costs import SlowWorkers, best_blocks, slow_workers
 class Link(Server):
     part, own_part = "link_wait", "copy"
     uncached: bool = False  # cached prefixes do not travel
+    one_size: bool = False  # setup then cannot be told from the cost per token, and is taken as nil
     block: float | None = None
     slow: SlowWorkers | None = None
 
@@ -62,6 +63,10 @@ class Link(Server):
         }
         return ", ".join(words for words, applies in forms.items() if applies)
 
+    @property
+    def hides_setup(self) -> bool:
+        return self.one_size and not self.uncached
+
     def revised(self, whole: Reading) -> Self | None:
         """In a large fleet, a sample holds too few of each worker's transfers."""
         slow = slow_workers(whole, self.moved(whole.span.rows))
@@ -73,6 +78,7 @@ class Link(Server):
 
     def design(self, rows: Run) -> Array:
         design = np.ones((len(rows), 2))
+        design[:, 0] = not self.hides_setup
         design[:, 1] = self.moved(rows) * (self.slow.of(rows) if self.slow else 1)
         return design
 
