@@ -160,15 +160,28 @@ def test_another_simulations_changes(shared):
         assert predict(budget, **{name: value}).p50_s == pytest.approx(truth[f"{name}={value}"], rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_prompts_of_one_size_get_a_prediction_that_says_it_is_at_best(seed):
-    def run(copy_s):
-        rng = np.random.default_rng(seed)
-        sent, own = rng.exponential(1, 200).cumsum(), copy_s * rng.lognormal(0, 0.08, 200)
-        first = own.cumsum() + np.maximum.accumulate(sent + 0.2 - own.cumsum() + own)
-        stamps = {"t_proxy_recv": sent, "t_prefill_sent": sent, "t_prefill_done": sent + 0.2, "t_first_token": first}
-        return read(pd.DataFrame(stamps).assign(input_length=8000))
+def one_server(seed, own_s, lengths):
+    """Arrivals and ends, by Lindley's recursion."""
+    rng = np.random.default_rng(seed)
+    came, own = rng.exponential(1, 200).cumsum(), own_s * lengths / 8000 * rng.lognormal(0, 0.08, 200)
+    first = own.cumsum() + np.maximum.accumulate(came - own.cumsum() + own)
+    return pd.DataFrame({"t_proxy_recv": came, "t_first_token": first, "input_length": lengths})
 
-    p = predict(sb.explain(run(0.7)), link_speed=2)
-    assert p.at_best and p.p50_s == pytest.approx(run(0.35)["ttft_s"].median(), rel=0.05)
+
+@pytest.mark.parametrize("seed", range(3))
+def test_transfers_of_one_size_get_a_prediction_at_best_and_those_of_none_get_none(seed):
+    def run(copy_s):
+        came = (dump := one_server(seed, copy_s, 8000))["t_proxy_recv"]
+        return dump.assign(t_proxy_recv=came - 0.2, t_prefill_sent=came - 0.2, t_prefill_done=came)
+
+    p = predict(sb.explain(read(run(0.7))), link_speed=2)
+    assert p.at_best and p.p50_s == pytest.approx(read(run(0.35))["ttft_s"].median(), rel=0.05)
     assert p.p50_high_s < 1.3 * p.p50_s
+    assert "no input_length" in predict(sb.explain(read(run(0.7).drop(columns="input_length"))), link_speed=2).declined
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_prefix_that_all_share_does_not_pass_for_a_copy(seed):
+    lengths = np.random.default_rng(seed).integers(7200, 8800, 200)
+    was, became = (read(one_server(seed, own_s, lengths).assign(cache_hit=4000)) for own_s in (0.7, 0.35))
+    assert predict(sb.explain(was), prefill_speed=2).p50_s == pytest.approx(became["ttft_s"].median(), rel=0.05)

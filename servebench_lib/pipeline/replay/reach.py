@@ -36,6 +36,8 @@ def _link(twin: Twin, levers: Levers) -> str:
     link, rows = twin.stage(Link), twin.traffic.rows
     if link is None and (levers.link_speed != 1 or levers.skip_cached):
         return "too few transfers have the stamps to fit the link"
+    if levers.link_speed != 1 and not rows.size[rows.offloaded].any():
+        return "the file gives no input_length, so the copy cannot be told from its setup"
     if twin.copy_is_lost and (levers.link_speed != 1 or levers.skip_cached):
         return "the copy cannot be told apart from the time that no stage explains"
     if levers.skip_cached and (rows.uncached == rows.size)[rows.offloaded].all():

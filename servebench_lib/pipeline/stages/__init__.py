@@ -27,6 +27,7 @@ STAGES: list[type[Stage]] = [
 
 def plain_server(span: Span) -> Server:
     """Where a search starts: the span's server with no queue."""
+    size, uncached = span.rows.size[span.scored], span.rows.uncached[span.scored]
     if span.is_prefill:
-        return Prefill(with_copy=span.closes == "first")
-    return Handover() if span.is_wait else Link(one_size=alike(span.rows.size[span.scored]))
+        return Prefill(with_copy=span.closes == "first", one_prefix=alike(size - uncached))
+    return Handover() if span.is_wait else Link(one_size=alike(size))

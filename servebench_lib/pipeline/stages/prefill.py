@@ -25,6 +25,7 @@ class Prefill(Server):
     part, own_part = "prefill_wait", "prefill"
     cause = None
     with_copy: bool = False
+    one_prefix: bool = False  # all have as many tokens cached, so the copy of those cannot be told from the fixed cost
     batch_tokens: float | None = None  # prompts that wait together are prefilled together, up to this many tokens
     rough: bool = False  # turns run into each other, as with chunks that hold parts of several prompts
 
@@ -59,7 +60,7 @@ class Prefill(Server):
 
     def design(self, rows: Run) -> Array:
         terms = [np.ones(len(rows)), rows.uncached, rows.uncached * (rows.size - rows.uncached / 2)]
-        return np.column_stack([*terms, rows.size - rows.uncached] if self.with_copy else terms)
+        return np.column_stack([*terms, rows.size - rows.uncached] if self.with_copy and not self.one_prefix else terms)
 
     def alone(self, span: Span, begin: Array, end: Array) -> Alone:
         """A batch is one turn, which pays the fixed cost once. Each member is read as the whole of it."""
