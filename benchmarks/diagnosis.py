@@ -52,6 +52,10 @@ def trials(case: tuple[bool, int, str, range]) -> pd.DataFrame:
     return pd.DataFrame(named).assign(realistic=realistic, transfers=transfers, truth=cause)
 
 
+def names_wrongly(rows: pd.DataFrame, method: str) -> pd.Series:
+    return (rows[method] != rows["truth"]) & ~rows[method].isin(["unexplained", "too_few"])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--transfers", type=int, nargs="+", default=[400, 40])
@@ -63,9 +67,9 @@ if __name__ == "__main__":
     for (realistic, transfers), rows in results.groupby(["realistic", "transfers"], sort=False):
         print(f"\n{transfers} transfers a dump (synthetic, {'realistic' if realistic else 'gentle'})")
         matrix = pd.crosstab(rows["truth"], rows["now"]).reindex(CAUSES, columns=[*CAUSES, "too_few"], fill_value=0)
-        print(matrix.join((rows[COMMIT] == rows["truth"]).groupby(rows["truth"]).sum().rename(COMMIT)).to_string())
+        released = {f"{COMMIT} right": rows[COMMIT] == rows["truth"], f"{COMMIT} wrong": names_wrongly(rows, COMMIT)}
+        print(matrix.join(pd.DataFrame(released).groupby(rows["truth"]).sum()).to_string())
         rows = rows[rows["truth"] != "decode_step"]  # the released commit has no such cause
         for method in ("now", COMMIT):
-            right = rows[method] == rows["truth"]
-            wrong = ~right & ~rows[method].isin(["unexplained", "too_few"])
+            right, wrong = rows[method] == rows["truth"], names_wrongly(rows, method)
             print(f"{method}, without decode_step: {right.mean():.1%} right, {wrong.mean():.1%} a wrong cause")

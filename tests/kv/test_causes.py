@@ -41,7 +41,7 @@ def test_small_dumps_rarely_get_a_wrong_cause():
 
 
 def test_a_block_size_that_fits_a_small_sample_by_chance_is_not_named():
-    diagnosis = sb.kv.diagnose(benchmark_dump("size", 40, 5095, realistic=True))
+    diagnosis = sb.kv.diagnose(benchmark_dump("size", 40, 6152, realistic=False))
     assert (diagnosis.cause, diagnosis.rivals) == ("too_few", ("blocks", "size"))
 
 

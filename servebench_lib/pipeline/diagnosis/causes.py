@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.02  # of KV time, for a wait to be the cause
 _SMALL_SAMPLE = 100
 _LOOSE_FOR_FEW = 0.22
 _CLEAR_LEAD = 2.0  # in log-likelihood, over the best model without the cause
-_CLEAR_LEAD_OF_BLOCKS = 6.0  # among so many block sizes, one fits a small sample by chance
+_CLEAR_LEAD_OF_BLOCKS = 4.0  # among so many block sizes, one fits a small sample by chance
 
 
 def find_cause(requests: pd.DataFrame) -> Diagnosis:
@@ -104,8 +104,6 @@ def _doubt(result: Diagnosis, cause: str, fit: Fit, strays: int) -> tuple[str | 
             return "crowding", ()
         if n < _SMALL_SAMPLE and (strays >= 2 or (strays and rest > 0.05)):
             return "hint", ()
-        if n < _SMALL_SAMPLE and cause == "size" and evidence.trails_by(fit.search, "blocks") < 0:
-            return "rival", ("size", "blocks")
     if n < _SMALL_SAMPLE and result.scatter > _LOOSE_FOR_FEW and cause not in ("worker_stall", "decode_step"):
         return "loose for few", (cause,)
     if cause in evidence.causes_in(best.model) and cause != "worker_stall":

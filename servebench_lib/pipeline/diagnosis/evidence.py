@@ -112,12 +112,6 @@ def rival(search: Search, cause: str) -> tuple[str, float]:
     return next(iter(sorted(set(causes_in(model)) - ours)), "size"), others[model] - search.best.score
 
 
-def trails_by(search: Search, cause: str) -> float:
-    """How much worse than the best model the best one with this cause scores."""
-    scores = (score for model, score in search.scores.items() if cause in causes_in(model))
-    return min(scores, default=math.inf) - search.best.score
-
-
 def travels(search: Search) -> bool | None:
     link = link_of(search.best)
     other = search.scores.get(with_stage(search.best.model, replace(link, uncached=not link.uncached)))

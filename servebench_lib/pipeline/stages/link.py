@@ -50,7 +50,7 @@ class Link(Server):
 
     @property
     def searched(self) -> float:
-        blocks = 0 if self.block is None else 0.7 if np.log2(self.block) % 1 == 0 else 1.7
+        blocks = 0 if self.block is None else 0.7 if np.log2(self.block) % 1 == 0 else 2.3
         return super().searched + blocks + 0.5 * self.uncached + (self.slow is not None)
 
     @property

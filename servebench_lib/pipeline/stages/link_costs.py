@@ -65,7 +65,7 @@ def slow_workers(reading: Reading, moved: Array) -> SlowWorkers | None:
 
 
 def best_blocks(reading: Reading, moved: Array) -> list[float]:
-    """The round block size, and the size of any kind, whose steps best match the residuals."""
+    """The power of two, the round block size and the size of any kind whose steps best match the residuals."""
     sizes = _testable(reading, moved)
     if not len(sizes):
         return []
@@ -73,7 +73,12 @@ def best_blocks(reading: Reading, moved: Array) -> list[float]:
     counts = np.arange(top / np.ptp(moved[reading.seen]), 64, 1 / 8)  # of blocks in the largest transfer
     for width in (1 / 8, 1 / 64):
         counts = counts[_misfits(reading, moved, top / counts).argmin()] + np.linspace(-width, width, 17)
-    return [float(sizes[_misfits(reading, moved, sizes).argmin()]), max(float(np.round(top / counts[8])), 1.0)]
+    ranked = sizes[_misfits(reading, moved, sizes).argsort(kind="stable")]
+    return [
+        *ranked[np.log2(ranked) % 1 == 0][:1].tolist(),
+        float(ranked[0]),
+        max(float(np.round(top / counts[8])), 1.0),
+    ]
 
 
 def no_steps_from(reading: Reading, moved: Array) -> float | None:
