@@ -128,7 +128,6 @@ def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Predictio
     rates, rate_before = np.array([each.requests_per_s for each in outcomes]), baseline.outcomes[0].requests_per_s
     rate = interval(rates, math.log(rates[0] / rate_before) if traffic.clients else 0)
     p50, p90 = (baseline.time(outcomes, among, q) for q in before)
-    link = baseline.twin.stage(Link)
     effect = "unsure"  # the draws' gains can differ widely because their baselines do, and still all be gains
     if ratio.high < 1 or (p50.high < before[0.5][0] and paired[0.5].max() < 1):
         effect = "better"
@@ -155,5 +154,5 @@ def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Predictio
         baseline_requests_per_s=rate_before,
         utilisation=max(outcomes[0].utilisation.values(), default=math.nan),
         both_routes=both_routes,
-        at_best=bool(link and link.hides_setup and levers.link_speed > 1),
+        at_best=baseline.twin.at_best(levers),
     )

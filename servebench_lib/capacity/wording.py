@@ -8,7 +8,7 @@ from ..core.models import ModelShape
 from ..core.options import Option
 from ..core.stats import Estimate
 from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
-from ..pipeline.wording import PAST_SATURATION, TIME_NAMES
+from ..pipeline.wording import AT_BEST, PAST_SATURATION, TIME_NAMES
 from .baseline import Match
 from .cache import CacheCurve
 from .plans import Plan
@@ -84,7 +84,7 @@ def _prediction(p: Prediction, result: WhatIf) -> str:
         f"and p90 from {seconds(p.baseline_p90_s)} to {tail}."
     )
     if p.at_best:
-        text += " That is at best: the transfers all have one size, so a setup cost that would stay does not show."
+        text += f" {AT_BEST}"
     if p.effect == "unsure":
         text += " The run cannot tell whether the median moves at all."
     if result.match.clients:

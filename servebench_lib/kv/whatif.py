@@ -90,6 +90,7 @@ def what_if(
     scenarios = {", ".join(change.phrases.values()) or _UNCHANGED: change for change in changes or [levers]}
     rows, busiest, refusal = _rows(diagnosis, scenarios)
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
+    table["at_best"] = [row.get("at_best", False) for row in rows]
     return WhatIf(table, what_if_findings(table, busiest, refusal), diagnosis.label, diagnosis.n)
 
 
@@ -109,7 +110,7 @@ def _rows(diagnosis: Diagnosis, scenarios: dict[str, Levers]) -> tuple[list[dict
         elif change.pulled:
             row = _predict(twin, change)[0]
             ratios = {f"kv_{stat}_ratio": row[f"kv_{stat}_s"] / unchanged[f"kv_{stat}_s"] for stat in ("p50", "p99")}
-            rows.append({"scenario": name, **row, **ratios})
+            rows.append({"scenario": name, **row, **ratios, "at_best": twin.at_best(change)})
     return rows, busiest, refusal
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..core.findings import Findings
 from ..core.words import percent, seconds, times
-from ..pipeline.wording import PAST_SATURATION
+from ..pipeline.wording import AT_BEST, PAST_SATURATION
 
 
 def what_if_findings(table: pd.DataFrame, busiest: str | None, refusal: str) -> Findings:
@@ -50,6 +50,8 @@ def _scenario(row: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
     )
     if not math.isnan(row["ttft_p50_s"]):
         text += f" Median TTFT goes from {seconds(unchanged['ttft_p50_s'])} to {seconds(row['ttft_p50_s'])}."
+    if row["at_best"]:
+        text += f" {AT_BEST}"
     if row["utilisation"] >= 1:
         text += f" {PAST_SATURATION}"
     return text

@@ -25,6 +25,7 @@ PART_NAMES = {
 _TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
 _WORTH_NAMING = 0.02
 TIME_NAMES = {"ttft": "TTFT", "kv": "KV time"}
+AT_BEST = "That is at best: the transfers all have one size, so a setup cost that would stay does not show."
 PAST_SATURATION = "That is past saturation: the backlog grows for as long as the run lasts."
 ROWS_REMOVED = (
     "Rows were removed after loading, so the overlap may be incomplete and the fit wrong. Select with narrow() instead."

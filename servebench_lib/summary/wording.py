@@ -15,7 +15,7 @@ from ..pipeline.wording import headline, no_budget, part_name, ranked_parts, sta
 from .levers import lever_rows
 from .result import Summary
 
-_MOST_WORDS = 128  # which leaves room for the names in a terminal's bars
+_MOST_WORDS = 126  # which leaves room for the names in a terminal's bars
 _MOST_WARNING_WORDS = 30
 _WOULD_MEASURE = {
     "prefill_wait": "when prefill starts",

@@ -177,6 +177,7 @@ def test_transfers_of_one_size_get_a_prediction_at_best_and_those_of_none_get_no
     p = predict(sb.explain(read(run(0.7))), link_speed=2)
     assert p.at_best and p.p50_s == pytest.approx(read(run(0.35))["ttft_s"].median(), rel=0.05)
     assert p.p50_high_s < 1.3 * p.p50_s
+    assert "at best" in str(sb.kv.what_if(sb.kv.diagnose(read(run(0.7))), link_speed=2).findings)
     assert "no input_length" in predict(sb.explain(read(run(0.7).drop(columns="input_length"))), link_speed=2).declined
 
 

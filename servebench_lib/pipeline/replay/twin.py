@@ -12,6 +12,7 @@ from ..levers import Levers
 from ..parts import Parts
 from ..run import DECODE_WORKER, PREFILL_WORKER
 from ..stage import Server, Stage
+from ..stages.link import Link
 from ..stages.prefill import Prefill
 from .arrivals import Clients, Timetable
 from .fleet import Fleet, Routed
@@ -103,6 +104,11 @@ class Twin:
     def clients(self, levers: Levers) -> int:
         """A closed loop's traffic grows by more clients."""
         return self.traffic.clients and max(round((levers.clients or self.traffic.clients) * levers.traffic), 1)
+
+    def at_best(self, levers: Levers) -> bool:
+        """Whether a faster link is taken to shorten a setup that the run cannot tell from the copy."""
+        link = self.stage(Link)
+        return bool(link and link.hides_setup and levers.link_speed > 1)
 
     def replays(self, levers: Levers) -> list[Outcome]:
         """The best guess, then each of the other draws."""
