@@ -72,6 +72,8 @@ def plot_slide(summary: Summary) -> Axes:
     ax.set_title("", loc="left")
     for footnote in ax.texts[-1:] if ax.axison else ():
         footnote.set_text(f.wrapped(" ".join(footnote.get_text().split()), 135))
+    for label in legend.get_texts() if (legend := ax.get_legend()) else ():  # a slide is short of height, not width
+        label.set_text(f.wrapped(" ".join(label.get_text().split()), 44))
     chart = f.chart_of(ax)
     assert chart
     data = pd.DataFrame({"verdict": [summary.verdict]}) if chart.data is None else chart.data
