@@ -40,10 +40,11 @@ def comparison_findings(c: Comparison) -> Findings:
         for name, side in zip(SIDES, c.sides, strict=True)
         for index, run in enumerate(side)
     }
-    logs = Servers(warnings=list(dict.fromkeys(text for side in c.servers for each in side for text in each.warnings)))
+    warnings = dict.fromkeys(text for side in c.servers for each in side for text in each.warnings)
+    logs = Servers(warnings=list(warnings)).findings
     failures_moved = c.changes.query("metric == 'failed'")["verdict"].isin(["better", "worse"]).any()
     return Findings.of(
-        c.to_dict() | vars(logs.findings.numbers),
+        c.to_dict() | vars(logs.numbers),
         verdict=verdict(c),
         side_by_side=_side_by_side(c),
         silent=_silent(c),
@@ -57,7 +58,7 @@ def comparison_findings(c: Comparison) -> Findings:
         paired=f"The runs replay one workload, so ratios are of {c.paired:,} requests paired by {c.paired_by}."
         if c.paired
         else "",
-        **logs.findings,
+        **logs,
         **_measures(c),
         mix=_mix(c),
         load=_load(c),
@@ -105,11 +106,11 @@ def is_leading(row: Row) -> bool:
 
 
 def verdict(c: Comparison) -> str:
-    verdict, inconclusive, deciding, against = c.overall
+    verdict, inconclusive, deciding, _ = c.overall
     if verdict == "too_few":
         return "No verdict: these files hold too few requests, or only summaries, to measure noise."
     if verdict != "no_difference":
-        return f"The candidate is {verdict}: {_change(deciding[0])}{_but(c, against)}."
+        return f"The candidate is {verdict}: {_change(deciding[0])}{_but(c)}."
     if not inconclusive:
         measures = in_words([row_name(row) for row in deciding])
         return f"No difference: a change of more than {percent(c.min_change)} is ruled out in {measures}."
@@ -121,8 +122,8 @@ def verdict(c: Comparison) -> str:
     return f"These runs cannot tell whether the change helped: {_change(deciding[0])}.{longer}"
 
 
-def _but(c: Comparison, against: list[Row]) -> str:
-    if against:
+def _but(c: Comparison) -> str:
+    if against := c.overall.against:
         return f", though {row_name(against[0])} got better"
     unsure = [row for row in c.changes.to_dict("records") if is_leading(row) and standing(row) == "unsure"]
     risks = [row for row in unsure if row["metric"] not in RATES and row["ratio"] > _MAY_BE_WORSE]

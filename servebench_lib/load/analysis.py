@@ -18,10 +18,14 @@ from .records import LoadRun
 METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}
 
 
-def latencies(calls: pd.DataFrame, metric: str = "e2e") -> tuple[Array, Array]:
+def known_metric(metric: str) -> str:
     if metric not in METRICS:
         raise InputError(f"metric={metric!r}: expected one of {', '.join(METRICS)}")
-    return core_percentiles.latencies(calls, metric)
+    return metric
+
+
+def latencies(calls: pd.DataFrame, metric: str = "e2e") -> tuple[Array, Array]:
+    return core_percentiles.latencies(calls, known_metric(metric))
 
 
 def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.99)) -> pd.DataFrame:

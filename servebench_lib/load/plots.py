@@ -15,7 +15,7 @@ from ..core.stats import quantile_interval
 from ..core.table import IDENTITY, identified, in_time_order
 from ..core.words import number, seconds
 from ..present import figures as f
-from .analysis import METRICS, latencies
+from .analysis import METRICS, known_metric
 from .records import Slo
 from .sweeps import highest_rate
 from .wording import slo_words
@@ -27,11 +27,12 @@ if TYPE_CHECKING:
 @f.styled
 def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: Axes | None = None) -> Axes:
     """The tails of named runs. A curve that stops short of the bottom has that share of failures."""
-    ax, samples = f.axes(ax), {name: latencies(calls, metric)[1] for name, calls in runs.items()}
-    samples = {name: values for name, values in samples.items() if np.isfinite(values).any()}
+    ax, metric = f.axes(ax), known_metric(metric)
+    tables = {name: latency_rows(identified(calls), metric, *IDENTITY) for name, calls in runs.items()}
+    samples = {name: rows["time_s"].to_numpy() for name, rows in tables.items() if rows["ok"].any()}
     if not samples:
         return f.blank(ax, f"load-{metric}", f"no call has a {METRICS[metric]} on record.")
-    data = f.draw_tails(ax, {name: latency_rows(identified(runs[name]), metric, *IDENTITY) for name in samples})
+    data = f.draw_tails(ax, {name: tables[name] for name in samples})
     title = f"p90 {METRICS[metric]}: " + ", ".join(
         f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
     )

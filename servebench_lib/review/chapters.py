@@ -93,9 +93,8 @@ def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, A
         if chapter is not chapters[0] and not chapter.side:
             chapter.slide = f"summary-{chapter.name}"
         mine = {"logs": None} if chapter.side else {}  # the comparison shows those of both sides
-        chapter.parameters = {
-            k: v for k, v in (values | mine | chapter.parameters).items() if k in defaults(chapter.notebook)
-        }
+        its_own = defaults(chapter.notebook)
+        chapter.parameters = {k: v for k, v in (values | mine | chapter.parameters).items() if k in its_own}
     return chapters
 
 

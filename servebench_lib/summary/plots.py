@@ -71,9 +71,9 @@ def plot_slide(summary: Summary) -> Axes:
     ax = _figure(summary, body.add_subplot(body.add_gridspec(1, 3, width_ratios=(1, 30, 1))[1]))
     ax.set_title("", loc="left")
     for footnote in ax.texts[-1:] if ax.axison else ():
-        footnote.set_text(f.wrapped(" ".join(footnote.get_text().split()), 135))
+        footnote.set_text(f.wrapped(footnote.get_text(), 135))
     for label in legend.get_texts() if (legend := ax.get_legend()) else ():  # a slide is short of height, not width
-        label.set_text(f.wrapped(" ".join(label.get_text().split()), 44))
+        label.set_text(f.wrapped(label.get_text(), 44))
     chart = f.chart_of(ax)
     assert chart
     data = pd.DataFrame({"verdict": [summary.verdict]}) if chart.data is None else chart.data
