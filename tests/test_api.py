@@ -75,10 +75,11 @@ def test_that_check_can_fail():
     ],
     ids=lambda args: args[0],
 )
-def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, args):
+def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, monkeypatch, args):
     dump = simulate(System(transfers=200, link="shared", copy_s_per_1k=0.05, capacity=250_000))[0]
     path = write(dump.to_json(orient="records"))
-    out = cli(*(path if arg == "DUMP" else arg for arg in args), "--json")[1]
+    monkeypatch.chdir(path.parent)  # findings quote the path, and a temporary folder's name has a number in it
+    out = cli(*(path.name if arg == "DUMP" else arg for arg in args), "--json")[1]
     assert unbacked(out.pop("findings"), out) == []
 
 
