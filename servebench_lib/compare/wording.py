@@ -137,12 +137,10 @@ def _side_by_side(c: Comparison) -> str:
 
 def _silent(c: Comparison) -> str:
     """A workload trace looks just like a run in which nothing came back."""
-    silent = [
-        name for name, side in zip(SIDES, c.sides, strict=True) if not any(map(has_answers, side)) and len(side[0])
-    ]
-    if len(silent) != 1:
+    answered = [any(map(has_answers, side)) for side in c.sides]
+    if all(answered) or not any(answered) or c.sides[silent := answered.index(False)][0].empty:
         return ""
-    return f"The {silent[0]} has no answer on record, so all its requests count as failed. Is it only a workload?"
+    return f"The {SIDES[silent]} has no answer on record, so all its requests count as failed. Is it only a workload?"
 
 
 def _measures(c: Comparison) -> dict[str, str]:

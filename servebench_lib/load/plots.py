@@ -80,7 +80,8 @@ def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax, about = f.axes(ax), Slo.of(table)
     rows = table[np.isfinite(table["p50_s"])]
     if rows.empty:
-        return f.blank(ax, "load-sweep", "most calls failed at every rate.")
+        reason = "most calls failed at every rate." if table["n"].sum() else "these runs hold no single calls."
+        return f.blank(ax, "load-sweep", reason)
     ax.plot(rows["throughput"], rows["p50_s"], "o-", color=f.GREY, label="p50")
     rows = rows[np.isfinite(rows["tail_s"])]
     ax.plot(rows["throughput"], rows["tail_s"], color=f.INK, linewidth=1.2)

@@ -61,6 +61,7 @@ def test_sglang_runs_are_not_pooled_and_get_no_invented_stamps(write):
 def test_a_summary_has_no_rows(write):
     requests = sb.load_requests(write({k: v for k, v in RESULT.items() if not isinstance(v, list)}))
     assert requests.empty and Source.of(requests).summary["ttft_p50"] == 0.3
+    assert "failed" not in sb.load.plot_sweep(sb.load.slo_table([requests], slo_s=1)).texts[0].get_text()
 
 
 def test_arrays_of_unequal_length_are_refused(write):
