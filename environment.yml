@@ -29,7 +29,6 @@ dependencies:
   - zstandard>=0.23
   # For the tests.
   - distributed
-  - griffe>=1.5
   - hypothesis
   - pypdf
   - pytest

@@ -35,9 +35,12 @@ class System:
     capacity: float = 1e12
     copy_first: bool = False  # the copy comes before admission
     in_place_s_per_1k: float = 0.004
+    in_place_setup_s: float = 0.02
     step_s: float = 0.025
     slow_factor: float = 1.0  # of the first decode worker's copies
     sends_cached: bool = True
+    block_tokens: int = 1  # a transfer sends whole blocks
+    stall_s: float = 0.0  # each decode worker is by turns free and stalled, for about this long
     offload_above: float | None = None  # uncached tokens; by default, the long prompts are offloaded
 
 
@@ -71,6 +74,39 @@ def troubled(seed: int, troubles: tuple[str, ...] | None = None) -> System:
         )
         system = replace(system, capacity=max(48_000 * (0.5 + stay_s / system.decode_workers / busy_s[3]), 125_000))
     return system
+
+
+def with_cause(cause: str, seed: int, transfers: int = 400, fastest_per_s: float = 100) -> System:
+    """A random system in which one cause sets KV time, at one to `fastest_per_s` transfers a second."""
+    rng = np.random.default_rng([seed, 3])
+    per_s, used = fastest_per_s ** rng.random(), rng.uniform(0.55, 0.85)
+    # A queue holds a higher rate only if its work shrinks. The other causes just overlap more.
+    scale = 1 if cause in ("size", "blocks", "slow_worker", "unexplained") else 1 / per_s
+    system = System(
+        seed=seed,
+        transfers=transfers,
+        per_s=per_s,
+        noise=rng.uniform(0.06, 0.14),
+        prefill_workers=transfers,
+        decode_workers=int(rng.choice([2, 4])),
+        setup_s=rng.uniform(0.03, 0.15) * scale,
+        copy_s_per_1k=used / 48 * scale,
+        in_place_s_per_1k=0,
+        in_place_setup_s=0,
+        link_per_worker=False,
+        step_s=0.015 * scale,
+    )
+    changes = {
+        "shared_link": {"link": "shared"},
+        "serial_link": {"link": "serial"},
+        "blocks": {"block_tokens": int(rng.choice([4096, 8192, 16384]))},
+        "slow_worker": {"slow_factor": rng.uniform(2, 5)},
+        "decode_memory": {"capacity": rng.uniform(125_000, 170_000), "step_s": 0.006 * system.decode_workers * scale},
+        "decode_step": {"step_s": 5 * scale},
+        "worker_stall": {"stall_s": 12 * scale},
+        "unexplained": {"noise": 0.7},
+    }
+    return replace(system, **changes.get(cause, {}))
 
 
 class SharedLink:
@@ -110,10 +146,10 @@ class Simulation:
         row[part] = row.get(part, 0) + self.env.now - since
         return value
 
-    def offloaded(self, row: dict[str, Any], luck: np.ndarray) -> Process:
+    def offloaded(self, row: dict[str, Any], errors: np.ndarray) -> Process:
         env, system, worker = self.env, self.system, row["worker"]
         length, uncached = row["input_length"], row["input_length"] - row["cache_hit"]
-        noise = np.exp(system.noise * luck)
+        noise = np.exp(system.noise * errors)
         yield env.timeout(row["t_proxy_recv"])
         yield from self.timed(row, "queue", env.timeout(row["gap_s"]))
         row["t_prefill_sent"] = env.now
@@ -124,7 +160,8 @@ class Simulation:
         row["t_prefill_done"], tokens = env.now, min(length + row["output_length"], system.capacity)
         if not system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
-        sent = (length if system.sends_cached else uncached) * (system.slow_factor if worker == 0 else 1)
+        blocks = -(-(length if system.sends_cached else uncached) // system.block_tokens)
+        sent = blocks * system.block_tokens * (system.slow_factor if worker == 0 else 1)
         yield from self.copy(row, sent / 1000 * system.copy_s_per_1k * noise[1])
         if system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
@@ -138,12 +175,12 @@ class Simulation:
 
     def copy(self, row: dict[str, Any], work_s: float) -> Process:
         env, system, since = self.env, self.system, self.env.now
-        lane = row["worker"] if system.link_per_worker else 0
+        link = row["worker"] if system.link_per_worker else 0
         yield env.timeout(system.setup_s)
         if system.link == "shared":
-            yield from self.shared[lane].move(work_s)
+            yield from self.shared[link].move(work_s)
         elif system.link == "serial":
-            with self.serial[lane].request() as turn:
+            with self.serial[link].request() as turn:
                 yield turn
                 yield env.timeout(work_s)
         else:
@@ -151,13 +188,23 @@ class Simulation:
         row["copy"] = system.setup_s + work_s
         row["link_wait"] = env.now - since - row["copy"]
 
-    def in_place(self, row: dict[str, Any], luck: np.ndarray) -> Process:
+    def in_place(self, row: dict[str, Any], errors: np.ndarray) -> Process:
         yield self.env.timeout(row["t_proxy_recv"])
         tokens = row["input_length"] - row["cache_hit"]
-        cost_s = (0.02 + tokens / 1000 * self.system.in_place_s_per_1k) * np.exp(self.system.noise * luck[0])
+        cost_s = (self.system.in_place_setup_s + tokens / 1000 * self.system.in_place_s_per_1k) * np.exp(
+            self.system.noise * errors[0]
+        )
         self.blocked_until[row["worker"]] = max(self.blocked_until[row["worker"]], self.env.now) + cost_s
         yield self.env.timeout(self.blocked_until[row["worker"]] - self.env.now)
         yield from self.decode(row)
+
+    def stalls(self, worker: int, until_s: float) -> Process:
+        rng = np.random.default_rng([self.system.seed, 2, worker])
+        while self.env.now < until_s:
+            free_s, stalled_s = rng.uniform(0.5, 1.5, 2) * self.system.stall_s
+            yield self.env.timeout(free_s)
+            self.blocked_until[worker] = max(self.blocked_until[worker], self.env.now + stalled_s)
+            yield self.env.timeout(stalled_s)
 
     def decode(self, row: dict[str, Any]) -> Process:
         row["t_first_token"] = self.env.now
@@ -188,9 +235,11 @@ def simulate(system: System, *, named: bool = True) -> tuple[pd.DataFrame, pd.Da
         away = length - traffic["cache_hit"] > system.offload_above
         traffic["route_class"] = np.where(away, "HEAVY_OFFLOAD", "MEDIUM")
     rows, run = pd.DataFrame(traffic).to_dict("records"), Simulation(system)
-    lucks = rng.normal(size=(2, count, 2))[int(system.rerun)]
-    for row, offloaded, luck in zip(rows, away, lucks, strict=True):
-        run.env.process(run.offloaded(row, luck) if offloaded else run.in_place(row, luck))
+    drawn = rng.normal(size=(2, count, 2))[int(system.rerun)]
+    for row, offloaded, errors in zip(rows, away, drawn, strict=True):
+        run.env.process(run.offloaded(row, errors) if offloaded else run.in_place(row, errors))
+    for worker in range(system.decode_workers) if system.stall_s else ():
+        run.env.process(run.stalls(worker, rows[-1]["t_proxy_recv"]))
     run.env.run()
     table = pd.DataFrame(rows).assign(decode_worker=lambda t: "d" + t["worker"].astype(str), synthetic=True)
     parts = ["queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait"]

@@ -1,83 +1,37 @@
 """servebench: from a serving run's records to findings and figures.
 
-Data flows one way: file, table, result, words and figures, report. `docs/api.md` lists the
-primary functions, and `docs/architecture.md` the layers. Everything is imported on first use.
+Data flows one way: file, table, result, words and figures, report. `docs/api.md` lists the public names, each of which
+is imported on first use.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from . import _moved
-from .core import lazy
+from .core.lazy import exports
 
 if TYPE_CHECKING:
-    from . import balance, capacity, compare, explore, kv, load, overview, pipeline, summary, wire
-    from .core.bundled import sample
-    from .core.errors import DataWarning, InputError
-    from .core.findings import Findings
-    from .core.models import ModelShape, model_shape
-    from .core.source import accounting
-    from .core.stats import Estimate
-    from .core.store import load_table, save_table
-    from .core.table import narrow, used
-    from .pipeline import explain, explain_request
-    from .present.display import show
-    from .present.export import save_figure
-    from .readers import load_logs, load_requests, reading_options
-    from .summary import summarise
-
-__all__ = [
-    "DataWarning",
-    "Estimate",
-    "Findings",
-    "InputError",
-    "ModelShape",
-    "accounting",
-    "balance",
-    "capacity",
-    "compare",
-    "explain",
-    "explain_request",
-    "explore",
-    "kv",
-    "load",
-    "load_logs",
-    "load_requests",
-    "load_table",
-    "model_shape",
-    "narrow",
-    "overview",
-    "pipeline",
-    "reading_options",
-    "sample",
-    "save_figure",
-    "save_table",
-    "show",
-    "summarise",
-    "summary",
-    "used",
-    "wire",
-]
-_HOMES = {
-    "core.bundled": ["sample"],
-    "core.errors": ["DataWarning", "InputError"],
-    "core.findings": ["Findings"],
-    "core.models": ["ModelShape", "model_shape"],
-    "core.source": ["accounting"],
-    "core.stats": ["Estimate"],
-    "core.store": ["load_table", "save_table"],
-    "core.table": ["narrow", "used"],
-    "pipeline": ["explain", "explain_request"],
-    "present.display": ["show"],
-    "present.export": ["save_figure"],
-    "summary": ["summarise"],
-    "readers": ["load_logs", "load_requests", "reading_options"],
-}
-_moved.install()
-
-
-def __getattr__(name: str) -> Any:
-    return lazy.attribute(__name__, _HOMES, name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    from . import (
+        balance as balance,
+        capacity as capacity,
+        compare as compare,
+        explore as explore,
+        kv as kv,
+        load as load,
+        overview as overview,
+        pipeline as pipeline,
+        summary as summary,
+        wire as wire,
+    )
+    from .core.bundled import sample as sample
+    from .core.errors import DataWarning as DataWarning, InputError as InputError
+    from .core.findings import Findings as Findings
+    from .core.models import ModelShape as ModelShape, model_shape as model_shape
+    from .core.source import accounting as accounting
+    from .core.stats import Estimate as Estimate
+    from .core.store import load_table as load_table, save_table as save_table
+    from .core.table import narrow as narrow, used as used
+    from .pipeline import explain as explain, explain_request as explain_request
+    from .present.output import save_figure as save_figure, show as show
+    from .readers import load_logs as load_logs, load_requests as load_requests, reading_options as reading_options
+    from .summary import summarise as summarise
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

@@ -13,7 +13,7 @@ import pytest
 from system import System, read, simulate
 
 import servebench_lib as sb
-from servebench_lib.cli.output import plain
+from servebench_lib.cli.commands import plain
 from servebench_lib.core.bundled import ROOT
 
 PRIMARY = re.findall(r"`(?:sb|servebench_lib)\.([\w.]+)`", (ROOT / "docs/api.md").read_text().partition("##")[0])

@@ -3,11 +3,11 @@ import pytest
 from builders import record, table
 
 import servebench_lib as sb
-from servebench_lib.kv.synthetic import CAUSES
+from servebench_lib.kv.synthetic import KNOWN_CAUSES
 from servebench_lib.present.figures import chart_of
 
 
-@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("cause", KNOWN_CAUSES)
 def test_titles_and_footnotes_fit_and_nothing_is_restyled(cause):
     before, diagnosis = dict(mpl.rcParams), sb.kv.diagnose(sb.kv.synthetic_dump(cause, transfers=150))
     for plot in (sb.kv.plot_causes, sb.kv.plot_evidence):

@@ -18,8 +18,7 @@ import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
 from servebench_lib.review.chapters import choose
-from servebench_lib.review.publish import publish
-from servebench_lib.review.scratch import draft_folder
+from servebench_lib.review.writing import draft_folder, publish
 
 
 def test_all_seven_notebooks_make_one_offline_report(tmp_path):

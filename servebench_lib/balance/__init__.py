@@ -1,55 +1,37 @@
 """How balanced the data-parallel ranks are, and which router would do better."""
 
-from .engine import StepTime
-from .experts import expert_balance
-from .measured import RankLoads, loads_from_log, loads_from_requests
-from .metrics import balancedness, summarise, work_weighted
-from .plots import plot_distribution, plot_experts, plot_loads, plot_routers
-from .recorders import (
-    AttentionComputeBalancednessRecorder,
-    AvgBatchSizeRecorder,
-    BalancednessRecorder,
-    BatchSizeBalancednessRecorder,
-    MetricRecorder,
-)
-from .routers import ROUTERS, Loads, Request
-from .simulator import Simulation, simulate
-from .studies import Study, study
-from .sweeps import paced, router_table, sweep_routers
-from .wording import expert_findings, recommend
-from .workloads import as_workload, random_requests, shared_prefix_requests
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ROUTERS",
-    "AttentionComputeBalancednessRecorder",
-    "AvgBatchSizeRecorder",
-    "BalancednessRecorder",
-    "BatchSizeBalancednessRecorder",
-    "Loads",
-    "MetricRecorder",
-    "RankLoads",
-    "Request",
-    "Simulation",
-    "StepTime",
-    "Study",
-    "as_workload",
-    "balancedness",
-    "expert_balance",
-    "expert_findings",
-    "loads_from_log",
-    "loads_from_requests",
-    "paced",
-    "plot_distribution",
-    "plot_experts",
-    "plot_loads",
-    "plot_routers",
-    "random_requests",
-    "recommend",
-    "router_table",
-    "shared_prefix_requests",
-    "simulate",
-    "study",
-    "summarise",
-    "sweep_routers",
-    "work_weighted",
-]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from .experts import expert_balance as expert_balance
+    from .lockstep import StepTime as StepTime
+    from .measured import loads_from_log as loads_from_log, loads_from_requests as loads_from_requests
+    from .metrics import (
+        AttentionComputeBalancednessRecorder as AttentionComputeBalancednessRecorder,
+        AvgBatchSizeRecorder as AvgBatchSizeRecorder,
+        BalancednessRecorder as BalancednessRecorder,
+        BatchSizeBalancednessRecorder as BatchSizeBalancednessRecorder,
+        MetricRecorder as MetricRecorder,
+        balancedness as balancedness,
+        summarise as summarise,
+        work_weighted as work_weighted,
+    )
+    from .plots import (
+        plot_distribution as plot_distribution,
+        plot_experts as plot_experts,
+        plot_loads as plot_loads,
+        plot_routers as plot_routers,
+    )
+    from .routers import ROUTERS as ROUTERS
+    from .simulator import simulate as simulate
+    from .sweep import sweep_routers as sweep_routers
+    from .wording import recommend as recommend, study as study
+    from .workloads import (
+        as_workload as as_workload,
+        random_requests as random_requests,
+        shared_prefix_requests as shared_prefix_requests,
+    )
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

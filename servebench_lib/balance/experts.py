@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import DataWarning, require_positive
-from ..core.models import Model, model_shape
+from ..core.models import ModelLike, model_shape
+from ..core.source import Stored
 from ..core.stats import Array
-from ..core.stored import Stored
 from ..readers.routing import load_expert_counts
 from .metrics import work_weighted
 
@@ -21,7 +21,9 @@ class ExpertLayout(Stored):
     steps: int  # 1 for counts that are summed over the run
 
 
-def expert_balance(counts: str | os.PathLike[str] | Array, *, ep_size: int, model: Model | None = None) -> pd.DataFrame:
+def expert_balance(
+    counts: str | os.PathLike[str] | Array, *, ep_size: int, model: ModelLike | None = None
+) -> pd.DataFrame:
     """How evenly each MoE layer's tokens fall on the ranks of an expert-parallel group.
 
     Args:

@@ -11,13 +11,12 @@ from ..core.errors import require_positive
 from ..core.findings import Findings
 from ..core.pieces import idle_gaps
 from ..core.source import Source, accounting, count_records
-from ..core.stats import Array
+from ..core.stats import Array, share_interval
 from ..core.table import listing
-from ..core.words import seconds
-from ..readers.sglang_batches import ServerSize, load_batch_lines
+from ..core.words import percent, seconds, with_interval
+from ..readers.sglang_log import ServerSize, load_batch_lines
 from . import metrics
-from .evenness import evenness, evenness_findings
-from .recorders import ATTENTION, BATCH
+from .metrics import ATTENTION, BATCH
 
 _SAMPLES = 4000
 _EXPIRES_AFTER = 3  # usual gaps between one rank's lines
@@ -40,7 +39,7 @@ class RankLoads:
 
     @property
     def findings(self) -> Findings:
-        return self.notes | evenness_findings(evenness(self.batch, self.tokens), self.label)
+        return self.notes | _evenness(self.batch, self.tokens, self.label)
 
 
 def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, kind: str | None = None) -> RankLoads:
@@ -156,3 +155,32 @@ def _while_running(moments: Array, start: Array, end: Array, weights: Array) -> 
     opens, closes = (np.bincount(moments.searchsorted(t), weights, len(moments) + 1) for t in (start, end))
     total: Array = (opens - closes).cumsum()[:-1]
     return total
+
+
+def _evenness(batch: pd.DataFrame, tokens: pd.DataFrame, label: str) -> Findings:
+    by_tokens, by_batch = (share_interval(*metrics.mean_and_max(loads)) for loads in (tokens, batch))
+    ranks, running = tokens.shape[1], batch.sum(axis="columns")
+    shares = {str(rank): share for rank, share in (tokens.sum() / (tokens.sum().sum() or math.nan)).items()}
+    # Whole requests cannot be spread more evenly than this.
+    ceiling = running.sum() / ranks / (np.ceil(running / ranks).sum() or math.nan)
+    numbers = {
+        "rank_count": ranks,
+        "token_balance": by_tokens,
+        "batch_balance": by_batch,
+        "waiting_share": 1 - by_tokens.value,
+        "token_shares": shares,
+        "mean_running": running[running > 0].mean(),
+        "batch_ceiling": ceiling,
+    }
+    if math.isnan(by_tokens.value):
+        return Findings.of(numbers, balance=f"{label}: no rank ever has any load.", ranks="")
+    most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+    return Findings.of(
+        numbers,
+        balance=f"{label}: over {ranks} ranks, work-weighted balance is {with_interval(by_tokens, percent)} by tokens "
+        f"and {with_interval(by_batch, percent)} by requests. If a step lasts as long as its fullest rank, "
+        f"{percent(1 - by_tokens.value)} of rank time is spent waiting.",
+        ranks=f"Rank {most} carries {percent(shares[most])} of the tokens and rank {least} {percent(shares[least])}. "
+        f"With {numbers['mean_running']:.3g} requests running on average, no router could bring the balance by "
+        f"requests above {percent(ceiling)}.",
+    )

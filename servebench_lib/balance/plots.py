@@ -1,4 +1,4 @@
-"""Figures of balance. Each takes `ax` and returns it."""
+"""Figures of balance."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from ..core.values import TEXT
 from ..core.words import number, percent, seconds
 from ..present import figures as f
 from . import metrics
-from .choice import choose_router
 from .experts import ExpertLayout
 from .measured import RankLoads
 from .routers import ORACLE, ROUTERS
-from .sweeps import SweepSettings, leading
+from .sweep import SweepSettings, choose_router, leading
 from .wording import load_words
 
 if TYPE_CHECKING:
@@ -37,15 +36,14 @@ _MEASURES = {  # each with its unit on an axis, and its wording
 
 
 def _kind(loads: RankLoads) -> str:
-    return "-simulated" if loads.simulated else ""
+    return "simulated" if loads.simulated else ""
 
 
-@f.styled
-def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
+@f.figure("balance-loads")
+def plot_loads(ax: Axes, loads: RankLoads | None) -> f.Chart:
     """Each rank's tokens over time, as a heat map."""
-    ax = f.axes(ax)
     if loads is None or not loads.tokens.to_numpy().any():
-        return f.blank(ax, "balance-loads", _NO_LOADS)
+        raise f.NoFigure(_NO_LOADS)
     tokens, moments = loads.tokens, loads.tokens.index.to_numpy()
     edges = np.linspace(moments[0], moments[-1] + 1e-9, min(_COLUMNS, len(moments)) + 1)
     data = tokens.groupby(edges.searchsorted(moments, "right") - 1).mean().reindex(range(len(edges) - 1))
@@ -61,27 +59,20 @@ def plot_loads(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
     if tokens.shape[1] == 1:
         title = "With one rank there is nothing to balance"
     data = data.set_axis(pd.Index(edges[:-1], name="time_s")).reset_index()
-    return f.finish(
-        ax,
-        f"balance-loads{_kind(loads)}",
-        title,
-        x="time (s)",
-        y="rank",
-        note=f"n = {len(tokens):,} moments; {loads.label}",
-        data=data,
+    return f.Chart(
+        title, x="time (s)", y="rank", note=f"n = {len(tokens):,} moments; {loads.label}", data=data, name=_kind(loads)
     )
 
 
-@f.styled
-def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axes:
+@f.figure("balance-distribution")
+def plot_distribution(ax: Axes, loads: RankLoads | None) -> f.Chart:
     """The distribution of balancedness over the moments that have any work."""
     import seaborn as sns
 
-    ax = f.axes(ax)
     if loads is None or not loads.tokens.to_numpy().any():
-        return f.blank(ax, "balance-distribution", _NO_LOADS)
+        raise f.NoFigure(_NO_LOADS)
     if loads.tokens.shape[1] == 1:
-        return f.blank(ax, "balance-distribution", "with one rank there is nothing to balance.")
+        raise f.NoFigure("with one rank there is nothing to balance.")
     busy, shares = loads.batch.to_numpy().any(axis=1), np.linspace(0, 1, 201)
     data = pd.DataFrame({"quantile": shares})
     for name, frame, colour in (("tokens", loads.tokens, f.BLUE), ("requests", loads.batch, f.ORANGE)):
@@ -90,28 +81,20 @@ def plot_distribution(loads: RankLoads | None, *, ax: Axes | None = None) -> Axe
     ax.set_xlim(0, 1.01)
     title = f"Token balance has a median of {percent(data['tokens'][100])} and a p10 of {percent(data['tokens'][20])}"
     x, y = "balancedness (mean over ranks / maximum)", "share of busy moments at or below"
-    return f.finish(
-        ax,
-        f"balance-distribution{_kind(loads)}",
-        title,
-        x=x,
-        y=y,
-        note=f"n = {busy.sum():,} moments; {loads.label}",
-        data=data,
-    )
+    return f.Chart(title, x=x, y=y, note=f"n = {busy.sum():,} moments; {loads.label}", data=data, name=_kind(loads))
 
 
-@f.styled
-def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", ax: Axes | None = None) -> Axes:
+@f.figure("balance-routers")
+def plot_routers(ax: Axes, sweep: pd.DataFrame | None, *, measure: str = "token_balance") -> f.Chart:
     """One measure for each router, at each rank count and load, with the interval of its gap to the first.
 
     All routers see the same stretches, so what differs between stretches is left out of the intervals.
     """
     if measure not in _MEASURES:
         raise InputError(f"measure={measure!r}: expected one of {', '.join(_MEASURES)}")
-    ax, keys = f.axes(ax), ["ranks", "load", "router"]
+    keys = ["ranks", "load", "router"]
     if sweep is None:
-        return f.blank(ax, "balance-routers", "it needs requests with input and output lengths.")
+        raise f.NoFigure("it needs requests with input and output lengths.")
     first = sweep.groupby(["ranks", "load", "seed"])[measure].transform("first")
     paired = sweep[measure] - first + first.groupby([sweep["ranks"], sweep["load"]]).transform("mean")
     groups = paired.groupby([sweep[key] for key in keys], sort=False)
@@ -139,23 +122,16 @@ def plot_routers(sweep: pd.DataFrame | None, *, measure: str = "token_balance", 
         f"Bars are 95% intervals for the gap to {choice.baseline}. Prefill is not simulated. "
         f"n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
     )
-    return f.finish(
-        ax,
-        f"balance-routers-{measure.replace('_', '-')}",
-        title,
-        x="ranks and offered load",
-        y=quantity + unit,
-        note=note,
-        data=data,
+    return f.Chart(
+        title, x="ranks and offered load", y=quantity + unit, note=note, data=data, name=measure.replace("_", "-")
     )
 
 
-@f.styled
-def plot_experts(table: pd.DataFrame | None, *, ax: Axes | None = None) -> Axes:
+@f.figure("balance-experts")
+def plot_experts(ax: Axes, table: pd.DataFrame | None) -> f.Chart:
     """Expert balance in each layer, as placed and rearranged."""
-    ax = f.axes(ax)
     if table is None:
-        return f.blank(ax, "balance-experts", "it needs expert load counts or routed-expert ids.")
+        raise f.NoFigure("it needs expert load counts or routed-expert ids.")
     x, every = np.arange(len(table)), -(-len(table) // 16)
     ax.bar(x, table["balancedness"], 0.7, color=f.BLUE, label="experts in order")
     ax.plot(x, table["rearranged"], "D", color=f.ORANGE, label="rearranged")
@@ -167,6 +143,4 @@ def plot_experts(table: pd.DataFrame | None, *, ax: Axes | None = None) -> Axes:
         f"the worst layer is {percent(table['balancedness'].min())} balanced"
     )
     note = f"n = {len(table)} layers; {Source.of(table).label}"
-    return f.finish(
-        ax, "balance-experts", title, x="layer", y="balancedness (mean over ranks / maximum)", note=note, data=table
-    )
+    return f.Chart(title, x="layer", y="balancedness (mean over ranks / maximum)", note=note, data=table)

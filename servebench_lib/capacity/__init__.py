@@ -1,9 +1,11 @@
 """What to change: levers, a plan for an SLO, and the size of the prefix cache. See `docs/capacity.md`."""
 
-from .cache import CacheCurve
-from .plans import Plan
-from .plots import plot_cache, plot_levers, plot_plan
-from .predictions import WhatIf
-from .questions import cache_curve, plan, what_if
+from typing import TYPE_CHECKING
 
-__all__ = ["CacheCurve", "Plan", "WhatIf", "cache_curve", "plan", "plot_cache", "plot_levers", "plot_plan", "what_if"]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from .plots import plot_cache as plot_cache, plot_levers as plot_levers, plot_plan as plot_plan
+    from .questions import cache_curve as cache_curve, plan as plan, what_if as what_if
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

@@ -1,19 +1,20 @@
 """The unchanged replay beside the run, which says whether to believe a prediction and how far."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, t_critical
+from ..core.table import rows_removed
 from ..core.words import in_words
+from ..pipeline.attribution import Scope
 from ..pipeline.budget import Budget
-from ..pipeline.fit import MIN_REQUESTS
 from ..pipeline.levers import COUNTED, Levers
-from ..pipeline.parts import Scope
 from ..pipeline.replay.twin import Outcome, Twin
+from ..pipeline.thresholds import MIN_REQUESTS
 
 _OWN_WITHIN, _FRESH_WITHIN = 1.3, 1.6  # ratios of the unchanged replay's median to the run's
 _MOST_RESERVING = 0.1
@@ -52,6 +53,9 @@ class Match:
     requests: int = 0
     of_requests: int = 0
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
     def describe(self, levers: Levers) -> str:
         """A change in words, with each count beside today's."""
         phrases = []
@@ -73,7 +77,6 @@ class Baseline:
             raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
         if reason := _no_replay(budget):
             return None, Match(reason, budget.covers)
-        assert budget.pipeline
         twin = Twin(budget.pipeline, closed_loop and int(closed_loop))
         baseline = cls(twin, twin.replays(Levers()))
         match = baseline.match()
@@ -128,13 +131,13 @@ def interval(draws: Array, log_change: float, log_missed: float = 0.0) -> Estima
 
 def _no_replay(budget: Budget) -> str:
     parts = budget.pipeline
-    if parts is None or not budget.time["p50_s"] > 0:
+    if not budget.time["p50_s"] > 0:
         return "the run has no time to first token"
-    if not any(fit.usual for fit in parts.fits):
+    if not any(regime.usual for regime in parts.regimes):
         return f"fitting the stages takes at least {MIN_REQUESTS} requests"
-    if not all(fit.span.timed for fit in parts.fits):
+    if not all(regime.interval.timed for regime in parts.regimes):
         return "the file does not say when the requests arrived"
-    if budget.rows_removed:
+    if rows_removed(parts.requests):
         return "rows were removed after loading, so the replay would lack some of the traffic"
     if parts.measured_s.get("memory_wait", 0) > _MOST_RESERVING * budget.requests["total_s"].sum():
         return "requests wait for decode memory before their prefill, which the replay does not play"

@@ -1,4 +1,8 @@
-"""The prefix cache's hit rate at every capacity, from one pass over a trace's block hashes."""
+"""The prefix cache's hit rate at every capacity, from one pass over a trace's block hashes.
+
+A least-recently-used cache of n blocks holds the n most recent ones, so a block's depth in that order, its reuse
+distance, settles its hit at every capacity.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +14,27 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
+from ..core.errors import Option
 from ..core.findings import Findings, Result
-from ..core.options import Option
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, share_interval
 from ..core.table import start_times
-from .reuse import blocks_needed
 
 FLAT_AT = 0.95  # of the ceiling
+_KEYS = (
+    "curve",
+    "warm_ceiling",
+    "flat_tokens",
+    "flat_hit_rate",
+    "flat_share",
+    "distinct_tokens",
+    "block_tokens",
+    "requests",
+    "without_hashes",
+    "span_s",
+    "kv_bytes_per_token",
+    "records",
+)
 _HASH_TYPES = ("integer", "string", "empty")
 
 
@@ -56,7 +73,7 @@ class CacheCurve(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench cache --json`."""
-        own = {name: value for name, value in vars(self).items() if name not in ("findings", "label")}
+        own = {name: getattr(self, name) for name in _KEYS}
         ends = zip(("ceiling", "ceiling_low", "ceiling_high"), self.ceiling, strict=True)
         return own | dict(ends) | {"flat_gb": self.flat_gb}
 
@@ -141,3 +158,42 @@ def _round_sizes(least: float, most: float) -> list[float]:
     """1, 2, 5, 10, ... from below `least` to beyond `most`."""
     sizes = np.outer(10.0 ** np.arange(16), [1, 2, 5]).ravel()
     return list(sizes[max(sizes.searchsorted(min(least, most)) - 1, 0) : sizes.searchsorted(most) + 1].tolist())
+
+
+def blocks_needed(request: Array, ids: Array) -> Array:
+    """For each block of each prompt in turn, the least cache in which it and all before it hit. Infinity if none."""
+    first = ~pd.DataFrame({"request": request, "id": ids}).duplicated().to_numpy()
+    depth = np.zeros(len(ids))
+    depth[first] = _depths(request[first], ids[first])
+    return pd.Series(depth).groupby(request).cummax().to_numpy()
+
+
+def _depths(request: Array, ids: Array) -> Array:
+    """Uses are written to a log, each prompt's first block last. A depth counts the entries above that still stand.
+
+    Blocks that were last used together lie side by side, so the work is done once for each such run.
+    """
+    begins, ends = request.searchsorted(request), request.searchsorted(request, "right")
+    entry = begins + ends - 1 - np.arange(len(ids))
+    previous = pd.Series(entry).groupby(ids).shift(fill_value=-1).to_numpy()
+    reused = np.flatnonzero(previous >= 0)
+    opens = (np.diff(previous[reused], prepend=-1) != -1) | (np.diff(request[reused], prepend=-1) != 0)
+    run, leaders = opens.cumsum() - 1, reused[opens]
+    replaced = _replaced_above(request[leaders], previous[leaders], np.bincount(run))
+    depth = np.full(len(ids), np.inf)
+    depth[reused] = begins[reused] - previous[reused] - replaced[run]
+    return depth
+
+
+def _replaced_above(request: Array, entry: Array, length: Array) -> Array:
+    """For each run, the total length of the runs with a higher entry that earlier requests used again."""
+    run, rank = np.lexsort((entry, request)), entry.argsort().argsort()
+    totals = np.zeros(len(run), int)
+    # As in a radix sort from the top bit: runs whose ranks agree so far lie together, still in order of time.
+    for bit in reversed(range(len(run).bit_length())):
+        prefix = rank[run] >> bit
+        higher, group_start = prefix % 2, prefix // 2 << bit + 1
+        so_far = np.r_[0, (length[run] * higher).cumsum()]
+        totals[run] += (so_far[:-1] - so_far[group_start]) * (1 - higher)
+        run = run[prefix.argsort(kind="stable")]
+    return totals

@@ -4,24 +4,110 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings, Result
-from ..core.progress import progress_bar
 from ..core.stats import Estimate
+from ..core.watch import progress_bar
 from ..pipeline.levers import Levers
 from ..pipeline.replay.reach import out_of_reach
+from ..pipeline.replay.twin import Twin
 from .baseline import Baseline, Match, interval
-from .search import COUNTS, FACTORS, Goal, first_to_give_out, ladders_of, most_traffic, smallest_change
 
+_LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
+FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
+_BISECTIONS = 9  # which leave about 1% between the ends
+COUNTS, _SCALES = ("prefill_workers", "decode_workers"), ("link_speed", "decode_memory")
 _JUST_PAST = 1.02
 
 
-class Option(NamedTuple):
+class Goal(NamedTuple):
+    twin: Twin
+    slo_s: float
+    q: float
+
+    def point(self, levers: Levers, draw: int = 0, unlimited: str | None = None) -> tuple[float, float]:
+        """TTFT, and the use of the busiest resource. That is 0 for a closed loop, which builds no backlog."""
+        outcome, traffic = self.twin.play(levers, draw, unlimited), self.twin.traffic
+        used = 0.0 if traffic.clients else max(outcome.utilisation.values(), default=0.0)
+        return float(np.quantile(outcome.total_s[traffic.scored], self.q)), used
+
+    def excess(self, levers: Levers, draw: int = 0) -> float:
+        """At most 1 where the SLO is met, and not only because the run ends before its backlog has grown."""
+        ttft_s, used = self.point(levers, draw)
+        return max(ttft_s / self.slo_s, used)
+
+
+def most_traffic(goal: Goal, draw: int) -> float:
+    """A closed loop holds a whole number of clients."""
+    clients = goal.twin.traffic.clients
+    low, high = 1 / clients if clients else _LEAST_TRAFFIC, MOST_TRAFFIC
+    if goal.excess(Levers(), draw) <= 1:
+        low = 1
+    elif goal.excess(Levers(traffic=low), draw) <= 1:
+        high = 1
+    else:
+        return 0.0
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if goal.excess(Levers(traffic=middle), draw) <= 1 else (low, middle)
+    return goal.twin.clients(Levers(traffic=low)) / clients if clients else low
+
+
+def first_to_give_out(goal: Goal, limit: float) -> str | None:
+    """The queue without which TTFT would be lowest, a little past the limit."""
+    twin = goal.twin
+    past = Levers(traffic=max(limit * 1.2, limit + 1 / (twin.traffic.clients or math.inf)))
+    parts = dict.fromkeys([*twin.wait_shares, "prefill_wait"]) if limit else {}
+    times_s = {part: goal.point(past, unlimited=part)[0] for part in [None, *parts]} if parts else {}
+    return min(times_s, key=times_s.__getitem__, default=None)
+
+
+def ladders_of(twin: Twin) -> tuple[dict[str, list[Any]], dict[str, str]]:
+    """Each lever's settings from today's upwards, and the reasons for the levers that have none."""
+    ladders: dict[str, list[Any]] = {name: list(FACTORS) for name in _SCALES}
+    for name in COUNTS:
+        count = getattr(twin, name) or 1
+        steps = np.geomspace(count, count * FACTORS[-1], 26)
+        ladders[name] = np.unique(steps.round().astype(int)).tolist()
+    reasons = {name: out_of_reach(twin, Levers()._replace(**{name: ladder[-1]})) for name, ladder in ladders.items()}
+    return {name: ladders[name] for name in ladders if not reasons[name]}, {k: v for k, v in reasons.items() if v}
+
+
+def smallest_change(goal: Goal, start: Levers, ladders: dict[str, list[Any]]) -> Levers | None:
+    """Climb whichever ladder gains most for its step, then step back down wherever the SLO allows."""
+    excess = cache(goal.excess)
+
+    def levers(rungs: dict[str, int]) -> Levers:
+        return start._replace(**{name: ladders[name][rung] for name, rung in rungs.items() if rung})
+
+    def meets(rungs: dict[str, int]) -> bool:
+        return excess(levers(rungs), 0) <= 1 and excess(levers(rungs), 1) <= 1
+
+    def worth(step: tuple[str, int]) -> float:
+        name, rung = step
+        gain = math.log(excess(levers(rungs), 0) / excess(levers(rungs | {name: rung}), 0))
+        return gain / math.log(ladders[name][rung] / ladders[name][rungs[name]])
+
+    rungs, top = dict.fromkeys(ladders, 0), {name: len(ladder) - 1 for name, ladder in ladders.items()}
+    if not meets(rungs) and not meets(top):
+        return None
+    while not meets(rungs):
+        name, rung = max(((name, rung + 1) for name, rung in rungs.items() if rung < top[name]), key=worth)
+        rungs[name] = rung
+    for name in sorted(rungs, key=lambda name: -ladders[name][rungs[name]] / ladders[name][0]):
+        if meets(rungs | {name: 0}):
+            rungs[name] = 0
+        while rungs[name] and meets(rungs | {name: rungs[name] - 1}):
+            rungs[name] -= 1
+    return levers(rungs)
+
+
+class Deployment(NamedTuple):
     """Workers are counts, or None if the run does not show them. `size` is the product of the four factors."""
 
     change: str
@@ -63,7 +149,7 @@ class Plan(Result):
     saturates_first: bool = False
     today: Estimate = field(default_factory=Estimate)
     unchanged: Estimate = field(default_factory=Estimate)
-    options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(Option._fields)))
+    options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(Deployment._fields)))
     best_s: float = math.nan
     tried: list[str] = field(default_factory=list)
     most_factor: float = FACTORS[-1]
@@ -76,7 +162,7 @@ class Plan(Result):
         """The keys of `servebench plan --json`."""
         own = {name: value for name, value in vars(self).items() if name not in ("findings", "match", "label")}
         ends = zip(("max_traffic", "max_traffic_low", "max_traffic_high"), self.max_traffic, strict=True)
-        return own | dict(ends) | {"replay": self.match}
+        return own | dict(ends) | {"replay": self.match.to_dict()}
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
         return self.findings, self.options.drop(columns=["change", "size"])
@@ -121,7 +207,7 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
     return replace(
         plan,
         unchanged=ttft(at_traffic),
-        options=pd.DataFrame(ranked, columns=list(Option._fields)),
+        options=pd.DataFrame(ranked, columns=list(Deployment._fields)),
         best_s=goal.point(top)[0],
         tried=list(ladders),
         untried=untried,
@@ -136,11 +222,11 @@ def _limit(draws: list[float]) -> Estimate:
     return interval(np.array(draws), math.log(draws[0]))
 
 
-def _option(levers: Levers, today: Match, ttft: Estimate) -> Option:
+def _option(levers: Levers, today: Match, ttft: Estimate) -> Deployment:
     prefill, decode = (getattr(levers, name) or getattr(today, name) for name in COUNTS)
     size = math.prod(getattr(levers, name) / getattr(today, name) for name in COUNTS if getattr(levers, name))
     change, scales = today.describe(levers._replace(traffic=1)), (float(levers.link_speed), float(levers.decode_memory))
-    return Option(change, prefill, decode, *scales, *ttft, size * math.prod(scales))
+    return Deployment(change, prefill, decode, *scales, *ttft, size * math.prod(scales))
 
 
 def _curve(goal: Goal, systems: dict[str, Levers], plan: Plan) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Figures of predictions, plans and cache curves. Each takes `ax` and returns it."""
+"""Figures of predictions, plans and cache curves."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _COLOURS = {"better": f.BLUE, "worse": f.RED}
 _OVER_LINES = {"facecolor": "white", "edgecolor": "none", "pad": 2}
 
 
-@f.styled
-def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
+@f.figure("levers")
+def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
     """Median TTFT with each change, beside the unchanged replay."""
-    ax, made, name = f.axes(ax), result.made, f"median {TIME_NAMES[result.match.covers]}"
+    made, name = result.made, f"median {TIME_NAMES[result.match.covers]}"
     if not made:
-        return f.blank(ax, "levers", f"{result.match.declined or 'every change was declined'}.")
+        raise f.NoFigure(f"{result.match.declined or 'every change was declined'}.")
     f.set_height(ax, 2.6 + 0.55 * len(made))
     for row, p in enumerate(made):
         colour = _COLOURS.get(p.effect, f.GREY)
@@ -47,15 +47,14 @@ def plot_levers(result: WhatIf, *, ax: Axes | None = None) -> Axes:
     if best.effect != "better" and not result.asked:
         title = f"No change that was tried surely lowers {name}"
     note = f"Modelled by replay, with 95% intervals. n = {result.match.requests:,}; {result.label}"
-    return f.finish(ax, "levers", title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
+    return f.Chart(title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
 
 
-@f.styled
-def plot_plan(plan: Plan, *, ax: Axes | None = None) -> Axes:
+@f.figure("plan")
+def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
     """TTFT against traffic for today's system and for the smallest change, with the SLO."""
-    ax = f.axes(ax)
     if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
-        return f.blank(ax, "plan", f"{plan.declined or 'the run gives no evidence on other traffic'}.")
+        raise f.NoFigure(f"{plan.declined or 'the run gives no evidence on other traffic'}.")
     for index, (system, points) in enumerate(plan.curve.groupby("system", sort=False)):
         ax.plot(points["traffic"], points["ttft_s"], "o-", color=f.colour(index), label=str(system))
     if len(past := plan.curve[plan.curve["saturated"]]):
@@ -69,15 +68,15 @@ def plot_plan(plan: Plan, *, ax: Axes | None = None) -> Axes:
     f.log_axis(ax, "y")
     x, y = f"{'clients' if plan.match.clients else 'traffic'} (× today's)", f"p{plan.percentile:g} TTFT (s, log scale)"
     note = f"Modelled by replay. n = {plan.match.requests:,}; {plan.label}"
-    return f.finish(ax, "plan", plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
+    return f.Chart(plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
 
 
-@f.styled
-def plot_cache(result: CacheCurve, *, ax: Axes | None = None) -> Axes:
+@f.figure("cache")
+def plot_cache(ax: Axes, result: CacheCurve) -> f.Chart:
     """Hit rate against capacity, with the ceiling and the point where the curve flattens."""
-    ax, curve = f.axes(ax), result.curve.query("capacity_tokens > 0").sort_values("capacity_tokens")
+    curve = result.curve.query("capacity_tokens > 0").sort_values("capacity_tokens")
     if math.isnan(result.flat_tokens) or curve.empty:
-        return f.blank(ax, "cache", "no capacity gives a hit.")
+        raise f.NoFigure("no capacity gives a hit.")
     millions = curve["capacity_tokens"] / 1e6
     rates = pd.Series([*curve["hit_rate"], result.flat_hit_rate], [*millions, result.flat_tokens / 1e6]).sort_index()
     ax.plot(rates * 100, "o-", color=f.BLUE, label="hit rate")
@@ -92,4 +91,4 @@ def plot_cache(result: CacheCurve, *, ax: Axes | None = None) -> Axes:
     if not math.isnan(result.kv_bytes_per_token):
         note = f"A million tokens take {number(result.kv_bytes_per_token / 1e3)} GB. {note}"
     x, y = "capacity (million tokens, log scale)", "prompt tokens found in the cache (%)"
-    return f.finish(ax, "cache", cache_headline(result), x=x, y=y, note=note, data=curve)
+    return f.Chart(cache_headline(result), x=x, y=y, note=note, data=curve)

@@ -9,8 +9,8 @@ import pandas as pd
 
 from ..core.findings import Findings, Result
 from ..pipeline.levers import Levers
+from ..pipeline.link import Link
 from ..pipeline.replay.reach import BEFORE_THE_COPY, out_of_reach
-from ..pipeline.stages.link import Link
 from .baseline import Baseline, Match, interval, quantiles
 
 _LEAST_CHANGE = 0.02  # of the median or of p90
@@ -82,7 +82,7 @@ class WhatIf(Result):
         declined = [
             {"lever": p.lever, "change": p.change, "reason": p.declined} for p in self.predictions if p.declined
         ]
-        return {"replay": self.match, "levers": [], "declined": declined, "what_if": None} | {
+        return {"replay": self.match.to_dict(), "levers": [], "declined": declined, "what_if": None} | {
             f"{prefix}levers": made,
             f"{prefix}what_if": made[0] if self.asked and made else None,
         }

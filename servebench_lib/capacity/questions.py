@@ -8,7 +8,7 @@ from dataclasses import replace
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
-from ..core.models import Model, token_bytes
+from ..core.models import ModelLike, token_bytes
 from ..core.source import accounting
 from ..pipeline.budget import Budget
 from ..pipeline.levers import Levers
@@ -136,7 +136,7 @@ def cache_curve(
     *,
     capacities: Sequence[float] | None = None,
     block_tokens: int | None = None,
-    model: Model | None = None,
+    model: ModelLike | None = None,
     kv_value_bytes: float = 2,
     kv_bytes_per_token: float | None = None,
 ) -> cache.CacheCurve:

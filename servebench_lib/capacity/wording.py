@@ -3,24 +3,18 @@
 import math
 from collections import defaultdict
 
+from ..core.errors import Option
 from ..core.findings import Findings
 from ..core.models import ModelShape
-from ..core.options import Option
 from ..core.stats import Estimate
 from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
+from ..pipeline.causes import PARTS
 from ..pipeline.wording import AT_BEST, PAST_SATURATION, TIME_NAMES
 from .baseline import Match
 from .cache import CacheCurve
-from .plans import Plan
+from .plans import MOST_TRAFFIC, Plan
 from .predictions import Prediction, WhatIf
-from .search import MOST_TRAFFIC
 
-RESOURCES = {
-    "prefill_wait": "prefill",
-    "link_wait": "the link",
-    "memory_wait": "decode memory",
-    "worker_wait": "the decode worker",
-}
 _WORTH_SAYING = 0.01
 
 
@@ -52,7 +46,7 @@ def _replay(match: Match) -> dict[str, str]:
 
 
 def _limits(match: Match) -> str:
-    names = in_words([RESOURCES[part] for part in match.never_short])
+    names = in_words([PARTS[part].resource for part in match.never_short])
     return (
         f"The run shows no limit to {names}, so the replay has none; under more load one may appear." if names else ""
     )
@@ -137,7 +131,7 @@ def _max_traffic(plan: Plan) -> str:
     else:
         text += f" ({times(most.low)} to {times(most.high)})." if most.value else "."
     if plan.gives_out:
-        text += f" What gives out first is {RESOURCES[plan.gives_out]}."
+        text += f" What gives out first is {PARTS[plan.gives_out].resource}."
     if plan.saturates_first:
         text += (
             " Beyond that limit it is busy all the time, so TTFT stays within the SLO only because the run is short."

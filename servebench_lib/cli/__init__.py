@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..core.errors import DataWarning, InputError
 from . import commands
 from .arguments import parser
-from .output import in_flags
+from .commands import in_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:

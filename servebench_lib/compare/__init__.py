@@ -1,21 +1,17 @@
 """Did the change help? Two runs, repeated runs, or a whole folder of them."""
 
-from .comparison import compare_all, compare_runs
-from .many import find_runs, summarise_runs
-from .plots import plot_changes, plot_distributions, plot_parts, plot_trend, plot_ttft_change
-from .result import Comparison
-from .trend import runs_findings
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Comparison",
-    "compare_all",
-    "compare_runs",
-    "find_runs",
-    "plot_changes",
-    "plot_distributions",
-    "plot_parts",
-    "plot_trend",
-    "plot_ttft_change",
-    "runs_findings",
-    "summarise_runs",
-]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from .comparison import compare_all as compare_all, compare_runs as compare_runs
+    from .plots import (
+        plot_changes as plot_changes,
+        plot_distributions as plot_distributions,
+        plot_parts as plot_parts,
+        plot_trend as plot_trend,
+    )
+    from .runs import find_runs as find_runs, runs_findings as runs_findings, summarise_runs as summarise_runs
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

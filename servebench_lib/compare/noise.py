@@ -1,18 +1,24 @@
-"""How far a ratio of quantiles would move by chance. `docs/compare.md` gives the reasons."""
+"""How far a ratio of quantiles would move by chance, also at a like mix of lengths.
+
+`docs/compare.md` gives the reasons.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..core.stats import BLOCKS, Array, Estimate, difference_interval, mean_interval, sorted_quantile
 
 _FINE_BLOCKS, _LEAST_IN_FINE_BLOCK = 16, 5
 _SHARED_TREND = 0.6  # the correlation of two runs' fine blocks
+_LEAST_OVERLAP = 0.3  # of the two length distributions, for a like mix to exist
+_NEAR = 1.15  # a ratio within which two lengths are alike
 
 
-class Sample(NamedTuple):
+class Series(NamedTuple):
     """One run's values in time order, perhaps with weights."""
 
     values: Array
@@ -28,7 +34,7 @@ class Sample(NamedTuple):
     def blocks(self, count: int, q: float) -> Array:
         parts = np.array_split(np.arange(len(self.values)), count)
         weights = self.weights
-        return np.array([Sample(self.values[at], None if weights is None else weights[at]).quantile(q) for at in parts])
+        return np.array([Series(self.values[at], None if weights is None else weights[at]).quantile(q) for at in parts])
 
 
 class Noise(NamedTuple):
@@ -51,14 +57,14 @@ class Noise(NamedTuple):
         return change.widened(self.widening)
 
 
-def noise_between(before: Sequence[Sample], after: Sequence[Sample], paired_blocks: int = 0) -> Noise:
+def noise_between(before: Sequence[Series], after: Sequence[Series], paired_blocks: int = 0) -> Noise:
     """The longer that bursts last, the more neighbouring blocks are alike, and the wider the interval must be."""
     if len(before) > 1 or len(after) > 1:
         return Noise()
     runs, plain = (before[0].values, after[0].values), Noise(paired_blocks or BLOCKS, bool(paired_blocks))
     if min(map(len, runs)) < _FINE_BLOCKS * _LEAST_IN_FINE_BLOCK:
         return plain
-    x, y = (np.log(np.maximum(Sample(run).blocks(_FINE_BLOCKS, 0.5), 1e-9)) for run in runs)
+    x, y = (np.log(np.maximum(Series(run).blocks(_FINE_BLOCKS, 0.5), 1e-9)) for run in runs)
     if paired_blocks > BLOCKS:
         return plain._replace(widening=1 + _persistence(y - x))
     if paired_blocks or (np.ptp(x) and np.ptp(y) and np.corrcoef(x, y)[0, 1] > _SHARED_TREND):
@@ -67,7 +73,7 @@ def noise_between(before: Sequence[Sample], after: Sequence[Sample], paired_bloc
 
 
 def ratio_of(
-    before: Sequence[Sample], after: Sequence[Sample], q: float, noise: Noise | None, level: float
+    before: Sequence[Series], after: Sequence[Series], q: float, noise: Noise | None, level: float
 ) -> Estimate:
     """Of a quantile. A side's units are its runs, or the blocks of its only run. With no `noise`, no interval."""
     wholes = [np.array([run.quantile(q) for run in side]) for side in (before, after)]
@@ -89,3 +95,28 @@ def _persistence(series: Array) -> float:
     """The correlation of each value with the next, or 0 if that is negative."""
     centred = series - series.mean()
     return max(float(centred[1:] @ centred[:-1]) / (float(centred @ centred) + 1e-12), 0.0)
+
+
+def like_mix_weights(samples: list[list[pd.DataFrame]]) -> list[list[Array]] | None:
+    """Weights that give every run the mix of input lengths that all runs have in common."""
+    lengths = [[run["length"].where(run["length"] > 0).to_numpy() for run in side] for side in samples]
+    runs = [run for side in lengths for run in side]
+    if any(np.isnan(run).all() for run in runs):
+        return None
+    # A wide bin would otherwise pair lengths that have nothing in common.
+    if max(np.nanmin(run) for run in runs) > _NEAR * min(np.nanmax(run) for run in runs):
+        return None
+    levels = np.linspace(0, 1, int(np.clip(min(map(len, runs)) // 25, 4, 40)) + 1)
+    edges = np.unique(np.nanquantile(np.concatenate(runs), levels, method="lower"))
+    edges = np.unique(np.r_[edges[:-1], edges[-1] if len(edges) < 4 else np.inf, np.inf])
+
+    def shares(run: Array) -> Array:
+        return np.bincount(edges.searchsorted(run, "right"), minlength=len(edges) + 1) / len(run)
+
+    common = np.min([shares(run) for run in runs], axis=0)
+    if common.sum() < _LEAST_OVERLAP:
+        return None
+    return [
+        [(common / np.maximum(shares(run), 1e-12))[edges.searchsorted(run, "right")] for run in side]
+        for side in lengths
+    ]

@@ -10,13 +10,13 @@ from ..core.percentiles import metric_name
 from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import capitalised, in_words, number, percent, seconds, times, with_interval
-from ..pipeline.diagnosis.result import CAUSE_NAMES
-from ..pipeline.wording import PART_NAMES, time_name
+from ..pipeline.causes import CAUSE_NAMES, PARTS
+from ..pipeline.wording import time_name
 from ..readers.server_logs import Servers
 from .changes import HEADLINES, RATES, has_answers
-from .overall import Row, differing_input, standing
 from .result import Comparison
 from .sides import SIDES
+from .verdict import Row, differing_input, standing
 
 VERDICTS = {
     "better": "better",
@@ -167,7 +167,7 @@ def _measures(c: Comparison) -> dict[str, str]:
 def part_name(c: Comparison, part: str) -> str:
     if part == "prefill" and c.budgets[0][0].client_only:
         return "prefill itself (with any copy)"
-    return PART_NAMES[part]
+    return PARTS[part].name
 
 
 def clearly_moved(c: Comparison) -> list[str]:

@@ -32,10 +32,10 @@ class Findings(dict[str, str]):
             self._take_over(other)
 
     @classmethod
-    def of(cls, numbers: Any, /, **sentences: str) -> Self:
-        """The wording of `numbers`, a dataclass or a dict. A topic with nothing to say has an empty sentence."""
+    def of(cls, numbers: Mapping[str, Any], /, **sentences: str) -> Self:
+        """The wording of `numbers`. A topic with nothing to say has an empty sentence."""
         found = cls({topic: sentence for topic, sentence in sentences.items() if sentence})
-        found.numbers = SimpleNamespace(**(numbers if isinstance(numbers, dict) else vars(numbers)))
+        found.numbers = SimpleNamespace(**numbers)
         found._topics = set(sentences)
         return found
 

@@ -1,15 +1,43 @@
-"""Model shapes, from a preset or a Hugging Face `config.json`."""
+"""Model shapes, from a preset or a Hugging Face `config.json`: layers, experts and KV values a token."""
 
 import json
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from .attention import Config, first, kv_values, listed_kinds
 from .errors import InputError, require_positive
 
 DEFAULT_MODEL = "K2-Horizon-375B-A23B"
+Config = dict[str, Any]
+
+_GROWS = {"full_attention", "attention", "*"}
+_BOUNDED = {"sliding_attention", "chunked_attention", "linear_attention", "mamba", "conv", "M"}
+_NO_CACHE = {"moe", "mlp", "E", "-"}
+# Keys that say which layers keep a cache, or how large. We must understand each one that a config sets.
+_OF_A_FIXED_STATE = re.compile(r"mamba|ssm|linear_|conv|sliding|window|chunk_size$")
+_OF_THE_CACHE = re.compile(
+    r"compress|hybrid|recurrent|lightning|(^|_)(kv|cla|swa)(_|$)|key_value|cross_attention_layers|multi_query"
+    r"|(attn|attention)_(layer|type|interval|pattern|period|indices)|(layer|block)s?_(type|config)|global_attn"
+)
+_UNDERSTOOD = {
+    "num_key_value_heads",
+    "num_global_key_value_heads",
+    "kv_lora_rank",
+    "num_kv_shared_layers",
+    "compress_ratios",
+    "compress_rope_theta",
+    "layer_types",
+    "layers_block_type",
+    "mlp_layer_types",
+    "mtp_layers_block_type",
+    "hybrid_override_pattern",
+    "linear_attn_config",
+    "full_attention_interval",
+    "max_window_layers",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +54,7 @@ class ModelShape:
     kv_caveat: str = ""  # what that leaves out, or why it is unknown
 
 
-Model = ModelShape | str | os.PathLike[str]
+ModelLike = ModelShape | str | os.PathLike[str]
 PRESETS = {
     shape.name.lower(): shape
     for shape in (
@@ -40,7 +68,7 @@ PRESETS = {
 }
 
 
-def model_shape(model: Model = DEFAULT_MODEL) -> ModelShape:
+def model_shape(model: ModelLike = DEFAULT_MODEL) -> ModelShape:
     """A model's layers, experts and KV size.
 
     Args:
@@ -72,7 +100,7 @@ def model_shape(model: Model = DEFAULT_MODEL) -> ModelShape:
         raise InputError(f"{path}: not a model's config.json: {error}") from None
 
 
-def token_bytes(model: Model | None, value_bytes: float, given: float | None) -> tuple[float, ModelShape | None]:
+def token_bytes(model: ModelLike | None, value_bytes: float, given: float | None) -> tuple[float, ModelShape | None]:
     """A token's KV bytes, NaN if unknown, and the shape that they come from unless they were `given`."""
     require_positive(kv_value_bytes=value_bytes, kv_bytes_per_token=given)
     shape = None if model is None else model_shape(model)
@@ -82,17 +110,17 @@ def token_bytes(model: Model | None, value_bytes: float, given: float | None) ->
 
 
 def _from_config(name: str, config: Config) -> ModelShape:
-    kinds = listed_kinds(config)
+    kinds = _listed_kinds(config)
     layers = len(kinds) if kinds and "num_hidden_layers" not in config else int(config["num_hidden_layers"])
     require_positive(num_hidden_layers=layers)
-    values, caveat = kv_values(config, layers)
+    values, caveat = _kv_values(config, layers)
     return ModelShape(
         name=name,
         layers=layers,
         dense_layers=_dense_layers(config, layers),
-        top_k=first(config, "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts"),
-        experts=first(config, "n_routed_experts", "num_experts", "num_local_experts"),
-        vocabulary=first(config, "vocab_size"),
+        top_k=_first(config, "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts"),
+        experts=_first(config, "n_routed_experts", "num_experts", "num_local_experts"),
+        vocabulary=_first(config, "vocab_size"),
         kv_values_per_token=values,
         kv_caveat=caveat,
     )
@@ -100,10 +128,84 @@ def _from_config(name: str, config: Config) -> ModelShape:
 
 def _dense_layers(config: Config, layers: int) -> tuple[int, ...]:
     """The layers that route nothing."""
-    every, kinds = first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1, listed_kinds(config)
-    dense = {*range(first(config, "first_k_dense_replace")), *(config.get("mlp_only_layers") or ())}
+    every, kinds = _first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1, _listed_kinds(config)
+    dense = {*range(_first(config, "first_k_dense_replace")), *(config.get("mlp_only_layers") or ())}
     dense |= {i for i in range(layers) if (i + 1) % every}
     dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or ()) if kind == "dense"}
     if routed := [i for i, kind in enumerate(kinds) if kind in ("moe", "E")] or config.get("moe_layers"):
         dense = set(range(layers)) - set(routed)
     return tuple(sorted(i for i in dense if i < layers))
+
+
+def _first(config: Config, *keys: str) -> int:
+    """The first of these that is set, or 0."""
+    return next((int(config[key]) for key in keys if config.get(key)), 0)
+
+
+def _listed_kinds(config: Config) -> list[str]:
+    """Each layer's kind, where the config lists them."""
+    return list(
+        config.get("layer_types") or config.get("layers_block_type") or config.get("hybrid_override_pattern") or ()
+    )
+
+
+def _kv_values(config: Config, layers: int) -> tuple[int, str]:
+    """Over the layers whose cache grows with the prompt, and what that leaves out. Zero, and why, if we cannot tell."""
+    kinds = _kinds(config, layers)
+    unknown = sorted(set(kinds or ()) - _GROWS - _BOUNDED - _NO_CACHE) + _unknown_keys(
+        config, planned=kinds is not None
+    )
+    if unknown:
+        return 0, f"its attention is not understood ({', '.join(unknown[:5])})"
+    kinds = (kinds or ["full_attention"] * layers)[: layers - _first(config, "num_kv_shared_layers")]
+    left_out = ["the sparse-attention index"] if _first(config, "index_head_dim") else []
+    if ratios := config.get("compress_ratios"):  # one latent serves as key and value, and is kept for every nth token
+        values = sum(_first(config, "head_dim") / ratio for ratio in ratios[:layers] if ratio)
+        left_out.insert(0, "each layer's sliding window")
+    else:
+        values = _per_layer(config) * sum(kind in _GROWS for kind in kinds)
+        if bounded := sum(kind in _BOUNDED for kind in kinds):
+            left_out.insert(0, f"{bounded} layers whose cache does not grow")
+    if not values:
+        return 0, "no layer's cache is known to grow with the prompt"
+    return round(values), f"leaves out {' and '.join(left_out)}" if left_out else ""
+
+
+def _kinds(config: Config, layers: int) -> list[str] | None:
+    """None if the config does not say that layers differ."""
+    if kinds := _listed_kinds(config):
+        return kinds
+    if config.get("compress_ratios"):
+        return ["full_attention"] * layers
+    if linear := config.get("linear_attn_config"):
+        full = set(linear["full_attn_layers"])  # counted from 1
+    elif config.get("attention_chunk_size") and config.get("no_rope_layers"):
+        full = {number for number, rope in enumerate(config["no_rope_layers"], 1) if not rope}
+    else:
+        every = _first(config, "full_attention_interval", "sliding_window_pattern", "_sliding_window_pattern")
+        if not every and config.get("attention_chunk_size"):
+            every = _first(config, "no_rope_layer_interval") or 4  # Llama 4's default
+        if not every:
+            return None
+        full = set(range(every, layers + 1, every))
+    return ["full_attention" if number in full else "sliding_attention" for number in range(1, layers + 1)]
+
+
+def _unknown_keys(config: Config, *, planned: bool) -> list[str]:
+    """Windows and recurrent states are harmless once we know which layers have them."""
+    window = config.get("sliding_window")
+    unused = config.get("use_sliding_window") is False or (
+        isinstance(window, int) and window >= (_first(config, "max_position_embeddings") or window + 1)
+    )
+    keys = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
+    keys = [key for key in keys if not (unused and key == "sliding_window")]
+    return [key for key in keys if _OF_THE_CACHE.search(key) or (not planned and _OF_A_FIXED_STATE.search(key))]
+
+
+def _per_layer(config: Config) -> int:
+    if _first(config, "kv_lora_rank"):
+        return _first(config, "kv_lora_rank") + _first(config, "qk_rope_head_dim")
+    key = _first(config, "global_head_dim", "head_dim")
+    key = key or _first(config, "hidden_size") // (_first(config, "num_attention_heads") or 1)
+    heads = _first(config, "num_global_key_value_heads", "num_key_value_heads", "num_attention_heads")
+    return heads * (key + (_first(config, "v_head_dim") or key))

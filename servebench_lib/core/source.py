@@ -1,15 +1,34 @@
-"""Where a table came from, and what became of each record in the file."""
+"""What a table stores beside its rows: above all where it came from, and what became of each record."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 
 from .errors import InputError
 from .findings import Findings
-from .stored import Stored
+
+
+@dataclass
+class Stored:
+    """A typed record in a table's `attrs`, which pandas carries along and `save_table` writes to disk.
+
+    Saved tables hold these fields by name, so a field may be added, with a default, but never renamed.
+    """
+
+    key: ClassVar[str | None] = None  # the entry of `attrs` that holds the fields; None for `attrs` itself
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Self:
+        stored: dict[Any, Any] = table.attrs.get(cls.key, {}) if cls.key else table.attrs
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+
+    def attach(self, table: pd.DataFrame) -> pd.DataFrame:
+        values: dict[Any, Any] = {name: value for name, value in asdict(self).items() if value is not None}
+        table.attrs = table.attrs | ({self.key: values} if self.key else values)
+        return table
 
 
 @dataclass

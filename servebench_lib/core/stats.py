@@ -30,6 +30,11 @@ class Estimate(NamedTuple):
     def widened(self, factor: float) -> "Estimate":
         return Estimate(*(self.value + (end - self.value) * factor for end in self))
 
+    def minus(self, other: "Estimate") -> "Estimate":
+        """For independent estimates with symmetric intervals."""
+        value, half = self.value - other.value, math.hypot(self.high - self.value, other.high - other.value)
+        return Estimate(value, value - half, value + half)
+
     def clipped(self, low: float, high: float = math.inf) -> "Estimate":
         return Estimate(*(float(part) for part in np.clip(self, low, high)))
 
@@ -152,3 +157,15 @@ def quantile_interval(values: Array, q: float) -> Estimate:
         low = min(low, max(0, math.floor((q - half) * n)))
         high = max(high, min(n - 1, math.ceil((q + half) * n) - 1))
     return Estimate(value, float(ordered[low]) if low >= 0 else 0.0, float(ordered[high]) if high < n else math.inf)
+
+
+def least_squares(design: Array, values: Array, weight: Array) -> Array:
+    """Weighted, with no negative coefficient."""
+    from scipy.optimize import nnls
+
+    root = np.sqrt(weight)
+    design = design * root[:, None]
+    lengths = np.sqrt(np.einsum("ij,ij->j", design, design))
+    lengths[lengths == 0] = 1
+    cost: Array = nnls(design / lengths, values * root)[0] / lengths
+    return cost

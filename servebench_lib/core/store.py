@@ -12,8 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .errors import InputError, require_new
-from .source import Source
-from .stored import Stored
+from .source import Source, Stored
 from .table import TEXTS
 from .values import TEXT
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from . import table as t
-from .options import Option
+from .errors import Option
 from .outcomes import add_outcomes
 from .pieces import join_pieces
 from .source import Source

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .options import Option
+from .errors import Option
 from .source import Source
 from .stats import Array
 

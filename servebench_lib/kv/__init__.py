@@ -1,30 +1,25 @@
 """Why KV-cache transfer is slow in a run, and what would help."""
 
-from ..pipeline.diagnosis.result import CAUSE_NAMES, Diagnosis
-from .analysis import Analysis, analyse
-from .plots import plot_bins, plot_causes, plot_cost, plot_evidence, plot_fit, plot_payoff, plot_tail, plot_what_if
-from .regression import cv_bins, regress
-from .synthetic import synthetic_dump
-from .verdict import diagnose
-from .whatif import WhatIf, what_if
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "CAUSE_NAMES",
-    "Analysis",
-    "Diagnosis",
-    "WhatIf",
-    "analyse",
-    "cv_bins",
-    "diagnose",
-    "plot_bins",
-    "plot_causes",
-    "plot_cost",
-    "plot_evidence",
-    "plot_fit",
-    "plot_payoff",
-    "plot_tail",
-    "plot_what_if",
-    "regress",
-    "synthetic_dump",
-    "what_if",
-]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from ..pipeline.causes import CAUSE_NAMES as CAUSE_NAMES
+    from .analysis import analyse as analyse
+    from .plots import (
+        plot_bins as plot_bins,
+        plot_causes as plot_causes,
+        plot_cost as plot_cost,
+        plot_evidence as plot_evidence,
+        plot_fit as plot_fit,
+        plot_payoff as plot_payoff,
+        plot_tail as plot_tail,
+        plot_what_if as plot_what_if,
+    )
+    from .regression import cv_bins as cv_bins, regress as regress
+    from .synthetic import synthetic_dump as synthetic_dump
+    from .whatif import what_if as what_if
+    from .wording import diagnose as diagnose
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,14 @@ import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings, Result
-from ..core.models import Model, ModelShape, token_bytes
+from ..core.models import ModelLike, ModelShape, token_bytes
 from ..core.source import Source, accounting, count_records
-from ..core.stats import Estimate, line
-from ..core.table import unit_of
-from ..pipeline.diagnosis import transfers as selection
-from ..pipeline.diagnosis.result import Diagnosis
-from . import tables, wording
-from .facts import Facts, facts_of
-from .verdict import diagnose
+from ..core.stats import Estimate, alike, line, share_interval
+from ..core.table import KV_PARTS, Unit, all_cached, transfer_skip_reasons, transfer_table, used
+from ..pipeline.budget import Budget
+from ..pipeline.diagnosis import Diagnosis
+from . import regression, wording
+from .wording import diagnose
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Analysis(Result):
     diagnosis: Diagnosis
     findings: Findings
     summary: Findings
-    facts: Facts = field(repr=False)
+    facts: dict[str, Any] = field(repr=False)
     ttft_points: pd.DataFrame = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -49,10 +48,11 @@ class Analysis(Result):
         fit: dict[str, Any] = {"s_per_1k": None}
         for name, estimate in zip(("setup_s", key, "r2"), self.fit.values(), strict=True):
             fit |= {name: estimate.value, f"{name}_interval": estimate[1:]}
+        counts = regression.BinCounts.of(self.bins)
         groups = self.split.set_index("group").to_dict("index")
         return {
             "records": self.records,
-            "fit": fit | {"setup_share": self.facts.setup_share},
+            "fit": fit | {"setup_share": self.facts["setup_share"]},
             "split": {name: {"mean_input": None} | row for name, row in groups.items()},
             "bins": _with_columns(self.bins, "mean_s_per_1k"),
             "slowest": _with_columns(self.slowest, "input_length", "s_per_1k"),
@@ -60,9 +60,9 @@ class Analysis(Result):
             "diagnosis": self.diagnosis.to_dict(),
             "gb_per_s": self.gb_per_s.value,
             "gb_per_s_interval": self.gb_per_s[1:],
-            "bins_left_out": asdict(tables.BinCounts.of(self.bins)),
+            "bins_left_out": {key: getattr(counts, key) for key in ("outside", "sparse", "from_data", "edges")},
             "payoff": self.payoff,
-            "facts": asdict(self.facts),
+            "facts": self.facts,
         }
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
@@ -70,12 +70,12 @@ class Analysis(Result):
 
 
 def analyse(
-    requests: pd.DataFrame,
+    requests: pd.DataFrame | Budget,
     *,
-    split_s: float = tables.SPLIT_S,
+    split_s: float = regression.SPLIT_S,
     bin_edges: Sequence[float] | None = None,
     extremes: int = 5,
-    model: Model | None = None,
+    model: ModelLike | None = None,
     kv_value_bytes: float = 2.0,
     link_gbps: float | None = None,
     kv_bytes_per_token: float | None = None,
@@ -83,7 +83,8 @@ def analyse(
     """Everything about the offloaded requests' KV time: the tables, the diagnosis and their readings.
 
     Args:
-        requests: A whole request table. `narrow` selects requests without hiding those that they met.
+        requests: A whole request table. `narrow` selects requests without hiding those that they met. Given the
+            budget of one, the run is not fitted again.
         split_s: The KV time that parts the low group from the high one.
         bin_edges: The edges of the input-length bins; see `cv_bins`.
         extremes: How many of the slowest and the fastest transfers to list.
@@ -103,30 +104,35 @@ def analyse(
     """
     require_positive(split_s=split_s, extremes=extremes, link_gbps=link_gbps)
     per_token, shape = token_bytes(model, kv_value_bytes, kv_bytes_per_token)
-    unit, reasons = unit_of(requests), selection.skip_reasons(requests)
-    records, transfers = count_records(requests, reasons), selection.transfers(requests, reasons)
+    diagnosis = diagnose(requests)
+    requests, unit = diagnosis.pipeline.requests, diagnosis.unit
+    reasons = transfer_skip_reasons(requests)
+    records, transfers = count_records(requests, reasons), transfer_table(requests, reasons)
     if transfers["kv_bytes"].notna().any():  # the engine's own count wins
         shape, kv_bytes_per_token = None, None
     else:
         transfers["kv_bytes"] = transfers["input_length"] * per_token
-    diagnosis, fit, points = diagnose(requests), tables.fit(transfers, unit), tables.ttft_points(requests)
-    rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), tables.extremes(transfers, unit, extremes)
+    fit, points = regression.least_squares_line(transfers, unit), regression.ttft_points(requests)
+    rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), regression.extremes(transfers, unit, extremes)
     settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
     settings["kv_bytes_per_token"] = kv_bytes_per_token
     analysis = Analysis(
         records=records,
         transfers=transfers,
         fit=fit,
-        split=tables.split(transfers, unit, split_s),
-        bins=tables.bins(transfers, unit, bin_edges),
+        split=regression.split(transfers, unit, split_s),
+        bins=regression.bins(transfers, unit, bin_edges),
         slowest=slowest,
         fastest=fastest,
-        payoff=tables.payoff(points),
+        payoff=regression.payoff(points),
         gb_per_s=rate,
         diagnosis=diagnosis,
         findings=Findings(),
         summary=Findings(),
-        facts=facts_of(requests, transfers, unit, fit["setup_s"].value, rate, **settings),
+        facts=settings
+        | _time_facts(transfers, unit, fit["setup_s"].value)
+        | _failures(requests, unit)
+        | _rates(transfers, rate, link_gbps),
         ttft_points=points,
     )
     counted = accounting(requests, records)
@@ -172,3 +178,45 @@ def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:
 
 def _with_columns(table: pd.DataFrame, *names: str) -> pd.DataFrame:
     return table.assign(**{name: math.nan for name in names if name not in table})
+
+
+def _time_facts(transfers: pd.DataFrame, unit: Unit, setup_s: float) -> dict[str, Any]:
+    median_s, cached = float(transfers["kv_s"].quantile(0.5)), (transfers["cache_hit"] > 0).any()
+    shares = {part: _share(transfers, part, "kv_s") for part in KV_PARTS}
+    return {
+        "median_kv_s": median_s,
+        "one_size": alike(transfers[unit.column].to_numpy()),
+        "setup_share": setup_s / (median_s or math.nan),
+        "modes_s": regression.modes(transfers["kv_s"].to_numpy()),
+        "uncached_r2": regression.least_squares_line(transfers, unit, uncached=True)["r2"].value
+        if cached
+        else math.nan,
+        "cache_looks_wrong": all_cached(transfers),
+        "kv_parts": {part: share for part, share in shares.items() if not math.isnan(share.value)},
+        "memory_wait_share": _share(transfers, "decode_alloc_wait_s", "ttft_s"),
+    }
+
+
+def _failures(requests: pd.DataFrame, unit: Unit) -> dict[str, Any]:
+    rows = used(requests[["skip_reason", "offloaded", "outcome", unit.column]])
+    size, failed = rows.loc[rows["offloaded"], unit.column], rows.loc[rows["offloaded"], "outcome"] != "ok"
+    return {
+        "unfinished": int(failed.sum()),
+        "unfinished_share": failed.mean(),
+        "unfinished_median_size": size[failed].quantile(0.5),
+        "finished_median_size": size[~failed].quantile(0.5),
+    }
+
+
+def _rates(transfers: pd.DataFrame, uncontended: Estimate, link_gbps: float | None) -> dict[str, Any]:
+    copy_s = transfers["kv_copy_s"].fillna(transfers["kv_s"]) if "kv_copy_s" in transfers else transfers["kv_s"]
+    rates, limit = (transfers["kv_bytes"] / 1e9 / copy_s.where(copy_s > 0)).dropna(), (link_gbps or math.nan) / 8
+    return {
+        "median_gb_per_s": float(rates.quantile(0.5)),
+        "link_share": (rates.quantile(0.5) if math.isnan(uncontended.value) else uncontended.value) / limit,
+        "faster_than_link": int((rates > limit).sum()),
+    }
+
+
+def _share(transfers: pd.DataFrame, part: str, whole: str) -> Estimate:
+    return share_interval(*transfers[[part, whole]].dropna().to_numpy().T) if part in transfers else Estimate()

@@ -10,29 +10,17 @@ from ..core.source import Source
 from ..core.stats import Array
 from ..core.table import OFFLOAD_CLASS
 from ..core.tidy import tidy
+from ..pipeline.causes import CAUSES
 from ..pipeline.clock import World
+from ..pipeline.decode import Memory, Stall, Step
+from ..pipeline.link import Link, SlowWorkers
+from ..pipeline.prefill import Prefill
 from ..pipeline.replay.arrivals import Timetable
 from ..pipeline.replay.routes import Route, play
 from ..pipeline.run import DECODE_WORKER, Run
 from ..pipeline.stage import Stage
-from ..pipeline.stages.link import Link
-from ..pipeline.stages.link_costs import SlowWorkers
-from ..pipeline.stages.memory import Memory
-from ..pipeline.stages.prefill import Prefill
-from ..pipeline.stages.stall import Stall
-from ..pipeline.stages.worker import Step
 
-CAUSES = (
-    "size",
-    "shared_link",
-    "serial_link",
-    "blocks",
-    "slow_worker",
-    "decode_memory",
-    "decode_step",
-    "worker_stall",
-    "unexplained",
-)
+KNOWN_CAUSES = [cause for cause in CAUSES if cause != "too_few"]
 _STEP_OVER_COPY = 6
 
 
@@ -76,8 +64,8 @@ def synthetic_dump(
         >>> sb.kv.diagnose(sb.kv.synthetic_dump("slow_worker")).worker
         'd1'
     """
-    if cause not in CAUSES:
-        raise InputError(f"cause={cause!r}: expected one of {', '.join(CAUSES)}")
+    if cause not in KNOWN_CAUSES:
+        raise InputError(f"cause={cause!r}: expected one of {', '.join(KNOWN_CAUSES)}")
     require_positive(
         transfers=transfers,
         s_per_1k=s_per_1k,
@@ -112,8 +100,8 @@ def synthetic_dump(
     slow = tuple(code for code, name in enumerate(run.names[DECODE_WORKER]) if name == "d1")
     stages: dict[str, list[Stage | Array]] = {
         "size": [link],
-        "shared_link": [replace(link, sharing="shared")],
-        "serial_link": [replace(link, sharing="serial")],
+        "shared_link": [replace(link, sharing="processor sharing")],
+        "serial_link": [replace(link, sharing="fcfs")],
         "blocks": [replace(link, block=block_tokens)],
         "slow_worker": [replace(link, slow=SlowWorkers(DECODE_WORKER, slow, (slow_factor,) * len(slow)))],
         "decode_memory": [Memory(capacity_tokens), link],

@@ -1,4 +1,4 @@
-"""Replay a dump's own arrivals and sizes through its fitted model, with one thing changed."""
+"""KV time after a change, from the run's own arrivals and sizes and its fitted model."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ import pandas as pd
 from ..core.errors import require_positive
 from ..core.findings import Findings
 from ..core.stats import Array
-from ..pipeline.diagnosis.result import Diagnosis, copy_fit
+from ..core.words import percent, seconds, times
+from ..pipeline.diagnosis import Diagnosis
 from ..pipeline.levers import Levers
 from ..pipeline.replay.reach import out_of_reach
 from ..pipeline.replay.twin import Twin
-from .whatif_wording import what_if_findings
+from ..pipeline.wording import AT_BEST, PAST_SATURATION
 
 _KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
 _MATCH_WITHIN = {"kv_p50_s": 1.25, "kv_p99_s": 1.6}  # ratios of the unchanged replay to the dump
@@ -37,7 +38,7 @@ _NO_MODEL = {
 
 
 @dataclass(frozen=True)
-class WhatIf:
+class KvWhatIf:
     """`table` has a row a scenario; the first two are the dump and the unchanged replay.
 
     A scenario that cannot be predicted has its reason in `declined`, and NaN for its numbers.
@@ -62,7 +63,7 @@ def what_if(
     decode_memory: float = 1.0,
     skip_cached: bool = False,
     separately: bool = False,
-) -> WhatIf:
+) -> KvWhatIf:
     """Predict the offloaded requests' KV time and TTFT after a change, by replaying the dump.
 
     Args:
@@ -91,15 +92,15 @@ def what_if(
     rows, busiest, refusal = _rows(diagnosis, scenarios)
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
     table["at_best"] = [row.get("at_best", False) for row in rows]
-    return WhatIf(table, what_if_findings(table, busiest, refusal), diagnosis.label, diagnosis.n)
+    return KvWhatIf(table, what_if_findings(table, busiest, refusal), diagnosis.label, diagnosis.n)
 
 
 def _rows(diagnosis: Diagnosis, scenarios: dict[str, Levers]) -> tuple[list[dict[str, Any]], str | None, str]:
     """The table's rows, the busiest resource, and the reason if all scenarios are declined."""
-    refusal, fit = _refusal(diagnosis), copy_fit(diagnosis.pipeline)
-    if refusal or fit is None or diagnosis.pipeline is None:
+    refusal, regime = _refusal(diagnosis), diagnosis.pipeline.copy_regime
+    if refusal or regime is None:
         return [{"scenario": name, "declined": refusal} for name in scenarios], None, refusal
-    twin = Twin(diagnosis.pipeline, closed_loop=0)
+    twin = Twin(diagnosis.pipeline, closed_loop=0, kv_only=True)
     seen, (unchanged, busiest) = _percentiles(twin, twin.traffic.total_s), _predict(twin, Levers())
     if not all(0 < seen[key] / limit <= unchanged[key] <= seen[key] * limit for key, limit in _MATCH_WITHIN.items()):
         refusal = "the unchanged replay does not match the dump"
@@ -135,11 +136,58 @@ def _percentiles(twin: Twin, kv_s: Array) -> dict[str, float]:
 
 
 def _refusal(diagnosis: Diagnosis) -> str:
-    if diagnosis.cause in _NO_MODEL or diagnosis.pipeline is None:
-        return _NO_MODEL.get(diagnosis.cause, _NO_MODEL["too_few"])
-    for fit in diagnosis.pipeline.fits:
-        if not fit.usual:
+    if diagnosis.cause in _NO_MODEL:
+        return _NO_MODEL[diagnosis.cause]
+    for regime in diagnosis.pipeline.kv_regimes:
+        if not regime.usual:
             return "some stretches of this run follow another model than the rest; narrow it to one of them"
-        if any(stage.last_resort and stage.cause == diagnosis.cause for stage in fit.model.waits):
+        if any(stage.last_resort and stage.cause == diagnosis.cause for stage in regime.model.waits):
             return "the dump does not show why the workers stall, so there is no model to replay"
     return ""
+
+
+def what_if_findings(table: pd.DataFrame, busiest: str | None, refusal: str) -> Findings:
+    rows = table.to_dict("records")
+    replayed = not rows[0]["declined"]
+    return Findings.of(
+        {"scenarios": table},
+        match=_match(*rows[:2]) if replayed else "",
+        saturation="" if refusal else _saturation(rows[1], busiest),
+        what_if=f"No prediction: {refusal}." if refusal else "",
+        **{row["scenario"]: _scenario(row, rows[1]) for row in ([] if refusal else rows[2:])},
+    )
+
+
+def _match(seen: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
+    pairs = (
+        f"{stat} {seconds(unchanged[f'kv_{stat}_s'])} against the dump's {seconds(seen[f'kv_{stat}_s'])}"
+        for stat in ("p50", "p99")
+    )
+    return f"Replayed with nothing changed, KV time has {' and '.join(pairs)}."
+
+
+def _saturation(unchanged: dict[Any, Any], busiest: str | None) -> str:
+    if math.isnan(unchanged["saturates_at"]):
+        return "No contention was seen, so the load at which the link saturates is unknown."
+    what = "Decode memory" if busiest == "memory" else "The busiest link"
+    return (
+        f"{what} is on average {percent(unchanged['utilisation'])} used, so it saturates by "
+        f"{times(unchanged['saturates_at'])} this traffic, and sooner in bursts."
+    )
+
+
+def _scenario(row: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
+    if row["declined"]:
+        return f"No prediction for {row['scenario']}: {row['declined']}."
+    p50, p99 = (f"from {seconds(unchanged[key])} to {seconds(row[key])}" for key in ("kv_p50_s", "kv_p99_s"))
+    text = (
+        f"Modelled, with {row['scenario']}: median KV time goes {p50} ({seconds(row['kv_p50_low_s'])} to "
+        f"{seconds(row['kv_p50_high_s'])} over the replays), and p99 {p99}."
+    )
+    if not math.isnan(row["ttft_p50_s"]):
+        text += f" Median TTFT goes from {seconds(unchanged['ttft_p50_s'])} to {seconds(row['ttft_p50_s'])}."
+    if row["at_best"]:
+        text += f" {AT_BEST}"
+    if row["utilisation"] >= 1:
+        text += f" {PAST_SATURATION}"
+    return text

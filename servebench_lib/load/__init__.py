@@ -1,36 +1,23 @@
 """The latency and throughput that an async call really has."""
 
-from .analysis import goodput, percentiles, throughput
-from .calls import Usage, WrongAnswerError
-from .chat import openai_chat
-from .demo import demo_server
-from .helpers import benchmark_latency_ms, benchmark_throughput_tps, measure_latency_ms, measure_throughput_tps
-from .interrupts import interrupted_result
-from .measurement import measure
-from .plots import plot_calls, plot_latency, plot_sweep
-from .sweeps import highest_rate, slo_table, sweep
-from .wording import findings, sweep_findings
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Usage",
-    "WrongAnswerError",
-    "benchmark_latency_ms",
-    "benchmark_throughput_tps",
-    "demo_server",
-    "findings",
-    "goodput",
-    "highest_rate",
-    "interrupted_result",
-    "measure",
-    "measure_latency_ms",
-    "measure_throughput_tps",
-    "openai_chat",
-    "percentiles",
-    "plot_calls",
-    "plot_latency",
-    "plot_sweep",
-    "slo_table",
-    "sweep",
-    "sweep_findings",
-    "throughput",
-]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from .analysis import goodput as goodput, percentiles as percentiles, throughput as throughput
+    from .calls import Usage as Usage, WrongAnswerError as WrongAnswerError
+    from .chat import openai_chat as openai_chat
+    from .demo import demo_server as demo_server
+    from .helpers import (
+        benchmark_latency_ms as benchmark_latency_ms,
+        benchmark_throughput_tps as benchmark_throughput_tps,
+        measure_latency_ms as measure_latency_ms,
+        measure_throughput_tps as measure_throughput_tps,
+    )
+    from .measurement import interrupted_result as interrupted_result, measure as measure
+    from .plots import plot_calls as plot_calls, plot_latency as plot_latency, plot_sweep as plot_sweep
+    from .sweeps import slo_table as slo_table, sweep as sweep
+    from .wording import findings as findings, sweep_findings as sweep_findings
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

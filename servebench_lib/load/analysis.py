@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from ..core.pieces import completion_rates
 from ..core.source import Source
 from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
 from ..core.table import in_time_order
-from .records import LoadRun
+from .measurement import LoadRun
 
 METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}
 
@@ -103,32 +103,21 @@ def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estima
     return Estimate(throughput(calls).value * float(np.mean(successes <= slo_s)))
 
 
-@dataclass(frozen=True)
-class Performance:
-    clients: int | None
-    offered_per_s: float | None
-    calls: int
-    failures: dict[str, int]
-    throughput: Estimate
-    percentiles: pd.DataFrame
-    own_summary: dict[str, float]  # a benchmark's percentiles of the metrics that its rows lack
-    slo_s: float | None
-    attainment: Estimate
-    goodput: Estimate
-
-
-def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> Performance:
+def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[str, Any]:
+    """The numbers behind `findings`. `own_summary` has a benchmark's percentiles of the metrics that its rows lack."""
     run, table, outcomes = LoadRun.of(calls), percentiles(calls), in_time_order(calls, "outcome")["outcome"]
     summary, measured = Source.of(calls).summary, set(table["metric"])
-    return Performance(
-        clients=run.clients,
-        offered_per_s=run.rate,
-        calls=len(outcomes),
-        failures={str(name): count for name, count in outcomes[outcomes != "ok"].value_counts().items()},
-        throughput=throughput(calls),
-        percentiles=table,
-        own_summary={key: value for key, value in summary.items() if "_p" in key and key.split("_")[0] not in measured},
-        slo_s=slo_s,
-        attainment=attainment(calls, slo_s, metric=metric) if slo_s else Estimate(),
-        goodput=goodput(calls, slo_s, metric=metric) if slo_s else Estimate(),
-    )
+    return {
+        "clients": run.clients,
+        "offered_per_s": run.rate,
+        "calls": len(outcomes),
+        "failures": {str(name): count for name, count in outcomes[outcomes != "ok"].value_counts().items()},
+        "throughput": throughput(calls),
+        "percentiles": table,
+        "own_summary": {
+            key: value for key, value in summary.items() if "_p" in key and key.split("_")[0] not in measured
+        },
+        "slo_s": slo_s,
+        "attainment": attainment(calls, slo_s, metric=metric) if slo_s else Estimate(),
+        "goodput": goodput(calls, slo_s, metric=metric) if slo_s else Estimate(),
+    }

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from .calls import NoItems, Usage
-from .drivers import stop
+from .calls import NoItems, Usage, stop
 
 if TYPE_CHECKING:
     import httpx

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import require_positive
-from .calls import Check, Row, make_caller, same
-from .drivers import closed_loop
+from .calls import Check, Row, closed_loop, make_caller, same
 
 AsyncFn = Callable[[Any], Any]
 

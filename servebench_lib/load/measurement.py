@@ -5,8 +5,9 @@ import math
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,22 +16,35 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.errors import DataWarning, InputError, require_positive
-from ..core.looplag import LoopWatch
-from ..core.progress import progress_bar
 from ..core.source import Source
 from ..core.stats import Array
-from ..core.store import provenance
+from ..core.store import Provenance, provenance
 from ..core.tidy import tidy
 from ..core.values import TEXT
+from ..core.watch import LoopWatch, progress_bar
 from ..core.words import seconds
-from .calls import Check, Details, Row, make_caller, same
-from .drivers import closed_loop, open_loop, stop
-from .interrupts import keep
-from .records import LoadRun
+from .calls import Check, Details, Row, closed_loop, make_caller, open_loop, same, stop
 
 MAX_CALLS = 20_000_000
 _UNSET: Any = object()
 _BUSY_CPU_SHARE, _LEAST_LAG_S, _LEAST_STALL_S = 0.85, 0.005, 0.1
+# The library's only state: an interrupt in Jupyter ends the cell before anything is assigned.
+_last: deque[pd.DataFrame] = deque(maxlen=1)
+
+
+@dataclass
+class LoadRun(Provenance):
+    """How calls were made. A closed loop has `clients`, and an open one `max_in_flight`."""
+
+    key = "load"
+    clients: int | None = None
+    rate: float | None = None
+    max_in_flight: int | None = None
+    cpu_share: float = 0.0
+    loop_lag_p99_s: float = 0.0
+    loop_lag_max_s: float = 0.0
+    send_lag_p99_s: float = 0.0
+    client_bound: bool = False
 
 
 async def measure(
@@ -206,3 +220,14 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
             f"{raw['slot_wait_s'].max():.3g} s, which counts as latency"
         )
     return about.attach(tidy(raw, source, trusted=True))
+
+
+def keep(table: pd.DataFrame) -> None:
+    _last.append(table)
+
+
+def interrupted_result() -> pd.DataFrame:
+    """What the last interrupted `measure` or `sweep` had gathered."""
+    if not _last:
+        raise InputError("no measurement has been interrupted")
+    return _last[0]

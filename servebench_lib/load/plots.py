@@ -1,4 +1,4 @@
-"""Figures of latency and throughput. Each takes `ax` and returns it."""
+"""Figures of latency and throughput."""
 
 from __future__ import annotations
 
@@ -16,22 +16,21 @@ from ..core.table import IDENTITY, identified, in_time_order
 from ..core.words import number, seconds
 from ..present import figures as f
 from .analysis import METRICS, known_metric
-from .records import Slo
-from .sweeps import highest_rate
+from .sweeps import Slo, highest_rate
 from .wording import slo_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@f.styled
-def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: Axes | None = None) -> Axes:
+@f.figure("load")
+def plot_latency(ax: Axes, runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e") -> f.Chart:
     """The tails of named runs. A curve that stops short of the bottom has that share of failures."""
-    ax, metric = f.axes(ax), known_metric(metric)
+    metric = known_metric(metric)
     tables = {name: latency_rows(identified(calls), metric, *IDENTITY) for name, calls in runs.items()}
     samples = {name: rows["time_s"].to_numpy() for name, rows in tables.items() if rows["ok"].any()}
     if not samples:
-        return f.blank(ax, f"load-{metric}", f"no call has a {METRICS[metric]} on record.")
+        raise f.NoFigure(f"no call has a {METRICS[metric]} on record.")
     data = f.draw_tails(ax, {name: tables[name] for name in samples})
     title = f"p90 {METRICS[metric]}: " + ", ".join(
         f"{seconds(quantile_interval(v, 0.9).value)} ({k})" for k, v in samples.items()
@@ -39,24 +38,18 @@ def plot_latency(runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e", ax: A
     title += ", counting failures" if any(np.isinf(values).any() for values in samples.values()) else ""
     labels = ", ".join(dict.fromkeys(Source.of(runs[name]).label for name in samples))
     note = f"n = {', '.join(f'{len(v):,}' for v in samples.values())}; {labels}"
-    return f.finish(
-        ax,
-        f"load-{metric}",
-        title,
-        x=f"{METRICS[metric]} (s)",
-        y="share of calls at least this slow",
-        note=note,
-        data=data,
+    return f.Chart(
+        title, x=f"{METRICS[metric]} (s)", y="share of calls at least this slow", note=note, data=data, name=metric
     )
 
 
-@f.styled
-def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+@f.figure("load-calls")
+def plot_calls(ax: Axes, calls: pd.DataFrame) -> f.Chart:
     """Each call's latency against when it was due, which shows stalls and growing backlogs."""
-    ax, rows = f.axes(ax), in_time_order(identified(calls), "t_proxy_recv", "e2e_s", "outcome", *IDENTITY)
+    rows = in_time_order(identified(calls), "t_proxy_recv", "e2e_s", "outcome", *IDENTITY)
     rows = rows.dropna(subset=["t_proxy_recv", "e2e_s"])
     if rows.empty:
-        return f.blank(ax, "load-calls", "it needs each call's start and end.")
+        raise f.NoFigure("it needs each call's start and end.")
     rows = rows.assign(due_s=rows["t_proxy_recv"] - rows["t_proxy_recv"].min()).drop(columns="t_proxy_recv")
     ok = rows["outcome"] == "ok"
     drawn = [f.thin(rows[ok])[0], f.thin(rows[~ok])[0]]
@@ -69,19 +62,17 @@ def plot_calls(calls: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     title = f"The slowest call took {seconds(worst['e2e_s'])}, and was due {seconds(worst['due_s'])} into the run"
     count = f"n = {len(rows):,}" + (f", of which {len(data):,} are drawn" if len(data) < len(rows) else "")
     note = f"{count}; {Source.of(calls).label}"
-    return f.finish(
-        ax, "load-calls", title, x="time at which the call was due (s)", y="latency (s)", note=note, data=data
-    )
+    return f.Chart(title, x="time at which the call was due (s)", y="latency (s)", note=note, data=data)
 
 
-@f.styled
-def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+@f.figure("load-sweep")
+def plot_sweep(ax: Axes, table: pd.DataFrame) -> f.Chart:
     """Latency against throughput, with the SLO."""
-    ax, about = f.axes(ax), Slo.of(table)
+    about = Slo.of(table)
     rows = table[np.isfinite(table["p50_s"])]
     if rows.empty:
         reason = "most calls failed at every rate." if table["n"].sum() else "these runs hold no single calls."
-        return f.blank(ax, "load-sweep", reason)
+        raise f.NoFigure(reason)
     ax.plot(rows["throughput"], rows["p50_s"], "o-", color=f.GREY, label="p50")
     rows = rows[np.isfinite(rows["tail_s"])]
     ax.plot(rows["throughput"], rows["tail_s"], color=f.INK, linewidth=1.2)
@@ -109,4 +100,4 @@ def plot_sweep(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         title = f"Offered up to {number(best)} calls a second, it keeps {slo_words(about)}"
     note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {about.label}"
     x, y = "throughput (successful calls a second)", f"{METRICS[about.metric]} (s, log scale)"
-    return f.finish(ax, "load-sweep", title, x=x, y=y, note=note, data=table)
+    return f.Chart(title, x=x, y=y, note=note, data=table)

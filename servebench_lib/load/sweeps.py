@@ -2,17 +2,25 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
-from ..core.source import Source
+from ..core.source import Source, Stored
 from ..core.stats import quantile_interval
 from . import analysis, measurement
-from .interrupts import keep
-from .records import LoadRun, Slo
+from .measurement import LoadRun, keep
+
+
+@dataclass
+class Slo(Stored):
+    slo_s: float
+    quantile: float
+    metric: str
+    label: str
 
 
 def slo_table(

@@ -10,27 +10,29 @@ from ..core.findings import Findings
 from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, with_interval
-from .analysis import METRICS, Performance, performance
-from .records import LoadRun, Slo
-from .sweeps import highest_rate
+from .analysis import METRICS, performance
+from .measurement import LoadRun
+from .sweeps import Slo, highest_rate
 
 
 def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "e2e") -> Findings:
     """The accounting, throughput, failures, percentiles and, given an SLO, goodput."""
     run = performance(calls, slo_s, metric)
-    failures = ", ".join(f"{n:,} {name}" for name, n in run.failures.items()) or "none"
-    own = ", ".join(f"{key.replace('_', ' ')} {seconds(value)}" for key, value in run.own_summary.items())
-    rate = with_interval(run.throughput)
+    failures = ", ".join(f"{n:,} {name}" for name, n in run["failures"].items()) or "none"
+    own = ", ".join(f"{key.replace('_', ' ')} {seconds(value)}" for key, value in run["own_summary"].items())
+    rate = with_interval(run["throughput"])
     return accounting(calls) | Findings.of(
         run,
         load=_load(LoadRun.of(calls)),
-        throughput="" if math.isnan(run.throughput.value) else f"Total throughput is {rate} successful calls a second.",
-        failures=f"Failures among the {run.calls:,} calls: {failures}." if run.calls else "",
+        throughput=""
+        if math.isnan(run["throughput"].value)
+        else f"Total throughput is {rate} successful calls a second.",
+        failures=f"Failures among the {run['calls']:,} calls: {failures}." if run["calls"] else "",
         **{name: _percentiles(run, name) for name in (*METRICS, "gap")},
         summary=f"From the benchmark's own summary, with no intervals: {own}." if own else "",
         goodput=_goodput(run, metric),
         closed="A closed loop sends nothing while it waits, so these percentiles understate stalls."
-        if run.clients
+        if run["clients"]
         else "",
     )
 
@@ -42,25 +44,25 @@ def _load(run: LoadRun) -> str:
     return f"The load was an open loop at {offered}." if run.max_in_flight else ""
 
 
-def _percentiles(run: Performance, metric: str) -> str:
+def _percentiles(run: dict[str, Any], metric: str) -> str:
     def worded(row: dict[Any, Any]) -> str:
         text = f"{row['stat']} {with_interval(Estimate(row['successes_s'], row['low_s'], row['high_s']), seconds)}"
         if row["too_few"]:
             text += f", from only {row['n']:,} samples"
-        if run.failures and metric != "gap":
+        if run["failures"] and metric != "gap":
             text += f", or {seconds(row['with_failures_s'])} with failures counted"
         return text
 
-    rows = [row for row in run.percentiles.to_dict("records") if row["metric"] == metric and row["stat"] != "p90"]
+    rows = [row for row in run["percentiles"].to_dict("records") if row["metric"] == metric and row["stat"] != "p90"]
     return f"The {METRICS.get(metric, 'gap between items')} has {'; '.join(map(worded, rows))}." if rows else ""
 
 
-def _goodput(run: Performance, metric: str) -> str:
-    if not run.slo_s or math.isnan(run.attainment.value):
+def _goodput(run: dict[str, Any], metric: str) -> str:
+    if not run["slo_s"] or math.isnan(run["attainment"].value):
         return ""
     return (
-        f"{with_interval(run.attainment, percent)} of calls succeed with a {METRICS[metric]} within "
-        f"{seconds(run.slo_s)}, a goodput of {with_interval(run.goodput)} a second."
+        f"{with_interval(run['attainment'], percent)} of calls succeed with a {METRICS[metric]} within "
+        f"{seconds(run['slo_s'])}, a goodput of {with_interval(run['goodput'])} a second."
     )
 
 

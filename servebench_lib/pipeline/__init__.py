@@ -1,18 +1,14 @@
 """Where every second of TTFT goes: a pipeline of stages, fitted to a run. `docs/budget.md` has the method."""
 
-from .budget import Budget
-from .explanation import explain
-from .plots import plot_budget, plot_over_time, plot_request
-from .request import Request, explain_request
-from .trace import save_trace
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Budget",
-    "Request",
-    "explain",
-    "explain_request",
-    "plot_budget",
-    "plot_over_time",
-    "plot_request",
-    "save_trace",
-]
+from ..core.lazy import exports
+
+if TYPE_CHECKING:
+    from .budget import Budget as Budget
+    from .plots import plot_budget as plot_budget, plot_over_time as plot_over_time, plot_request as plot_request
+    from .request import explain_request as explain_request
+    from .trace import save_trace as save_trace
+    from .wording import explain as explain
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

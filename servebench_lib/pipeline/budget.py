@@ -1,7 +1,8 @@
-"""The budget: each part's share of TTFT, for all requests and for some of them."""
+"""The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import is_success, queue_share, rows_removed
-from .effects import effects_of
-from .episodes import find_episodes
-from .leads import columns_followed, fields_to_log
-from .parts import Parts, Scope, split_run
-from .stage import PARTS
+from ..core.table import queue_share
+from .attribution import Effect, Pipeline, Scope, effects_of
+from .causes import PARTS
+from .covariates import columns_followed, fields_to_log
+from .thresholds import WORTH_NAMING
+
+_MOST_EPISODES = 3
+_LEAST_REQUESTS, _LEAST_SHARE = 10, 0.08
+_SLOWER = 1.8  # times the mean of the rest
+_STANDS_OUT = 10.0  # times the excess of the run's next worst stretch
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Budget(Result):
     """What `explain` found. The time is TTFT, or KV time if `covers` is "kv".
 
     Attributes:
+        pipeline: The run and its fitted stages, which the diagnosis and the what-if use too.
         parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`.
         slowest_parts: The same for the slowest tenth of the requests.
         requests: A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`.
@@ -31,56 +37,81 @@ class Budget(Result):
         lead: Its share less the next one's.
         episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
         without_episodes: The budget of the other requests, if there are episodes.
-        stages: For each fitted stage that holds requests up, its `share` and its fitted form.
         follows: The table's own columns that the unexplained time follows.
-        to_log: Fields that the file lacks and that would settle what is unexplained.
-        left_out: Requests that failed or have no first token, and so are not in the budget.
-        queue_share: Of end-to-end time, for a file that times its queue but no first token.
-        rows_removed: Whether the table was filtered after loading.
-        failed_share: Of all the used requests, on either route.
-        pipeline: The fitted stages, which a what-if replays.
     """
 
-    covers: Scope
+    pipeline: Pipeline = field(repr=False)
     parts: pd.DataFrame
     slowest_parts: pd.DataFrame = field(repr=False)
     requests: pd.DataFrame = field(repr=False)
     time: dict[str, float]
     largest: str | None
     lead: Estimate
-    client_only: bool
-    offloaded_only: bool
-    label: str
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
-    stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
-    to_log: list[str] = field(default_factory=list)
-    left_out: int = 0
-    queue_share: Estimate = field(default_factory=Estimate)
-    rows_removed: bool = False
-    failed_share: float = 0.0
-    source: Source = field(default_factory=Source, repr=False)
-    records: dict[str, Any] = field(default_factory=dict, repr=False)
-    pipeline: Parts | None = field(default=None, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
+
+    @property
+    def covers(self) -> Scope:
+        return self.pipeline.scope
+
+    @property
+    def client_only(self) -> bool:
+        return self.pipeline.client_only
+
+    @property
+    def offloaded_only(self) -> bool:
+        return bool(len(self.requests) and self.pipeline.run.offloaded[self.pipeline.covered].all())
+
+    @property
+    def source(self) -> Source:
+        return Source.of(self.pipeline.requests)
+
+    @property
+    def label(self) -> str:
+        return self.source.label
 
     @property
     def ttft(self) -> dict[str, float]:
         return {key: self.time[key] if self.covers == "ttft" else math.nan for key in ("mean_s", "p50_s", "p90_s")}
+
+    @cached_property
+    def effects(self) -> list[Effect]:
+        return effects_of(self.pipeline.regimes, self.requests["total_s"].sum())
+
+    @cached_property
+    def left_out(self) -> int:
+        """Requests that failed or have no first token, and so are not in the budget."""
+        asked = self.pipeline.requests["skip_reason"].isna().to_numpy()
+        return int((asked & (self.pipeline.run.offloaded | (not self.offloaded_only))).sum()) - len(self.requests)
+
+    @cached_property
+    def failed_share(self) -> float:
+        """Of all the used requests, on either route."""
+        return float(
+            1 - self.pipeline.succeeded.sum() / (self.pipeline.requests["skip_reason"].isna().sum() or math.nan)
+        )
+
+    @cached_property
+    def to_log(self) -> list[str]:
+        """Fields that the file lacks and that would settle what is unexplained."""
+        pipeline = self.pipeline
+        in_kv_s = -1 if self.client_only else pipeline.kv_seconds(pipeline.covered, "part")["unexplained"].sum()
+        return fields_to_log(pipeline, in_kv=self.covers == "kv" or in_kv_s >= self.requests["unexplained_s"].sum() / 2)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench explain --json`."""
         return self._shares() | {
             "episodes": self.episodes,
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
-            "stages": self.stages,
+            "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
             "follows": self.follows,
             "to_log": self.to_log,
             "left_out": self.left_out,
             "failed_share": self.failed_share,
-            "queue_share": self.queue_share,
-            "records": self.records,
+            "queue_share": queue_share(self.pipeline.requests),
+            "records": count_records(self.pipeline.requests),
         }
 
     def _shares(self) -> dict[str, Any]:
@@ -98,54 +129,27 @@ class Budget(Result):
         return self.findings, self.parts.reset_index()
 
 
-def _split(requests: pd.DataFrame) -> Parts:
-    """Of the successes: the offloaded ones, or all if none is; their TTFT, or their KV time if they have none."""
-    reported = is_success(requests)
-    scope: Scope = "kv" if requests["ttft_s"][reported].isna().all() and requests["kv_s"].notna().any() else "ttft"
-    offloaded = reported & requests["offloaded"].to_numpy(bool)
-    return split_run(requests, offloaded if requests[f"{scope}_s"][offloaded].notna().any() else reported, scope)
-
-
 def budget_of(requests: pd.DataFrame) -> Budget:
     """The budget, still without its `findings`."""
-    parts = _split(requests)
-    everyone = parts.everyone
-    start = everyone["start_s"].to_numpy()
-    rows = np.flatnonzero(parts.covered)
+    pipeline = Pipeline(requests)
+    start = pipeline.identities["start_s"].to_numpy()
+    rows = np.flatnonzero(pipeline.covered)
     rows = rows[start[rows].argsort(kind="stable")]
-    table = everyone.take(rows).assign(total_s=parts.total_s[rows])
-    table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in parts.seconds.items()})
+    table = pipeline.identities.take(rows).assign(total_s=pipeline.total_s[rows])
+    table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in pipeline.seconds.items()})
     basis = {
-        part: "measured" if part in parts.measured_s and parts.measured_s[part] >= 0.98 * seconds.sum() else "inferred"
-        for part, seconds in parts.seconds.items()
+        part: "measured" if pipeline.measured_s.get(part, -1) >= (1 - WORTH_NAMING) * seconds.sum() else "inferred"
+        for part, seconds in pipeline.seconds.items()
     }
-    offloaded_only = bool(len(rows) and parts.run.offloaded[rows].all())
-    context: dict[str, Any] = {
-        "covers": parts.scope,
-        "client_only": parts.client_only,
-        "offloaded_only": offloaded_only,
-        "label": Source.of(requests).label,
-    }
-    stretches = find_episodes(start[rows], parts.total_s[rows])
-    calm = np.ones(len(rows), bool)
+    stretches, calm = find_episodes(start[rows], pipeline.total_s[rows]), np.ones(len(rows), bool)
     for stretch in stretches:
         calm[stretch] = False
-    asked = requests["skip_reason"].isna().to_numpy() & (parts.run.offloaded | (not offloaded_only))
     return Budget(
-        **context,
+        pipeline,
         **_summary(table, basis),
         episodes=_episodes(table, stretches),
-        without_episodes=Budget(**context, **_summary(table[calm], basis)) if stretches else None,
-        stages=[effect.numbers(parts.run) for effect in effects_of(parts)],
-        follows=columns_followed(requests, parts),
-        to_log=fields_to_log(requests, parts),
-        left_out=int(asked.sum()) - len(rows),
-        queue_share=queue_share(requests),
-        rows_removed=rows_removed(requests),
-        records=count_records(requests),
-        failed_share=1 - parts.succeeded.sum() / (requests["skip_reason"].isna().sum() or math.nan),
-        source=Source.of(requests),
-        pipeline=parts,
+        without_episodes=Budget(pipeline, **_summary(table[calm], basis)) if stretches else None,
+        follows=columns_followed(requests, pipeline.regimes),
     )
 
 
@@ -170,7 +174,7 @@ def _summary(table: pd.DataFrame, basis: dict[str, str]) -> dict[str, Any]:
             "p90_s": total_s.quantile(0.9),
             "slowest_mean_s": slowest["total_s"].mean(),
         },
-        "largest": PARTS[first] if total_s.any() else None,
+        "largest": list(PARTS)[first] if total_s.any() else None,
         "lead": lead,
     }
 
@@ -181,7 +185,7 @@ def _shares(table: pd.DataFrame, basis: dict[str, str]) -> pd.DataFrame:
         (*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean(), basis[part])
         for part in PARTS
     ]
-    return pd.DataFrame(rows, pd.Index(PARTS, name="part"), ["share", "low", "high", "mean_s", "basis"])
+    return pd.DataFrame(rows, pd.Index(list(PARTS), name="part"), ["share", "low", "high", "mean_s", "basis"])
 
 
 def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
@@ -191,8 +195,62 @@ def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
             inside["start_s"].iloc[-1],
             len(inside),
             inside["total_s"].sum() / table["total_s"].sum(),
-            PARTS[_seconds(inside).sum(axis=0).argmax()],
+            list(PARTS)[_seconds(inside).sum(axis=0).argmax()],
         )
         for inside in (table.iloc[stretch] for stretch in stretches)
     ]
     return pd.DataFrame(rows, columns=["start_s", "end_s", "requests", "share", "largest"])
+
+
+def find_episodes(start: Array, seconds: Array) -> list[slice]:
+    """Short stretches that hold far more of the time than their requests and the run's own burstiness explain.
+
+    They are slices of the requests, which are in order of `start`.
+    """
+    if len(start) < 3 * _LEAST_REQUESTS or not start[-1] > start[0] or not seconds.any():
+        return []
+    rest, found = np.ones(len(start), bool), []
+    for _ in range(_MOST_EPISODES + 1):
+        found.append(stretch := _worst_stretch(start, seconds, rest))
+        rest[stretch] = False
+        if not rest.any():
+            return []
+    usual_s = float(seconds[rest].mean())
+    excess = {index: float((seconds[stretch] - usual_s).sum()) for index, stretch in enumerate(found)}
+    ranked = sorted(excess, key=excess.__getitem__, reverse=True)
+    for count in range(_MOST_EPISODES, 0, -1):
+        chosen = [found[index] for index in ranked[:count]]
+        stands_out = excess[ranked[count - 1]] > count * _STANDS_OUT * excess[ranked[count]]
+        if stands_out and all(_is_episode(start, seconds, stretch, usual_s) for stretch in chosen):
+            return sorted(chosen, key=lambda stretch: stretch.start)
+    return []
+
+
+def _is_episode(start: Array, seconds: Array, stretch: slice, usual_s: float) -> bool:
+    inside = seconds[stretch]
+    if not _LEAST_REQUESTS <= len(inside) <= len(seconds) / 2:
+        return False
+    short = np.ptp(start[stretch]) <= np.ptp(start) / 5
+    slow = min(inside.mean(), 2 * np.median(inside)) >= _SLOWER * usual_s
+    return bool(short and slow and inside.sum() >= _LEAST_SHARE * seconds.sum())
+
+
+def _worst_stretch(start: Array, seconds: Array, free: Array) -> slice:
+    """The consecutive `free` requests whose time most exceeds a level between theirs and the others'."""
+    gaps = np.diff(start, prepend=start[0]) / (np.ptp(start) / len(start))
+    idle = np.maximum(gaps - 4, 0)  # a long pause costs as much as the quick requests that it could have held
+    level_s = 1.25 * float(seconds[free].mean())
+    for _ in range(3):
+        gain = np.where(free, seconds - level_s, -seconds.sum())
+        through = (gain - idle * level_s).cumsum()
+        before = through - gain
+        last = int((through - np.minimum.accumulate(before)).argmax())
+        stretch = slice(int(before[: last + 1].argmin()), last + 1)
+        inside_s, others = float(seconds[stretch].mean()), free.copy()
+        others[stretch] = False
+        outside_s = float(seconds[others].mean()) if others.any() else 0.0
+        if not inside_s > outside_s > 0:
+            break
+        # The time at which a request is as likely inside as outside, were both exponential.
+        level_s = math.log(inside_s / outside_s) / (1 / outside_s - 1 / inside_s)
+    return stretch

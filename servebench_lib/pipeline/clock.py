@@ -66,50 +66,52 @@ class World:
 class Pool:
     """A capacity on each lane, granted first come first served and held until it is released."""
 
-    def __init__(self, world: World, name: str, lane: list[int], amount: Array, capacity: float, onward: Enter) -> None:
+    def __init__(
+        self, world: World, name: str, worker: list[int], amount: Array, capacity: float, onward: Enter
+    ) -> None:
         self._world, self._onward, self._capacity = world, onward, capacity
-        self._lane, self._amount = lane, np.minimum(amount, capacity).tolist()
+        self._worker, self._amount = worker, np.minimum(amount, capacity).tolist()
         self._busy_s = world.busy_s[name]
         self._held: dict[int, float] = defaultdict(float)
         self._waiting: dict[int, deque[int]] = defaultdict(deque)
         self._granted: dict[int, float] = {}
 
     def enter(self, index: int) -> None:
-        self._waiting[self._lane[index]].append(index)
-        self._admit(self._lane[index])
+        self._waiting[self._worker[index]].append(index)
+        self._admit(self._worker[index])
 
     def take(self, index: int) -> None:
         """Hold a share without waiting for it."""
-        self._held[self._lane[index]] += self._amount[index]
+        self._held[self._worker[index]] += self._amount[index]
         self._granted[index] = self._world.now
 
     def release(self, index: int) -> None:
         if index not in self._granted:
             return
-        lane, amount = self._lane[index], self._amount[index]
-        self._busy_s[lane] += (self._world.now - self._granted.pop(index)) * amount / self._capacity
-        self._held[lane] -= amount
-        self._admit(lane)
+        worker, amount = self._worker[index], self._amount[index]
+        self._busy_s[worker] += (self._world.now - self._granted.pop(index)) * amount / self._capacity
+        self._held[worker] -= amount
+        self._admit(worker)
 
-    def _admit(self, lane: int) -> None:
-        waiting = self._waiting[lane]
-        while waiting and self._held[lane] + self._amount[waiting[0]] <= self._capacity * (1 + 1e-9):
+    def _admit(self, worker: int) -> None:
+        waiting = self._waiting[worker]
+        while waiting and self._held[worker] + self._amount[waiting[0]] <= self._capacity * (1 + 1e-9):
             self.take(index := waiting.popleft())
             self._onward(index)
 
 
-def in_turn(world: World, name: str, lane: list[int], need: Array, servers: int, onward: Enter) -> Enter:
+def in_turn(world: World, name: str, worker: list[int], need: Array, servers: int, onward: Enter) -> Enter:
     """Each lane has this many servers, which take one request at a time."""
 
     def leave(index: int) -> None:
         pool.release(index)
         onward(index)
 
-    pool = Pool(world, name, lane, np.ones(len(lane)), servers, world.delayed(need, leave))
+    pool = Pool(world, name, worker, np.ones(len(worker)), servers, world.delayed(need, leave))
     return pool.enter
 
 
-def side_by_side(world: World, name: str, lanes: list[int], need: Array, onward: Enter) -> Enter:
+def side_by_side(world: World, name: str, workers: list[int], need: Array, onward: Enter) -> Enter:
     """The requests in flight on a lane split its speed evenly."""
     needs, busy_s = need.tolist(), world.busy_s[name]
     active: dict[int, list[tuple[float, int]]] = defaultdict(list)
@@ -117,28 +119,28 @@ def side_by_side(world: World, name: str, lanes: list[int], need: Array, onward:
     updated: dict[int, float] = {}
     due: dict[int, float] = {}
 
-    def catch_up(lane: int) -> None:
-        if active[lane]:
-            served[lane] += (world.now - updated[lane]) / len(active[lane])
-        updated[lane] = world.now
+    def catch_up(worker: int) -> None:
+        if active[worker]:
+            served[worker] += (world.now - updated[worker]) / len(active[worker])
+        updated[worker] = world.now
 
-    def plan(lane: int) -> None:
-        if active[lane]:
-            due[lane] = world.now + max(active[lane][0][0] - served[lane], 0) * len(active[lane])
-            world.at(due[lane], finish, lane)
+    def plan(worker: int) -> None:
+        if active[worker]:
+            due[worker] = world.now + max(active[worker][0][0] - served[worker], 0) * len(active[worker])
+            world.at(due[worker], finish, worker)
 
-    def finish(lane: int) -> None:
-        if active[lane] and due[lane] == world.now:  # otherwise an arrival has moved this end
-            catch_up(lane)
-            index = heapq.heappop(active[lane])[1]
-            plan(lane)
+    def finish(worker: int) -> None:
+        if active[worker] and due[worker] == world.now:  # otherwise an arrival has moved this end
+            catch_up(worker)
+            index = heapq.heappop(active[worker])[1]
+            plan(worker)
             onward(index)
 
     def enter(index: int) -> None:
-        lane = lanes[index]
-        catch_up(lane)
-        heapq.heappush(active[lane], (served[lane] + needs[index], index))
-        busy_s[lane] += needs[index]
-        plan(lane)
+        worker = workers[index]
+        catch_up(worker)
+        heapq.heappush(active[worker], (served[worker] + needs[index], index))
+        busy_s[worker] += needs[index]
+        plan(worker)
 
     return enter

@@ -1,4 +1,4 @@
-"""Figures of a budget. Each takes `ax` and returns it."""
+"""Figures of a budget."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import pandas as pd
 from ..core.words import percent, seconds
 from ..present import figures as f
 from .budget import Budget
-from .fit import MIN_REQUESTS
-from .request import Request
+from .request import RequestBudget
+from .thresholds import MIN_REQUESTS
 from .wording import headline, part_name, time_name
 
 if TYPE_CHECKING:
@@ -26,12 +26,11 @@ def _shown(budget: Budget) -> list[str]:
     return [str(part) for part in budget.parts.index[largest >= 0.001]]
 
 
-@f.styled
-def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
+@f.figure("budget")
+def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
     """TTFT as a bar of its parts, for all requests, for the slowest tenth, and without any episodes."""
-    ax = f.axes(ax)
     if budget.largest is None:
-        return f.blank(ax, "budget", _NOTHING)
+        raise f.NoFigure(_NOTHING)
     groups = {"all requests": budget.parts}
     if len(budget.requests) >= MIN_REQUESTS:
         groups["slowest tenth"] = budget.slowest_parts
@@ -55,15 +54,15 @@ def plot_budget(budget: Budget, *, ax: Axes | None = None) -> Axes:
     interval = f"The largest part's 95% interval is {low} to {high}. " if low != high else ""
     note = f"{interval}n = {len(budget.requests):,}; {budget.label}"
     data = pd.concat(groups, names=["requests"]).reset_index()
-    return f.finish(ax, "budget", headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
+    return f.Chart(headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
 
 
-@f.styled
-def plot_over_time(budget: Budget, *, ax: Axes | None = None) -> Axes:
+@f.figure("budget-over-time")
+def plot_over_time(ax: Axes, budget: Budget) -> f.Chart:
     """The mean of each part among the requests that start in each stretch of the run."""
-    ax, rows = f.axes(ax), budget.requests.dropna(subset="start_s")
+    rows = budget.requests.dropna(subset="start_s")
     if budget.largest is None or rows["start_s"].nunique() < 2:
-        return f.blank(ax, "budget-over-time", "it needs requests with a start time and a first token.")
+        raise f.NoFigure("it needs requests with a start time and a first token.")
     edges = np.histogram_bin_edges(rows["start_s"], int(np.clip(len(rows) // 8, 4, _MOST_BINS)))
     stretches = rows.groupby(edges[edges[1:-1].searchsorted(rows["start_s"], "right")])
     data = stretches[["total_s", *(f"{part}_s" for part in budget.parts.index)]].mean()
@@ -93,13 +92,13 @@ def plot_over_time(budget: Budget, *, ax: Axes | None = None) -> Axes:
     )
     note = f"Each bar is the requests that start within {seconds(width)}. n = {len(rows):,}; {budget.label}"
     x, y = "time since the first request (s)", f"mean {time_name(budget)} (s)"
-    return f.finish(ax, "budget-over-time", title, x=x, y=y, note=note, data=data)
+    return f.Chart(title, x=x, y=y, note=note, data=data)
 
 
-@f.styled
-def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
+@f.figure("request")
+def plot_request(ax: Axes, request: RequestBudget) -> f.Chart:
     """A request's parts on the run's clock, above the requests that it waited for longest."""
-    ax, budget = f.axes(ax), request.budget
+    budget = request.budget
     others = request.waited_for.nlargest(_MOST_OTHERS, "overlap_s").sort_values("from_s")
     left = start_s = float(np.nan_to_num(request.start_s))
     for part, length_s in request.parts.loc[request.parts["share"] >= 0.001, "seconds"].items():
@@ -130,4 +129,4 @@ def plot_request(request: Request, *, ax: Axes | None = None) -> Axes:
     x = "time since the first request (s)" if request.start_s >= 0 else "time (s)"
     own = request.parts.reset_index().assign(request_id=request.request_id, start_s=start_s)
     data = pd.concat([own, request.waited_for] if len(others) else [own], ignore_index=True)
-    return f.finish(ax, "request", title, x=x, y="", note=note + budget.label, data=data)
+    return f.Chart(title, x=x, y="", note=note + budget.label, data=data)

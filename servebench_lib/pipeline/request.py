@@ -10,10 +10,10 @@ from ..core.errors import InputError
 from ..core.findings import Findings, Result
 from ..core.stats import Array
 from ..core.words import in_words, percent, seconds
+from .attribution import Pipeline
 from .budget import Budget
-from .parts import Parts
+from .causes import PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER
-from .stage import PARTS
 from .wording import part_name, time_name
 
 _WAITS = ("prefill_wait", "memory_wait", "link_wait", "worker_wait")
@@ -21,7 +21,7 @@ _WORTH_NAMING, _MOST_NAMED = 0.01, 3
 
 
 @dataclass(frozen=True)
-class Request(Result):
+class RequestBudget(Result):
     """What `explain_request` found. Times are seconds from the run's first request.
 
     Attributes:
@@ -44,7 +44,7 @@ class Request(Result):
         return self.findings, self.waited_for
 
 
-def explain_request(budget: Budget, request_id: str | int | None = None) -> Request:
+def explain_request(budget: Budget, request_id: str | int | None = None) -> RequestBudget:
     """Show where one request's time went, and which requests were in its way.
 
     Args:
@@ -60,13 +60,12 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
         >>> set(sb.explain_request(budget).waited_for["part"])
         {'link_wait'}
     """
-    parts = budget.pipeline
-    assert parts
-    everyone = parts.everyone
+    pipeline = budget.pipeline
+    everyone = pipeline.identities
     named = (
         np.ones(len(everyone), bool) if request_id is None else (everyone["request_id"] == str(request_id)).to_numpy()
     )
-    if not (chosen := np.flatnonzero(named & parts.covered)).size:
+    if not (chosen := np.flatnonzero(named & pipeline.covered)).size:
         whose = "successful, offloaded" if budget.offloaded_only else "successful"
         cause = (
             f"the budget covers only the {whose} requests with a {time_name(budget)}"
@@ -75,16 +74,16 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
         )
         which = "the slowest request" if request_id is None else f"request_id={request_id!r}"
         raise InputError(f"{which} in {budget.label}: {cause}")
-    row = int(chosen[parts.total_s[chosen].argmax()])
-    total_s, own = float(parts.total_s[row]), pd.Series({part: parts.seconds[part][row] for part in PARTS})
-    others = [_in_the_way(parts, row, part) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]
-    result = Request(
+    row = int(chosen[pipeline.total_s[chosen].argmax()])
+    total_s, own = float(pipeline.total_s[row]), pd.Series({part: pipeline.seconds[part][row] for part in PARTS})
+    others = [_in_the_way(pipeline, row, part) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]
+    result = RequestBudget(
         request_id=everyone["request_id"].iloc[row],
         start_s=everyone["start_s"].iloc[row],
         total_s=total_s,
-        rank=int((parts.total_s[parts.covered] > total_s).sum()) + 1,
+        rank=int((pipeline.total_s[pipeline.covered] > total_s).sum()) + 1,
         parts=pd.DataFrame({"seconds": own, "share": own / (total_s or 1)}).rename_axis("part"),
-        waited_for=pd.concat(others or [_in_the_way(parts, row, "link_wait")[:0]]),
+        waited_for=pd.concat(others or [_in_the_way(pipeline, row, "link_wait")[:0]]),
         budget=budget,
     )
     return replace(
@@ -92,15 +91,15 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
     )
 
 
-def _in_the_way(parts: Parts, row: int, part: str) -> pd.DataFrame:
+def _in_the_way(pipeline: Pipeline, row: int, part: str) -> pd.DataFrame:
     """The others on the same worker or link at the same time. In a queue, only those that got through it first."""
-    run = parts.run
-    stages = [stage for fit in parts.fits for stage in fit.model.stages if stage.part == part]
+    run = pipeline.run
+    stages = [stage for regime in pipeline.regimes for stage in regime.model.stages if stage.part == part]
     stage: Any = next((stage for stage in stages if getattr(stage, "sharing", "") != "none"), None)
     role = getattr(stage, "per", PREFILL_WORKER if part == "prefill_wait" else DECODE_WORKER)
     since, until = run.handed, np.fmin(run.copy_end, run.first)
     if part == "prefill_wait":
-        since, until = np.fmax(run.sent, run.received), run.first if parts.client_only else run.prefill_done
+        since, until = np.fmax(run.sent, run.received), run.first if pipeline.client_only else run.prefill_done
     ours, eligible = (
         (since[row], run.first[row] if part != "prefill_wait" else until[row]),
         run.offloaded == run.offloaded[row],
@@ -109,20 +108,22 @@ def _in_the_way(parts: Parts, row: int, part: str) -> pd.DataFrame:
         until, eligible = run.done, eligible & (since < since[row])
     elif part == "worker_wait":  # a prompt prefilled in place; a decode step is nobody's in particular
         since, until, eligible = run.received, run.first, ~run.offloaded
-    elif getattr(stage, "sharing", "") != "shared":
+    elif getattr(stage, "sharing", "") != "processor sharing":
         eligible = eligible & (until <= until[row])
     overlap_s: Array = np.minimum(until, ours[1]) - np.maximum(since, ours[0])
     rows = np.flatnonzero(
-        eligible & (overlap_s > 0) & (run.lanes(role) == run.lanes(role)[row]) & (run.position != row)
+        eligible & (overlap_s > 0) & (run.workers_of(role) == run.workers_of(role)[row]) & (run.position != row)
     )
     columns = {"input_length": run.size, "from_s": since, "to_s": until, "overlap_s": overlap_s}
     table = (
-        parts.everyone.take(rows).drop(columns="start_s").assign(part=part, **{k: v[rows] for k, v in columns.items()})
+        pipeline.identities.take(rows)
+        .drop(columns="start_s")
+        .assign(part=part, **{k: v[rows] for k, v in columns.items()})
     )
     return table.rename(columns={"input_length": run.unit.column}).sort_values("overlap_s", ascending=False)
 
 
-def _findings(request: Request, identity: "pd.Series[Any]", *, reused: bool) -> Findings:
+def _findings(request: RequestBudget, identity: "pd.Series[Any]", *, reused: bool) -> Findings:
     budget, spent = request.budget, request.parts[request.parts["share"] >= _WORTH_NAMING]
     workers = in_words(list(dict.fromkeys(identity[["prefill_worker", "decode_worker"]].dropna())))
     when = f" started {request.start_s:,.1f} s in and" if request.start_s >= 0 else ""
@@ -135,7 +136,7 @@ def _findings(request: Request, identity: "pd.Series[Any]", *, reused: bool) -> 
         more = [f"{len(ids) - _MOST_NAMED:,} more"] if len(ids) > _MOST_NAMED else []
         behind.append(f"While {part_name(budget, str(part))}, it met {in_words([*ids.head(_MOST_NAMED), *more])}.")
     return Findings.of(
-        {name: value for name, value in vars(request).items() if name not in ("budget", "findings")},
+        {name: getattr(request, name) for name in ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")},
         request=f"Request {request.request_id}{when} had a {time_name(budget)} of {seconds(request.total_s)}"
         f"{f' on {workers}' if workers else ''}, which ranks {request.rank:,} of {len(budget.requests):,} by slowness.",
         reused="Several requests have this id, and this is the slowest of them." if reused else "",

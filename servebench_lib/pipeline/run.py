@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Literal, Self
+from itertools import pairwise
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -80,7 +81,7 @@ class Run:
         arrays = {name: value[rows] for name, value in values.items() if isinstance(value, np.ndarray)}
         return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)  # type: ignore[arg-type]
 
-    def lanes(self, role: str | None) -> Array:
+    def workers_of(self, role: str | None) -> Array:
         """A label for each request; those with different labels never meet."""
         return self.workers[role] if role else np.zeros(len(self), int)
 
@@ -112,7 +113,7 @@ def _steps(requests: pd.DataFrame) -> Array:
 
 
 @dataclass(frozen=True)
-class Span:
+class Interval:
     """The time between two stamps, for the requests that passed through it, in order of `start`.
 
     `opens` and `closes` say which stamps bound it. Only the `scored` requests are explained; the
@@ -178,7 +179,7 @@ class Span:
         return untouched(self.start, self.end, self.rows.workers[PREFILL_WORKER]) & self.timed
 
     @cached_property
-    def broad_density(self) -> Array:
+    def outlier_density(self) -> Array:
         """A guess at the durations that knows nothing of the requests, so that it is the same for every model."""
         duration = self.duration + 0.01 * self.duration.mean() + 1e-7
         logs = np.log(duration)
@@ -203,3 +204,28 @@ class Span:
             scored=scored[rows],
             in_place=self.in_place.take(near(self.in_place.received, self.in_place.done)),
         )
+
+
+def kv_intervals(run: Run, scored: Array) -> list[Interval]:
+    """KV time, cut at each stamp of the copy that most of the `scored` requests have."""
+    inner = [
+        name for name in ("copy_start", "copy_end") if 2 * np.isfinite(getattr(run, name)[scored]).sum() > scored.sum()
+    ]
+    return [
+        interval_of(run, opens, closes, getattr(run, opens), getattr(run, closes), run.offloaded, scored)
+        for opens, closes in pairwise(["handed", *inner, "first"])
+    ]
+
+
+def interval_of(run: Run, opens: Any, closes: Any, start: Array, end: Array, passing: Array, scored: Array) -> Interval:
+    """The span of the `passing` requests. Those that never reached its end were still in the way."""
+    scored = scored & (end >= start)
+    end = np.where(np.isnan(end) & (closes == "first"), run.done, end)
+    if scored.any():  # one with no end that began just before the dump was taken is still there
+        last, longest = end[scored].max(), (end - start)[scored].max()
+        end = np.where(np.isnan(end) & np.isnan(run.first) & (start > last - longest), last, end)
+    rows = np.flatnonzero(passing & (end >= start))
+    rows = rows[start[rows].argsort(kind="stable")]
+    in_place = run.take(np.flatnonzero(~passing & (run.first >= run.received)))
+    in_place = replace(in_place, done=np.fmax(in_place.done, in_place.first))
+    return Interval(opens, closes, run.take(rows), start[rows], end[rows], scored[rows], in_place)

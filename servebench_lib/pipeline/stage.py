@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -13,17 +13,12 @@ from ..core.stats import Array
 from . import queues
 from .clock import Enter, World, in_turn, side_by_side
 from .levers import Levers
-from .run import Run, Span
-
-if TYPE_CHECKING:
-    from .reading import Reading
-
-PARTS = ("queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait", "unexplained")
+from .run import Interval, Run
 
 
 @dataclass(frozen=True)
 class Stage(ABC):
-    """One way in which requests are held up. It overrides one of `closed`, `lag` and `claim`."""
+    """One way in which requests are held up. It overrides one of `blocked`, `lag` and `explained_s`."""
 
     part: ClassVar[str]  # of the budget, which its waits go to
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
@@ -31,22 +26,17 @@ class Stage(ABC):
     grows_with_load: ClassVar[bool] = True
     after_copy: bool = field(default=False, kw_only=True)  # it follows the copy, within the same span
 
-    @classmethod
-    @abstractmethod
-    def candidates(cls, best: Reading) -> Iterator[Self]:
-        """The forms of this stage that are worth scoring, given the best reading of a span so far."""
-
     @property
     @abstractmethod
     def cause(self) -> str | None:
         """What a diagnosis calls its waits."""
 
     @property
-    def searched(self) -> float:
+    def parameters(self) -> float:
         """How many parameters were tried until they fitted. Each has a price."""
         return 1
 
-    def benefit_of_doubt(self, span: Span) -> float:
+    def prior(self, interval: Interval) -> float:
         """How much worse it may score, for each request, than a model without it and still be kept."""
         return 0.0
 
@@ -65,23 +55,19 @@ class Stage(ABC):
         """Whether it can claim any late request that happens to end at a release, however long it took."""
         return False
 
-    def closed(self, span: Span, ready: Array) -> tuple[Array, Array] | None:
+    def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array] | None:
         """From when, and until when, the way is closed to each request that is `ready` at these times."""
         return None
 
-    def lag(self, span: Span) -> Array | float:
+    def lag(self, interval: Interval) -> Array | float:
         """Each request waits a random time, spread evenly from zero up to this."""
         return 0.0
 
-    def claim(self, span: Span, unexplained: Array) -> Array | float:
+    def explained_s(self, interval: Interval, unexplained: Array) -> Array | float:
         """The seconds that a last resort accounts for."""
         return 0.0
 
     def changed(self, levers: Levers) -> Self:
-        return self
-
-    def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
-        """This stage as another run like that of `reading` might have fitted it."""
         return self
 
     @abstractmethod
@@ -89,8 +75,8 @@ class Stage(ABC):
         """The way into this stage, for requests that go `onward` when they leave it."""
 
     def numbers(self, run: Run) -> dict[str, Any]:
-        """What was fitted, with every number that `finding` gives."""
-        return asdict(self)
+        """What was fitted, under the keys that `--json` documents."""
+        return {}
 
     @abstractmethod
     def finding(self, run: Run) -> str:
@@ -105,10 +91,10 @@ class Stage(ABC):
         return {}
 
 
-class Alone(NamedTuple):
+class Service(NamedTuple):
     """A server's queue, read back."""
 
-    own_s: Array  # what each request would have needed with the server to itself
+    seconds: Array  # what each request would have needed with the server to itself
     design: Array  # the terms of the cost that this should equal
     slowdown: Array | float = 1.0  # seconds on the clock for one more of its own
     choices: Array | float = 1.0  # how many requests the server could have picked instead
@@ -120,7 +106,7 @@ class Server(Stage):
     """The stage at which a request pays a cost of its own. Each span has exactly one."""
 
     own_part: ClassVar[str]
-    sharing: Literal["none", "shared", "serial", "any order"] = "none"
+    sharing: Literal["none", "processor sharing", "fcfs", "random order"] = "none"
     per: str | None = None  # the role whose workers each have a queue
     servers: int = 1  # on each serial queue
     delay_s: float = 0.0  # setup that does not occupy the server
@@ -131,7 +117,7 @@ class Server(Stage):
         """A row a request and a column for each term of its cost. The first is the fixed one."""
 
     @property
-    def searched(self) -> float:
+    def parameters(self) -> float:
         return (self.sharing != "none") + 0.5 * (self.per is not None) + (self.servers > 1)
 
     @property
@@ -143,58 +129,54 @@ class Server(Stage):
         costs: Array = self.design(rows) @ self.cost
         return costs
 
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {
+            "discipline": self.sharing,
+            "per": self.per,
+            "servers": self.servers,
+            "delay_s": self.delay_s,
+            "cost": self.cost,
+        }
+
     def unqueued(self) -> Self:
         return replace(self, sharing="none", per=None, servers=1, delay_s=0.0)
 
-    def revised(self, whole: Reading) -> Self | None:
-        """A better form that only the whole of a large run shows, if there is one."""
-        return None
-
-    def queued_forms(self, best: Reading, roles: list[str | None]) -> Iterator[Self]:
-        """This server with each kind of queue, on the lanes where requests met at all."""
-        span = best.span
-        for per in roles if span.timed else ():
-            lane = span.rows.lanes(per)
-            crowd = queues.fair_share(span.start, span.end, lane)[1][span.scored]
-            low, high = np.quantile(crowd, [0.1, 0.9])
-            if crowd.max() == 1:
+    def queued_forms(self, interval: Interval, roles: list[str | None], *, censored: Array) -> Iterator[Self]:
+        """This server with each queueing discipline, for each role on whose workers requests met at all."""
+        for per in roles if interval.timed else ():
+            concurrency = queues.fair_share(interval.start, interval.end, interval.rows.workers_of(per))[1]
+            low, high, most = np.quantile(concurrency[interval.scored], [0.1, 0.9, 1])
+            if most == 1:
                 continue
-            yield replace(self, sharing="serial", per=per, servers=1)
-            if not best.held.any():
-                yield replace(self, sharing="any order", per=per, servers=1)
-            # Under a steady crowd, sharing cannot be told from a larger cost.
+            yield replace(self, sharing="fcfs", per=per, servers=1)
+            if not censored.any():
+                yield replace(self, sharing="random order", per=per, servers=1)
+            # At a steady concurrency, sharing cannot be told from a larger cost.
             if high >= 2 * low or low < 4:
-                yield replace(self, sharing="shared", per=per, servers=1)
+                yield replace(self, sharing="processor sharing", per=per, servers=1)
 
-    def alone(self, span: Span, begin: Array, end: Array) -> Alone:
-        design, lane = self.design(span.rows), span.rows.lanes(self.per)
+    def service(self, interval: Interval, begin: Array, end: Array) -> Service:
+        design, worker = self.design(interval.rows), interval.rows.workers_of(self.per)
         begin = begin + self.delay_s
         if self.sharing == "none":
-            return Alone(end - begin, design)
-        if self.sharing == "serial":
-            return Alone(end - np.maximum(begin, queues.turn_starts(begin, end, lane, self.servers)), design)
-        own_s, crowd = queues.fair_share(np.minimum(begin, end), end, lane)
-        if self.sharing == "shared":
-            return Alone(own_s + np.minimum(end - begin, 0), design, slowdown=crowd)
-        return Alone(end - np.maximum(begin, queues.turn_starts(end, end, lane)), design, choices=crowd)
-
-    def redrawn(self, reading: Reading, rng: np.random.Generator) -> Self:
-        """Terms that the run cannot tell apart trade places in a refit, so cutting one at zero must not add cost."""
-        drawn, terms = self.cost + reading.cost_error(rng), reading.alone.design.mean(axis=0)
-        cost = np.maximum(drawn, 0)
-        cost *= max(terms @ drawn, 0) / (terms @ cost or 1)
-        return replace(self, cost=tuple(cost.tolist()))
+            return Service(end - begin, design)
+        if self.sharing == "fcfs":
+            return Service(end - np.maximum(begin, queues.turn_starts(begin, end, worker, self.servers)), design)
+        service_s, concurrency = queues.fair_share(np.minimum(begin, end), end, worker)
+        if self.sharing == "processor sharing":
+            return Service(service_s + np.minimum(end - begin, 0), design, slowdown=concurrency)
+        return Service(end - np.maximum(begin, queues.turn_starts(end, end, worker)), design, choices=concurrency)
 
     def play(self, world: World, onward: Enter) -> Enter:
         rows, onward = world.rows, world.announcing(self.own_part, onward)
         need = self.costs(rows) * world.noise.get(self.own_part, 1.0)
         if self.sharing == "none":
             return world.delayed(self.delay_s + need, onward)
-        enter = self.queue(world, rows.lanes(self.per).tolist(), need, onward)
+        enter = self.queue(world, rows.workers_of(self.per).tolist(), need, onward)
         return world.delayed(np.full(len(rows), self.delay_s), enter) if self.delay_s else enter
 
-    def queue(self, world: World, lanes: list[int], need: Array, onward: Enter) -> Enter:
-        """A request's entry in `lanes` may change until it enters."""
-        if self.sharing == "shared":
-            return side_by_side(world, self.own_part, lanes, need, onward)
-        return in_turn(world, self.own_part, lanes, need, self.servers, onward)
+    def queue(self, world: World, workers: list[int], need: Array, onward: Enter) -> Enter:
+        """A request's entry in `workers` may change until it enters."""
+        if self.sharing == "processor sharing":
+            return side_by_side(world, self.own_part, workers, need, onward)
+        return in_turn(world, self.own_part, workers, need, self.servers, onward)

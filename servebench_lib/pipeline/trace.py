@@ -12,10 +12,10 @@ import orjson
 
 from ..core.errors import require_new
 from ..core.stats import Array
+from .attribution import Pipeline
 from .budget import Budget
-from .parts import Parts
+from .causes import PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
-from .stage import PARTS
 from .wording import part_name
 
 TRACE_VERSION = 1
@@ -43,13 +43,12 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
     """
     target = Path(os.path.expanduser(path))
     require_new(target, overwrite=overwrite)
-    assert budget.pipeline
-    rows = _slowest_stretch(budget.pipeline, budget.pipeline.everyone["start_s"].to_numpy())
+    rows = _slowest_stretch(budget.pipeline, budget.pipeline.identities["start_s"].to_numpy())
     about = {
         "format_version": TRACE_VERSION,
         "source": budget.label,
         "requests": len(rows),
-        "of_requests": len(budget.pipeline.everyone),
+        "of_requests": len(budget.pipeline.identities),
         "note": "Within a span between two stamps, the order of the parts is the usual one and was not measured.",
     }
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -57,27 +56,26 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
     return target
 
 
-def _slowest_stretch(parts: Parts, start_s: Array) -> Array:
+def _slowest_stretch(pipeline: Pipeline, start_s: Array) -> Array:
     rows = np.flatnonzero(np.isfinite(start_s))
     rows = rows[start_s[rows].argsort(kind="stable")]
     if len(rows) <= MOST_REQUESTS:
         return rows
-    so_far = np.r_[0, np.where(parts.covered, parts.total_s, 0)[rows].cumsum()]
+    so_far = np.r_[0, np.where(pipeline.covered, pipeline.total_s, 0)[rows].cumsum()]
     first = int((so_far[MOST_REQUESTS:] - so_far[:-MOST_REQUESTS]).argmax())
     return rows[first : first + MOST_REQUESTS]
 
 
 def _visits(budget: Budget, row: int, start_s: float) -> Iterator[_Visit]:
-    parts = budget.pipeline
-    assert parts
-    run = parts.run
+    pipeline = budget.pipeline
+    run = pipeline.run
 
     def worker(role: str) -> _Track:
-        name, unnamed = run.names[role][run.workers[role][row]], "server" if parts.client_only else f"{role}s"
+        name, unnamed = run.names[role][run.workers[role][row]], "server" if pipeline.client_only else f"{role}s"
         return role == DECODE_WORKER, unnamed if name == UNNAMED else f"{role} {name[:_LONGEST_NAME]}"
 
-    first, done, split = float(run.first[row]), float(run.done[row]), bool(parts.covered[row])
-    slices = {part: (part_name(budget, part), float(parts.seconds[part][row])) for part in PARTS if split}
+    first, done, split = float(run.first[row]), float(run.done[row]), bool(pipeline.covered[row])
+    slices = {part: (part_name(budget, part), float(pipeline.seconds[part][row])) for part in PARTS if split}
     came_s = float(run.prefill_done[row])
     if came_s > start_s:
         before = [slices.pop(part) for part in _AT_PREFILL if split]
@@ -95,8 +93,7 @@ def _visits(budget: Budget, row: int, start_s: float) -> Iterator[_Visit]:
 
 def _events(budget: Budget, rows: Array) -> Iterator[dict[str, Any]]:
     """A worker is a process. Its requests overlap, so each takes the first of its threads that is free."""
-    assert budget.pipeline
-    ids, starts_s = (budget.pipeline.everyone[name].take(rows).tolist() for name in ("request_id", "start_s"))
+    ids, starts_s = (budget.pipeline.identities[name].take(rows).tolist() for name in ("request_id", "start_s"))
     visits = defaultdict(list)
     for row, request_id, start_s in zip(rows.tolist(), ids, starts_s, strict=True):
         for worker, came_s, slices in _visits(budget, row, start_s):

@@ -1,29 +1,22 @@
-"""A budget in words."""
+"""A budget in words, and `explain`, which gives the two together."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import pandas as pd
 
 from ..core.findings import Findings
+from ..core.source import accounting
 from ..core.stats import Estimate
+from ..core.table import queue_share, rows_removed
 from ..core.words import capitalised, in_words, number, percent, seconds, with_interval
-from .budget import Budget
-from .effects import Effect, effects_of
-from .fit import MIN_REQUESTS
+from .attribution import Effect
+from .budget import Budget, budget_of
+from .causes import PARTS
 from .run import Run
+from .thresholds import MIN_REQUESTS, WORTH_NAMING
 
-PART_NAMES = {
-    "queue": "time in the client or proxy",
-    "prefill_wait": "waiting for prefill",
-    "prefill": "prefill itself",
-    "memory_wait": "waiting for decode memory",
-    "link_wait": "waiting for the link",
-    "copy": "the copy itself",
-    "worker_wait": "waiting for the decode worker",
-    "unexplained": "unexplained time",
-}
 _TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
-_WORTH_NAMING = 0.02
 TIME_NAMES = {"ttft": "TTFT", "kv": "KV time"}
 AT_BEST = "That is at best: the transfers all have one size, so a setup cost that would stay does not show."
 PAST_SATURATION = "That is past saturation: the backlog grows for as long as the run lasts."
@@ -32,8 +25,26 @@ ROWS_REMOVED = (
 )
 
 
+def explain(requests: pd.DataFrame) -> Budget:
+    """Split each request's TTFT into parts: where it paid a cost of its own, and where it waited.
+
+    Args:
+        requests: A whole request table. `narrow` selects requests without hiding those that they met.
+
+    Returns:
+        The budget of the offloaded requests, or of all if none is offloaded.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.explain(sb.load_requests(sb.sample())).largest
+        'link_wait'
+    """
+    budget = budget_of(requests)
+    return replace(budget, findings=_findings(budget) | accounting(requests))
+
+
 def part_name(budget: Budget, part: str) -> str:
-    return "the request's own cost" if part == "prefill" and budget.client_only else PART_NAMES[part]
+    return "the request's own cost" if part == "prefill" and budget.client_only else PARTS[part].name
 
 
 def time_name(budget: Budget) -> str:
@@ -49,7 +60,7 @@ def headline(budget: Budget) -> str:
     return f"{capitalised(name)} is the largest part of {time_name(budget)}, at {percent(share)}"
 
 
-def budget_findings(budget: Budget) -> Findings:
+def _findings(budget: Budget) -> Findings:
     if budget.largest is None:
         return Findings.of(budget.to_dict(), **dict.fromkeys(_TOPICS, "") | {"verdict": " ".join(no_budget(budget))})
     return Findings.of(
@@ -62,29 +73,29 @@ def budget_findings(budget: Budget) -> Findings:
         basis=_basis(budget),
         unexplained=_unexplained(budget),
         follows=follows(budget.follows),
-        blind=ROWS_REMOVED if budget.rows_removed else "",
+        blind=ROWS_REMOVED if rows_removed(budget.pipeline.requests) else "",
         left_out=_left_out(budget),
     )
 
 
 def no_budget(budget: Budget) -> list[str]:
     found = [f"{headline(budget)}.", "No successful request has a first token later than its arrival."]
-    if budget.queue_share.value > 0:
-        return [f"Queueing is {with_interval(budget.queue_share, percent)} of end-to-end time.", *found]
+    if (queueing := queue_share(budget.pipeline.requests)).value > 0:
+        return [f"Queueing is {with_interval(queueing, percent)} of end-to-end time.", *found]
     if budget.left_out and not budget.failed_share:
         return [found[0], f"The file does not time the first token of its {budget.left_out:,} requests."]
     return [*found, f"Requests that failed or have none: {budget.left_out:,}."] if budget.left_out else found
 
 
 def follows(columns: pd.DataFrame) -> str:
-    leads = [
+    named = [
         f"{row['column']} ({'' if pd.isna(row['slowest_value']) else 'slowest at ' + row['slowest_value'] + '; '}"
         f"rank correlation {row['rank_correlation']:.2f}, {row['low']:.2f} to {row['high']:.2f})"
         for row in columns.head(3).to_dict("records")
     ]
-    if not leads:
+    if not named:
         return ""
-    return f"What the model leaves over follows your column {in_words(leads)}. That may be a cause or an effect."
+    return f"What the model leaves over follows your column {in_words(named)}. That may be a cause or an effect."
 
 
 def _share(parts: pd.DataFrame, part: str) -> str:
@@ -93,7 +104,7 @@ def _share(parts: pd.DataFrame, part: str) -> str:
 
 def ranked_parts(parts: pd.DataFrame) -> list[str]:
     shares = parts["share"].sort_values(ascending=False, kind="stable")
-    return [str(part) for part in shares.index[shares >= _WORTH_NAMING]]
+    return [str(part) for part in shares.index[shares >= WORTH_NAMING]]
 
 
 def _listed(budget: Budget, parts: pd.DataFrame, most: int = 8) -> str:
@@ -134,12 +145,11 @@ def _episodes(budget: Budget) -> str:
 
 def stages(budget: Budget, without: Collection[str] = ()) -> str:
     """How each stage that matters holds requests up, but for the sentences `without`."""
-    assert budget.pipeline
     run, sentences = budget.pipeline.run, []
-    for effect in effects_of(budget.pipeline):
+    for effect in budget.effects:
         # A stamp makes the fitted prefill queue beside the point.
         inferred = budget.parts["basis"][effect.stage.part] == "inferred"
-        if inferred and (effect.share >= _WORTH_NAMING or effect.stage.marks(run)):
+        if inferred and (effect.share >= WORTH_NAMING or effect.stage.marks(run)):
             sentences += stage_sentences(effect, run)
     return " ".join(text for text in dict.fromkeys(sentences) if text not in without)
 
@@ -147,8 +157,8 @@ def stages(budget: Budget, without: Collection[str] = ()) -> str:
 def stage_sentences(effect: Effect, run: Run) -> list[str]:
     stage = effect.stage
     first, *rest = filter(None, [stage.finding(run), *stage.caveats(run), *stage.marks(run).values()])
-    if not effect.fit.usual:
-        where = effect.numbers(run)
+    if not effect.regime.usual:
+        where = effect.to_dict(run)
         when = f"{number(where['from_s'])} to {number(where['to_s'])} s in"
         first = f"Only for {where['requests']:,} requests from {when}: {first[0].lower()}{first[1:]}"
     return [first, *rest]
@@ -171,7 +181,7 @@ def _basis(budget: Budget) -> str:
 
 
 def _unexplained(budget: Budget) -> str:
-    if budget.parts["share"]["unexplained"] < _WORTH_NAMING:
+    if budget.parts["share"]["unexplained"] < WORTH_NAMING:
         return ""
     text = f"No stage explains {_share(budget.parts, 'unexplained')} of {time_name(budget)}."
     if len(budget.requests) < MIN_REQUESTS:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,8 +20,6 @@ from ..core.words import number
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # Okabe and Ito's colour-blind-safe palette, with two darker additions.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -59,31 +59,57 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+class NoFigure(Exception):
+    """Raised while drawing, with what the data lacks."""
+
+
 @dataclass(frozen=True)
 class Chart:
-    """What a finished plot says and shows. Without data, `title` says what is missing."""
+    """What a plot says and shows. Without data, `title` says what is missing."""
 
-    name: str
     title: str
-    data: pd.DataFrame | None
+    x: str = ""
+    y: str = ""
+    note: str = ""
+    data: pd.DataFrame | None = None
+    name: str = ""  # of its files; a plot gives only what tells its variants apart
     whole_page: bool = False  # it is saved at its own size, and not cropped to what is drawn
 
 
-def styled(draw: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(draw)
-    def in_style(*args: P.args, **kwargs: P.kwargs) -> R:
-        import matplotlib.style
+def style() -> AbstractContextManager[None]:
+    import matplotlib.style
 
-        with matplotlib.style.context(["seaborn-v0_8-whitegrid", _STYLE]):
-            return draw(*args, **kwargs)
-
-    return in_style
+    return matplotlib.style.context(["seaborn-v0_8-whitegrid", _STYLE])
 
 
-def axes(ax: Axes | None) -> Axes:
-    import matplotlib.pyplot as plt
+def figure(name: str) -> Callable[[Callable[..., Chart]], Callable[..., Axes]]:
+    """Make a plot function of one that draws on the axes in its first argument and returns a `Chart`.
 
-    return ax or plt.subplots()[1]
+    The plot function takes the other arguments and an optional `ax`, and returns the axes. If drawing raises
+    `NoFigure`, they show the reason instead.
+    """
+
+    def decorate(draw: Callable[..., Chart]) -> Callable[..., Axes]:
+        @functools.wraps(draw)
+        def plot(*args: Any, ax: Axes | None = None, **options: Any) -> Axes:
+            import matplotlib.pyplot as plt
+
+            with style():
+                ax = ax or plt.subplots()[1]
+                try:
+                    _label(ax, chart := draw(ax, *args, **options))
+                except NoFigure as lack:
+                    chart = Chart(str(lack))
+                    ax.set_axis_off()
+                    ax.text(0.5, 0.5, wrapped(f"No figure: {lack}", 60), ha="center", transform=ax.transAxes)
+            return keep(ax, replace(chart, name=f"{name}-{chart.name}" if chart.name else name))
+
+        axes, *others = inspect.signature(draw).parameters.values()
+        shown = [*others, axes.replace(kind=axes.KEYWORD_ONLY, default=None)]
+        vars(plot)["__signature__"] = inspect.Signature(shown, return_annotation="Axes")  # for `help`
+        return plot
+
+    return decorate
 
 
 def set_height(ax: Axes, inches: float) -> None:
@@ -106,10 +132,10 @@ def wrapped(text: str, width: int) -> str:
     return textwrap.fill(joined, width).replace("\u00a0", " ")
 
 
-def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: pd.DataFrame) -> Axes:
-    """Add the finding as the title, the axis labels, a legend and a footnote, and keep the data."""
-    ax.set_title(wrapped(title, 62), loc="left")
-    ax.set(xlabel=x, ylabel=y)
+def _label(ax: Axes, chart: Chart) -> None:
+    """Add the finding as the title, the axis labels, a legend and a footnote."""
+    ax.set_title(wrapped(chart.title, 62), loc="left")
+    ax.set(xlabel=chart.x, ylabel=chart.y)
     # Users' names come with a leading space, since matplotlib hides labels that start with "_".
     handles, labels = ax.get_legend_handles_labels()
     if labels:
@@ -118,7 +144,7 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
         for line in legend.get_lines():
             line.set_linewidth(max(line.get_linewidth(), 2.2))
     footnote = ax.annotate(
-        wrapped(note, 85),
+        wrapped(chart.note, 85),
         xy=(0, 0),
         xycoords=("axes fraction", ax.xaxis.label),
         xytext=(0, -8),
@@ -128,14 +154,6 @@ def finish(ax: Axes, name: str, title: str, *, x: str, y: str, note: str, data: 
         color="#555555",
     )
     footnote.set_annotation_clip(False)
-    return keep(ax, Chart(name, title, data))
-
-
-def blank(ax: Axes, name: str, reason: str) -> Axes:
-    """Stand in for a figure that the data cannot give."""
-    ax.set_axis_off()
-    ax.text(0.5, 0.5, wrapped(f"No figure: {reason}", 60), ha="center", transform=ax.transAxes)
-    return keep(ax, Chart(name, reason, None))
 
 
 def keep(ax: Axes, chart: Chart) -> Axes:

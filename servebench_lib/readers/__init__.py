@@ -9,8 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..core import table
-from ..core.errors import DataWarning
-from ..core.options import Option
+from ..core.errors import DataWarning, Option
 from ..core.source import Source
 from ..core.tidy import tidy
 from .files import MAX_BYTES, read_bytes

@@ -1,12 +1,12 @@
-"""Which files make up a run."""
+"""Which files in a folder make up a run, and which are a review's own."""
 
+import json
 import math
 import os
 import re
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ..core.manifest import MANIFEST, review_files
 from ..core.source import Source
 from ..core.table import listing
 from .files import MAX_BYTES, read_bytes
@@ -16,6 +16,7 @@ _SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl")
 _COMPRESSED = re.compile(r"\.(gz|xz|bz2|zst)$")
 _NO_DUMPS, _MOST_LISTED = ("figures", "node_modules", "site-packages", "__pycache__"), 300
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".exp"}
+MANIFEST = "manifest.json"
 
 
 def run_files(path: str | os.PathLike[str]) -> list[Path]:
@@ -71,3 +72,13 @@ def _segment(file: Path) -> tuple[str, float]:
     if match := re.fullmatch(r"(breakdown|profile_export)\.(\d+)(\.[A-Za-z]+)", name):
         return match[1] + match[3], int(match[2])
     return name, math.inf
+
+
+def review_files(folder: Path) -> dict[str, str] | None:
+    """The hash of each file that an earlier review wrote here. None if there is no manifest of ours."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        ours = "servebench" in manifest["versions"] and {"format_version", "inputs"} <= set(manifest)
+        return dict(manifest["files"]) if ours else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

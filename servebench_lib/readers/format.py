@@ -1,18 +1,32 @@
-"""What a format is, and the files that it is given."""
+"""What a format is, and the records in the files that it is given, however they are wrapped."""
 
+import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from ..core.source import Source
 from ..core.store import restore_source
+from ..core.table import STAMPS, field_name, listing
 from .json_records import read_json
-from .shapes import records_within, refuse_if_known, single_object
 from .sheets import read_csv, read_parquet
+
+_OF_ONE_RECORD = {"ttfts", "completed", "lifecycle_events"}  # a benchmark's run, which has lists of its own
+_ENGINES = "docs/get-a-dump.md lists what is read"
+_NOT_READ = {
+    rb"\APK\x03\x04": "a zip archive or Excel workbook; unpack it or save the sheet as CSV",
+    rb" batch, #": "an SGLang log without request time stats; give it to `servebench balance`, or start the servers "
+    "with --enable-request-time-stats-logging",
+    rb"(?m)^# (HELP|TYPE) \w+": "a Prometheus scrape, which has totals but no requests; use the engine's per-request "
+    f"records or a benchmark's detailed result ({_ENGINES})",
+    rb"Avg prompt throughput|KV Transfer metrics|vLLM API server": "a vLLM server log, which has averages but no "
+    "requests; use the result of `vllm bench serve --save-result --save-detailed`, or AIPerf's profile_export.jsonl",
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +67,10 @@ class Files:
             return records
         if _is_json(data):
             source.format = "JSON records"
-            content = single_object(data)
-            within = records_within(content, self.headings, source) if content else None
+            content = _single_object(data)
+            within = _records_within(content, self.headings, source) if content else None
             return read_json(data, source) if within is None else within
-        refuse_if_known(data, source)
+        _refuse_if_known(data, source)
         source.format = "CSV"
         return read_csv(data, source, self.headings)
 
@@ -75,3 +89,60 @@ def _is_json(data: bytes) -> bool:
     """A log line also opens with a bracket, but then comes a date or a name."""
     opening = b"".join(data[:4096].split())
     return opening.startswith((b"{", b"[{", b"[[", b"[]", b'["', b"[null")) or opening == b"["
+
+
+def _refuse_if_known(data: bytes, source: Source) -> None:
+    for pattern, what in _NOT_READ.items():
+        if re.search(pattern, data):
+            raise source.error(what)
+
+
+def _single_object(data: bytes) -> dict[str, Any] | None:
+    """The file's content, if it is one object that holds containers. JSON Lines fail at their second line."""
+    start = data[:4096].lstrip()
+    if not start.startswith(b"{") or re.search(rb"\}\s*\n\{", data[: 1 << 20]):
+        return None
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return content if any(isinstance(value, dict | list) for value in content.values()) else None
+
+
+def _records_within(content: dict[str, Any], known: Collection[str], source: Source) -> pd.DataFrame | None:
+    """The records of a wrapper, of an object keyed by id, or of one of pandas' layouts. None if it is one record."""
+    if isinstance(content.get("benchmarks"), list):
+        raise source.error(
+            "a GuideLLM report, which is not read; use AIPerf's profile_export.jsonl or a detailed result of vLLM's "
+            "or SGLang's benchmark"
+        )
+    records = _records(content, {field_name(name) for name in known}, source)
+    return None if records is None else read_json(json.dumps(records).encode(), source)
+
+
+def _records(content: dict[str, Any], known: set[str], source: Source) -> list[Any] | None:
+    def has_ours(names: Any) -> bool:
+        return not known.isdisjoint(map(field_name, names))
+
+    values = list(content.values())
+    if not _OF_ONE_RECORD.isdisjoint(content):
+        return None
+    if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
+        return pd.DataFrame(content["data"], columns=content["columns"], dtype=object).to_dict("records")
+    if has_ours(content) and all(isinstance(value, dict) for value in values):  # by column, as `to_json` writes
+        index = dict.fromkeys(row for column in values for row in column)
+        return [{name: column.get(row) for name, column in content.items()} for row in index]
+    if has_ours(content) and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
+    if all(isinstance(value, dict) for value in values) and has_ours(values[0]):
+        return [{"request_id": key} | value for key, value in content.items()]
+    if not set(STAMPS).isdisjoint(content):
+        return None
+    lists = {
+        key: value for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)
+    }
+    if len(lists) > 1:
+        lists = {key: value for key, value in lists.items() if has_ours(value[0])} or lists
+    if len(lists) > 1:
+        raise source.error(f"holds several lists of records ({listing(lists)}); save the one to read on its own")
+    return next(iter(lists.values()), None)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pybase64
 
-from ..core.errors import DataWarning
+from ..core.errors import DataWarning, Option
 from ..core.models import ModelShape
-from ..core.options import Option
 from ..core.source import Source
 from ..core.stats import Array
 from .files import read_bytes

@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..core.errors import DataWarning, InputError
+from ..core.errors import DataWarning, InputError, Option
 from ..core.findings import Findings
-from ..core.options import Option
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.table import STAMPS
-from . import sglang_batches
+from . import sglang_log
 from .files import MAX_BYTES, log_lines, read_bytes
 from .folders import is_data
-from .server_settings import parse_settings
+from .sglang_log import parse_settings
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_START = re.compile(sglang_batches.STAMP + r"server_args=(?P<settings>.*)")
+_START = re.compile(sglang_log.STAMP + r"server_args=(?P<settings>.*)")
 
 
 @dataclass
@@ -111,7 +110,7 @@ def _span(run: pd.DataFrame) -> tuple[float, float]:
 
 
 def _is_log(data: bytes) -> bool:
-    return sglang_batches.matches(data) or b"] server_args=" in data
+    return sglang_log.matches(data) or b"] server_args=" in data
 
 
 def _logs_beside(run: pd.DataFrame) -> list[Path]:
@@ -130,18 +129,18 @@ def _read(path: Path, offset_s: float) -> _Log:
     data, starts = read_bytes(path, source), []
     for number, line in log_lines(data, "server_args="):
         if match := _START.search(line):
-            at_s = sglang_batches.epoch_s([match["time"]], source)[0] - offset_s
+            at_s = sglang_log.epoch_s([match["time"]], source)[0] - offset_s
             try:
                 starts.append((at_s, parse_settings(match["settings"])))
             except ValueError:
                 starts.append((at_s, {}))
                 source.warnings.append(f"the settings in line {number} are cut off or damaged")
-    lines = sglang_batches.batch_lines(data, source, ranked=False)
+    lines = sglang_log.batch_lines(data, source, ranked=False)
     lines = lines.assign(time_s=lines["time_s"] - offset_s, log=str(path)).drop(columns="tokens")
     if lines.empty and not starts:
         raise source.error("not an SGLang server's log: it has no server_args, Prefill batch or Decode batch line")
-    last = re.findall(sglang_batches.STAMP, data[-100_000:].decode(errors="replace"))[-1:]
-    ends = sglang_batches.epoch_s([stamp for stamp, _ in last], source) - offset_s
+    last = re.findall(sglang_log.STAMP, data[-100_000:].decode(errors="replace"))[-1:]
+    ends = sglang_log.epoch_s([stamp for stamp, _ in last], source) - offset_s
     times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
     return _Log(path, starts, lines, min(times), max(times), [f"{path}: {text}" for text in source.warnings])
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from ..core.options import Option
+from ..core.errors import Option
 from ..core.source import Source
 from ..core.table import field_name, listing
 from ..core.values import TEXT

@@ -11,8 +11,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from ..core.bundled import ROOT
-from ..core.errors import InputError
-from ..core.options import Option
+from ..core.errors import InputError, Option
 
 NOTEBOOKS = {
     "overview": "00_overview",

@@ -14,7 +14,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from ..core.errors import InputError
-from ..core.progress import progress_bar
+from ..core.watch import progress_bar
 from .chapters import Chapter
 
 

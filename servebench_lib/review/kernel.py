@@ -1,7 +1,6 @@
 """What a review sets up inside the kernel that runs a notebook."""
 
 import base64
-import gc
 import itertools
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +9,15 @@ from typing import Any
 from ..core.findings import FIGURE_TYPE
 from ..pipeline.budget import Budget
 from ..pipeline.trace import save_trace
-from ..present.display import ShownFigure, close
-from ..present.export import DPI, write_figure
 from ..present.figures import chart_of
-from ..summary.plots import Passage, plot_slide
+from ..present.output import DPI, ShownFigure, close, write_figure
+from ..summary import Summary, plot_slide
 
 
 def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
     """Have this IPython shell save each figure that `show` displays, and a summary's slide and trace."""
     figures = Path(folder, "figures")
     figures.mkdir(exist_ok=True)
-    gc.set_threshold(100_000)  # imports and figures make many objects that live on, and collecting scans them all
 
     def free_stem(name: str) -> Path:
         for stem in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
@@ -30,6 +27,8 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
         return figures / stem
 
     def export(shown: ShownFigure) -> Any:
+        if isinstance(shown.summary, Summary):
+            export_summary(shown.summary)
         chart = chart_of(shown.ax)
         if chart and chart.data is None:
             return shown._repr_mimebundle_()
@@ -40,13 +39,10 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
         width = int.from_bytes(pixels[16:20]) * 100 // DPI  # from the PNG's header
         return forms | {"image/png": base64.b64encode(pixels).decode()}, {"image/png": {"width": width}}
 
-    def export_summary(passage: Passage) -> Any:
-        if summary := passage.summary:
-            write_figure(ax := plot_slide(summary), free_stem(slide), overwrite=True)
-            close(ax)
-            if isinstance(summary.subject, Budget):
-                save_trace(summary.subject, Path(folder, f"{prefix}trace.json"), overwrite=True)
-        return passage.forms
+    def export_summary(summary: Summary) -> None:
+        write_figure(ax := plot_slide(summary), free_stem(slide), overwrite=True)
+        close(ax)
+        if isinstance(summary.subject, Budget):
+            save_trace(summary.subject, Path(folder, f"{prefix}trace.json"), overwrite=True)
 
     shell.display_formatter.mimebundle_formatter.for_type(ShownFigure, export)
-    shell.display_formatter.mimebundle_formatter.for_type(Passage, export_summary)

@@ -1,15 +1,111 @@
-"""A review's contents as one offline page, and as Markdown."""
+"""What executed notebooks say, with each sentence once and no empty section, as one offline page and as Markdown."""
 
-from collections.abc import Mapping, Sequence
+import html
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jinja2
+import mistune
+from nbformat import NotebookNode
 
-from ..core.findings import markdown_text
-from .contents import Part
+from ..core.findings import FIGURE_TYPE, MIME_TYPE, html_list, markdown_text
+from .chapters import Chapter, has_tag
 
 _INTERVALS = "Ranges in brackets are 95% intervals unless the sentence says otherwise."
+
+
+class Block(NamedTuple):
+    """A "lack" says why there is no figure."""
+
+    kind: Literal["prose", "findings", "figure", "lack", "other"]
+    html: str
+    markdown: str = ""
+
+
+@dataclass
+class Section:
+    heading: str = ""
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def shows(self) -> bool:
+        return any(block.kind in ("figure", "other") for block in self.blocks)
+
+    @property
+    def says(self) -> bool:
+        return self.shows or any(block.kind == "findings" for block in self.blocks)
+
+    @property
+    def only_prose(self) -> bool:
+        return all(block.kind == "prose" for block in self.blocks)
+
+
+@dataclass
+class Part:
+    """A chapter of the page. Without figures or tables, it is only its `line`."""
+
+    name: str
+    title: str
+    summary: list[Block] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    line: str = ""
+
+
+def contents(chapters: Sequence[Chapter]) -> list[Part]:
+    said: dict[str, set[str]] = {}
+    return [_part(chapter, said.setdefault(chapter.side, set())) for chapter in chapters]
+
+
+def _part(chapter: Chapter, said: set[str]) -> Part:
+    part, sections, sentences, has_code = Part(chapter.name, chapter.name), [Section()], [], set()
+    for cell in (cell for cell in chapter.notebook.cells if not has_tag(cell, "lab-only")):
+        if cell.cell_type == "markdown":
+            first, _, rest = cell.source.partition("\n")
+            if first.startswith("# ") and part.title == chapter.name:
+                part.title = first[2:]
+            elif first.startswith("## "):
+                sections.append(Section(first[3:]))
+            else:
+                rest = cell.source
+            sections[-1].blocks += [Block("prose", str(mistune.html(rest)))] if rest.strip() else []
+        elif cell.cell_type == "code":
+            has_code.add(len(sections) - 1)
+            leading = cell.outputs if has_tag(cell, "findings") else ()
+            sentences += [s for output in leading for s in output.get("data", {}).get(MIME_TYPE, ())]
+            blocks = [block for output in cell.outputs for block in _blocks(output, said)]
+            (part.summary if has_tag(cell, "summary") else sections[-1].blocks).extend(blocks)
+    part.title = f"{chapter.side.capitalize()}: {part.title}" if chapter.side else part.title
+    part.sections = [s for index, s in enumerate(sections) if not (s.only_prose and index and index in has_code)]
+    if not part.summary and not any(section.shows for section in sections) and not chapter.own:
+        part.sections, part.line = [], " ".join(sentences[:2]) or "There is nothing to show for this run."
+    return part
+
+
+def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
+    """Streams, which hold progress and warnings that the findings repeat, give nothing."""
+    data = output.get("data", {})
+    text, page = data.get("text/plain", ""), data.get("text/html", "")
+    if MIME_TYPE in data:
+        if new := [sentence for sentence in dict.fromkeys(data[MIME_TYPE]) if sentence not in said]:
+            yield Block("findings", html_list(new), "\n".join(f"- {markdown_text(sentence)}" for sentence in new))
+        said.update(new)
+        if table := page.removeprefix(html_list(data[MIME_TYPE])):
+            yield Block("other", table)
+    elif "image/png" in data:
+        image = f'<img alt="{html.escape(text)}" src="data:image/png;base64,{data["image/png"].strip()}">'
+        yield Block(
+            "figure", image, f"![{markdown_text(text)}]({data[FIGURE_TYPE]['file']})" if FIGURE_TYPE in data else ""
+        )
+    elif FIGURE_TYPE in data:
+        yield Block("lack", html.escape(text))
+    elif page or "image/svg+xml" in data:
+        yield Block("other", page or data["image/svg+xml"], data.get("text/markdown", ""))
+    elif "text/markdown" in data:
+        yield Block("other", str(mistune.html(data["text/markdown"])), data["text/markdown"])
+    elif text:
+        yield Block("other", f"<pre>{html.escape(text)}</pre>")
 
 
 def markdown_findings(parts: Sequence[Part]) -> str:

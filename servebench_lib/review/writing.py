@@ -1,23 +1,40 @@
-"""A review, from its arguments to its folder."""
+"""A review, from its arguments to its folder, in which nothing that a person put there is lost."""
 
+import hashlib
 import itertools
+import json
 import os
+import re
+import shutil
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ..core.bundled import sample
 from ..core.errors import InputError
 from ..core.store import provenance
 from ..readers import load_requests, reading_options
-from ..readers.folders import run_files
-from . import chapters, contents, execute, page, publish
-from .scratch import draft_folder
+from ..readers.folders import MANIFEST, review_files, run_files
+from . import chapters, execute, page
 
 MANIFEST_VERSION = 1
 _PATHS = ("dump", "dumps", "log", "logs", "experts", "routing", "model", "saved", "folder", "trace")
 _SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns
+_NAME = re.compile(r"\.servebench-(?P<pid>\d+)-\w{8}")
+_CONTENTS = {
+    "figures",
+    "notebooks",
+    "report.html",
+    "findings.md",
+    "manifest.json",
+    "trace.json",
+    "candidate-trace.json",
+}
 
 
 def write_review(
@@ -60,15 +77,15 @@ def write_review(
         execute.run_all(chosen, draft, side_by_side=small)
         manifest = {
             "format_version": MANIFEST_VERSION,
-            "inputs": [{"path": str(file), "sha256": publish.sha256(file)} for file in inputs],
+            "inputs": [{"path": str(file), "sha256": sha256(file)} for file in inputs],
             "parameters": used,
-            "notebooks": [{"path": str(c.file), "sha256": publish.sha256(c.file)} for c in chosen if c.own],
+            "notebooks": [{"path": str(c.file), "sha256": sha256(c.file)} for c in chosen if c.own],
             **provenance(),
         }
-        content = contents.of(chosen)
+        content = page.contents(chosen)
         (draft / "report.html").write_text(page.html_report(content, manifest), encoding="utf-8")
         (draft / "findings.md").write_text(page.markdown_findings(content), encoding="utf-8")
-        for kept in publish.publish(draft, target, manifest):
+        for kept in publish(draft, target, manifest):
             print(f"A file that was in the way is kept as {kept}", file=sys.stderr)
     return Path(folder) / "report.html"
 
@@ -94,3 +111,57 @@ def _absolute(value: Any) -> Any:
         if isinstance(value, str) and value and (Path(value).exists() or "*" in value)
         else value
     )
+
+
+@contextmanager
+def draft_folder(target: Path) -> Iterator[Path]:
+    """On the same file system as `target`. Drafts that killed reviews left there are removed first."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for old in (*target.glob(".servebench-*"), *target.parent.glob(".servebench-*")):
+        name = _NAME.fullmatch(old.name)
+        abandoned = name and not _is_running(int(name["pid"]))
+        if abandoned and old.is_dir() and {file.name for file in old.iterdir()} <= _CONTENTS:
+            shutil.rmtree(old, ignore_errors=True)
+    place = target if target.exists() else target.parent
+    with tempfile.TemporaryDirectory(prefix=f".servebench-{os.getpid()}-", dir=place) as folder:
+        yield Path(folder)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (psutil.NoSuchProcess, OverflowError):
+        return False
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
+    """Replace the earlier report's own files. Others in the way are renamed, and returned."""
+    files = {f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()}
+    (draft / MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
+    for name in files:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+    ours, kept = _untouched(target), []
+    for name in (*files, MANIFEST):
+        old = target / name
+        if old.exists() and old not in ours:
+            names = (old.with_stem(f"{old.stem}.kept-{n}") for n in itertools.count(1))
+            kept.append(old.rename(next(path for path in names if not path.exists())))
+        (draft / name).replace(old)
+        ours.discard(old)
+    for stale in ours:
+        stale.unlink()
+    return kept
+
+
+def _untouched(target: Path) -> set[Path]:
+    """The earlier report's files that are still as it wrote them."""
+    if (hashes := review_files(target)) is None:
+        return set()
+    present = (f for pattern in ("*", "figures/*", "notebooks/*") for f in target.glob(pattern) if f.is_file())
+    listed = {f: hashes.get(f.relative_to(target).as_posix()) for f in present}
+    return {f for f, digest in listed.items() if digest and digest == sha256(f)} | {target / MANIFEST}

@@ -1,68 +1,23 @@
-"""What a routing-replay payload costs on the wire, and what to send instead.
+"""What a routing-replay payload costs on the wire, and what to send instead. The frame alone loads only numpy."""
 
-Each name is imported on first use, so a server that takes only the frame loads only numpy.
-"""
+from typing import TYPE_CHECKING
 
-from typing import TYPE_CHECKING, Any
-
-from ..core import lazy
+from ..core.lazy import exports
 
 if TYPE_CHECKING:
-    from .bill import rollout_bill
-    from .codecs import Codec, default_codecs
-    from .costs import compression_break_even_gbps, rates, summarise, trajectory
-    from .frame import FrameError, pack, pack_buffer, unpack
-    from .payload import Sample, build_sample, field_sizes, to_body
-    from .plots import plot_codecs, plot_cost_curve, plot_http, plot_trajectory
-    from .realpath import time_http
-    from .timing import remembered, time_codecs, time_paths
-    from .turns import Turns
-    from .wording import findings
-
-__all__ = [
-    "Codec",
-    "FrameError",
-    "Sample",
-    "Turns",
-    "build_sample",
-    "compression_break_even_gbps",
-    "default_codecs",
-    "field_sizes",
-    "findings",
-    "pack",
-    "pack_buffer",
-    "plot_codecs",
-    "plot_cost_curve",
-    "plot_http",
-    "plot_trajectory",
-    "rates",
-    "remembered",
-    "rollout_bill",
-    "summarise",
-    "time_codecs",
-    "time_http",
-    "time_paths",
-    "to_body",
-    "trajectory",
-    "unpack",
-]
-_HOMES = {
-    "bill": ["rollout_bill"],
-    "codecs": ["Codec", "default_codecs"],
-    "costs": ["compression_break_even_gbps", "rates", "summarise", "trajectory"],
-    "frame": ["FrameError", "pack", "pack_buffer", "unpack"],
-    "payload": ["Sample", "build_sample", "field_sizes", "to_body"],
-    "plots": ["plot_codecs", "plot_cost_curve", "plot_http", "plot_trajectory"],
-    "realpath": ["time_http"],
-    "timing": ["remembered", "time_codecs", "time_paths"],
-    "turns": ["Turns"],
-    "wording": ["findings"],
-}
-
-
-def __getattr__(name: str) -> Any:
-    return lazy.attribute(__name__, _HOMES, name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    from .codecs import Codec as Codec, default_codecs as default_codecs
+    from .costs import rates as rates, rollout_bill as rollout_bill, summarise as summarise
+    from .frame import FrameError as FrameError, pack as pack, pack_buffer as pack_buffer, unpack as unpack
+    from .http import time_http as time_http
+    from .payload import Sample as Sample, build_sample as build_sample, field_sizes as field_sizes, to_body as to_body
+    from .plots import (
+        plot_codecs as plot_codecs,
+        plot_cost_curve as plot_cost_curve,
+        plot_http as plot_http,
+        plot_trajectory as plot_trajectory,
+    )
+    from .timing import remembered as remembered, time_codecs as time_codecs, time_paths as time_paths
+    from .turns import Turns as Turns
+    from .wording import findings as findings
+else:
+    __all__, __getattr__, __dir__ = exports(__name__)

@@ -1,10 +1,14 @@
-"""The ways to send a sample, each from arrays in the sender to arrays in the receiver."""
+"""The ways to send a sample, each from arrays in the sender to arrays in the receiver, and the check of each."""
 
 import base64
+import ctypes
 import io
 import json
-from collections.abc import Callable
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,10 +18,9 @@ import pybase64
 import zstandard
 
 from ..core.errors import InputError
-from ..core.models import DEFAULT_MODEL, Model, ModelShape
+from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
 from ..core.stats import Array
 from .frame import narrowest, pack, pack_buffer, unpack
-from .memory import peak_memory
 from .payload import Sample, flat_bytes, from_body, moe_shape, to_body
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
@@ -40,7 +43,7 @@ def stdlib_dumps(body: Any) -> bytes:
     return json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
-def default_codecs(model: Model = DEFAULT_MODEL) -> list[Codec]:
+def default_codecs(model: ModelLike = DEFAULT_MODEL) -> list[Codec]:
     """Today's codec first, then one change at a time."""
     shape = moe_shape(model)
     frame = Codec(SHIPPED, _frame, _unframe)
@@ -178,3 +181,30 @@ def _contents(sample: Sample) -> tuple[dict[str, Array], dict[str, Any]]:
 def _unframe(data: bytes, widen: bool = False) -> Sample:
     arrays, extras = unpack(data, widen=widen)
     return Sample(**(arrays | extras))
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Yield a list that afterwards holds the block's peak bytes above what was in use before.
+
+    On Linux with glibc this is resident memory. Elsewhere it is what Python allocated, which
+    overstates orjson: that reserves many times its input and touches little of it.
+    """
+    peak: list[int] = []
+    try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier is reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _high_water_bytes()
+    except OSError:
+        before = None
+        tracemalloc.start()
+    try:
+        yield peak
+        peak.append(tracemalloc.get_traced_memory()[1] if before is None else _high_water_bytes() - before)
+    finally:
+        if before is None:
+            tracemalloc.stop()
+
+
+def _high_water_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -10,7 +10,7 @@ import pandas as pd
 import pybase64
 
 from ..core.errors import InputError
-from ..core.models import DEFAULT_MODEL, Model, ModelShape, model_shape
+from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape, model_shape
 from ..core.stats import Array
 from ..readers.routing import load_routing
 
@@ -34,7 +34,7 @@ class Sample:
         return {name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")}
 
 
-def moe_shape(model: Model) -> ModelShape:
+def moe_shape(model: ModelLike) -> ModelShape:
     shape = model_shape(model)
     if not (0 < shape.top_k <= shape.experts and shape.vocabulary > 0):
         raise InputError(f"model={shape.name!r}: not a MoE model; it needs experts, top-k and a vocabulary")
@@ -43,7 +43,7 @@ def moe_shape(model: Model) -> ModelShape:
 
 def build_sample(
     tokens: int,
-    model: Model = DEFAULT_MODEL,
+    model: ModelLike = DEFAULT_MODEL,
     *,
     policy_fraction: float = 0.5,
     seed: int = 0,
@@ -156,7 +156,7 @@ def flat_bytes(array: Array, dtype: Any) -> memoryview:
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
-def field_sizes(tokens: int, model: Model = DEFAULT_MODEL, *, policy_fraction: float = 0.5) -> pd.DataFrame:
+def field_sizes(tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fraction: float = 0.5) -> pd.DataFrame:
     """The bytes of each field in today's body, without building it.
 
     Args:

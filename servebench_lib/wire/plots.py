@@ -1,4 +1,4 @@
-"""Figures of wire cost, drawn from measured tables alone. Each takes `ax` and returns it."""
+"""Figures of wire cost, drawn from measured tables alone."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ..core.words import number, seconds, times
 from ..present import figures as f
 from . import costs
 from .codecs import BUFFER, COMPRESSED, PACKED, PEER, SHIPPED, TODAY, VARIATIONS
-from .realpath import DEFAULT_JSON
-from .records import Measurement
+from .http import DEFAULT_JSON
+from .timing import Measurement
 from .wording import IDS
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ def _note(table: pd.DataFrame, what: str) -> str:
     return f"{what}; n = {about.repeats} runs. {about.model}, {IDS[about.routing]}. {about.machine}"
 
 
-@f.styled
-def plot_codecs(sweep: pd.DataFrame, *, tokens: int | None = None, ax: Axes | None = None) -> Axes:
+@f.figure("wire-codecs")
+def plot_codecs(ax: Axes, sweep: pd.DataFrame, *, tokens: int | None = None) -> f.Chart:
     """Each codec's round trip and size at one token count."""
-    ax, table = f.axes(ax), costs.summarise(sweep, tokens)
+    table = costs.summarise(sweep, tokens)
     total_ms = table["total_s"] * 1e3
     spread = [total_ms - table["total_min_s"] * 1e3, table["total_max_s"] * 1e3 - total_ms]
     colours = [_COLOURS.get(name, f.GREY) for name in table["name"]]
@@ -46,15 +46,13 @@ def plot_codecs(sweep: pd.DataFrame, *, tokens: int | None = None, ax: Axes | No
     if len(today) and best["name"] != TODAY:
         title += f": {times(today['total_s'].iloc[0] / best['total_s'])} the speed of today's {TODAY}"
     note = _note(sweep, "Measured medians; whiskers are the range")
-    return f.finish(
-        ax, "wire-codecs", title, x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table
-    )
+    return f.Chart(title, x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
 
 
-@f.styled
-def plot_cost_curve(sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None, ax: Axes | None = None) -> Axes:
+@f.figure("wire-cost-curve")
+def plot_cost_curve(ax: Axes, sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None) -> f.Chart:
     """Round trip against token count, with a dump's p50 and p99 lengths if one is given."""
-    ax, rates = f.axes(ax), costs.rates(sweep).set_index("name")["ms_per_1k"]
+    rates = costs.rates(sweep).set_index("name")["ms_per_1k"]
     data = sweep.assign(total_ms=(sweep["encode_s"] + sweep["decode_s"]) * 1e3)
     runs = data.groupby(["name", "tokens"])["total_ms"]
     data = runs.agg(total_ms="median", min_ms="min", max_ms="max").reset_index()
@@ -82,13 +80,12 @@ def plot_cost_curve(sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None
     )
     x, y = "trajectory length (tokens)", "encode plus decode (ms)"
     note = _note(sweep, "Noise only adds time, so lines join the fastest runs and whiskers reach the slowest")
-    return f.finish(ax, "wire-cost-curve", title, x=x, y=y, note=note, data=data)
+    return f.Chart(title, x=x, y=y, note=note, data=data)
 
 
-@f.styled
-def plot_http(http: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+@f.figure("wire-http")
+def plot_http(ax: Axes, http: pd.DataFrame) -> f.Chart:
     """Latency and each side's longest event-loop stall."""
-    ax = f.axes(ax)
     runs = http.drop(columns="run").groupby("name", sort=False)
     median, low, high = runs.median(), runs.min(), runs.max()
     series = {
@@ -114,13 +111,13 @@ def plot_http(http: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         f"{seconds(worst[SHIPPED])} as a frame"
     )
     note = _note(http, f"Measured at {Measurement.of(http).tokens:,} tokens on loopback; whiskers are the range")
-    return f.finish(ax, "wire-http", title, x="time (ms)", y="", note=note, data=http)
+    return f.Chart(title, x="time (ms)", y="", note=note, data=http)
 
 
-@f.styled
-def plot_trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30, ax: Axes | None = None) -> Axes:
+@f.figure("wire-trajectory")
+def plot_trajectory(ax: Axes, sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) -> f.Chart:
     """Modelled cumulative cost over an agent's turns."""
-    ax, data = f.axes(ax), costs.trajectory(sweep, tokens=tokens, turns=turns)
+    data = costs.trajectory(sweep, tokens=tokens, turns=turns)
     wanted = data["name"].isin([TODAY, SHIPPED])
     data = data[wanted] if wanted.any() else data
     for (name, sends), rows in data.groupby(["name", "sends"], sort=False):
@@ -133,4 +130,4 @@ def plot_trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 3
         "the cheapest"
     )
     note = _note(sweep, f"Modelled from measured rates, growing evenly to {tokens:,} tokens")
-    return f.finish(ax, "wire-trajectory", title, x="turn", y="CPU time so far (s, log scale)", note=note, data=data)
+    return f.Chart(title, x="turn", y="CPU time so far (s, log scale)", note=note, data=data)

@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from ..core.looplag import LoopWatch
 from ..core.models import ModelShape
+from ..core.watch import LoopWatch
 from .codecs import default_codecs
 from .frame import unpack
 from .payload import Sample, to_body

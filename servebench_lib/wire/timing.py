@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,48 @@ from typing import Any
 import numpy as np
 import orjson
 import pandas as pd
+import psutil
 
 from ..core.errors import InputError, require_positive
-from ..core.models import DEFAULT_MODEL, Model, ModelShape
-from ..core.progress import progress_bar
-from ..core.store import load_table, provenance, save_table
+from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
+from ..core.store import Provenance, load_table, provenance, save_table
+from ..core.watch import progress_bar
 from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
-from .memory import require_memory
-from .payload import Routing, Sample, build_sample, moe_shape, own_ids, routing_ids, routing_kind, to_body
-from .records import Measurement
+from .payload import Routing, Sample, build_sample, field_sizes, moe_shape, own_ids, routing_ids, routing_kind, to_body
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
 _QUICK_S, _MOST_TRIES = 0.005, 5
+_BODIES_IN_MEMORY = 8  # the sample, and the copies that the hungriest codec holds at once
+
+
+@dataclass
+class Measurement(Provenance):
+    """What a wire measurement stores beside its rows."""
+
+    model: str = ""
+    routing: str = ""  # "uniform", "skewed" or "own"
+    repeats: int = 0
+    seed: int = 0
+    tokens: int | None = None
+    policy_fraction: float | None = None
+    body_bytes: int | None = None  # these three are of today's paths
+    routing_bytes: int | None = None
+    uint8_bytes: int | None = None
+    model_uses_stdlib_json: bool | None = None  # these two are what FastAPI was seen to do
+    minus_infinity: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Under the names that saved tables hold, without what this kind of measurement lacks."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def require_memory(tokens: int, shape: ModelShape, bodies: int = _BODIES_IN_MEMORY) -> None:
+    needed = bodies * int(field_sizes(tokens, shape)["bytes"].sum())
+    if needed > (free := psutil.virtual_memory().available):
+        raise InputError(
+            f"tokens={tokens:,}: measuring needs about {needed / 1e9:,.1f} GB and {free / 1e9:.1f} GB "
+            "is free; use fewer tokens, or field_sizes() for the sizes alone"
+        )
 
 
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
@@ -33,7 +64,7 @@ def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **
 
 def time_paths(
     tokens: int = 58_000,
-    model: Model = DEFAULT_MODEL,
+    model: ModelLike = DEFAULT_MODEL,
     *,
     policy_fraction: float = 0.5,
     seed: int = 0,
@@ -83,7 +114,7 @@ def time_paths(
 
 def time_codecs(
     tokens: Sequence[int] = TOKENS,
-    model: Model = DEFAULT_MODEL,
+    model: ModelLike = DEFAULT_MODEL,
     *,
     codecs: Sequence[Codec] | None = None,
     variations_at: int | None = None,

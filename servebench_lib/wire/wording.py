@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings
@@ -10,10 +11,9 @@ from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
 from . import costs
-from .codecs import PACKED, SHIPPED
-from .facts import SweepFacts, http_facts, size_facts, sweep_facts
-from .realpath import DEFAULT_JSON, IN_THREAD
-from .records import Measurement
+from .codecs import PACKED, PEER, SHIPPED, TODAY
+from .http import DEFAULT_JSON, IN_THREAD
+from .timing import Measurement
 
 IDS = {"uniform": "synthetic, uniform ids", "skewed": "synthetic, skewed ids", "own": "your ids in a synthetic body"}
 
@@ -29,17 +29,13 @@ def findings(
 ) -> Findings:
     """What a sweep shows at `tokens`, with today's paths, the HTTP timings and a dump if given."""
     about = Measurement.of(sweep)
-    facts = sweep_facts(sweep, tokens or int(sweep["tokens"].max()), turns, costs.request_lengths(requests))
+    tokens = tokens or int(sweep["tokens"].max())
+    rates = costs.rates(sweep)
+    shown = rates["name"].isin([TODAY, SHIPPED])
+    rates = rates[shown] if shown.any() else rates.tail(1)
     found = Findings() if requests is None else accounting(requests)
     found["setup"] = _setup(about)
-    modelled = Findings.of(
-        facts,
-        codecs=_codecs(facts),
-        hazards=_hazards(facts.codecs),
-        compression=_compression(facts.break_even_gbps, about.routing),
-        **_totals(facts),
-        dump=_dump(facts),
-    )
+    modelled = _codecs(sweep, tokens) | _totals(sweep, rates, tokens, turns) | _dump(sweep, rates, requests)
     return found | _paths(paths) | modelled | _http(http)
 
 
@@ -60,7 +56,7 @@ def bill_findings(bill: pd.DataFrame, sweep: pd.DataFrame, tokens: int, turns: i
         f"Modelled for {turns:,} turns that grow to {tokens:,} tokens, each encoded once and parsed twice, from "
         f"timings with {IDS[about.routing]}. Measured on {about.machine}."
     )
-    return Findings.of(vars(about) | {"tokens": tokens, "turns": turns, "bill": bill}, **sentences, method=method)
+    return Findings.of(about.to_dict() | {"tokens": tokens, "turns": turns, "bill": bill}, **sentences, method=method)
 
 
 def _setup(about: Measurement) -> str:
@@ -73,7 +69,9 @@ def _setup(about: Measurement) -> str:
 def _paths(paths: pd.DataFrame | None) -> Findings:
     if paths is None:
         return Findings.of({}, size="", paths="")
-    size = size_facts(paths)
+    about = Measurement.of(paths).to_dict()
+    size = {key: about[key] for key in ("tokens", "body_bytes", "uint8_bytes", "repeats")}
+    size["routing_share"] = about["routing_bytes"] / about["body_bytes"]
     timed = "; ".join(f"{row['name']} {seconds(row['median_s'])}" for row in paths.to_dict("records"))
     return Findings.of(
         {"size": size, "paths": paths},
@@ -84,22 +82,43 @@ def _paths(paths: pd.DataFrame | None) -> Findings:
     )
 
 
-def _codecs(facts: SweepFacts) -> str:
-    ours, fastest = facts.codecs[facts.codecs["name"] == facts.chosen].iloc[0], facts.codecs.iloc[-1]
-    text = (
-        f"Measured at {facts.codec_tokens:,} tokens, arrays to arrays: "
-        f"{facts.chosen} takes {seconds(ours['total_s'])} for {number(ours['bytes'] / 1e6)} MB."
+def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
+    """The frame, or else the fastest codec, with today's and the peer's as multiples of it."""
+    codecs, gbps = costs.summarise(sweep, tokens), costs.compression_break_even_gbps(sweep, tokens)
+    fastest = codecs.iloc[-1]
+    chosen = SHIPPED if SHIPPED in set(codecs["name"]) else fastest["name"]
+    ours, others = codecs[codecs["name"] == chosen].iloc[0], codecs[codecs["name"].isin({TODAY, PEER} - {chosen})]
+    against = others[["name"]].assign(
+        time=others["total_s"] / ours["total_s"],
+        time_low=others["total_min_s"] / ours["total_max_s"],
+        time_high=others["total_max_s"] / ours["total_min_s"],
+        bytes=others["bytes"] / ours["bytes"],
     )
-    for row in facts.against_chosen.to_dict("records"):
+    text = (
+        f"Measured at {tokens:,} tokens, arrays to arrays: "
+        f"{chosen} takes {seconds(ours['total_s'])} for {number(ours['bytes'] / 1e6)} MB."
+    )
+    for row in against.to_dict("records"):
         text += (
             f" {row['name']} takes {times(row['time'])} as long ({times(row['time_low'])} to "
             f"{times(row['time_high'])} over the runs) and {times(row['bytes'])} the bytes."
         )
-    for row in facts.codecs[facts.codecs["name"] == PACKED].to_dict("records"):
+    for row in codecs[codecs["name"] == PACKED].to_dict("records"):
         text += f" {PACKED} sends {number(row['bytes'] / 1e6)} MB in {seconds(row['total_s'])}."
     if fastest["total_max_s"] < ours["total_min_s"]:
         text += f" {fastest['name']} was faster still, at {seconds(fastest['total_s'])}."
-    return text
+    return Findings.of(
+        {
+            "codec_tokens": tokens,
+            "codecs": codecs,
+            "chosen": chosen,
+            "against_chosen": against,
+            "break_even_gbps": gbps,
+        },
+        codecs=text,
+        hazards=_hazards(codecs),
+        compression=_compression(gbps, Measurement.of(sweep).routing),
+    )
 
 
 def _hazards(codecs: pd.DataFrame) -> str:
@@ -115,39 +134,48 @@ def _compression(gbps: float, routing: str) -> str:
     return f"Modelled: zstd on top of the frame {pays}.{caveat}"
 
 
-def _totals(facts: SweepFacts) -> dict[str, str]:
+def _totals(sweep: pd.DataFrame, rates: pd.DataFrame, tokens: int, turns: int) -> Findings:
+    trajectory = costs.trajectory(sweep, tokens=tokens, turns=turns)
+    trajectory = trajectory[(trajectory["turn"] == turns) & trajectory["name"].isin(rates["name"])]
     costs_per_1k = []
-    for row in facts.rates.to_dict("records"):
+    for row in rates.to_dict("records"):
         cost = Estimate(row["ms_per_1k"], row["ms_per_1k_low"], row["ms_per_1k_high"]).scaled(1e-3)
         costs_per_1k.append(f"{row['name']} costs {with_interval(cost, seconds)}")
-    ways = {f"with {row['name']} sending the {row['sends']}": row for row in facts.trajectory.to_dict("records")}
+    ways = {f"with {row['name']} sending the {row['sends']}": row for row in trajectory.to_dict("records")}
     cpu = (f"{seconds(row['cpu_s'])} {way}" for way, row in ways.items())
     limits = (f"{number(row['trajectories_per_s'])} such trajectories a second {way}" for way, row in ways.items())
-    return {
-        "rate": f"Fitted to the measurements, per 1k tokens: {'; '.join(costs_per_1k)}.",
-        "trajectory": f"Modelled CPU time for a trajectory of {facts.turns} turns: {'; '.join(cpu)}.",
-        "saturation": f"Modelled: one event loop saturates at {'; '.join(limits)}.",
-    }
-
-
-def _dump(facts: SweepFacts) -> str:
-    if facts.dump.empty:
-        return ""
-    lengths, rows = facts.dump_lengths, facts.dump.to_dict("records")
-    totals = "; ".join(f"{seconds(row['cpu_s'])} of CPU and {number(row['gb'])} GB with {row['name']}" for row in rows)
-    text = (
-        f"Modelled for the dump's {lengths['n']:,} requests (p50 {number(lengths['p50'])} and p99 "
-        f"{number(lengths['p99'])} tokens), one body each: {totals}."
+    return Findings.of(
+        {"rates": rates, "turns": turns, "trajectory": trajectory},
+        rate=f"Fitted to the measurements, per 1k tokens: {'; '.join(costs_per_1k)}.",
+        trajectory=f"Modelled CPU time for a trajectory of {turns} turns: {'; '.join(cpu)}.",
+        saturation=f"Modelled: one event loop saturates at {'; '.join(limits)}.",
     )
-    if lengths["p99"] > lengths["longest_timed"]:
+
+
+def _dump(sweep: pd.DataFrame, rates: pd.DataFrame, requests: pd.DataFrame | None) -> Findings:
+    if not len(lengths := costs.request_lengths(requests)):
+        return Findings.of({}, dump="")
+    millions, (p50, p99) = lengths.sum() / 1e6, np.quantile(lengths, [0.5, 0.99])
+    dump = rates[["name"]].assign(cpu_s=rates["ms_per_1k"] * millions, gb=rates["mb_per_1k"] * millions)
+    totals = (
+        f"{seconds(r['cpu_s'])} of CPU and {number(r['gb'])} GB with {r['name']}" for r in dump.to_dict("records")
+    )
+    text = (
+        f"Modelled for the dump's {len(lengths):,} requests (p50 {number(p50)} and p99 {number(p99)} tokens), "
+        f"one body each: {'; '.join(totals)}."
+    )
+    if p99 > sweep["tokens"].max():
         text += " Its longest requests are beyond the sweep, so their cost is extrapolated."
-    return text
+    return Findings.of({"dump": dump, "dump_lengths": {"n": len(lengths), "p50": p50, "p99": p99}}, dump=text)
 
 
 def _http(http: pd.DataFrame | None) -> Findings:
     if http is None:
         return Findings.of({}, http="", thread="", fastapi="")
-    table, about = http_facts(http), Measurement.of(http)
+    runs, about = http.drop(columns="run").groupby("name"), Measurement.of(http)
+    table = (
+        runs.median().join(runs["client_stall_s"].agg(client_stall_min_s="min", client_stall_max_s="max")).reset_index()
+    )
     ways = table.set_index("name").to_dict("index")
     plain, threaded = ways[DEFAULT_JSON], ways[IN_THREAD]
     verdict = "makes no clear difference"
@@ -165,7 +193,7 @@ def _http(http: pd.DataFrame | None) -> Findings:
         f"{seconds(way['client_stall_min_s'])} to {seconds(way['client_stall_max_s'])}" for way in (threaded, plain)
     ]
     return Findings.of(
-        {"http": table, "http_settings": about},
+        {"http": table, "http_settings": about.to_dict()},
         http=f"Measured over HTTP on loopback at {about.tokens:,} tokens: {timed} (medians of {about.repeats}).",
         thread=f"Parsing and decoding in a thread {verdict}: the client's longest stall is still {stalls[0]} over "
         f"the runs, against {stalls[1]} on the loop.",

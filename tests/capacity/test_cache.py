@@ -2,8 +2,7 @@ from collections import OrderedDict
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from system import read
 
 import servebench_lib as sb

@@ -12,7 +12,7 @@ from capacity import changed, true_ttft_s
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
-from servebench_lib.pipeline.stages.link import Link
+from servebench_lib.pipeline.link import Link
 
 MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
 QUIET = System(transfers=150, per_s=0.01)

@@ -4,7 +4,7 @@ from builders import record, records_of, shared_ends, table
 from diagnosis import dump as benchmark_dump
 
 import servebench_lib as sb
-from servebench_lib.kv.synthetic import CAUSES
+from servebench_lib.kv.synthetic import KNOWN_CAUSES
 
 
 def with_kv(make_ends, n=400, **options):
@@ -19,10 +19,10 @@ def test_a_long_step_is_named():
     assert sb.kv.diagnose(sb.kv.synthetic_dump("decode_step", seed=5)).cause == "decode_step"
 
 
-@pytest.mark.parametrize("cause", [cause for cause in CAUSES if cause != "decode_step"])
+@pytest.mark.parametrize("cause", [cause for cause in KNOWN_CAUSES if cause != "decode_step"])
 def test_each_cause_is_named_with_its_costs(cause):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump(cause, seed=5))
-    assert diagnosis.cause == cause and set(diagnosis.scores["model"]) == set(CAUSES) - {"unexplained"}
+    assert diagnosis.cause == cause and set(diagnosis.scores["model"]) == set(KNOWN_CAUSES) - {"unexplained"}
     assert diagnosis.worker == ("d1" if cause == "slow_worker" else None)
     assert diagnosis.block == (8192 if cause == "blocks" else None)
     assert diagnosis.capacity == (pytest.approx(140_000, rel=0.02) if cause == "decode_memory" else None)
@@ -34,7 +34,9 @@ def test_each_cause_is_named_with_its_costs(cause):
 
 
 def test_small_dumps_rarely_get_a_wrong_cause():
-    named = [(c, sb.kv.diagnose(sb.kv.synthetic_dump(c, transfers=40, seed=s)).cause) for c in CAUSES for s in range(8)]
+    named = [
+        (c, sb.kv.diagnose(sb.kv.synthetic_dump(c, transfers=40, seed=s)).cause) for c in KNOWN_CAUSES for s in range(8)
+    ]
     assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 3
     assert sum(got == truth for truth, got in named) >= 50
     assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"

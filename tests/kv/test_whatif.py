@@ -2,7 +2,7 @@ import pytest
 from system import System, read, simulate
 
 import servebench_lib as sb
-from servebench_lib.pipeline.stages.link import Link
+from servebench_lib.pipeline.link import Link
 
 
 @pytest.mark.parametrize("cause", ["size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory"])

@@ -10,7 +10,7 @@ from system import System, read, simulate, troubled
 
 import servebench_lib as sb
 from servebench_lib.core.table import STAMPS
-from servebench_lib.pipeline.stage import PARTS
+from servebench_lib.pipeline.causes import PARTS
 
 
 def true_shares(seconds):

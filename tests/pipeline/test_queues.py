@@ -6,12 +6,12 @@ from scipy import stats
 from servebench_lib.core.stats import t_cdf, t_density
 from servebench_lib.pipeline import queues
 from servebench_lib.pipeline.clock import World
+from servebench_lib.pipeline.decode import Memory
+from servebench_lib.pipeline.link import Link, LinkQueue
+from servebench_lib.pipeline.prefill import Prefill
 from servebench_lib.pipeline.replay.arrivals import Timetable
 from servebench_lib.pipeline.replay.routes import play
 from servebench_lib.pipeline.run import DECODE_WORKER, Run
-from servebench_lib.pipeline.stages.link import Link, Turn
-from servebench_lib.pipeline.stages.memory import Memory
-from servebench_lib.pipeline.stages.prefill import Prefill
 
 ONE = np.zeros(2, int)
 LINK = {"cost": (0.0, 1.0)}  # a second a token
@@ -28,10 +28,10 @@ def ends(route, start, tokens, lane=None, decode_s=0.0):
     ("route", "expected"),
     [
         ([Link(**LINK)], [2, 4]),
-        ([Link(sharing="shared", **LINK)], [3, 5]),
-        ([Link(sharing="serial", **LINK)], [2, 5]),
-        ([Turn(), Link(**LINK)], [2, 5]),
-        ([Link(sharing="serial", delay_s=0.5, **LINK)], [2.5, 5.5]),
+        ([Link(sharing="processor sharing", **LINK)], [3, 5]),
+        ([Link(sharing="fcfs", **LINK)], [2, 5]),
+        ([LinkQueue(), Link(**LINK)], [2, 5]),
+        ([Link(sharing="fcfs", delay_s=0.5, **LINK)], [2.5, 5.5]),
         ([Link(block=4, **LINK)], [4, 5]),
         ([Memory(4), Link(**LINK)], [2, 9]),
         ([Link(**LINK), Memory(4)], [2, 6]),
@@ -47,7 +47,7 @@ def test_two_transfers_worked_by_hand(route, expected):
     [({}, [3, 6, 9]), ({"servers": 2}, [3, 4, 6]), ({"batch_tokens": 4}, [3, 8, 8]), ({"batch_tokens": 3}, [3, 6, 9])],
 )
 def test_three_prompts_worked_by_hand(form, expected):
-    assert ends([Prefill(sharing="serial", cost=(1, 1, 0), **form)], [0, 1, 2], [2, 2, 2]).tolist() == expected
+    assert ends([Prefill(sharing="fcfs", cost=(1, 1, 0), **form)], [0, 1, 2], [2, 2, 2]).tolist() == expected
 
 
 def test_reading_back_by_hand():
@@ -63,10 +63,10 @@ def test_reading_back_inverts_playing_forward(seed):
     rng = np.random.default_rng(seed)
     start, hold = np.sort(rng.uniform(0, 150, 80)), rng.uniform(0.1, 9, 80)
     lane, need = rng.integers(0, 3, 80), rng.integers(1, 10, 80).astype(float)
-    end = ends([Link(sharing="shared", per=DECODE_WORKER, **LINK)], start, need, lane)
+    end = ends([Link(sharing="processor sharing", per=DECODE_WORKER, **LINK)], start, need, lane)
     assert end == pytest.approx(shared_ends(start, need, lane))
     assert queues.fair_share(start, end, lane)[0] == pytest.approx(need)
-    end = ends([Link(sharing="serial", servers=3, **LINK)], start, need)
+    end = ends([Link(sharing="fcfs", servers=3, **LINK)], start, need)
     assert end - np.maximum(start, queues.turn_starts(start, end, 0 * lane, 3)) == pytest.approx(need)
     end = ends([Memory(15), Link(**LINK)], start, need, lane, hold)
     assert end - np.maximum(start, queues.room_times(start, end + hold, lane, need, 15)) == pytest.approx(need)

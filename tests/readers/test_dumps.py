@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from builders import EPOCH, record
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import servebench_lib as sb
 from servebench_lib.core.source import Source, count_records

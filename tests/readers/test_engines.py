@@ -8,7 +8,7 @@ from builders import records_of
 
 import servebench_lib as sb
 from servebench_lib.core.source import Source, count_records
-from servebench_lib.kv.synthetic import CAUSES
+from servebench_lib.kv.synthetic import KNOWN_CAUSES
 
 WRITERS = {
     "sglang, old": partial(engines.write_sglang, old=True, skew_s=54_321.0),
@@ -24,7 +24,7 @@ def offloaded(cause="size", n=400):
 
 
 @pytest.mark.parametrize("engine", WRITERS)
-@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("cause", KNOWN_CAUSES)
 def test_a_rewritten_dump_keeps_its_cause(tmp_path, engine, cause):
     requests = sb.load_requests(WRITERS[engine](offloaded(cause), tmp_path))
     if (engine, cause) == ("trtllm", "decode_step"):  # with no output lengths, a step cannot be known

@@ -8,7 +8,7 @@ import pytest
 from builders import record, table
 
 import servebench_lib as sb
-from servebench_lib.balance import steps
+from servebench_lib.balance import simulator
 
 
 def lines(rows):
@@ -133,7 +133,7 @@ def test_a_simulations_memory_does_not_follow_steps_times_ranks(monkeypatch):
         return summary, peak
 
     whole, _ = run()
-    monkeypatch.setattr(steps, "_BLOCK_CELLS", 1 << 12)
-    monkeypatch.setattr(steps, "_KEPT_CELLS", 1 << 14)
+    monkeypatch.setattr(simulator, "_BLOCK_CELLS", 1 << 12)
+    monkeypatch.setattr(simulator, "_KEPT_CELLS", 1 << 14)
     summary, peak = run()
     assert summary == pytest.approx(whole) and peak < 8000 * 256 * 8 / 3

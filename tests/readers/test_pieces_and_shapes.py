@@ -14,7 +14,7 @@ from builders import record, records_of
 import servebench_lib as sb
 from servebench_lib.core.table import STAMPS
 from servebench_lib.readers import files
-from servebench_lib.review.publish import publish
+from servebench_lib.review.writing import publish
 
 ROWS = [record(i, kv_s=0.5 + i) for i in range(4)]
 TEXT = json.dumps(ROWS).encode()

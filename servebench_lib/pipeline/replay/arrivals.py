@@ -75,6 +75,6 @@ def _looks_closed(start: Array, done: Array, most: int) -> bool:
     past_ceiling = len(start) * special.pdtrc(most - 1, mean)
     prompt = np.median(think_times(start, done, most)) < 0.1 * gaps_s.mean()
     paced = np.median(np.abs(gaps_s - np.median(gaps_s))) < 0.25 * np.median(gaps_s)
-    lane = np.zeros(len(start), int)
-    at_ceiling = (queues.in_flight(start, done, lane, start, lane) == most - 1).mean()
+    worker = np.zeros(len(start), int)
+    at_ceiling = (queues.in_flight(start, done, worker, start, worker) == most - 1).mean()
     return bool(past_ceiling > _CLEAR_CEILING and at_ceiling > 0.03 and (prompt or not paced))

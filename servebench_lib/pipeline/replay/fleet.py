@@ -66,7 +66,7 @@ class Routed(NamedTuple):
 
     def play(self, world: World, onward: Enter) -> Enter:
         need = self.server.costs(world.rows) * world.noise.get(self.server.own_part, 1.0)
-        needs, lanes, soonest = need.tolist(), [0] * len(need), self.fleet.router == "soonest"
+        needs, workers, soonest = need.tolist(), [0] * len(need), self.fleet.router == "soonest"
         heeded = (world.rng.random(len(need)) < self.fleet.heed).tolist()
         by_chance = world.rng.choice(self.fleet.workers, len(need)).tolist()
         load = dict.fromkeys(self.fleet.workers, -np.inf if soonest else 0.0)  # when it is free, or what it has
@@ -74,13 +74,13 @@ class Routed(NamedTuple):
 
         def leave(index: int) -> None:
             if not soonest:
-                load[lanes[index]] -= weights[index]
+                load[workers[index]] -= weights[index]
             onward(index)
 
-        queue = self.server.queue(world, lanes, need, leave)
+        queue = self.server.queue(world, workers, need, leave)
 
         def enter(index: int) -> None:
-            worker = lanes[index] = min(load, key=load.__getitem__) if heeded[index] else by_chance[index]
+            worker = workers[index] = min(load, key=load.__getitem__) if heeded[index] else by_chance[index]
             before = load.pop(worker)  # it goes to the back, so ties take turns
             load[worker] = max(before, world.now) + needs[index] if soonest else before + weights[index]
             queue(index)
@@ -92,16 +92,16 @@ def _router(chosen: Array, start: Array, end: Array, tokens: Array, count: int) 
     """The router that makes the run's own choices, where the workers' loads differed."""
     if np.mean(chosen[count:] == chosen[:-count] if len(chosen) > count else 0) > _IN_TURN:
         return "in turn", 1.0
-    backlog_s, requests, held = np.zeros((3, count, len(start)))
+    backlog_s, requests, tokens_held = np.zeros((3, count, len(start)))
     for worker in range(count):
         own = chosen == worker
         backlog_s[worker] = np.r_[-np.inf, np.maximum.accumulate(np.where(own, end, -np.inf))[:-1]] - start
         order = np.flatnonzero(own)[end[own].argsort()]
         ended = end[order].searchsorted(start, "right")
         requests[worker] = own.cumsum() - own - ended
-        held[worker] = np.r_[0, (tokens * own).cumsum()[:-1]] - np.r_[0, tokens[order].cumsum()][ended]
+        tokens_held[worker] = np.r_[0, (tokens * own).cumsum()[:-1]] - np.r_[0, tokens[order].cumsum()][ended]
     heeds: dict[Router, float] = {"at random": _LEAST_HEED}
-    loads: dict[Router, Array] = {"soonest": np.maximum(backlog_s, 0), "fewest": requests, "lightest": held}
+    loads: dict[Router, Array] = {"soonest": np.maximum(backlog_s, 0), "fewest": requests, "lightest": tokens_held}
     for router, load in loads.items():
         best = load == load.min(axis=0)
         mattered = ~best.all(axis=0)

@@ -1,10 +1,10 @@
 """What a run gives evidence on. Each function returns the reason to decline, or nothing."""
 
-from ...core.options import Option
+from ...core.errors import Option
 from ...core.words import percent
+from ..decode import Memory
 from ..levers import Levers
-from ..stages.link import Link
-from ..stages.memory import Memory
+from ..link import Link
 from .twin import Twin
 
 LEAST_QUEUE = 0.02  # of the run's time; a shorter wait does not show how a queue behaves

@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 
 from ...core.pieces import longest_usual_gap_s
+from ...core.source import Source
 from ...core.stats import Array
-from ..parts import Parts
-from ..run import Run, Span
+from ..attribution import Pipeline
+from ..run import Interval, Run
 from .arrivals import ClientsFrom, closed_loop_of, think_times
 
 _MOST_REQUESTS, _LEAST_STRETCH, _MOST_STRETCH = 3000, 500, 20_000
@@ -34,19 +35,21 @@ class Traffic:
     of_requests: int  # how many the whole run has
 
     @classmethod
-    def of(cls, parts: Parts, span: Span, closed_loop: int | None) -> Self:
-        """`span` is the first that was fitted."""
-        run, position = parts.run, np.r_[span.rows.position, span.in_place.position]
-        start = np.r_[span.start, span.in_place.received]
+    def of(cls, parts: Pipeline, interval: Interval, closed_loop: int | None, kv_only: bool) -> Self:
+        """`interval` is the first that was fitted."""
+        run, position = parts.run, np.r_[interval.rows.position, interval.in_place.position]
+        start = np.r_[interval.start, interval.in_place.received]
         order = start.argsort(kind="stable")
-        position, start, offloaded = position[order], start[order], order < len(span.start)
-        first = np.fmax(run.first[position], np.r_[span.end, span.in_place.first][order])
+        position, start, offloaded = position[order], start[order], order < len(interval.start)
+        first = np.fmax(run.first[position], np.r_[interval.end, interval.in_place.first][order])
         done = np.fmax(run.done[position], first)
         gaps_s, longest_s = np.diff(start, prepend=start[0]), longest_usual_gap_s(start)
         loop: tuple[int, ClientsFrom] | None = None if closed_loop is None else (closed_loop, "given")
-        clients, source = loop or closed_loop_of(start, done, parts.stated_clients)
+        clients, source = loop or closed_loop_of(start, done, Source.of(parts.requests).summary.get("max_concurrency"))
         think_s = np.minimum(think_times(start, done, clients), longest_s) if clients else np.zeros(len(start))
-        total_s = np.where(offloaded, parts.total_s[position], first - start)
+        total_s = np.where(
+            offloaded, (run.first - run.prefill_done if kv_only else parts.total_s)[position], first - start
+        )
         kept = _stretches(parts.covered[position], total_s, (done - start).sum() / max(np.ptp(start), 1e-9))
         return cls(
             rows=replace(run.take(position[kept]), offloaded=offloaded[kept]),

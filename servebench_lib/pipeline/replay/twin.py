@@ -6,14 +6,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ...core.stats import Array
+from ..attribution import Pipeline
 from ..clock import World
-from ..fit import Fit
 from ..levers import Levers
-from ..parts import Parts
+from ..link import Link
+from ..prefill import Prefill
 from ..run import DECODE_WORKER, PREFILL_WORKER
+from ..selection import Regime
 from ..stage import Server, Stage
-from ..stages.link import Link
-from ..stages.prefill import Prefill
 from .arrivals import Clients, Timetable
 from .fleet import Fleet, Routed
 from .legs import Leg, in_place_leg
@@ -23,7 +23,7 @@ from .traffic import Traffic
 S = TypeVar("S", bound=Stage)
 _DRAWS, _DRAWS_OF_MANY, _MANY = 6, 4, 1500
 _DROWNS = 20
-_LEAST_HOLD, _HOLD_ERROR, _WAIT_THAT_SHOWS_HOLD = 0.5, 0.04, 0.1
+_LEAST_H, _H_ERROR, _WAIT_THAT_SHOWS_H = 0.5, 0.04, 0.1
 
 
 class Outcome(NamedTuple):
@@ -42,28 +42,28 @@ class Twin:
         copy_is_lost: Whether the fitted copy is so small beside the unexplained time that it may lie in that.
     """
 
-    def __init__(self, parts: Parts, closed_loop: int | None = None) -> None:
+    def __init__(self, parts: Pipeline, closed_loop: int | None = None, *, kv_only: bool = False) -> None:
         """`parts` has at least one fit, of requests with arrival times."""
-        fits = [fit for fit in parts.fits if fit.usual]
-        self.traffic = traffic = Traffic.of(parts, fits[0].span, closed_loop)
-        rows, self.client_only, self.covers = traffic.rows, parts.client_only, parts.scope
+        regimes = [regime for regime in (parts.kv_regimes if kv_only else parts.regimes) if regime.usual]
+        self.traffic = traffic = Traffic.of(parts, regimes[0].interval, closed_loop, kv_only)
+        rows, self.client_only, self.covers = traffic.rows, parts.client_only, "kv" if kv_only else parts.scope
         self.draws = _DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY
-        starts = [*(getattr(rows, fit.span.opens) for fit in fits[1:]), rows.first]
+        starts = [*(getattr(rows, regime.interval.opens) for regime in regimes[1:]), rows.first]
         self.legs = [
-            Leg.of(fit.reading, fit.seconds, fit.search.best, rows, until, self.draws)
-            for fit, until in zip(fits, starts, strict=True)
+            Leg.of(regime.fit, regime.seconds, regime.search.best, rows, until, self.draws)
+            for regime, until in zip(regimes, starts, strict=True)
         ]
-        self.copy_is_lost = any(map(_drowns_the_copy, fits))
+        self.copy_is_lost = any(map(_drowns_the_copy, regimes))
         self.in_place = in_place_leg(rows, self.draws)
-        away, span = np.flatnonzero(rows.offloaded), fits[0].span
+        away, interval = np.flatnonzero(rows.offloaded), regimes[0].interval
         ends = {PREFILL_WORKER: rows.prefill_done, DECODE_WORKER: rows.done}
         self.fleets = {
-            role: Fleet.of(role, rows.take(away), traffic.start[away], end[away], span.rows.workers[role])
+            role: Fleet.of(role, rows.take(away), traffic.start[away], end[away], interval.rows.workers[role])
             for role, end in ends.items()
         }
-        self.prefill, self.hold = self._prefill(fits[0]), 1.0
-        inexact = self.prefill and (self.prefill.rough or self.prefill.sharing == "any order")
-        if inexact and self.wait_shares.get("prefill_wait", 0) > _WAIT_THAT_SHOWS_HOLD:
+        self.prefill, self.hold = self._prefill(regimes[0]), 1.0
+        inexact = self.prefill and (self.prefill.overlapping or self.prefill.sharing == "random order")
+        if inexact and self.wait_shares.get("prefill_wait", 0) > _WAIT_THAT_SHOWS_H:
             self._fit_hold()
 
     def stage(self, kind: type[S]) -> S | None:
@@ -136,7 +136,7 @@ class Twin:
         span_s = traffic.span_s / levers.traffic
         if clients:
             span_s = float((stamps["done"] - stamps["arrived"] + traffic.think_s).sum()) / min(clients, len(rows))
-        used = {name: max(lanes.values()) / span_s for name, lanes in world.busy_s.items() if lanes}
+        used = {name: max(workers.values()) / span_s for name, workers in world.busy_s.items() if workers}
         per_s = traffic.succeeded.sum() / span_s / max([1, *used.values()])
         return Outcome(stamps["first"] - stamps["arrived"] + traffic.before_s, float(per_s), used)
 
@@ -161,7 +161,7 @@ class Twin:
         assert self.prefill
         stage, hold = replace(self.prefill, cost=drawn.cost), self.hold
         if draw and self.hold != 1:
-            hold = min(hold * world.rng.lognormal(0, _HOLD_ERROR), 1)
+            hold = min(hold * world.rng.lognormal(0, _H_ERROR), 1)
         beside_s = stage.costs(world.rows) * world.noise[stage.own_part] * (1 - hold)
         world.noise[stage.own_part] = world.noise[stage.own_part] * hold
         count = levers.prefill_workers or self.prefill_workers
@@ -175,13 +175,13 @@ class Twin:
         stage = replace(stage, per=PREFILL_WORKER, servers=1)
         return [Routed(stage, fleet) if fleet.load_aware else stage, beside_s]
 
-    def _prefill(self, fit: Fit) -> Prefill | None:
+    def _prefill(self, regime: Regime) -> Prefill | None:
         """Named workers that hardly ever had two prompts are taken to serve one at a time."""
-        server = fit.model.server
+        server = regime.model.server
         if not isinstance(server, Prefill):
             return None
-        if server.sharing == "none" and self.fleets[PREFILL_WORKER].workers and fit.span.met_nobody.mean() > 0.9:
-            return replace(server, sharing="serial", per=PREFILL_WORKER)
+        if server.sharing == "none" and self.fleets[PREFILL_WORKER].workers and regime.interval.met_nobody.mean() > 0.9:
+            return replace(server, sharing="fcfs", per=PREFILL_WORKER)
         return server
 
     def _fit_hold(self) -> None:
@@ -194,12 +194,12 @@ class Twin:
             return float((self.play(Levers()).total_s - traffic.total_s)[traffic.scored].mean())
 
         self.traffic = replace(traffic, clients=0)  # the run's own arrivals
-        if excess_s(1) > 0 and excess_s(_LEAST_HOLD) < 0:
-            self.hold = brentq(excess_s, _LEAST_HOLD, 1, xtol=0.005)
+        if excess_s(1) > 0 and excess_s(_LEAST_H) < 0:
+            self.hold = brentq(excess_s, _LEAST_H, 1, xtol=0.005)
         self.traffic = traffic
 
 
-def _drowns_the_copy(fit: Fit) -> bool:
-    own_s, _, rest_s = fit.seconds
-    unstamped = fit.span.holds_copy and not fit.span.known_as
-    return bool(unstamped and rest_s[fit.covers].sum() > _DROWNS * own_s[fit.covers].sum())
+def _drowns_the_copy(regime: Regime) -> bool:
+    service_s, _, rest_s = regime.seconds
+    unstamped = regime.interval.holds_copy and not regime.interval.known_as
+    return bool(unstamped and rest_s[regime.covers].sum() > _DROWNS * service_s[regime.covers].sum())

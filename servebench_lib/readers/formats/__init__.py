@@ -1,19 +1,21 @@
-"""The formats. A new one is a module with a `FORMAT`, and its name in this list. The first that matches reads."""
+"""The formats, a module for each source. The first that matches a file reads it."""
 
-from importlib import import_module
-
+from ...core.table import FIELDS
 from ..format import Format
+from . import aiperf, bench, distserve, dynamo, sglang, traces, trtllm
 
-_NAMES = [
-    "sglang_stats",
-    "sglang_requests",
-    "bench",
-    "aiperf",
-    "distserve",
-    "dynamo",
-    "trtllm",
-    "azure",
-    "mooncake",
-    "plain",
+# Records that have our field names, or that the user maps onto them: `breakdown.json` and its like.
+_PLAIN = Format(lambda files: True, lambda files: files.records, headings=FIELDS)
+
+FORMATS = [
+    sglang.TIME_STATS,
+    sglang.REQUEST_LOG,
+    bench.FORMAT,
+    aiperf.FORMAT,
+    distserve.FORMAT,
+    dynamo.FORMAT,
+    trtllm.FORMAT,
+    traces.AZURE,
+    traces.MOONCAKE,
+    _PLAIN,
 ]
-FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _NAMES]

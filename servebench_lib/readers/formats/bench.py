@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.options import Option
+from ...core.errors import Option
 from ...core.values import numbers
 from ..format import Files, Format
 

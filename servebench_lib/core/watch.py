@@ -1,0 +1,39 @@
+"""Watching a long measurement: its progress, and how late its event loop runs."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+def progress_bar(total: float, description: str, enabled: bool = True) -> tqdm[Any]:
+    """Progress as text on stderr, which works alike in a terminal, JupyterLab and a report."""
+    from tqdm import tqdm
+
+    shape = "{desc}: {percentage:3.0f}%|{bar:25}| {elapsed}<{remaining}{postfix}"
+    return tqdm(total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5)
+
+
+class LoopWatch:
+    """A timer that ticks on the running loop until stopped, and notes how late each tick is."""
+
+    def __init__(self, interval_s: float) -> None:
+        self.lags_s: list[float] = []
+        self._loop, self._interval_s = asyncio.get_running_loop(), interval_s
+        self._arm()
+
+    def stop(self) -> list[float]:
+        """All the lags, with that of a tick which is overdue right now."""
+        self._timer.cancel()
+        return [*self.lags_s, max(0.0, self._loop.time() - self._due)]
+
+    def _arm(self) -> None:
+        self._due = self._loop.time() + self._interval_s
+        self._timer = self._loop.call_at(self._due, self._tick)
+
+    def _tick(self) -> None:
+        self.lags_s.append(max(0.0, self._loop.time() - self._due))
+        self._arm()

@@ -1,0 +1,230 @@
+"""Pick a dump, narrow it and export the figure on screen, with widgets in JupyterLab."""
+
+from __future__ import annotations
+
+import html
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from . import kv, overview, pipeline
+from .core.errors import DataWarning, ExistsError, InputError
+from .core.findings import NO_MATH, Findings, html_list, table_html
+from .core.source import Source
+from .core.table import identified, narrow, start_times, used
+from .pipeline import Budget, explain_request, plot_request
+from .present import figures
+from .present.output import close, png, save_figure
+from .readers import load_requests
+from .readers.folders import dumps_under
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+__all__ = ["kv_explorer", "overview_explorer"]
+
+_ONE_REQUEST, _SLOWEST = "one request", 30
+
+
+def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | None = None) -> Any:
+    """The overview's figures under widgets. Other dumps are loaded with the options `reading`."""
+
+    def view(selected: pd.DataFrame) -> Seen:
+        budget = pipeline.explain(selected)
+        plots = {
+            "budget": partial(pipeline.plot_budget, budget),
+            "budget over time": partial(pipeline.plot_over_time, budget),
+            "phases": partial(overview.plot_phases, selected),
+            "TTFT": partial(overview.plot_ttft, selected),
+            "timeline": partial(overview.plot_timeline, selected),
+        }
+        return Seen(budget.findings | overview.findings(selected), plots, lambda: budget)
+
+    return Explorer(requests, view, dict(reading or {})).box
+
+
+def kv_explorer(
+    requests: pd.DataFrame, *, reading: Mapping[str, Any] | None = None, settings: Mapping[str, Any] | None = None
+) -> Any:
+    """The KV figures under widgets, analysed with the options `settings`."""
+
+    def view(selected: pd.DataFrame) -> Seen:
+        analysis = kv.analyse(selected, **(settings or {}))
+        plots = {
+            "evidence": partial(kv.plot_evidence, analysis.diagnosis),
+            "causes": partial(kv.plot_causes, analysis.diagnosis),
+            "cost": partial(kv.plot_cost, analysis.diagnosis),
+            "fit": partial(kv.plot_fit, analysis),
+            "tail": partial(kv.plot_tail, analysis),
+            "bins": partial(kv.plot_bins, analysis),
+            "payoff": partial(kv.plot_payoff, analysis),
+        }
+        return Seen(analysis.summary, plots, partial(pipeline.explain, selected))
+
+    return Explorer(requests, view, dict(reading or {})).box
+
+
+class Seen(NamedTuple):
+    """What an explorer shows of a selection."""
+
+    findings: Findings
+    plots: Mapping[str, Callable[[], Axes]]
+    budget: Callable[[], Budget]
+
+
+class Explorer:
+    def __init__(self, requests: pd.DataFrame, view: Callable[[pd.DataFrame], Seen], reading: dict[str, Any]) -> None:
+        import ipywidgets as w
+
+        self._view, self._reading, self._quiet = view, reading, False
+        self._requests: pd.DataFrame | None = None
+        self._seen: Seen | None = None
+        self._ax: Axes | None = None
+        wide = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
+        half = wide | {"layout": {"width": "47%"}}
+        self._own_path = path = Source.of(requests).path
+        here = Path.cwd().parent if Path.cwd().name == "notebooks" else Path.cwd()
+        nearby = {str(file.relative_to(here)): str(file) for file in dumps_under(here)}
+        beside = [str(file) for file in dumps_under(Path(path).parent.absolute(), depth=0)]
+        nearby |= {file: file for file in beside if file not in nearby.values()}
+        self.found = w.Dropdown(options=nearby, value=None, description="Dumps nearby", **half)
+        self.dump = w.Combobox(
+            value=path, options=list(nearby.values()), description="Dump", continuous_update=False, **half
+        )
+        self.classes = w.SelectMultiple(description="Route class", rows=4, **half)
+        self.workers = w.SelectMultiple(description="Worker", rows=4, **half)
+        self.window = w.IntRangeSlider(description="Time (s)", continuous_update=False, **wide)
+        self.length = w.IntRangeSlider(description="Input length", continuous_update=False, **wide)
+        self.figure = w.Dropdown(description="Figure", **half)
+        self.request = w.Combobox(
+            description="Request", placeholder="an id; the slowest are listed", continuous_update=False, **half
+        )
+        self.stem = w.Text("figures/explored", description="Export to", **half)
+        self.overwrite = w.Checkbox(description="Overwrite", indent=False, layout={"width": "8em"})
+        self.export, self.reset = w.Button(description="Export figure"), w.Button(description="Select all")
+        self.scope, self.status, self.detail, self.text = w.HTML(), w.HTML(), w.HTML(), w.HTML()
+        self.image = w.Image(format="png", layout={"max_width": "900px", "width": "100%"})
+        rows = [
+            [self.found, self.dump],
+            [self.classes, self.workers],
+            [self.window],
+            [self.length],
+            [self.figure, self.request],
+            [self.stem, self.overwrite, self.export, self.reset],
+        ]
+        self.box = w.VBox([self.scope, *map(w.HBox, rows), self.status, self.image, self.detail, self.text])
+        self._guarded(lambda: self._open(requests))(None)
+        self.found.observe(lambda change: setattr(self.dump, "value", change.new or self.dump.value), "value")
+        self.dump.observe(self._guarded(self._load), "value")
+        for control in (self.classes, self.workers, self.window, self.length):
+            control.observe(self._guarded(self._analyse), "value")
+        self.figure.observe(self._guarded(self._draw), "value")
+        self.request.observe(self._guarded(self._show_request), "value")
+        self.export.on_click(self._guarded(self._save))
+        self.reset.on_click(self._guarded(lambda: self._open(self._requests)))
+
+    def _guarded(self, action: Callable[[], None]) -> Callable[[Any], None]:
+        """A widget's callback has no cell to fail in, so its errors go to the status line."""
+
+        def callback(_: Any) -> None:
+            if self._quiet:  # one action is setting other controls
+                return
+            self.status.value, self._quiet = "", True
+            try:
+                action()
+            except ExistsError as error:
+                self.status.value = _text(f"{error.path}: exists already; choose another name, or tick Overwrite", "b")
+            except (InputError, OSError) as error:
+                self.status.value = _text(str(error), "b")
+            finally:
+                self._quiet, self.export.disabled = False, self._ax is None
+
+        return callback
+
+    def _clear_figure(self) -> None:
+        """Before anything that can fail, so that nothing older stays to be read or exported."""
+        self._ax, self.image.value, self.image.layout.display, self.detail.value = None, b"", "none", ""
+
+    def _load(self) -> None:
+        self._clear_figure()
+        self._requests, self._seen, self.text.value = None, None, ""
+        self.scope.value = _text("No dump is open here.")
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # shown as findings
+            self._open(load_requests(self.dump.value, **self._reading))
+
+    def _open(self, requests: pd.DataFrame | None) -> None:
+        if requests is None:
+            raise InputError("no dump is open")
+        self._requests, path = requests, Source.of(requests).path
+        scope = f"Showing {Source.of(requests).label}. These controls change only this panel, not the page above."
+        self.scope.value = _text(
+            scope if path == self._own_path else f"{scope} For that, set dump = {path!r} and run all."
+        )
+        self.classes.value = self.workers.value = ()
+        self.request.value = ""
+        self.classes.options = sorted(requests["route_class"].unique())
+        self.workers.options = sorted(
+            pd.concat([requests["prefill_worker"], requests["decode_worker"]]).dropna().unique()
+        )
+        start = pd.Series(start_times(requests))
+        for slider, top in ((self.window, start.max() - start.min()), (self.length, requests["input_length"].max())):
+            slider.disabled, slider.max = not top > 0, math.ceil(top) if top > 0 else 1
+            slider.value = (0, slider.max)
+        self._analyse()
+
+    def _analyse(self) -> None:
+        self._clear_figure()
+        self._seen, self.text.value = None, ""
+        if self._requests is None:
+            raise InputError("no dump is open")
+        window, length = (s.value if s.value != (0, s.max) else None for s in (self.window, self.length))
+        chosen = {"route_classes": self.classes.value, "workers": self.workers.value}
+        selected = narrow(self._requests, **chosen, window_s=window, input_length=length)
+        self._selection = Source.of(selected).selection
+        if used(selected).empty and Source.of(selected).narrowed:
+            raise InputError(f"No request is in this selection ({self._selection}). Widen it, or press Select all.")
+        self._seen = self._view(selected)
+        self.text.value = html_list(list(self._seen.findings.values()))
+        self.request.options = used(identified(selected)).nlargest(_SLOWEST, ["ttft_s", "kv_s"])["request_id"].tolist()
+        if not self.figure.options:
+            self.figure.options, self.figure.index = [*self._seen.plots, _ONE_REQUEST], 0
+        self._draw()
+
+    def _show_request(self) -> None:
+        self.figure.value = _ONE_REQUEST
+        self._draw()
+
+    def _draw(self) -> None:
+        self._clear_figure()
+        if self._seen is None:
+            raise InputError("there is nothing to draw; choose a dump, or widen the selection")
+        if self.figure.value == _ONE_REQUEST:
+            request = explain_request(self._seen.budget(), self.request.value.strip() or None)
+            ax, others = plot_request(request), table_html(request.waited_for) if len(request.waited_for) else ""
+            self.detail.value = html_list(list(request.findings.values())) + others
+        else:
+            ax = self._seen.plots[self.figure.value]()
+        chart = figures.chart_of(ax)
+        if chart is None or chart.data is None:
+            close(ax)
+            raise InputError(f"No figure: {chart.title if chart else ''}")
+        data = chart.data.assign(selection=self._selection) if self._selection else chart.data
+        self._ax = figures.keep(ax, replace(chart, data=data))
+        self.image.value, self.image.layout.display = png(ax), None
+
+    def _save(self) -> None:
+        if self._ax is None:
+            raise InputError("there is no figure to export")
+        files = save_figure(self._ax, self.stem.value, overwrite=self.overwrite.value)
+        self.status.value = _text(f"Wrote {', '.join(file.name for file in files)} in {files[0].absolute().parent}")
+
+
+def _text(text: str, tag: str = "span") -> str:
+    return f'<{tag} class="{NO_MATH}">{html.escape(text)}</{tag}>'

@@ -1,0 +1,217 @@
+"""Every second of every request, charged once to a part and a cause. The budget and the diagnosis are its two views."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..core.stats import Array
+from ..core.table import identities, is_success
+from .causes import PARTS
+from .link import Link
+from .run import Interval, Run, interval_of, kv_intervals
+from .selection import Regime, fit_interval
+from .stage import Stage
+
+Scope = Literal["ttft", "kv"]
+
+
+class Charge(NamedTuple):
+    """The `seconds` that these `rows` of the table spent on one part."""
+
+    part: str
+    rows: Array
+    seconds: Array
+    cause: str = "unexplained"  # if they lie within KV time
+    measured: Array | bool = False  # by timestamps alone
+
+
+class Effect(NamedTuple):
+    """A stage that the fit kept, and the share of the time that goes to it."""
+
+    stage: Stage
+    share: float
+    regime: Regime
+
+    def to_dict(self, run: Run) -> dict[str, Any]:
+        """The stage's fitted form, and the requests and the time that it holds for."""
+        start = self.regime.interval.start[self.regime.covers]
+        where = {"requests": len(start), "from_s": start[0], "to_s": start[-1]}
+        return (
+            {"part": self.stage.part, "cause": self.stage.cause, "share": self.share} | where | self.stage.numbers(run)
+        )
+
+
+class Pipeline:
+    """A run and its fitted stages. Each interval is fitted once, when it is first needed. All rows count as traffic.
+
+    Attributes:
+        covered: The rows that the budget is of: the offloaded successes, or all successes if none is offloaded.
+        scope: Whether `total_s` is their TTFT, or their KV time since they have no TTFT.
+        client_only: Whether they have no timestamp between arrival and first token.
+    """
+
+    def __init__(self, requests: pd.DataFrame) -> None:
+        self.requests, self.run, self.succeeded = requests, Run.of(requests), is_success(requests)
+        only_kv = requests["ttft_s"][self.succeeded].isna().all() and requests["kv_s"].notna().any()
+        self.scope: Scope = "kv" if only_kv else "ttft"
+        self.total_s = requests[f"{self.scope}_s"].to_numpy(float)
+        timed = self.succeeded & (self.total_s >= 0)
+        self.covered = timed & self.run.offloaded if (timed & self.run.offloaded).any() else timed
+        self.client_only = not np.isfinite(self.run.prefill_done[self.covered]).any()
+
+    @cached_property
+    def identities(self) -> pd.DataFrame:
+        return identities(self.requests)
+
+    @cached_property
+    def prefill(self) -> tuple[Interval, list[Regime]]:
+        """From sending a prompt until it is prefilled, or until its first token if there is no timestamp between."""
+        run, covered = self.run, self.covered
+        start, end = np.fmax(run.sent, run.received), run.first if self.client_only else run.prefill_done
+        if not (timed := bool(np.isfinite(start[covered]).any())):
+            start, end = np.zeros(len(run)), self.total_s
+        passing = run.offloaded if run.offloaded[covered].any() else np.ones(len(run), bool)
+        interval = interval_of(
+            run, "sent", "first" if self.client_only else "prefill_done", start, end, passing, covered
+        )
+        interval = replace(interval, timed=timed)
+        return interval, fit_interval(interval)
+
+    @cached_property
+    def kv(self) -> list[tuple[Interval, list[Regime]]]:
+        """KV time, cut at the timestamps of the transfer."""
+        scored = self.succeeded & self.run.offloaded & (self.run.first >= self.run.prefill_done)
+        return [(each, fit_interval(each)) for each in kv_intervals(self.run, scored)] if scored.any() else []
+
+    @property
+    def kv_regimes(self) -> list[Regime]:
+        return [regime for _, regimes in self.kv for regime in regimes]
+
+    @property
+    def regimes(self) -> list[Regime]:
+        """Of all the intervals that the budget covers, in the order in which a request meets them."""
+        return [*(self.prefill[1] if self.scope == "ttft" else ()), *(() if self.client_only else self.kv_regimes)]
+
+    @property
+    def copy_regime(self) -> Regime | None:
+        """The usual model of the interval that holds the KV transfer."""
+        return next((regime for regime in self.kv_regimes if regime.interval.holds_copy), None)
+
+    def charges(self) -> Iterator[Charge]:
+        if self.scope == "ttft":
+            yield from self._prefill_charges()
+        yield from self.kv_charges()
+
+    def kv_charges(self) -> Iterator[Charge]:
+        yield _stamped("queue", self.run.handed - self.run.prefill_done)
+        for interval, regimes in self.kv:
+            if not regimes and interval.known_as:
+                yield Charge(
+                    interval.known_as, interval.rows.position, interval.duration * interval.scored, measured=True
+                )
+            for regime in regimes:
+                yield from _kv_charges(regime)
+
+    @cached_property
+    def seconds(self) -> dict[str, Array]:
+        """Each row's seconds in each part. They add up to `total_s` for the covered rows; the others have zeros."""
+        found = _summed(self.charges(), "part", np.where(self.covered, self.total_s, np.nan))
+        return {part: found[part] if part in found else np.zeros(len(self.run)) for part in PARTS}
+
+    @cached_property
+    def measured_s(self) -> dict[str, float]:
+        """Of each part's total, what timestamps alone gave."""
+        totals: dict[str, float] = {}
+        for charge in self.charges():
+            if (counted := self.covered[charge.rows] & charge.measured).any():
+                totals[charge.part] = totals.get(charge.part, 0) + float(charge.seconds[counted].sum())
+        return totals
+
+    def kv_seconds(self, rows: Array, by: Literal["part", "cause"]) -> dict[str, Array]:
+        """The KV time of these rows. By cause, the proxy's gap is `unexplained`."""
+        return _summed(self.kv_charges(), by, np.where(rows, self.run.first - self.run.prefill_done, np.nan))
+
+    def _prefill_charges(self) -> Iterator[Charge]:
+        """The fit's split stands only for the requests whose start of prefill was not logged."""
+        run, (interval, regimes) = self.run, self.prefill
+        rows, began = interval.rows.position, interval.rows.prefill_start
+        stamped = interval.scored & (began >= interval.start) & (interval.end >= began)
+        wait_s = np.where(stamped, began - interval.start, 0)
+        service_s = np.where(stamped, interval.end - began, interval.duration * interval.met_nobody * (not regimes))
+        yield _stamped("queue", run.sent - run.received)
+        yield Charge("prefill", rows, service_s, measured=stamped | (interval.met_nobody & (not self.client_only)))
+        waits = [Charge("prefill_wait", rows, wait_s, measured=stamped)]
+        for regime in regimes:
+            where, inferred = regime.interval, regime.covers & ~np.isin(regime.interval.rows.position, rows[stamped])
+            alone = where.met_nobody & (not self.client_only)
+            yield Charge("prefill", where.rows.position, regime.seconds.service_s * inferred, measured=alone)
+            waits.append(Charge("prefill_wait", where.rows.position, sum(regime.seconds.waits.values()) * inferred))
+        if "decode_alloc_wait_s" not in self.requests:
+            yield from waits
+            return
+        # SGLang reserves decode memory before prefill may start.
+        logged_s = self.requests["decode_alloc_wait_s"].fillna(0).to_numpy(float)
+        for wait in waits:
+            reserving_s = np.minimum(wait.seconds, logged_s[wait.rows])
+            yield wait._replace(seconds=wait.seconds - reserving_s)
+            yield Charge("memory_wait", wait.rows, reserving_s, measured=True)
+
+
+def effects_of(regimes: list[Regime], total_s: float) -> list[Effect]:
+    """The stages that delay requests, by their share of `total_s`, largest first."""
+    found = [
+        Effect(stage, float(seconds[regime.covers].sum()) / total_s, regime)
+        for regime in regimes
+        for stage, seconds in regime.waits_s.items()
+        if not stage.is_cost
+    ]
+    return sorted(found, key=lambda effect: -effect.share)
+
+
+def _stamped(part: str, seconds: Array) -> Charge:
+    """`seconds` has an element a row, and is NaN where the timestamps are missing."""
+    rows = np.flatnonzero(seconds >= 0)
+    return Charge(part, rows, seconds[rows], measured=True)
+
+
+def _kv_charges(regime: Regime) -> list[Charge]:
+    interval, server, (service_s, waits, rest_s) = regime.interval, regime.model.server, regime.seconds
+    found = [(stage.part, "size" if stage.is_cost else stage.cause, seconds) for stage, seconds in waits.items()]
+    if isinstance(server, Link):
+        # The first decode step lies inside the fixed cost.
+        step_s = np.minimum(np.minimum(interval.rows.step_s, server.fixed_s), service_s) * (interval.closes == "first")
+        copy_s = service_s + rest_s * (interval.known_as == "copy")
+        slow_s = copy_s * server.slow_share(interval.rows)
+        found += [("copy", "size", copy_s - slow_s - step_s), ("worker_wait", "size", step_s)]
+        found += [("copy", "slow_worker", slow_s)] if server.slow else []
+    elif interval.known_as:  # after the transfer: the step in progress, and its own first
+        steps_s = np.minimum(rest_s, 2 * interval.rows.step_s)
+        found += [("worker_wait", "decode_step", service_s + steps_s), ("worker_wait", None, rest_s - steps_s)]
+    elif service_s.any():
+        found.append(("worker_wait", "decode_step", service_s))
+    measured = all(part == interval.known_as or not seconds.any() for part, _, seconds in found)
+    return [
+        Charge(
+            part,
+            interval.rows.position,
+            seconds * regime.covers,
+            cause or "unexplained",
+            measured and part == interval.known_as,
+        )
+        for part, cause, seconds in found
+    ]
+
+
+def _summed(charges: Iterable[Charge], by: Literal["part", "cause"], total_s: Array) -> dict[str, Array]:
+    """Rows whose `total_s` is NaN get zeros. What the charges leave of the others is unexplained."""
+    sums: dict[str, Array] = defaultdict(lambda: np.zeros(len(total_s)))
+    for charge in charges:
+        if (key := getattr(charge, by)) != "unexplained":
+            sums[key][charge.rows] += charge.seconds * np.isfinite(total_s[charge.rows])
+    rest_s = total_s - sum(sums.values())
+    return {**sums, "unexplained": np.where(rest_s > 1e-6, rest_s, 0)}

@@ -1,0 +1,65 @@
+"""The parts of TTFT and the causes of KV time. Each is declared here once, with all the words for it."""
+
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    """A part of the budget."""
+
+    name: str
+    resource: str = ""  # what it waits for
+    to_measure: str = ""  # what to log, for it to be measured and not inferred
+
+
+class Cause(NamedTuple):
+    """What a diagnosis can name."""
+
+    name: str
+    headline: str
+    experiment: str = ""  # that would confirm it
+
+
+PARTS = {
+    "queue": Part("time in the client or proxy"),
+    "prefill_wait": Part("waiting for prefill", "prefill", "when prefill starts"),
+    "prefill": Part("prefill itself", "", "when prefill starts"),
+    "memory_wait": Part("waiting for decode memory", "decode memory", "when each request gets its decode memory"),
+    "link_wait": Part("waiting for the KV-transfer link", "the link", "when each KV transfer starts and ends"),
+    "copy": Part("the KV transfer itself", "", "when each KV transfer starts and ends"),
+    "worker_wait": Part("waiting for the decode worker", "the decode worker", "when each KV transfer ends"),
+    "unexplained": Part("unexplained time"),
+}
+
+CAUSES = {
+    "size": Cause(
+        "the uncontended cost",
+        "KV time follows size",
+        "send fewer bytes a token and see the transfer shrink in proportion",
+    ),
+    "shared_link": Cause("a shared link", "Transfers share a link", "rerun with one transfer in flight"),
+    "serial_link": Cause(
+        "a queue for the link",
+        "Transfers queue for a link",
+        "rerun with one transfer in flight, then with a second sender thread",
+    ),
+    "blocks": Cause("blocks", "KV time rises in steps", "change the block size and see the steps move"),
+    "slow_worker": Cause(
+        "a slow worker", "One worker is slower than the others", "move that worker to another host or NIC"
+    ),
+    "decode_memory": Cause(
+        "decode memory",
+        "Transfers wait for decode memory",
+        "rerun with more decode memory, and log when each request gets its blocks",
+    ),
+    "decode_step": Cause(
+        "the decode step",
+        "Transfers wait for the decode step in progress",
+        "rerun with a smaller decode batch and see the wait shrink with the step",
+    ),
+    "worker_stall": Cause(
+        "a busy worker", "Transfers wait for a busy decode worker", "log the decode worker's step times"
+    ),
+    "unexplained": Cause("unexplained", "No tested cause explains KV time"),
+    "too_few": Cause("too little data to tell", "Too little data to name a cause"),
+}
+CAUSE_NAMES = {key: cause.name for key, cause in CAUSES.items()}

@@ -1,0 +1,329 @@
+"""The decode worker: waits for its memory, for its step in progress, for prompts that it prefills, and stalls."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..core.stats import Array
+from ..core.words import number, percent, seconds
+from . import queues
+from .clock import Enter, Pool, World
+from .levers import Levers
+from .regression import Fit
+from .run import DECODE_WORKER, Interval, Run
+from .stage import Stage
+
+# Of the most that a worker held while decoding. Copies in progress hold more; shared prefixes count twice in it.
+_MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
+_NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)
+
+
+@dataclass(frozen=True)
+class Memory(Stage):
+    """Engines differ in whether output tokens, and requests served in place, count towards `capacity`."""
+
+    part = "memory_wait"
+    cause = "decode_memory"
+    parameters = 1.5
+    capacity: float
+    holds_output: bool = False
+    holds_in_place: bool = False
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        """A worker that runs short fills up, so its capacity is just above the most that it ever held."""
+        interval = best.interval
+        if interval.is_prefill or not (interval.rows.done > interval.rows.first).any():
+            return
+        orders = (False, True) if interval.holds_copy and interval.closes == "first" else (False,)
+        outputs, in_place = (
+            (False, True)[: 1 + interval.rows.output.any()],
+            (False, True)[: 1 + bool(len(interval.in_place))],
+        )
+        for holds in product(outputs, in_place):
+            form = cls(0, *holds)
+            worker, amount = form._holders(interval.rows, interval.in_place)
+            done = form._joined(interval.done, interval.in_place.done)
+            decoding, asking = (
+                queues.peak_held(form._joined(since, interval.in_place.first), done, worker, amount)
+                for since in (np.fmax(interval.rows.first, interval.end), interval.start)
+            )
+            for after_copy in orders if asking > decoding else ():
+                yield from (replace(form, capacity=decoding * k, after_copy=after_copy) for k in _MARGINS[after_copy])
+        for current in best.model.waits:
+            if isinstance(current, cls):
+                yield from (replace(current, capacity=current.capacity * factor) for factor in _NEARBY)
+
+    @property
+    def form(self) -> str:
+        return f"capacity {self.capacity:,.0f}" + (", after the copy" if self.after_copy else "")
+
+    @property
+    def open_ended(self) -> bool:
+        return self.after_copy
+
+    def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
+        worker, amount = self._holders(interval.rows, interval.in_place)
+        asked = self._joined(interval.end if self.after_copy else ready, interval.in_place.received)
+        done = self._joined(interval.done, interval.in_place.done)
+        room, worker = queues.room_times(asked, done, worker, amount, self.capacity)[: len(ready)], worker[: len(ready)]
+        if self.after_copy:
+            # Requests that one release admits end in any order, so each counts as waiting for that release.
+            releases = np.isfinite(room)
+            last = queues.latest_before(room[releases], worker[releases], interval.end, worker)
+            room = np.maximum(room, np.r_[room[releases], -np.inf][last])
+        return np.full(len(ready), -np.inf), room
+
+    def changed(self, levers: Levers) -> Self:
+        return replace(self, capacity=self.capacity * levers.decode_memory)
+
+    def amounts(self, rows: Run) -> Array:
+        amounts: Array = rows.size + rows.output * self.holds_output
+        return amounts
+
+    def demand(self, interval: Interval) -> Array:
+        """What each request's worker holds or has been asked for as it asks, itself included."""
+        worker, amount = self._holders(interval.rows, interval.in_place)
+        asked = self._joined(interval.start, interval.in_place.received)
+        offsets = queues.worker_offsets(worker, done := self._joined(interval.done, interval.in_place.done))
+        order = np.r_[asked + offsets, done + offsets].argsort(kind="stable")
+        demand: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()][: len(interval.start)]
+        return demand
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        workers = world.rows.workers[DECODE_WORKER].tolist()
+        pool = Pool(world, "memory", workers, self.amounts(world.rows), self.capacity, onward)
+        world.listeners["done"].append(pool.release)
+        if self.holds_in_place:
+            world.listeners["in_place"].append(pool.take)
+        return pool.enter
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {"capacity": self.capacity, "after_copy": self.after_copy, "holds_output": self.holds_output}
+
+    def finding(self, run: Run) -> str:
+        when = "once copied, " if self.after_copy else ""
+        return (
+            f"A decode worker has room for about {number(float(f'{self.capacity:.3g}'))} {run.unit.name}, "
+            f"and {when}requests wait until others finish and free it."
+        )
+
+    def _joined(self, ours: Array, in_place: Array) -> Array:
+        return np.concatenate([ours, in_place]) if self.holds_in_place else ours
+
+    def _holders(self, rows: Run, in_place: Run) -> tuple[Array, Array]:
+        """The worker of each request that takes memory, and how much it takes."""
+        amounts = self.amounts(rows), self.amounts(in_place)
+        return self._joined(rows.workers[DECODE_WORKER], in_place.workers[DECODE_WORKER]), self._joined(*amounts)
+
+
+@dataclass(frozen=True)
+class EarlySetup(Stage):
+    part, is_cost, grows_with_load = "copy", True, False
+    cause = None
+    setup_s: float
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        """The difference between the own times of requests that got memory at once and those that waited."""
+        stages = {type(stage): stage for stage in best.model.waits if not stage.after_copy}
+        if not best.interval.holds_copy or Memory not in stages:
+            return
+        waited, excess = best.waits[stages[Memory]] > 0, best.residual_s
+        groups = excess[best.observed & ~waited], excess[best.observed & waited]
+        if all(map(len, groups)):
+            so_far_s = sum(stage.setup_s for stage in stages.values() if isinstance(stage, cls))
+            setup_s = so_far_s + float(np.median(groups[0]) - np.median(groups[1]))
+            yield from [cls(setup_s)] if setup_s > 0 else ()
+
+    def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
+        return ready, ready + self.setup_s
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        return world.delayed(np.full(len(world.rows), self.setup_s), onward)
+
+    def finding(self, run: Run) -> str:
+        return f"A transfer spends {seconds(self.setup_s)} on setup before it asks for memory."
+
+
+@dataclass(frozen=True)
+class Step(Stage):
+    """A worker that is decoding notices a request only between two steps."""
+
+    part, grows_with_load = "worker_wait", False
+    cause = "decode_step"
+    parameters = 0.5
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        if not best.interval.is_prefill and np.any(cls().lag(best.interval)):
+            yield cls(after_copy=best.interval.holds_copy)
+
+    def prior(self, interval: Interval) -> float:
+        """A time of about the step's size is the step, even if a freely fitted curve has its shape better."""
+        return 0.3 * float(np.mean(self.lag(interval) > interval.duration))
+
+    def lag(self, interval: Interval) -> Array:
+        lag: Array = interval.rows.step_s * interval.worker_busy
+        return lag
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        workers, decoding = world.rows.workers[DECODE_WORKER].tolist(), Counter[int]()
+
+        def count(index: int, change: int) -> None:
+            decoding[workers[index]] += change
+
+        world.listeners["first"].append(partial(count, change=1))
+        world.listeners["done"].append(partial(count, change=-1))
+        wait = world.delayed(world.rows.step_s * world.rng.random(len(workers)), onward)
+        return lambda index: wait(index) if decoding[workers[index]] else onward(index)
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {"step_s": float(np.median(run.step_s))}
+
+    def finding(self, run: Run) -> str:
+        return (
+            "A request waits for the decode step in progress, half a step on average; "
+            f"a step takes about {seconds(self.numbers(run)['step_s'])}."
+        )
+
+
+@dataclass(frozen=True)
+class InPlacePrefill(Stage):
+    """The dump shows these prefills itself: from arrival to first token of the requests served in place."""
+
+    part = "worker_wait"
+    cause = "worker_stall"
+    form = "in-place prefills"
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        if not best.interval.is_prefill and len(best.interval.in_place):
+            yield cls(after_copy=best.interval.holds_copy)
+
+    def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
+        since, until, worker = _busy_periods(interval.in_place)
+        period = queues.latest_before(since, worker, ready, interval.rows.workers[DECODE_WORKER])
+        return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        workers = world.rows.workers[DECODE_WORKER].tolist()
+        prefilling: dict[int, set[int]] = defaultdict(set)
+        unnoticed: dict[int, list[int]] = defaultdict(list)
+
+        def finished(index: int) -> None:
+            prefilling[worker := workers[index]].discard(index)
+            if not prefilling[worker]:
+                for waiting in unnoticed.pop(worker, ()):
+                    world.at(world.now, onward, waiting)
+
+        world.listeners["in_place"].append(lambda index: prefilling[workers[index]].add(index))
+        world.listeners["first"].append(finished)
+        return lambda index: unnoticed[workers[index]].append(index) if prefilling[workers[index]] else onward(index)
+
+    def finding(self, run: Run) -> str:
+        return "A decode worker that is prefilling a prompt in place notices no transfer until it has finished."
+
+
+def _busy_periods(in_place: Run) -> tuple[Array, Array, Array]:
+    """Overlapping prefills merged: the start, end and worker of each period."""
+    worker = in_place.workers[DECODE_WORKER]
+    offsets = queues.worker_offsets(worker, in_place.first)
+    order = (in_place.received + offsets).argsort(kind="stable")
+    until = np.maximum.accumulate((in_place.first + offsets)[order])
+    opens = np.flatnonzero((in_place.received + offsets)[order] > np.r_[-np.inf, until[:-1]])
+    return in_place.received[order[opens]], np.maximum.reduceat(in_place.first[order], opens), worker[order[opens]]
+
+
+class Bunching(NamedTuple):
+    """The shares of requests that end within `window_s` of another on their worker, and that should."""
+
+    window_s: float = 0.0
+    ends: float = 0.0
+    expected: float = 0.0  # the larger of the starts' share and that with shuffled durations
+    significant: bool = False
+
+
+@dataclass(frozen=True)
+class Stall(Stage):
+    """Freed memory and in-place prefills bunch ends too, so a stall is blamed only for what they leave."""
+
+    part, last_resort = "worker_wait", True
+    cause = "worker_stall"
+    stall_s: float
+    bunching: Bunching = field(default_factory=Bunching)
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        interval = best.interval
+        suspects = best.observed & (best.late | best.poor & (best.ratio > 1))
+        if interval.is_prefill or suspects.sum() < 3 or not (found := bunching(interval, best.observed)).significant:
+            return
+        if np.mean(gaps_s(interval, interval.end)[suspects] <= found.window_s) > max(2 * found.expected, 0.15):
+            excess = best.residual_s[suspects]
+            if np.median(excess) > np.median(interval.rows.step_s):  # any less is only a batch that starts together
+                yield cls(2 * float(np.median(excess)), found, after_copy=interval.holds_copy)
+
+    def explained_s(self, interval: Interval, unexplained: Array) -> Array:
+        """A stall began after the worker last noticed a request."""
+        worker = interval.rows.workers[DECODE_WORKER]
+        previous = queues.latest_before(interval.end, worker, interval.end - self.bunching.window_s, worker)
+        explained: Array = np.minimum(unexplained, interval.end - np.r_[interval.end, -np.inf][previous])
+        return explained
+
+    def play(self, world: World, onward: Enter) -> Enter:
+        """Each worker is by turns free and stalled, for about `stall_s` each."""
+        workers = np.unique(world.rows.workers[DECODE_WORKER])
+        cycles = int(np.nanmax(np.fmax(world.rows.received, world.rows.handed)) / self.stall_s) + 2
+        edges = (world.rng.uniform(0.5, 1.5, (len(workers), 2 * cycles)) * self.stall_s).cumsum(axis=1)
+        onward = world.delayed(world.rng.uniform(0, self.stall_s / 3000, len(world.rows)), onward)  # one by one
+        return world.closed_during(edges[:, ::2].ravel(), edges[:, 1::2].ravel(), workers.repeat(cycles), onward)
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {
+            "stall_s": self.stall_s,
+            "bunching": {key: getattr(self.bunching, key) for key in ("window_s", "ends", "expected")},
+        }
+
+    def finding(self, run: Run) -> str:
+        found = self.bunching
+        return (
+            f"Decode workers stall, then notice transfers together: {percent(found.ends)} end within "
+            f"{seconds(found.window_s)} of another on their worker, against {percent(found.expected)} expected."
+        )
+
+
+def gaps_s(interval: Interval, moments: Array) -> Array:
+    """From each of these moments to the nearest other on the same decode worker."""
+    apart = moments + queues.worker_offsets(interval.rows.workers[DECODE_WORKER], moments)
+    order = apart.argsort()
+    gaps = np.r_[np.inf, np.diff(apart[order]), np.inf]
+    nearest = np.empty(len(order))
+    nearest[order] = np.minimum(gaps[:-1], gaps[1:])
+    return nearest
+
+
+def bunching(interval: Interval, counted: Array) -> Bunching:
+    """The clearest bunching of ends over a few windows."""
+    from scipy import special
+
+    rng, n = np.random.default_rng(0), int(counted.sum())
+    if not n:
+        return Bunching()
+    ends, starts = gaps_s(interval, interval.end)[counted], gaps_s(interval, interval.start)[counted]
+    shuffled = np.concatenate(
+        [gaps_s(interval, interval.start + rng.permutation(interval.duration))[counted] for _ in range(10)]
+    )
+    results = []
+    for window_s in np.median(interval.duration[counted]) * np.array([0.003, 0.01, 0.03, 0.1]):
+        close = int(np.sum(ends <= window_s))
+        expected = max(float(np.mean(starts <= window_s)), float(np.mean(shuffled <= window_s)), 1 / n)
+        p_value = special.bdtrc(close // 2 - 1, n // 2, expected)  # ends pair up
+        significant = bool(p_value < 1e-3 and close / n > max(3 * expected, 0.05))
+        results.append(Bunching(float(window_s), close / n, expected, significant))
+    return max(results, key=lambda result: (result.significant, result.ends - 2 * result.expected))

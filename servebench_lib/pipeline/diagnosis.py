@@ -1,0 +1,312 @@
+"""Which cause takes the most KV time: a view of the fitted pipeline. `docs/kv-transfer.md` gives the rules."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..core.findings import Findings, Result
+from ..core.source import Source
+from ..core.stats import Array, Estimate, alike, jackknife, least_squares, line, rank_correlation, share_interval
+from ..core.table import Unit, transfer_skip_reasons
+from .attribution import Effect, Pipeline, effects_of
+from .causes import CAUSES
+from .covariates import columns_followed, fields_to_log
+from .decode import EarlySetup, Memory, Stall, bunching
+from .link import Link, no_steps_from
+from .regression import Fit, Stages, fit_model
+from .selection import Regime, Search, with_stage
+from .stage import Stage
+from .thresholds import CLEAR_LEAD, MIN_REQUESTS, POOR_SCATTER_OF_FEW, SMALL_SAMPLE, WORTH_NAMING
+
+NOT_SIZE = "the time hardly follows size"
+_KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
+
+
+@dataclass(frozen=True)
+class Diagnosis(Result):
+    """What sets KV time, and the evidence. Costs are those of a transfer that nothing holds up.
+
+    Sizes are tokens, and `slope` is seconds per 1,000; for a source that gives only bytes they
+    are bytes, and seconds per GB.
+
+    Attributes:
+        scores: A row for each cause that could be tested, fitted on its own.
+        shares: The share of KV time that goes to each cause; `size` is the uncontended cost.
+        scatter: The relative spread of the transfers' own times about that cost.
+        fixed_share: The share of a typical transfer's cost that does not depend on its size.
+        doubt: Why no cause is named, in words, or None.
+        travels: Whether cached prefixes are sent, or None if the data cannot tell.
+        no_steps_from: The block size from which steps are ruled out.
+        crowding: Rank correlation of a transfer's slowness with the data that starts near it.
+        overlapping: The share of transfers that start while another is in flight.
+        pipeline: The fitted stages, for the figures and the what-if.
+    """
+
+    cause: str
+    n: int
+    pipeline: Pipeline = field(repr=False)
+    setup_s: Estimate = field(default_factory=Estimate)
+    slope: Estimate = field(default_factory=Estimate)
+    worker: str | None = None
+    block: int | None = None
+    capacity: int | None = None
+    scores: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    shares: dict[str, Estimate] = field(default_factory=dict, repr=False)
+    scatter: float = math.nan
+    fixed_share: float = math.nan
+    doubt: str | None = None
+    travels: bool | None = None
+    no_steps_from: float | None = None
+    crowding: Estimate = field(default_factory=Estimate, repr=False)
+    overlapping: float = math.nan
+    follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    to_log: list[str] = field(default_factory=list, repr=False)
+    effects: list[Effect] = field(default_factory=list, repr=False)
+    findings: Findings = field(default_factory=Findings, repr=False)
+
+    @property
+    def label(self) -> str:
+        return Source.of(self.pipeline.requests).label
+
+    @property
+    def unit(self) -> Unit:
+        return self.pipeline.run.unit
+
+    def to_dict(self) -> dict[str, Any]:
+        unit = self.unit
+        numbers = ("n", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "follows", "to_log")
+        return {
+            "cause": self.cause,
+            "setup_s": self.setup_s.value,
+            "setup_s_interval": self.setup_s[1:],
+            "s_per_1k": None,
+            "block_tokens": None,
+            "capacity_tokens": None,
+        } | {
+            unit.per_key: self.slope.value,
+            f"{unit.per_key}_interval": self.slope[1:],
+            "worker": self.worker,
+            f"block_{unit.name}": self.block,
+            f"capacity_{unit.name}": self.capacity,
+            "scores": self.scores,
+            "shares": {cause: share._asdict() for cause, share in self.shares.items()},
+            "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
+            "crowding": self.crowding._asdict(),
+            **{name: getattr(self, name) for name in numbers},
+        }
+
+    def shown(self) -> tuple[Findings, pd.DataFrame]:
+        return self.findings, self.scores
+
+
+def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
+    """The diagnosis, still without its `findings`."""
+    rows = transfer_skip_reasons(pipeline.requests).isna().to_numpy()
+    few = f"it takes at least {MIN_REQUESTS} transfers that take some time"
+    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=few, to_log=fields_to_log(pipeline, in_kv=True))
+    if result.n < MIN_REQUESTS or (regime := pipeline.copy_regime) is None:
+        return result
+    kv_s, seconds = pipeline.run.first - pipeline.run.prefill_done, pipeline.kv_seconds(rows, "cause")
+    order = np.flatnonzero(rows)[pipeline.run.handed[rows].argsort(kind="stable")]
+    shares = {cause: share_interval(values[order], kv_s[order]) for cause, values in seconds.items()}
+    result = _with_evidence(result, regime)
+    result = replace(
+        result,
+        shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
+        effects=effects_of(pipeline.kv_regimes, kv_s[rows].sum()),
+    )
+    cause, best = _largest(result, link_of(regime.search.best)), regime.search.best
+    outliers = int((seconds["unexplained"] > kv_s / 3).sum())
+    if doubt := _doubt(result, cause, regime, outliers):
+        return replace(result, cause=doubt[0], doubt=doubt[1], setup_s=Estimate(), slope=Estimate())
+    costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate()} if best.poor else {}
+    return _with_form(replace(result, cause=cause, doubt=None, **costs), regime)
+
+
+def cause_of(pipeline: Pipeline) -> str | None:
+    """None for a run with no KV time."""
+    return diagnosis_of(pipeline).cause if pipeline.requests["kv_s"].notna().any() else None
+
+
+def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
+    best, interval, pipeline = regime.search.best, regime.interval, result.pipeline
+    link, (setup_s, slope) = link_of(best), _costs(best, result.unit.per)
+    typical_s = setup_s.value + link.cost[1] * np.median(link.moved(best.interval.rows)[best.interval.scored])
+    return replace(
+        result,
+        setup_s=setup_s,
+        slope=slope,
+        scores=_scores(pipeline.kv_regimes),
+        scatter=best.scatter,
+        fixed_share=np.nan if best.poor else setup_s.value / max(typical_s, 1e-12),
+        crowding=_crowding(regime.search.plain),
+        overlapping=float(np.mean(interval.start[1:] < np.maximum.accumulate(interval.end)[:-1])),
+        follows=columns_followed(pipeline.requests, pipeline.kv_regimes),
+    )
+
+
+def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
+    """What was fitted for the causes: the slow worker, the block size and the capacity."""
+    best, stages = regime.search.best, [stage for each in result.pipeline.kv_regimes for stage in each.model.stages]
+    link = link_of(best)
+    slow = next((stage.slow for stage in stages if isinstance(stage, Link) and stage.slow), None)
+    return replace(
+        result,
+        worker=slow.name(result.pipeline.run) if slow else None,
+        block=round(link.block) if link.block else None,
+        capacity=next((round(stage.capacity) for stage in stages if isinstance(stage, Memory)), None),
+        travels=_travels(regime.search),
+        no_steps_from=None if link.block or best.poor else no_steps_from(best, link.moved(best.interval.rows)),
+    )
+
+
+def _largest(result: Diagnosis, link: Link) -> str:
+    """Any other trouble comes before size, but the step only if it outweighs the transfer: every run has both."""
+    share = {cause: estimate.value for cause, estimate in result.shares.items()}
+    least = {"slow_worker": 0.0, "decode_step": share["size"], "size": np.inf, "unexplained": np.inf}
+    troubles = [cause for cause in share if share[cause] > least.get(cause, WORTH_NAMING)]
+    return troubles[0] if troubles else "blocks" if link.block else "size"
+
+
+def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> tuple[str, str] | None:
+    """What to name instead of `cause`, and why. `outliers` are the transfers that are largely unexplained."""
+    best, n, rest = regime.search.best, result.n, result.shares["unexplained"].value
+    is_cost = cause in ("size", "blocks")
+    if is_cost or rest > result.shares[cause].value:
+        if best.poor:
+            return "unexplained", "even the best model leaves the transfers widely scattered"
+        many = outliers >= 0.1 * n or (outliers >= max(5, 0.01 * n) and rest > 1 / 3)
+        if many and (regime.interval.known_as is None or rest > 0.5):
+            return "unexplained", "too many transfers are far slower than the best model allows"
+    if is_cost and (doubt := _doubt_of_size(result, best, outliers)):
+        return doubt
+    if n < SMALL_SAMPLE and result.scatter > POOR_SCATTER_OF_FEW and cause not in ("worker_stall", "decode_step"):
+        return "too_few", f"the best fit, {_name(cause)}, is too poor to trust on so few"
+    if cause in _causes_in(best.model) and cause != "worker_stall":
+        other, lead = _rival(regime.search, cause)
+        clear = 4.0 if cause == "blocks" and n < SMALL_SAMPLE else CLEAR_LEAD
+        if lead < clear and (n < SMALL_SAMPLE or other != "size"):
+            return "too_few", f"{_name(cause)} and {_name(other)} cannot be told apart"
+    return None
+
+
+def _doubt_of_size(result: Diagnosis, best: Fit, outliers: int) -> tuple[str, str] | None:
+    one_size = alike(best.interval.rows.size[best.interval.scored])
+    if one_size and result.scatter < 0.1 and result.follows.empty:
+        return "too_few", "the transfers are all about one size, and take about the same time"
+    if one_size or not result.slope.low > 0:
+        return "unexplained", NOT_SIZE
+    if result.crowding.low > 0.2 and result.scatter > 0.1:
+        return "unexplained", "transfers slow each other, but not as any link model says"
+    if result.n < SMALL_SAMPLE and (outliers >= 2 or (outliers and result.shares["unexplained"].value > 0.05)):
+        return "too_few", "a few slow transfers hint at a cause that more would show"
+    return None
+
+
+def _name(cause: str) -> str:
+    return "size alone" if cause == "size" else CAUSES[cause].name
+
+
+def link_of(fit: Fit) -> Link:
+    assert isinstance(fit.model.server, Link)
+    return fit.model.server
+
+
+def _causes_in(model: Stages) -> dict[str, Stage]:
+    """Each cause that a model holds, and the stage that would be that cause alone."""
+    found = {stage.cause: stage for stage in model.stages if stage.cause}
+    if isinstance(link := model.server, Link):
+        if link.cause:
+            found[link.cause] = replace(link, block=None, slow=None)
+        if link.block:
+            found["blocks"] = replace(link.unqueued(), slow=None)
+        if link.slow:
+            found["slow_worker"] = replace(link.unqueued(), block=None)
+    return found
+
+
+def _scores(regimes: list[Regime]) -> pd.DataFrame:
+    """Each cause in its best form, on its own. `gain` is its log-likelihood a transfer over no cause at all."""
+    rows = []
+    for regime in (regime for regime in regimes if regime.usual):
+        search, service = regime.search, dict[str, Stage]()
+        for model in [regime.model, *sorted(search.scores, key=search.scores.__getitem__)]:
+            service = _causes_in(model) | service
+        fits = {"size": search.plain} if regime.interval.holds_copy else {}
+        for cause, stage in service.items():
+            if not stage.last_resort:
+                fits[cause] = fit_model(search.plain.interval, with_stage(search.plain.model, stage))
+        rows += [_score(cause, fit, search.plain) for cause, fit in fits.items()]
+        if regime.interval.holds_copy:
+            stall = next((stage for stage in regime.model.waits if isinstance(stage, Stall)), None)
+            found = stall.bunching if stall else bunching(search.best.interval, search.best.observed)
+            form = f"{found.ends:.0%} of ends bunch, against {found.expected:.0%} expected"
+            if "worker_stall" not in fits or stall:
+                rows.append({"model": "worker_stall", "form": form, "gain": math.inf if stall else math.nan})
+            if "decode_memory" not in fits and (regime.interval.rows.done > regime.interval.rows.first).any():
+                rows.append({"model": "decode_memory", "form": "no wait would have lowered a worker's peak"})
+            if regime.interval.rows.roles and "slow_worker" not in fits:
+                rows.append({"model": "slow_worker", "form": "no worker stands out"})
+    table = pd.DataFrame(rows, columns=["model", "scatter", "r2", "late_share", "form", "gain"])
+    table = table.sort_values("gain", ascending=False).drop_duplicates("model", ignore_index=True)
+    return table.assign(gain=table["gain"].replace(math.inf, math.nan))
+
+
+def _score(cause: str, fit: Fit, plain: Fit) -> dict[str, object]:
+    observed, is_wait = fit.observed, fit.interval.is_wait
+    return {
+        "model": cause,
+        "scatter": math.nan if is_wait else fit.scatter,
+        "r2": math.nan if is_wait else line(fit.predicted[observed], fit.service.seconds[observed])[2],
+        "late_share": fit.late[fit.interval.scored].mean(),
+        "form": ", ".join(filter(None, (stage.form for stage in fit.model.stages))) or "plain",
+        "gain": (plain.loss - fit.loss) / fit.n,
+    }
+
+
+def _rival(search: Search, cause: str) -> tuple[str, float]:
+    """The best model that does without this cause: what it has instead, and by how much it scores worse."""
+    ours = set(_causes_in(search.best.model))
+    others = {model: score for model, score in search.scores.items() if cause not in _causes_in(model)}
+    model = min(others, key=others.__getitem__)
+    return next(iter(sorted(set(_causes_in(model)) - ours)), "size"), others[model] - search.best.score
+
+
+def _travels(search: Search) -> bool | None:
+    link = link_of(search.best)
+    other = search.scores.get(with_stage(search.best.model, replace(link, uncached=not link.uncached)))
+    return None if other is None or other < search.best.score + 5 + 0.02 * search.best.n else not link.uncached
+
+
+def _costs(fit: Fit, per: float) -> tuple[Estimate, Estimate]:
+    """Setup, and the cost of `per` more of size. Their intervals take the model as right."""
+    link, observed = link_of(fit), fit.observed
+    service_s, design, spread = fit.service.seconds[observed], fit.service.design[observed], fit.spread[observed]
+    weight = fit.inlier[observed] / (4 * spread**2 + (service_s - fit.predicted[observed]) ** 2)
+    delay_s = link.delay_s + sum(stage.setup_s for stage in fit.model.waits if isinstance(stage, EarlySetup))
+
+    def refit(design: Array, service_s: Array, weight: Array) -> Array:
+        return np.asarray(least_squares(design, service_s, weight) * [1, per] + [delay_s, 0])
+
+    setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in jackknife(refit, design, service_s, weight, blocks=8))
+    if link.delay_s:  # the refits reuse the delay, which rests on the transfers that nothing held up
+        free = np.mean(fit.waits[link][observed] < 0.01 * fit.interval.duration[observed])
+        setup_s = setup_s.widened(1 / math.sqrt(max(float(free), 0.05)))
+    return setup_s.clipped(0) if design[:, 0].any() else Estimate(), slope.clipped(0)
+
+
+def _crowding(plain: Fit) -> Estimate:
+    """Rank correlation of a transfer's slowness with the size of the others that start near it.
+
+    Counting the transfers that it overlaps would be biased: a slow one overlaps more.
+    """
+    interval, size = plain.interval, plain.interval.rows.size
+    window_s, total = 2 * np.median(interval.duration[interval.scored]), np.r_[0, size.cumsum()]
+    nearby = (
+        total[interval.start.searchsorted(interval.start + window_s)]
+        - total[interval.start.searchsorted(interval.start - window_s)]
+    )
+    return jackknife(rank_correlation, (nearby - size)[interval.scored], plain.ratio[interval.scored])[0].clipped(-1, 1)

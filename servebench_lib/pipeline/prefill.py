@@ -1,0 +1,145 @@
+"""Prefill: a cost in uncached tokens and attention, and the queue for the workers."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ..core.stats import Array
+from . import queues
+from .clock import Enter, World
+from .levers import Levers
+from .regression import Fit
+from .run import DECODE_WORKER, PREFILL_WORKER, Interval, Run
+from .stage import Server, Service
+
+_SAME_BATCH = 0.02  # of a short prefill: ends this close together left in one batch
+
+
+@dataclass(frozen=True)
+class Prefill(Server):
+    """`with_copy` is for a client's stamps, between which all of a request's own cost lies."""
+
+    part, own_part = "prefill_wait", "prefill"
+    cause = None
+    with_copy: bool = False
+    one_prefix: bool = False  # all have as many tokens cached, so the copy of those cannot be told from the fixed cost
+    batch_tokens: float | None = None  # prompts that wait together are prefilled together, up to this many tokens
+    overlapping: bool = False  # turns run into each other, as with chunks that hold parts of several prompts
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        current, interval = best.model.server, best.interval
+        assert isinstance(current, cls)
+        plain = current.unqueued()
+        roles = [PREFILL_WORKER, DECODE_WORKER] if current.with_copy else [PREFILL_WORKER]
+        named = [role for role in roles if role in interval.rows.roles]
+        for form in plain.queued_forms(interval, [None, *named], censored=best.censored):
+            yield form
+            if form.sharing == "fcfs":
+                yield replace(form, overlapping=True)
+                batch = _batches(interval, interval.rows.workers_of(form.per))
+                if batch.max() + 1 < 0.98 * len(batch):
+                    tokens = np.bincount(batch, interval.rows.uncached)[np.bincount(batch) > 1]
+                    yield replace(form, batch_tokens=float(np.quantile(tokens, 0.95)))
+            if form.sharing == "fcfs" and form.per is None:
+                counts = _counts(interval, current.servers)
+                yield from (
+                    replace(form, servers=n, overlapping=overlapping) for n in counts for overlapping in (False, True)
+                )
+
+    @property
+    def parameters(self) -> float:
+        return super().parameters / 2 + (self.batch_tokens is not None)  # that prompts queue is no surprise
+
+    @property
+    def family(self) -> Hashable:
+        return self.sharing, self.overlapping, self.batch_tokens is None
+
+    def unqueued(self) -> Self:
+        return replace(super().unqueued(), batch_tokens=None, overlapping=False)
+
+    def design(self, rows: Run) -> Array:
+        terms = [np.ones(len(rows)), rows.uncached, rows.uncached * (rows.size - rows.uncached / 2)]
+        return np.column_stack([*terms, rows.size - rows.uncached] if self.with_copy and not self.one_prefix else terms)
+
+    def service(self, interval: Interval, begin: Array, end: Array) -> Service:
+        """A batch is one turn, which pays the fixed cost once. Each member is read as the whole of it."""
+        if self.overlapping:
+            turn = np.maximum(begin, queues.latest_earlier_ends(end, interval.rows.workers_of(self.per), self.servers))
+            return Service(end - turn, self.design(interval.rows), blurred_s=turn - begin)
+        if self.batch_tokens is None:
+            return super().service(interval, begin, end)
+        batch = _batches(interval, interval.rows.workers_of(self.per))
+        first = np.unique(batch, return_index=True)[1]
+        turn = queues.turn_starts(begin[first], end[first], interval.rows.workers_of(self.per)[first])
+        design = np.column_stack([np.bincount(batch, term) for term in self.design(interval.rows).T])
+        design[:, 0] = 1
+        return Service((end[first] - np.maximum(begin[first], turn))[batch], design[batch])
+
+    def changed(self, levers: Levers) -> Self:
+        """A fourth term of the cost is the copy of the cached prefix, which prefill's speed does not touch."""
+        return replace(self, cost=(*(term / levers.prefill_speed for term in self.cost[:3]), *self.cost[3:]))
+
+    def queue(self, world: World, workers: list[int], need: Array, onward: Enter) -> Enter:
+        if self.batch_tokens is None:
+            return super().queue(world, workers, need, onward)
+        most, fixed_s, tokens, needs = self.batch_tokens, self.cost[0], world.rows.uncached.tolist(), need.tolist()
+        waiting: dict[int, deque[int]] = defaultdict(deque)
+        running: dict[int, list[int]] = defaultdict(list)
+
+        def next_batch(worker: int) -> None:
+            finished, batch, total = running[worker], list[int](), 0.0
+            while waiting[worker] and (not batch or total + tokens[waiting[worker][0]] <= most):
+                batch.append(waiting[worker].popleft())
+                total += tokens[batch[-1]]
+            running[worker] = batch
+            if batch:
+                seconds = max(sum(needs[index] - fixed_s for index in batch) + fixed_s, 0)
+                world.busy_s[self.own_part][worker] += seconds
+                world.at(world.now + seconds, next_batch, worker)
+            for index in finished:
+                onward(index)
+
+        def enter(index: int) -> None:
+            waiting[workers[index]].append(index)
+            if not running[workers[index]]:
+                next_batch(workers[index])
+
+        return enter
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return super().numbers(run) | {"batch_tokens": self.batch_tokens}
+
+    def finding(self, run: Run) -> str:
+        where = f"each {self.per}" if self.per else "one queue"
+        if self.sharing == "none":
+            return "No queue for prefill shows."
+        if self.sharing == "processor sharing":
+            return f"Prompts in progress on {where if self.per else 'one server'} slow each other down."
+        if self.servers > 1:
+            return f"Prompts queue as if for {self.servers} workers that each take one at a time."
+        if self.batch_tokens:
+            return f"Prompts wait at {where}, and those that waited together are prefilled as one batch."
+        order = "first come first served" if self.sharing == "fcfs" else "not in order of arrival"
+        return f"Prompts take turns at {where}, {order}."
+
+
+def _batches(interval: Interval, worker: Array) -> Array:
+    """A label for each request, shared by those that ended together on their lane."""
+    ends = interval.end + queues.worker_offsets(worker, interval.end)
+    order = ends.argsort(kind="stable")
+    batch = np.zeros(len(ends), int)
+    batch[order[1:]] = (np.diff(ends[order]) > _SAME_BATCH * np.quantile(interval.duration, 0.05)).cumsum()
+    return batch
+
+
+def _counts(interval: Interval, current: int) -> list[int]:
+    """Numbers of workers to try. With k of them, a prompt can overtake at most k − 1 others."""
+    overtaken = np.arange(len(interval.end)) - interval.end.argsort(kind="stable").argsort()
+    least = np.quantile(overtaken, [0.99, 1]) + 1
+    counts = np.r_[2:5, least, least[1] + 1, least[1] * np.array([1.25, 1.5, 2]), current + np.array([-2, -1, 1, 2])]
+    most = queues.peak_held(interval.start, interval.end, interval.rows.workers_of(None), np.ones(len(interval.end)))
+    return [count for count in np.unique(counts.round().astype(int)).tolist() if 1 < count < most]

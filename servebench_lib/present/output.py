@@ -1,0 +1,160 @@
+"""Figures as files or pixels, and figures, findings and tables as notebook output."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from ..core.errors import InputError, require_new
+from ..core.findings import FIGURE_TYPE, NO_MATH, Findings, Result, table_html, table_text
+from .figures import chart_of, style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+DPI, _PAGE_DPI = 200, 144
+
+
+def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
+    """Export a figure for a slide, with its data.
+
+    Args:
+        ax: What a plot function returned, or any matplotlib axes.
+        stem: The path without an ending. Missing folders are made. In a folder, the figure takes its own name.
+        overwrite: Replace files that are there already.
+
+    Returns:
+        The files written: .png, .svg and .pdf, and for our plots the plotted data as .csv.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> requests = sb.load_requests(sb.sample())
+        >>> [file.name for file in sb.save_figure(sb.overview.plot_ttft(requests), "figures/tail")]
+        ['tail.png', 'tail.svg', 'tail.pdf', 'tail.csv']
+    """
+    from matplotlib import rc_context
+
+    with rc_context({"pdf.fonttype": 42}):  # TrueType keeps the text editable, but takes as long as all the rest
+        return write_figure(ax, stem, overwrite=overwrite)
+
+
+def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> list[Path]:
+    chart, base = chart_of(ax), _base(ax, os.fspath(stem))
+    images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
+    data_file = Path(f"{base}.csv")
+    require_new(*images, data_file, overwrite=overwrite)
+    data_file.parent.mkdir(parents=True, exist_ok=True)
+    with _laid_out(ax) as save:
+        save(images[0], dpi=_PAGE_DPI if chart and chart.whole_page else DPI, pil_kwargs={"compress_level": 3})
+        for path in images[1:]:
+            save(path, dpi=DPI)
+    if chart is None or chart.data is None:
+        return images
+    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
+    return [*images, data_file]
+
+
+def png(ax: Axes) -> bytes:
+    """The figure's pixels. It is closed, so that a notebook does not show it a second time."""
+    with _laid_out(ax) as save:
+        save(buffer := io.BytesIO(), format="png", dpi=100)
+    close(ax)
+    return buffer.getvalue()
+
+
+def _base(ax: Axes, stem: str) -> Path:
+    if not stem.strip():
+        raise InputError("the figure needs a name, such as figures/budget")
+    path, chart = Path(os.path.expanduser(stem.strip())), chart_of(ax)
+    if path.is_dir() or stem.strip().endswith(("/", os.sep)):
+        return path / (chart.name if chart else "figure")
+    return path.with_suffix("") if path.suffix in (".png", ".svg", ".pdf") else path
+
+
+@contextmanager
+def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
+    """Gives a `savefig`. Laying a figure out takes longer than drawing it, so that is done once for all formats."""
+    from matplotlib import rc_context
+
+    figure, chart = ax.get_figure(root=True), chart_of(ax)
+    assert figure is not None
+    unmanaged: dict[Any, Any] = {
+        "figure.constrained_layout.use": False,
+        "figure.autolayout": False,
+        "savefig.bbox": None,
+    }
+    with style(), rc_context(unmanaged):
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+        figure.set_layout_engine(None)
+        try:
+            box = None if chart and chart.whole_page else figure.get_tightbbox().padded(0.1)
+            yield partial(figure.savefig, bbox_inches=box)
+        finally:
+            figure.set_layout_engine(engine)
+
+
+def _spreadsheet_text(value: Any) -> Any:
+    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+@dataclass(frozen=True)
+class ShownFigure:
+    """A figure on its way to the screen. A review has its kernel export each of these as well."""
+
+    ax: Axes
+    summary: Result | None = None  # that it is the figure of; a review exports its slide
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        chart = chart_of(self.ax)
+        if chart and chart.data is None:
+            close(self.ax)
+            note = f'<p class="note {NO_MATH}"><em>No figure: {html.escape(chart.title)}</em></p>'
+            return {"text/html": note, "text/plain": chart.title, FIGURE_TYPE: {"file": None}}
+        return {"image/png": base64.b64encode(png(self.ax)).decode(), "text/plain": chart.title if chart else "Figure"}
+
+
+def show(*items: Axes | Findings | Result | pd.DataFrame | None) -> None:
+    """Display each item in turn. In a report, figures are exported as well.
+
+    Args:
+        *items: Figures, findings, results and tables. None and empty ones are passed over.
+
+    Returns:
+        Nothing.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.show(sb.Findings(note="Shown as text."))
+        - Shown as text.
+    """
+    from IPython.display import display
+
+    for item in items:
+        if isinstance(item, pd.DataFrame):
+            if len(item):
+                display({"text/html": table_html(item), "text/plain": table_text(item)}, raw=True)
+        elif isinstance(item, Findings | Result):
+            if item:
+                display(item)
+        elif item is not None:
+            display(ShownFigure(item))
+
+
+def close(ax: Axes) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.close(ax.get_figure(root=True))
