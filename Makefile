@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 OUT ?= review
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 # Paths reach the shell as typed: make must not expand a $ in them.
 unexport DUMP OUT
 export REVIEW_DUMP := $(value DUMP)
 export REVIEW_OUT := $(value OUT)
 
-.PHONY: review lab test lint
+.PHONY: review lab test test-long lint
 
 review: $(VENV)/.base
 	$(BIN)/servebench review $${REVIEW_DUMP:+"$$REVIEW_DUMP"} -o "$$REVIEW_OUT" $(ARGS)
@@ -17,7 +18,10 @@ lab: $(VENV)/.base
 	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/00_overview.ipynb $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(PYTEST) -m long $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Every codec at 58,000 synthetic tokens; Kimi-K2 beside the released frame; and how far ids compress."""
+"""Every codec at 58,000 synthetic tokens; the frames for Kimi-K2; and how far ids compress."""
 
 import argparse
 from pathlib import Path
@@ -6,14 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import zstandard
-from baseline import released_map
 
 import servebench_lib as sb
 from servebench_lib.core.findings import table_text
 
 COMPARED = ("stdlib-json", "frame", "frame-buffer", "frame-packed")
-RELEASED = """sb.wire.summarise(sb.wire.time_codecs([58_000], item, repeats=7, progress=False, codecs=[
-    codec for codec in sb.wire.default_codecs(item) if codec.name in ("stdlib-json", "frame")])).to_dict("records")"""
 
 
 def beside_json(codecs: pd.DataFrame) -> str:
@@ -45,7 +42,6 @@ if __name__ == "__main__":
     elif args.large:
         codecs = [codec for codec in sb.wire.default_codecs("kimi-k2") if codec.name in COMPARED]
         print(beside_json(sb.wire.summarise(sb.wire.time_codecs([58_000], "kimi-k2", codecs=codecs, repeats=7))))
-        print("As released", beside_json(pd.DataFrame(released_map(RELEASED, ["kimi-k2"])[0])), sep="\n")
     else:
         paths, sweep = sb.wire.time_paths(), sb.wire.time_codecs([58_000], repeats=7)
         http = sb.wire.time_http(repeats=5).drop(columns="run").groupby("name", as_index=False).median()

@@ -2,12 +2,18 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from servebench_lib.core.source import Source
 from servebench_lib.core.table import STAMPS
 from servebench_lib.core.tidy import tidy
 
 EPOCH = 1_780_000_000
+
+
+def seeds(quick, count):
+    """The first few for `make test`, and the rest for `make test-long`."""
+    return [pytest.param(seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(count)]
 
 
 def record(i, kv_s=0.5, **changes):

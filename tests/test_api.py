@@ -7,6 +7,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from system import System, read, simulate
 
 import servebench_lib as sb
 from servebench_lib.cli.commands import plain
+from servebench_lib.core import words
 from servebench_lib.core.bundled import ROOT
 
-PRIMARY = re.findall(r"`(?:sb|servebench_lib)\.([\w.]+)`", (ROOT / "docs/api.md").read_text().partition("##")[0])
+PRIMARY = re.findall(r"`(?:sb|servebench_lib)\.([\w.]+)`", (ROOT / "docs/api.md").read_text().partition("\n## ")[0])
 
 
 @pytest.mark.parametrize("name", PRIMARY)
@@ -32,30 +34,36 @@ def test_a_primary_function_documents_its_arguments_and_its_example_runs(name, t
     assert tried and not failed
 
 
-def unbacked(sentences, numbers):
-    """The numbers in the sentences that are no value of `numbers`, in any unit, to the digits that are shown."""
-    text = json.dumps(plain(numbers))
-    values = np.abs(
-        [float(value) for value in re.findall(r"(?<=[ \[\"])-?\d+(?:\.\d+)?(?:e[+-]\d+)?(?=[,\]}\"])", text)]
-    )
-    values = np.outer(values, [1, 100, 1e3, 1e9, 1e-3, 1e-6]).ravel()
-    words = re.sub(r"9[59](\.5)?%|per 1k|Measured on .*", "", " ".join(sentences))
-    missing = []
-    for token in re.findall(r"(?<![\w.])\d[\d,]*(?:\.\d+)?(?![\w.]*[A-Za-z_]|,\d)", words):
-        digits = token.replace(",", "")
-        last_place = (
-            10.0 ** -len(digits.partition(".")[2])
-            if len(digits.rstrip("0")) != 3 or "." in digits
-            else 10.0 ** (len(digits) - 3)
-        )
-        if np.abs(values - float(digits)).min() > 0.501 * last_place:
-            missing.append(token)
-    return missing
+@pytest.fixture
+def worded(monkeypatch):
+    """For each time, share and ratio that is worded from now on, the numbers behind it, to their last bit."""
+    values = defaultdict(list)
+
+    def spying_on(function):
+        def spy(value):
+            values[function(value)].append(float(value))
+            return function(value)
+
+        return spy
+
+    for name in sb.__all__:  # so that the modules are there to be patched
+        [getattr(getattr(sb, name), inner) for inner in getattr(getattr(sb, name), "__all__", ())]
+    for module in [module for name, module in sys.modules.items() if name.startswith("servebench_lib.")]:
+        for function in (words.seconds, words.percent, words.times) if module is not words else ():
+            if vars(module).get(function.__name__) is function:
+                monkeypatch.setattr(module, function.__name__, spying_on(function))
+    return values
 
 
-def test_that_check_can_fail():
-    assert unbacked(["It takes 21 ms, which is 37% of 1,234 tokens."], {"s": 0.0212, "share": 0.36, "n": 1234}) == [
-        "37"
+def unbacked(worded, sentences, numbers):
+    """The worded numbers in the sentences that `numbers` does not hold exactly, as they are or in thousandths."""
+    held = np.abs([float(each) for each in re.findall(r"-?\d+\.?\d*(?:e[+-]\d+)?", json.dumps(plain(numbers)))])
+    said = [
+        text for text in worded if re.search(rf"(?<![\w.,]){re.escape(text)}", " ".join(sentences)) and text[0] != "u"
+    ]
+    assert said
+    return [
+        text for text in said if not np.isclose(np.r_[held, held / 1e3][:, None], np.abs(worded[text]), 1e-9, 0).any()
     ]
 
 
@@ -67,7 +75,7 @@ def test_that_check_can_fail():
         ["cache", sb.sample("conversations.jsonl"), "--model", "deepseek-v3"],
         ["kv", "DUMP", "--link-speed", 2, "--model", "deepseek-v3", "--link-gbps", 400],
         ["compare", "DUMP", sb.sample(), "--model", "deepseek-v3"],
-        ["runs", "DUMP", sb.sample()],
+        ["runs", "DUMP", "DUMP", *[sb.sample("breakdown_faster_link.json")] * 2],
         ["wire", "--tokens", 300, "--repeats", 2],
         ["balance", sb.sample("decode_dp8.log")],
         ["balance", sb.sample("expert_counts.json"), "--ep-size", 8],
@@ -75,26 +83,22 @@ def test_that_check_can_fail():
     ],
     ids=lambda args: args[0],
 )
-def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, monkeypatch, args):
+def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, worded, args):
     dump = simulate(System(transfers=200, link="shared", copy_s_per_1k=0.05, capacity=250_000))[0]
     path = write(dump.to_json(orient="records"))
-    monkeypatch.chdir(path.parent)  # findings quote the path, and a temporary folder's name has a number in it
-    out = cli(*(path.name if arg == "DUMP" else arg for arg in args), "--json")[1]
-    assert unbacked(out.pop("findings"), out) == []
+    out = cli(*(path if arg == "DUMP" else arg for arg in args), "--json")[1]
+    assert unbacked(worded, out.pop("findings"), out) == []
 
 
-def test_every_number_in_the_other_findings_is_an_attribute():
+def test_every_number_in_the_other_findings_is_an_attribute(worded):
     requests = read(simulate(System(transfers=100))[0])
     sweep = sb.load.slo_table([requests], slo_s=30, quantile=0.5)
-    study = sb.balance.study(requests, ranks=[2], loads=[0.5], seeds=2)
-    for found in (
-        sb.overview.findings(requests),
-        sb.load.findings(requests, slo_s=9),
-        sb.load.sweep_findings(sweep),
-        study.findings,
-    ):
-        assert unbacked(found.values(), found.numbers) == []
-    assert study.router in sb.balance.ROUTERS
+    found = [sb.overview.findings(requests), sb.load.findings(requests, slo_s=9), sb.load.sweep_findings(sweep)]
+    assert (
+        unbacked(worded, [text for each in found for text in each.values()], [vars(each.numbers) for each in found])
+        == []
+    )
+    assert sb.balance.study(requests, ranks=[2], loads=[0.5], seeds=2).router in sb.balance.ROUTERS
 
 
 def test_a_mistyped_topic_warns_but_one_that_the_data_did_not_give_does_not(recwarn):
@@ -112,13 +116,12 @@ def test_the_plain_kv_tables_are_those_of_the_analysis():
         assert sb.kv.regress(table).to_numpy().tolist() == list(map(list, analysis.fit.values()))
 
 
-def test_released_module_paths_import_and_a_command_starts_without_scipy():
+def test_the_owners_three_import_nothing_of_the_model_and_a_command_starts_without_scipy():
     code = """
-import sys, servebench_lib.cli, servebench_lib as sb
-from servebench_lib.errors import InputError
-from servebench_lib.figures import save_figure
-from servebench_lib.readers.tidy import tidy
-assert (InputError, save_figure, sb.table.narrow) == (sb.InputError, sb.save_figure, sb.narrow)
+import sys, servebench_lib as sb
+sb.wire.build_sample, sb.wire.to_body, sb.kv.regress, sb.kv.cv_bins, sb.balance.balancedness, sb.balance.work_weighted
+assert not [name for name in sys.modules if name.startswith(("servebench_lib.pipeline", "servebench_lib.engine"))]
+import servebench_lib.cli
 assert "scipy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -35,6 +35,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.long
 def test_the_answer_fills_one_screen_and_the_report_prints_whole(page, write, tmp_path):
     rows = records_of(sb.kv.synthetic_dump("serial_link", transfers=100))
     long = [
@@ -78,6 +79,7 @@ def lab(tmp_path):
             server.terminate()
 
 
+@pytest.mark.long
 def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
     write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=160)), "monday.json")
     write(records_of(sb.kv.synthetic_dump("size", transfers=40)), "tuesday.json")

@@ -53,7 +53,8 @@ def test_init_overwrites_nothing(cli, write, tmp_path):
 
 
 def test_importing_loads_no_framework():
-    code = "import sys; from servebench_lib import *; print(*sys.modules)"
+    packages = ("", ".wire", ".load", ".kv", ".balance", ".compare", ".capacity")
+    code = "".join(f"from servebench_lib{name} import *; " for name in packages) + "import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "servebench_lib.wire" in loaded
     assert not {"IPython", "ipywidgets", "nbformat", "fastapi", "uvicorn", "httpx", "matplotlib"} & set(loaded)

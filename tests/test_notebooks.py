@@ -3,30 +3,25 @@
 import re
 
 import nbformat
-import papermill
+import pandas as pd
 import pytest
+from in_process import SMALL, run_cells
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review.chapters import defaults
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-SMALL = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 1, "ranks": [2], "loads": [0.5]}
-SMALL |= {"seeds": 2, "rates": [30], "duration_s": 0.3}
 
 
+@pytest.mark.filterwarnings("error:no topic")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_whole_and_asks_for_no_unknown_topic(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    hints = [hint for cell in notebook.cells for hint in re.findall(r"`(sb.save_figure.*?)`", cell.source)]
-    notebook.cells += map(nbformat.v4.new_code_cell, hints)  # they must work as typed
-    small = {name: value for name, value in SMALL.items() if name in defaults(notebook)}
-    cells = papermill.execute_notebook(
-        notebook, None, small, kernel_name="python3", cwd=tmp_path, progress_bar=False
-    ).cells
-    outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    assert not any("no topic" in output.get("text", "") for output in outputs)
-    assert any("dataframe" in output["data"].get("text/html", "") for output in outputs if "execution_count" in output)
+def test_a_notebook_runs_whole_and_asks_for_no_unknown_topic(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = nbformat.read(path, as_version=4).cells
+    hints = [hint for cell in cells for hint in re.findall(r"`(sb.save_figure.*?)`", cell.source)]
+    names = run_cells([*cells, *map(nbformat.v4.new_code_cell, hints)], SMALL)  # the hints must work as typed
+    assert any(isinstance(value, pd.DataFrame) and len(value) for value in names.values())
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

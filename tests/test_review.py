@@ -12,6 +12,7 @@ from collections import Counter
 import nbformat
 import pytest
 from builders import record, records_of
+from in_process import run_chapters
 from nbformat.v4 import new_code_cell, new_notebook
 
 import servebench_lib as sb
@@ -21,6 +22,12 @@ from servebench_lib.review.chapters import choose
 from servebench_lib.review.writing import draft_folder, publish
 
 
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr("servebench_lib.review.execute.run_all", run_chapters)
+
+
+@pytest.mark.long
 def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
@@ -37,12 +44,12 @@ def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 7
 
 
-def test_a_thin_dump_says_so(write, tmp_path):
+def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     write_review([write([record(i) for i in range(3)])], tmp_path / "out")
     assert "Too little data" in (tmp_path / "out/findings.md").read_text()
 
 
-def test_users_text_stays_text_and_a_failure_changes_nothing(write, tmp_path, cli):
+def test_users_text_stays_text(write, tmp_path, cli):
     name, out = "=<b>$x^{$ *y*", tmp_path / "out"
     rows = json.dumps(records_of(sb.kv.synthetic_dump("slow_worker", transfers=80))).replace('"d1"', f'"{name}"')
     path = write(rows.replace("WARM", name), 'it\'s "{a}" <i>.json')
@@ -51,10 +58,6 @@ def test_users_text_stays_text_and_a_failure_changes_nothing(write, tmp_path, cl
     assert "<b>$x" not in page and "<i>" not in page and "=&lt;b&gt;$x^{$ *y*" in page
     assert r"=\<b\>\$x^{\$ \*y\*" in (out / "findings.md").read_text()
     assert "\n'=<B>" in (out / "figures/overview-phases.csv").read_text()
-    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
-    status, _, err = cli("review", path, "-o", out, "-p", "split_s=-1")
-    assert status == 2 and err.splitlines()[-1].startswith("servebench: error: notebook 01_kv_transfer")
-    assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
 
 
 def test_a_new_report_replaces_only_the_old_ones_untouched_files(write, tmp_path):
@@ -87,13 +90,13 @@ def test_a_manifest_of_the_users_own_is_kept(write, tmp_path):
 def test_the_draft_of_a_killed_review_goes_and_a_running_ones_stays(write, tmp_path):
     with subprocess.Popen([sys.executable, "-c", ""]) as gone:
         pass
-    names = [f".servebench-{gone.pid}-abcdefgh", ".servebench-abcdefgh", f".servebench-{os.getpid()}-abcdefgh"]
+    names = [f".servebench-{gone.pid}-abcdefgh", f".servebench-{os.getpid()}-abcdefgh"]
     for name in names:
         write("", f"out/{name}/figures/a.png")
     write("mine", "out/.servebench-settings/notes.txt")
     with draft_folder(tmp_path / "out"):
         pass
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {names[2], ".servebench-settings"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {names[1], ".servebench-settings"}
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -105,7 +108,7 @@ def test_make_passes_paths_as_typed(write, tmp_path):
     assert printed.splitlines() == ["review", dump, "-o", out]
 
 
-def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(write, tmp_path, cli):
+def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(no_kernels, write, tmp_path, cli):
     client = {"route_class": None, "t_prefill_sent": None, "t_prefill_done": None}
     runs = [write([record(i, kv_s, **client) for i in range(40)], f"{kv_s}.json") for kv_s in (3, 1)]
     out = tmp_path / "out"
@@ -118,7 +121,7 @@ def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(write,
     assert all((out / name).exists() for name in ("figures/summary.pdf", "trace.json", "candidate-trace.json"))
 
 
-def test_no_sample_or_demo_stands_among_a_runs_findings(write, tmp_path):
+def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_path):
     rows = [record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None, output_length=9) for i in range(60)]
     write_review([write(rows)], tmp_path / "out", include=["load", "balance", "capacity"], parameters={"ranks": [2]})
     text, page = ((tmp_path / "out" / name).read_text() for name in ("findings.md", "report.html"))
@@ -128,7 +131,7 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(write, tmp_path):
     assert [chapter.name for chapter in choose([], ["wire"], {}, None)] == ["02_wire_cost"]
 
 
-def test_peoples_own_notebooks_are_run(tmp_path, cli):
+def test_peoples_own_notebooks_are_run_and_a_failure_changes_nothing(tmp_path, cli):
     cli("init", tmp_path / "mine")
     (tmp_path / "mine/notebooks/note.txt").write_text("beside the notebook")
     for stem in ("00_overview", "01_kv_transfer"):
@@ -139,4 +142,9 @@ def test_peoples_own_notebooks_are_run(tmp_path, cli):
         nbformat.write(new_notebook(cells=cells), tmp_path / f"mine/notebooks/{stem}.ipynb")
     assert cli("review", "--notebooks", tmp_path / "mine", "-o", tmp_path / "out")[0] == 0
     assert "- 6 beside the notebook" in (tmp_path / "out/findings.md").read_text()
+    before = {file: file.read_bytes() for file in (tmp_path / "out").rglob("*.*")}
+    (tmp_path / "mine/notebooks/note.txt").unlink()
+    status, _, err = cli("review", "--notebooks", tmp_path / "mine", "-o", tmp_path / "out")
+    assert status == 2 and err.splitlines()[-1].startswith("servebench: error: notebook 0")
+    assert before == {file: file.read_bytes() for file in (tmp_path / "out").rglob("*.*")}
     assert "no notebook in it" in cli("review", "--notebooks", tmp_path / "mine/data", "-o", tmp_path / "out")[2]

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from builders import record, table
+from builders import record, seeds, table
 
 import servebench_lib as sb
 from servebench_lib.core.table import STAMPS
@@ -40,7 +40,7 @@ def degenerate(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(12, 60))
 def test_findings_and_titles(seed):
     rng = np.random.default_rng(seed)
     requests, other = degenerate(rng), degenerate(rng)

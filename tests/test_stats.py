@@ -1,24 +1,23 @@
 import numpy as np
 import pytest
-from scipy import signal, stats
+from scipy import signal
 
 from servebench_lib.core import stats as ours
 
-RNG = np.random.default_rng(0)
-X, Y = RNG.normal(size=30), RNG.normal(1, 3, size=30)
+
+def test_worked_by_hand():
+    """Critical values are from a printed table of Student's t."""
+    assert ours.line(np.array([0.0, 1, 2]), np.array([0.0, 2, 1])) == pytest.approx((0.5, 0.5, 0.25))
+    assert ours.mean_interval([1, 2, 3]) == pytest.approx((2, 2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5), abs=1e-3)
+    before, after = np.array([1.0, 2, 3]), np.array([5.0, 5, 5, 5])
+    assert ours.difference_interval(before, after).high == pytest.approx(3 + 4.303 / 3**0.5, abs=1e-3)
+    pooled = 3 + 2.571 * (2 / 5 * (1 / 3 + 1 / 4)) ** 0.5
+    assert ours.difference_interval(before, after, pooled=True).high == pytest.approx(pooled, abs=1e-3)
+    assert ours.binomial_interval(0, 10) == pytest.approx((0, 1 - 0.025**0.1))
+    assert ours.quantile_interval(np.arange(1.0, 16), 0.5) == (8, 4, 12)  # P(at most 3 of 15) is 1.8%
 
 
-def test_against_scipy():
-    fit = stats.linregress(X, Y)
-    assert ours.line(X, Y) == pytest.approx((fit.intercept, fit.slope, fit.rvalue**2))
-    assert ours.mean_interval(X)[1:] == pytest.approx(stats.ttest_1samp(X, 0).confidence_interval())
-    welch = stats.ttest_ind(Y[:5], X, equal_var=False).confidence_interval(0.995)
-    assert ours.difference_interval(X, Y[:5], 0.995)[1:] == pytest.approx(welch)
-    assert ours.binomial_interval(3, 40) == pytest.approx(stats.binomtest(3, 40).proportion_ci())
-    short = np.abs(X[:15])
-    assert ours.quantile_interval(short, 0.5)[1:] == pytest.approx(stats.quantile_test(short).confidence_interval())
-
-
+@pytest.mark.long
 def test_intervals_cover_the_truth_in_bursty_samples():
     rng, median_hits, slope_hits = np.random.default_rng(1), 0, 0
     for _ in range(300):

@@ -13,6 +13,7 @@ from system import System, read, simulate, troubled
 import servebench_lib as sb
 from servebench_lib.core.words import seconds
 from servebench_lib.pipeline import trace
+from servebench_lib.pipeline.causes import PARTS
 
 
 def words(summary):
@@ -23,7 +24,7 @@ def words(summary):
 def test_the_summary_is_short_and_leads_with_the_true_largest_part(seed):
     dump, truth = simulate(troubled(seed))
     summary = sb.summarise(sb.explain(read(dump)))
-    assert summary.verdict.lower().startswith(sb.pipeline.wording.PART_NAMES[truth.sum().idxmax()])
+    assert summary.verdict.lower().startswith(PARTS[truth.sum().idxmax()].name.lower())
     assert words(summary) <= 150 and len(summary.levers) and "synthetic" in summary.lead[0]
 
 
@@ -34,7 +35,11 @@ def test_the_real_files_have_short_summaries(shared):
 
 def test_explain_opens_with_it_and_a_warning_stays_on_top(cli, write):
     out = cli("explain", write(sb.sample().read_bytes()[:-5000]))[1].partition("In more detail")[0]
-    assert out.startswith("Waiting for the link") and "a link 2× as fast" in out and "cut off" in " ".join(out.split())
+    assert (
+        out.startswith("Waiting for the KV-transfer link")
+        and "a link 2× as fast" in out
+        and "cut off" in " ".join(out.split())
+    )
 
 
 def test_the_unchanged_replay_comes_first_beside_the_run():

@@ -19,7 +19,7 @@ from .link import Link, no_steps_from
 from .regression import Fit, Stages, fit_model
 from .selection import Regime, Search, with_stage
 from .stage import Stage
-from .thresholds import CLEAR_LEAD, MIN_REQUESTS, POOR_SCATTER_OF_FEW, SMALL_SAMPLE, WORTH_NAMING
+from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 
 NOT_SIZE = "the time hardly follows size"
 _KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
@@ -118,7 +118,8 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
         shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
         effects=effects_of(pipeline.kv_regimes, kv_s[rows].sum()),
     )
-    cause, best = _largest(result, link_of(regime.search.best)), regime.search.best
+    best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part")["copy"]
+    cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())
     outliers = int((seconds["unexplained"] > kv_s / 3).sum())
     if doubt := _doubt(result, cause, regime, outliers):
         return replace(result, cause=doubt[0], doubt=doubt[1], setup_s=Estimate(), slope=Estimate())
@@ -163,10 +164,16 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
     )
 
 
-def _largest(result: Diagnosis, link: Link) -> str:
+def _largest(result: Diagnosis, link: Link, copy_share: float) -> str:
     """Any other trouble comes before size, but the step only if it outweighs the transfer: every run has both."""
     share = {cause: estimate.value for cause, estimate in result.shares.items()}
-    least = {"slow_worker": 0.0, "decode_step": share["size"], "size": np.inf, "unexplained": np.inf}
+    first_step = max(share["size"] - copy_share, 0)  # which lies inside the uncontended cost
+    least = {
+        "slow_worker": 0.0,
+        "decode_step": max(copy_share - first_step, WORTH_NAMING),
+        "size": np.inf,
+        "unexplained": np.inf,
+    }
     troubles = [cause for cause in share if share[cause] > least.get(cause, WORTH_NAMING)]
     return troubles[0] if troubles else "blocks" if link.block else "size"
 
@@ -183,12 +190,9 @@ def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> tupl
             return "unexplained", "too many transfers are far slower than the best model allows"
     if is_cost and (doubt := _doubt_of_size(result, best, outliers)):
         return doubt
-    if n < SMALL_SAMPLE and result.scatter > POOR_SCATTER_OF_FEW and cause not in ("worker_stall", "decode_step"):
-        return "too_few", f"the best fit, {_name(cause)}, is too poor to trust on so few"
     if cause in _causes_in(best.model) and cause != "worker_stall":
         other, lead = _rival(regime.search, cause)
-        clear = 4.0 if cause == "blocks" and n < SMALL_SAMPLE else CLEAR_LEAD
-        if lead < clear and (n < SMALL_SAMPLE or other != "size"):
+        if lead < CLEAR_LEAD and (n < SMALL_SAMPLE or other != "size"):
             return "too_few", f"{_name(cause)} and {_name(other)} cannot be told apart"
     return None
 

@@ -19,7 +19,7 @@ import numpy as np
 from ..core.stats import Array, least_squares, t_cdf, t_density
 from .run import Interval
 from .stage import Server, Service, Stage
-from .thresholds import OUTLIER_Z, POOR_PREFILL_SCATTER, POOR_SCATTER, SUPPORT
+from .thresholds import OUTLIER_Z, POOR_SCATTER, SUPPORT
 
 _T_SCALE_OF_NORMAL = 0.83  # the scale of t with 4 degrees of freedom, for normal errors of 1
 _SCALES = (0.004, 0.32)  # tighter fits mean nothing, and wider ones explain nothing
@@ -124,10 +124,9 @@ class Fit:
     def poor(self) -> bool:
         """Whether even the requests that fit best scatter too widely to call the cost known."""
         mostly_lag = np.median(self.bounds.lag / self.spread) > 2.5
-        limit = POOR_PREFILL_SCATTER if self.interval.is_prefill else POOR_SCATTER
         # A line with many requests far below it runs through some wait that they were spared.
         undercut = self.model.server.sharing == "none" and self.early[self.interval.scored].mean() > 0.1
-        wide = self.mixture.scale > limit * _T_SCALE_OF_NORMAL and not mostly_lag
+        wide = self.mixture.scale > POOR_SCATTER * _T_SCALE_OF_NORMAL and not mostly_lag
         return bool((wide or undercut) and not self.interval.is_wait)
 
     @cached_property

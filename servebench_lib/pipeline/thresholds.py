@@ -5,8 +5,6 @@ SMALL_SAMPLE = 100  # below this, one of the many models tried fits by chance to
 
 # Scatter is the spread of service times about their fitted cost, as a share of that cost.
 POOR_SCATTER = 0.3  # real requests scatter up to 0.2 about the right model, and pure noise 0.55 or more
-POOR_PREFILL_SCATTER = 0.37  # real prefill is chunked and batched in ways that no model here follows exactly
-POOR_SCATTER_OF_FEW = 0.22  # a small sample understates its scatter
 OUTLIER_Z = 4.0  # with 4 degrees of freedom, under 2% of inliers lie further out
 
 SUPPORT = 0.6  # a stage is kept if this share of the requests that it delays then end as it predicts

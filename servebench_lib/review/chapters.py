@@ -41,6 +41,11 @@ class Chapter:
         return self.file.stem + ("_candidate" if self.side == "candidate" else "")
 
     @property
+    def prefix(self) -> str:
+        """Of its files' names."""
+        return "candidate-" if self.side == "candidate" else ""
+
+    @property
     def own(self) -> bool:
         return self.file.parent != ROOT / "notebooks"
 

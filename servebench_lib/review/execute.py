@@ -50,7 +50,7 @@ def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) ->
 
 def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> None:
     """But for the cells tagged lab-only. People's own notebooks run in their own folder, as in JupyterLab."""
-    places = str(folder), "candidate-" if chapter.side == "candidate" else "", chapter.slide
+    places = str(folder), chapter.prefix, chapter.slide
     export = f"__import__('{__package__}.kernel', fromlist=['*']).export_figures(get_ipython(), *{places!r})"
     try:
         chapter.notebook = papermill.execute_notebook(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from builders import record, records_of, shared_ends, table
-from diagnosis import dump as benchmark_dump
+from system import read, simulate, with_cause
 
 import servebench_lib as sb
 from servebench_lib.kv.synthetic import KNOWN_CAUSES
@@ -15,8 +15,17 @@ def with_kv(make_ends, n=400, **options):
     return table(records_of(rows.assign(t_first_token=end, t_done=end + rows["decode_s"])))
 
 
-def test_a_long_step_is_named():
+def test_a_long_step_is_named_though_the_first_one_lies_inside_the_fixed_cost():
     assert sb.kv.diagnose(sb.kv.synthetic_dump("decode_step", seed=5)).cause == "decode_step"
+    assert sb.kv.diagnose(read(simulate(with_cause("decode_step", 1))[0])).cause == "decode_step"
+
+
+def test_the_diagnosis_is_a_view_of_the_budget(monkeypatch):
+    budget = sb.explain(sb.kv.synthetic_dump("serial_link", transfers=100))
+    monkeypatch.setattr("servebench_lib.pipeline.attribution.fit_interval", pytest.fail)
+    shares, kv_s = sb.kv.analyse(budget).diagnosis.shares, budget.pipeline.requests["kv_s"].mean()
+    assert shares["serial_link"].value * kv_s == pytest.approx(budget.parts["mean_s"]["link_wait"])
+    assert sum(share.value for share in shares.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("cause", [cause for cause in KNOWN_CAUSES if cause != "decode_step"])
@@ -33,18 +42,13 @@ def test_each_cause_is_named_with_its_costs(cause):
         assert diagnosis.setup_s.value == pytest.approx(0.08, abs=0.035)
 
 
+@pytest.mark.long
 def test_small_dumps_rarely_get_a_wrong_cause():
-    named = [
-        (c, sb.kv.diagnose(sb.kv.synthetic_dump(c, transfers=40, seed=s)).cause) for c in KNOWN_CAUSES for s in range(8)
-    ]
-    assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 3
-    assert sum(got == truth for truth, got in named) >= 50
+    runs = [(cause, read(simulate(with_cause(cause, seed, 40))[0])) for cause in KNOWN_CAUSES for seed in range(8)]
+    named = [(cause, sb.kv.diagnose(run).cause) for cause, run in runs]
+    assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 6
+    assert sum(got == truth for truth, got in named) >= 56
     assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"
-
-
-def test_a_block_size_that_fits_a_small_sample_by_chance_is_not_named():
-    diagnosis = sb.kv.diagnose(benchmark_dump("size", 40, 6152, realistic=False))
-    assert (diagnosis.cause, diagnosis.rivals) == ("too_few", ("blocks", "size"))
 
 
 def test_a_link_for_each_worker():

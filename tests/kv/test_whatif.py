@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 import pytest
-from system import System, read, simulate
+from system import System, read, simulate, with_cause
 
 import servebench_lib as sb
 from servebench_lib.pipeline.link import Link
@@ -7,7 +9,8 @@ from servebench_lib.pipeline.link import Link
 
 @pytest.mark.parametrize("cause", ["size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory"])
 def test_a_faster_link_is_predicted(cause):
-    before, after = (sb.kv.synthetic_dump(cause, seed=3, link_speed=k) for k in (1, 2))
+    system = with_cause(cause, 3, fastest_per_s=1)
+    before, after = (read(simulate(replace(system, copy_s_per_1k=system.copy_s_per_1k / k))[0]) for k in (1, 2))
     predicted, truth = sb.kv.what_if(sb.kv.diagnose(before), link_speed=2).prediction(), after[after["offloaded"]]
     assert predicted["kv_p50_s"] == pytest.approx(truth["kv_s"].median(), rel=0.1)
     assert predicted["ttft_p50_s"] == pytest.approx(truth["ttft_s"].median(), rel=0.1)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from builders import record, records_of, table
+from builders import record, records_of, seeds, table
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
@@ -122,12 +122,14 @@ def test_an_episode_and_the_run_without_it():
     assert budget.without_episodes.time["mean_s"] == pytest.approx(1.25 + kv_s[slow < 1].mean())
 
 
+@pytest.mark.long
 def test_ordinary_bursts_are_rarely_episodes():
     runs = [sb.kv.synthetic_dump("serial_link", transfers=600, seed=seed) for seed in range(10)]
     assert sum(len(sb.explain(run).episodes) for run in runs) <= 1
 
 
 @pytest.mark.parametrize(("cause", "part"), [("shared_link", "link_wait"), ("decode_memory", "memory_wait")])
+@pytest.mark.long
 def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
     pieces, elapsed_s = [], 0
     for seed, (kind, count) in enumerate([("size", 12_000), (cause, 1000), ("size", 7000)]):
@@ -140,7 +142,7 @@ def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
     assert sb.kv.diagnose(requests).cause == cause
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(12, 40))
 def test_any_damaged_table_adds_up_and_reads_as_words(seed):
     rng = np.random.default_rng(seed)
     dump = simulate(System(seed=seed, transfers=int(rng.choice([1, 15, 25, 60])), link="shared", capacity=150_000))[0]

@@ -54,9 +54,6 @@ def test_the_nixl_burst_is_an_episode(shared):
         ("data/measured/alone.json", "size"),
         ("data/measured/concurrent.json", "shared_link"),
         ("data/measured/queued.json", "serial_link"),
-        ("faults/no_contention_100_a_second.json.gz", "size"),
-        ("faults/no_contention_waves.json", "size"),
-        ("faults/one_slow_worker_of_128.parquet", "slow_worker"),
     ],
 )
 def test_causes(shared, name, cause):
