@@ -10,6 +10,8 @@ import pandas as pd
 
 import servebench_lib as sb
 from servebench_lib.core.table import STAMPS
+from servebench_lib.engine.simulation import simulate
+from servebench_lib.engine.system import Engine, Pool, StepCost, System, Workload
 
 HERE = Path(__file__).parent
 FIELDS = ["request_id", "route_class", "input_length", "cache_hit", "output_length", "decode_worker"]
@@ -32,6 +34,22 @@ def workload(count: int = 8000) -> pd.DataFrame:
             "synthetic": 1,
         }
     )
+
+
+def write_one_server(count: int = 1200) -> None:
+    """Traffic that doubles for the middle third of its requests, on an engine with a cap of 64 sequences."""
+    rng = np.random.default_rng(0)
+    per_s = np.repeat([3.5, 7.5, 3.5], count // 3)
+    prompt = rng.lognormal(6.4, 0.8, count).clip(20, 8000).astype(int)
+    output = rng.lognormal(5.4, 0.6, count).clip(8, 1500).astype(int)
+    cost = StepCost(step_s=0.018, per_sequence_s=8e-5, per_context_token_s=1.2e-7, per_prefill_token_s=5e-5)
+    engine = Engine(cost, max_num_seqs=64, max_num_batched_tokens=2048, async_scheduling=True)
+    stamps = simulate(
+        System(Pool(engine), overhead_s=0.008), Workload.of(rng.exponential(1 / per_s).cumsum(), prompt, output)
+    )
+    times = {"t_proxy_recv": stamps.arrived, "t_first_token": stamps.first, "t_done": stamps.done}
+    table = pd.DataFrame({name: (at + rng.exponential(0.001, count)).round(4) for name, at in times.items()})
+    table.assign(input_length=prompt, output_length=output, synthetic=1).to_csv(HERE / "one_server.csv", index=False)
 
 
 def write_log(requests: pd.DataFrame) -> None:
@@ -75,5 +93,6 @@ if __name__ == "__main__":
     write_dump("breakdown_faster_link.json", seed=623, link_speed=2)
     workload().to_csv(HERE / "workload.csv", index=False)
     write_log(sb.load_requests(HERE / "workload.csv")[:2500])
+    write_one_server()
     write_expert_counts()
     write_conversations()

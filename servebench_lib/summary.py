@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import html
-import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from .capacity.baseline import Match
-from .capacity.predictions import Prediction, WhatIf
+from .capacity.baseline import Baseline
+from .capacity.predictions import WhatIf
 from .capacity.questions import what_if
 from .compare.plots import plot_parts, plot_verdict
 from .compare.result import Comparison
@@ -21,7 +20,9 @@ from .core.table import rows_removed
 from .core.words import in_words, number, percent, seconds
 from .pipeline.budget import Budget
 from .pipeline.causes import PARTS
+from .pipeline.engine_wording import limit_and_flag, tpot_headline
 from .pipeline.plots import plot_budget
+from .pipeline.settings import LIMITS
 from .pipeline.wording import headline, no_budget, part_name, ranked_parts, stage_sentences, stages, time_name
 from .present import figures as f
 from .present.output import ShownFigure
@@ -46,7 +47,7 @@ class Summary(Result):
 
     Attributes:
         findings: The few sentences of the first screen.
-        levers: In words, the unchanged replay and then each change, best first, with what it buys and how sure.
+        levers: In words, the simulation of no change and then each change, best first, with what it buys and how sure.
         details: The subject's other findings, without those that are said here.
     """
 
@@ -100,7 +101,7 @@ class Summary(Result):
         lead = " ".join(self.lead)
         page = f"<strong>{html.escape(self.verdict)}</strong> {html.escape(lead)}"
         return {
-            "text/plain": textwrap.fill(f"{self.verdict} {lead}", _TEXT_WIDTH),
+            "text/plain": f.wrapped(f"{self.verdict} {lead}", _TEXT_WIDTH),
             "text/html": f'<p class="verdict {NO_MATH}">{page}</p>',
             "text/markdown": f"**{markdown_text(self.verdict)}** {markdown_text(lead)}",
         }
@@ -114,7 +115,7 @@ class Summary(Result):
         marked[1:1] = ["|---" * len(widths) + "|"] if rows else []
         table = f'<div class="levers">{table_html(self.levers)}</div>' if rows else ""
         return {
-            "text/plain": "\n".join([*plain, "", textwrap.fill(sure, _TEXT_WIDTH)]).strip(),
+            "text/plain": "\n".join([*plain, "", f.wrapped(sure, _TEXT_WIDTH)]).strip(),
             "text/html": f'{table}<p class="sure {NO_MATH}">{html.escape(sure)}</p>',
             "text/markdown": "\n".join([*marked, "", markdown_text(sure)]).strip(),
         }
@@ -180,7 +181,8 @@ def _of_budget(budget: Budget, levers: WhatIf) -> Summary:
         return Summary.of(verdict, lead, [f"From {budget.label}."], budget, details=budget.findings.without("verdict"))
     table, reason = lever_rows(budget, levers)
     mechanisms = _mechanisms(budget)
-    lead = [_numbers(budget), *_warnings(budget, levers), *mechanisms]
+    warnings = _warnings(budget, levers)
+    lead = [_numbers(budget), *(mechanisms + warnings if budget.pipeline.engine else warnings + mechanisms)]
     sure = [*([f"No prediction: {reason}."] if reason else []), *_basis(budget)]
     summary = Summary.of(f"{headline(budget)}.", lead, sure, budget, levers=table)
     while summary.words > _MOST_WORDS and (len(summary.levers) > 2 or summary.lead[1:]):
@@ -217,8 +219,10 @@ def _warnings(budget: Budget, levers: WhatIf) -> list[str]:
         found.append(f"One burst, {first['start_s']:,.0f} s in, holds {percent(first['share'])} of the time{without}.")
     if len(ranked) > 1 and not budget.lead.low > 0:
         found.append(f"Another run could put {part_name(budget, ranked[1])} first.")
-    if levers.match.clients_from == "arrivals" and levers.match.clients > 1:
-        found.append(f"The arrivals look like {levers.match.clients:,} clients that wait for their answers.")
+    if (model := levers.baseline.model) and model.traffic.clients_from == "arrivals" and model.traffic.clients > 1:
+        found.append(
+            f"This looks like a benchmark with {model.traffic.clients:,} clients that each wait for their answer."
+        )
     return [*_reading_warnings(budget), *found]
 
 
@@ -230,8 +234,10 @@ def _reading_warnings(budget: Budget) -> list[str]:
 
 
 def _mechanisms(budget: Budget) -> list[str]:
-    """How the largest wait comes about, and any slow worker."""
+    """How the largest wait comes about, and any slow worker; of one engine, its limit and its time per token."""
     effects, run = budget.effects, budget.pipeline.run
+    if fit := budget.pipeline.engine:
+        return [*([limit_and_flag(fit)] if fit.limit else []), f"{tpot_headline(budget)}."]
     inferred = [e for e in effects if e.share >= 0.1 and budget.parts["basis"][e.stage.part] == "inferred"]
     found = [stage_sentences(effect, run)[0] for effect in inferred[:1]]
     marks = [text for effect in effects for text in reversed(effect.stage.marks(run).values())]
@@ -252,29 +258,30 @@ def _basis(budget: Budget) -> list[str]:
 
 
 def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:
-    """The unchanged replay, the levers that buy most, and one that does not. If there are none, the reason."""
+    """The simulation of no change, the levers that buy most, and one that does not. If there are none, the reason."""
     pulled = {p.lever: levers.changes[p.lever].pulled for p in levers.made}
     gains = [p for p in levers.made if levers.asked or p.effect in ("better", "tail")]
+    gains.sort(key=lambda p: LIMITS.get(budget.limit or "") not in pulled[p.lever])  # the lead names that limit
     mended = [p for p in gains[_MOST_GAINS:] if "mend_slow_worker" in pulled[p.lever]]  # the lead names that worker
     gains = gains[: _MOST_GAINS - len(mended)] + mended
     idle = [p for name in _ACTS_ON for p in levers.made if p.effect == "none" and name in pulled[p.lever]]
     shown = gains + ([] if levers.asked else idle[:1]) or levers.made[:1]
     if not shown:
-        return pd.DataFrame(), levers.match.declined or levers.predictions[0].declined
+        return pd.DataFrame(), levers.baseline.declined or levers.predictions[0].declined
     rows = [
-        _unchanged(shown[0], levers.match),
+        _unchanged(shown[0], levers.baseline),
         *((p.change, _buys(p), _sure(p, pulled[p.lever], budget)) for p in shown),
     ]
     whose = " of both routes" if shown[0].both_routes else ""
     return pd.DataFrame(rows, columns=["try", f"median {time_name(budget)}{whose} would be", "how sure"]), ""
 
 
-def _unchanged(p: Prediction, match: Match) -> tuple[str, str, str]:
-    run = "the run" if p.both_routes else f"the run's {seconds(match.run_p50_s)}"
-    return "no change", seconds(p.baseline_p50_s), f"replays match {run} within {percent(max(match.miss, 0.01))}"
+def _unchanged(p: Any, baseline: Baseline) -> tuple[str, str, str]:
+    run = "the run" if p.both_routes else f"the run's {seconds(baseline.to_dict()['run_p50_s'])}"
+    return "no change", seconds(p.baseline_p50_s), f"matches {run} within {percent(max(baseline.miss, 0.01))}"
 
 
-def _buys(p: Prediction) -> str:
+def _buys(p: Any) -> str:
     if p.effect == "none":
         return "no gain"
     if p.effect == "tail":
@@ -283,16 +290,18 @@ def _buys(p: Prediction) -> str:
     return f"{seconds(p.p50_s)} ({number(p.p50_low_s * scale)} to {number(p.p50_high_s * scale)})"
 
 
-def _sure(p: Prediction, pulled: Collection[str], budget: Budget) -> str:
+def _sure(p: Any, pulled: Collection[str], budget: Budget) -> str:
     parts = [part for name, part in _ACTS_ON.items() if name in pulled]
     if p.effect == "none" and len(parts) == len(pulled) == 1:
         share = percent(round(budget.parts["share"][parts[0]], 3))
         return f"{part_name(budget, parts[0])} is {share} of {time_name(budget)}"
+    if p.tpot_effect in ("better", "worse"):
+        return f"simulated; a token {'slows to' if p.tpot_effect == 'worse' else 'takes'} {seconds(p.tpot_p50_s)}"
     if p.at_best:
         return "at best; one size hides any setup cost"
     if p.utilisation >= 1 and p.effect == "worse":
         return "past saturation, so it keeps growing"
-    return "may not move at all" if p.effect == "unsure" else "modelled"
+    return "may not move at all" if p.effect == "unsure" else "simulated"
 
 
 def _figure(summary: Summary, ax: Axes | None = None) -> Axes:

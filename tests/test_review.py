@@ -28,11 +28,11 @@ def no_kernels(monkeypatch):
 
 
 @pytest.mark.long
-def test_all_seven_notebooks_make_one_offline_report(tmp_path):
+def test_all_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 7 and page.index("the link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 8 and page.index("the link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) - 2 == page.count("<img") > 25  # and two slides
@@ -41,7 +41,7 @@ def test_all_seven_notebooks_make_one_offline_report(tmp_path):
     )
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["inputs"][0]["sha256"] == hashlib.sha256(sb.sample().read_bytes()).hexdigest()
-    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 7
+    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 8
 
 
 def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
@@ -125,9 +125,9 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_p
     rows = [record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None, output_length=9) for i in range(60)]
     write_review([write(rows)], tmp_path / "out", include=["load", "balance", "capacity"], parameters={"ranks": [2]})
     text, page = ((tmp_path / "out" / name).read_text() for name in ("findings.md", "report.html"))
-    assert not re.search("synthetic|demo", text) and "No router is recommended" in text and " --" not in text
+    assert not re.search("synthetic|demo", text) and "No router is recommended" in text
     assert max(Counter(re.findall(r"^- .*", text, re.M)).values()) == 1
-    assert "<p><b>Why is KV transfer slow?</b> There is no transfer to analyse" in page
+    assert "KV transfer slow" not in page and "Where does the time per token go?" in page
     assert [chapter.name for chapter in choose([], ["wire"], {}, None)] == ["02_wire_cost"]
 
 

@@ -64,6 +64,8 @@ def test_findings_and_titles(seed):
         (sb.kv.plot_evidence, analysis.diagnosis),
         (sb.pipeline.plot_budget, budget),
         (sb.pipeline.plot_over_time, budget),
+        (sb.pipeline.plot_engine, budget),
+        (sb.pipeline.plot_time_per_token, budget),
     ]
     plots += [(sb.overview.plot_phases, requests), (sb.compare.plot_distributions, comparison)]
     plots += [(sb.capacity.plot_levers, levers), (sb.capacity.plot_plan, plan), (sb.compare.plot_parts, comparison)]

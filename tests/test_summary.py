@@ -46,7 +46,7 @@ def test_the_unchanged_replay_comes_first_beside_the_run():
     budget = sb.explain(sb.load_requests(sb.sample()))
     levers = sb.capacity.what_if(budget)
     change, median, sure = sb.summarise(budget, levers).rows[1]
-    assert (change, median) == ("no change", seconds(levers.match.replay_p50_s))
+    assert (change, median) == ("no change", seconds(levers.to_dict()["replay"]["replay_p50_s"]))
     assert f"the run's {seconds(budget.time['p50_s'])}" in sure
 
 
@@ -63,7 +63,7 @@ def test_a_run_with_only_transfers_gets_levers_for_kv_time(cli, write):
 
 def test_a_copy_that_is_lost_in_unexplained_time_gets_no_prediction(shared):
     levers = sb.capacity.what_if(sb.explain(sb.load_requests(shared / "data/measured/nixl_gpu.csv")), link_speed=2)
-    assert "cannot be told apart" in levers.predictions[0].declined
+    assert "is unexplained" in levers.predictions[0].declined
 
 
 def test_the_slide_is_sixteen_by_nine_and_holds_all_its_text(tmp_path):

@@ -1,144 +1,142 @@
-"""The unchanged replay beside the run, which says whether to believe a prediction and how far."""
+"""The simulation with nothing changed, beside the run. It says whether to believe a prediction, and how far."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from ..core.errors import InputError
-from ..core.stats import Array, Estimate, t_critical
-from ..core.table import rows_removed
-from ..core.words import in_words
-from ..pipeline.attribution import Scope
-from ..pipeline.budget import Budget
-from ..pipeline.levers import COUNTED, Levers
-from ..pipeline.replay.twin import Outcome, Twin
-from ..pipeline.thresholds import MIN_REQUESTS
+from ..core.stats import Array, Estimate, interval_of_draws
+from ..core.words import in_words, percent
+from ..pipeline.attribution import Pipeline, Scope
+from ..pipeline.model import MOST_UNEXPLAINED, Model
+from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
+from ..pipeline.wording import TIME_NAMES
+from .evidence import cannot_simulate, out_of_reach
+from .levers import Levers
+from .outcomes import measured, outcomes
 
-_OWN_WITHIN, _FRESH_WITHIN = 1.3, 1.6  # ratios of the unchanged replay's median to the run's
-_MOST_RESERVING = 0.1
-_MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the stages are simpler than the system
+_OWN_WITHIN, _RESAMPLED_WITHIN = 1.3, 1.6  # ratios of the unchanged simulation's median to the run's
+MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the model is simpler than the system
 
 
 @dataclass(frozen=True)
-class Match:
-    """How the replay with nothing changed compares with the run.
+class Baseline:
+    """What every prediction from one run starts from.
 
     Attributes:
+        model: None if the run cannot be simulated at all.
         declined: Why nothing can be predicted from this run, if so.
         covers: Whether the times are TTFT, or KV time for a run that has no more.
-        replay_p50_s: With each request's own luck, as in the predictions.
-        fresh_p50_s: With the luck dealt out afresh, which is the harder test.
-        miss: The larger of their two relative errors.
-        carried_share: Of that time, what no stage plays and every replay keeps as it was.
-        clients: Of a closed loop, or 0. `clients_from` is "given", "file" or "arrivals".
-        never_short: The waits that the run does not show, and which no replay has however high the load.
+        of_requests: How many requests the budget covers. The model may have fewer.
     """
 
-    declined: str = ""
-    covers: Scope = "ttft"
-    run_p50_s: float = math.nan
-    run_p90_s: float = math.nan
-    replay_p50_s: float = math.nan
-    replay_p90_s: float = math.nan
-    fresh_p50_s: float = math.nan
-    miss: float = math.nan
-    carried_share: float = math.nan
-    clients: int = 0
-    clients_from: str = ""
-    prefill_workers: int | None = None
-    decode_workers: int | None = None
-    never_short: list[str] = field(default_factory=list)
-    requests: int = 0
+    model: Model | None = field(repr=False)
+    declined: str
+    covers: Scope
     of_requests: int = 0
+    _unchanged: dict[bool, pd.DataFrame] = field(default_factory=dict, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    @classmethod
+    def of(cls, pipeline: Pipeline, closed_loop: int | None, *, kv_only: bool = False) -> Self:
+        if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
+            raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
+        covers: Scope = "kv" if kv_only else pipeline.scope
+        if reason := cannot_simulate(pipeline, kv_only=covers == "kv"):
+            return cls(None, reason, covers)
+        model = Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only)
+        if (share := model.shares["unexplained"]) > MOST_UNEXPLAINED:
+            return cls(None, f"{percent(share)} of {TIME_NAMES[covers]} is unexplained", covers)
+        baseline = cls(model, "", covers, int(pipeline.covered.sum()))
+        own, resampled = np.abs(np.log(baseline.ratios))
+        if own > math.log(_OWN_WITHIN) or resampled > math.log(_RESAMPLED_WITHIN):
+            return replace(baseline, declined="the simulation with nothing changed does not match the run")
+        return baseline
+
+    def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
+        """The `outcomes` with no lever pulled."""
+        assert self.model
+        if both_routes not in self._unchanged:
+            self._unchanged[both_routes] = outcomes(self.model, Levers(), self.among(both_routes))
+        return self._unchanged[both_routes]
+
+    def declines(self, levers: Levers) -> str:
+        """The reason why this change cannot be predicted, or nothing."""
+        return self.declined or (out_of_reach(self.model, levers) if self.model else "")
+
+    def among(self, both_routes: bool) -> Array:
+        assert self.model
+        return self.model.succeeded if both_routes else self.model.scored
+
+    @cached_property
+    def ratios(self) -> tuple[float, float]:
+        """Of the simulated median to the run's, on held-out requests: with their own residuals, and resampled ones."""
+        assert self.model
+        model, median = self.model, f"{self.covers}_p50_s"
+        tuned = (model.held_out != model.scored).any()
+        medians = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged())[median]
+        run_s = measured(model, model.held_out)[median]
+        return medians[0] / run_s, medians[1:].median() / run_s
+
+    @property
+    def miss(self) -> float:
+        return max(abs(ratio - 1) for ratio in self.ratios)
+
+    @property
+    def clients(self) -> int:
+        return self.model.traffic.clients if self.model else 0
+
+    @property
+    def requests(self) -> int:
+        """How many of those that the budget covers are simulated."""
+        return int(self.model.scored.sum()) if self.model else 0
+
+    @property
+    def today(self) -> dict[str, int | None]:
+        """The levers that are counts, as the run had them."""
+        workers = self.model.workers if self.model else {}
+        counts = {"prefill_workers": workers.get(PREFILL_WORKER), "decode_workers": workers.get(DECODE_WORKER)}
+        colocated = self.model and self.model.colocated
+        return counts | {"replicas": counts["decode_workers"] if colocated else None, "clients": self.clients}
 
     def describe(self, levers: Levers) -> str:
         """A change in words, with each count beside today's."""
         phrases = []
         for name, phrase in levers.phrases.items():
-            today = f" instead of {getattr(self, name)}" if name in COUNTED and getattr(self, name) else ""
+            today = f" instead of {self.today[name]}" if self.today.get(name) else ""
             phrases.append(f"a {phrase}" if name == "link_speed" else phrase + today)
         return in_words(phrases) or "no change"
 
+    def estimate(self, name: str, after: pd.DataFrame, *, both_routes: bool = False) -> Estimate:
+        """One column of the `outcomes` of a change.
 
-@dataclass(frozen=True)
-class Baseline:
-    twin: Twin
-    outcomes: list[Outcome]  # one for each of the twin's draws
+        Beside the draws' scatter, its interval holds what the unchanged simulation misses the run by, and a share of
+        how far the change takes this number, and the batch, from the run's.
+        """
+        assert self.model
+        before, run = self.unchanged(both_routes=both_routes).iloc[0], measured(self.model, self.among(both_routes))
+        moved = [abs(math.log(after[key][0] / before[key])) for key in (name, "most_decoding")]
+        error = MODEL_ERROR * (moved[0] + moved[1] * (self.model.colocated or name.startswith("tpot")))
+        if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
+            error = MODEL_ERROR * error
+        return interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))
 
-    @classmethod
-    def of(cls, budget: Budget, closed_loop: int | None) -> tuple[Self | None, Match]:
-        """There is no baseline if the match is declined."""
-        if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
-            raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
-        if reason := _no_replay(budget):
-            return None, Match(reason, budget.covers)
-        twin = Twin(budget.pipeline, closed_loop and int(closed_loop))
-        baseline = cls(twin, twin.replays(Levers()))
-        match = baseline.match()
-        return None if match.declined else baseline, match
-
-    def match(self) -> Match:
-        twin, traffic = self.twin, self.twin.traffic
-        run_p50_s, run_p90_s = np.quantile(traffic.total_s[traffic.scored], [0.5, 0.9]).tolist()
-        medians = quantiles(self.outcomes, traffic.scored, 0.5)
-        fresh_s = float(np.median(medians[1:]))
-        own, fresh = np.array([medians[0], fresh_s]) / run_p50_s
-        matches = abs(math.log(own)) <= math.log(_OWN_WITHIN) and abs(math.log(fresh)) <= math.log(_FRESH_WITHIN)
-        limits = ["prefill_wait"] if twin.covers == "ttft" else []
-        limits += [] if twin.client_only else ["link_wait", "memory_wait"]
-        played = {*twin.wait_shares, *(["prefill_wait"] if twin.prefill and twin.prefill.sharing != "none" else [])}
-        return Match(
-            declined="" if matches else "the replay with nothing changed does not match the run",
-            covers=twin.covers,
-            run_p50_s=run_p50_s,
-            run_p90_s=run_p90_s,
-            replay_p50_s=float(medians[0]),
-            replay_p90_s=float(quantiles(self.outcomes, traffic.scored, 0.9)[0]),
-            fresh_p50_s=fresh_s,
-            miss=float(max(abs(own - 1), abs(fresh - 1))),
-            carried_share=twin.unexplained_share + twin.outside_share,
-            clients=traffic.clients,
-            clients_from=traffic.clients_from if traffic.clients else "",
-            prefill_workers=twin.prefill_workers,
-            decode_workers=twin.decode_workers,
-            never_short=[part for part in limits if part not in played],
-            requests=int(traffic.scored.sum()),
-            of_requests=traffic.of_requests,
-        )
-
-    def time(self, outcomes: list[Outcome], among: Array, q: float) -> Estimate:
-        """A quantile of the time. Its interval also holds what the unchanged replay misses the run by."""
-        after, before = quantiles(outcomes, among, q), quantiles(self.outcomes, among, q)[0]
-        missed = math.log(before / max(np.quantile(self.twin.traffic.total_s[among], q), 1e-9))
-        return interval(after, math.log(after[0] / before), missed)
-
-
-def quantiles(outcomes: list[Outcome], among: Array, q: float) -> Array:
-    return np.array([max(np.quantile(outcome.total_s[among], q), 1e-9) for outcome in outcomes])
-
-
-def interval(draws: Array, log_change: float, log_missed: float = 0.0) -> Estimate:
-    """The first of the positive `draws`, within the others' scatter around it."""
-    scatter = math.sqrt(np.mean(np.log(draws[1:] / draws[0]) ** 2))
-    half = math.hypot(t_critical(len(draws) - 1) * scatter, _MODEL_ERROR * log_change, 2 * log_missed)
-    return Estimate(1, math.exp(-half), math.exp(half)).scaled(float(draws[0]))
-
-
-def _no_replay(budget: Budget) -> str:
-    parts = budget.pipeline
-    if not budget.time["p50_s"] > 0:
-        return "the run has no time to first token"
-    if not any(regime.usual for regime in parts.regimes):
-        return f"fitting the stages takes at least {MIN_REQUESTS} requests"
-    if not all(regime.interval.timed for regime in parts.regimes):
-        return "the file does not say when the requests arrived"
-    if rows_removed(parts.requests):
-        return "rows were removed after loading, so the replay would lack some of the traffic"
-    if parts.measured_s.get("memory_wait", 0) > _MOST_RESERVING * budget.requests["total_s"].sum():
-        return "requests wait for decode memory before their prefill, which the replay does not play"
-    return ""
+    def to_dict(self) -> dict[str, Any]:
+        """The key `replay` of `--json`."""
+        found: dict[str, Any] = {"declined": self.declined, "covers": self.covers} | self.today
+        if not (model := self.model):
+            return found
+        run, unchanged = measured(model), self.unchanged().iloc[0]
+        for stat in ("p50_s", "p90_s"):
+            found |= {f"run_{stat}": run[f"{self.covers}_{stat}"], f"replay_{stat}": unchanged[f"{self.covers}_{stat}"]}
+        return found | {
+            "run_tpot_p50_s": run["tpot_p50_s"],
+            "replay_tpot_p50_s": unchanged["tpot_p50_s"],
+            "miss": self.miss,
+            "clients_from": model.traffic.clients_from,
+            "requests": self.requests,
+            "of_requests": self.of_requests,
+        }

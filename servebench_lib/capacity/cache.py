@@ -18,7 +18,7 @@ from ..core.errors import Option
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, share_interval
-from ..core.table import start_times
+from ..core.table import block_size, start_times
 
 FLAT_AT = 0.95  # of the ceiling
 _KEYS = (
@@ -92,7 +92,8 @@ def measure(
     source, start = Source.of(requests), start_times(requests)
     trace = _trace(requests.take(start.argsort(kind="stable")), source)
     counts, lengths = trace["hash_ids"].map(len).to_numpy(int), trace["input_length"].to_numpy(float)
-    block = block_tokens or _block_tokens(trace, counts, source)
+    if not (block := block_tokens or block_size(trace)):
+        raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
     request = np.arange(len(trace)).repeat(counts)
     ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, counts.sum()))
     needed = blocks_needed(request, ids) * block
@@ -141,17 +142,6 @@ def _trace(requests: pd.DataFrame, source: Source) -> pd.DataFrame:
     if trace.empty:
         raise source.error("no request has both hash_ids and an input_length")
     return trace
-
-
-def _block_tokens(trace: pd.DataFrame, counts: Array, source: Source) -> int:
-    """The trace's own, or the one power of two that gives each prompt its number of hashes."""
-    sizes = trace["block_tokens"].dropna().unique().tolist() if "block_tokens" in trace else []
-    lengths = trace["input_length"].to_numpy(float)
-    for rounded in (np.ceil, np.floor):  # whether a last, partly filled block has a hash
-        sizes = sizes or [size for size in 2 ** np.arange(15) if (rounded(lengths / size) == counts).mean() > 0.95]
-    if len(sizes) != 1:
-        raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
-    return int(sizes[0])
 
 
 def _round_sizes(least: float, most: float) -> list[float]:

@@ -11,12 +11,14 @@ import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings, Result
-from ..core.stats import Estimate
+from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import progress_bar
-from ..pipeline.levers import Levers
-from ..pipeline.replay.reach import out_of_reach
-from ..pipeline.replay.twin import Twin
-from .baseline import Baseline, Match, interval
+from ..engine.simulation import simulate
+from ..pipeline.model import Model
+from .baseline import MODEL_ERROR, Baseline
+from .evidence import out_of_reach
+from .levers import Levers, changed
+from .outcomes import latencies, outcome, summed_up
 
 _LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
 FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
@@ -26,15 +28,17 @@ _JUST_PAST = 1.02
 
 
 class Goal(NamedTuple):
-    twin: Twin
+    model: Model
     slo_s: float
     q: float
 
-    def point(self, levers: Levers, draw: int = 0, unlimited: str | None = None) -> tuple[float, float]:
+    def point(self, levers: Levers, draw: int = 0) -> tuple[float, float]:
         """TTFT, and the use of the busiest resource. That is 0 for a closed loop, which builds no backlog."""
-        outcome, traffic = self.twin.play(levers, draw, unlimited), self.twin.traffic
-        used = 0.0 if traffic.clients else max(outcome.utilisation.values(), default=0.0)
-        return float(np.quantile(outcome.total_s[traffic.scored], self.q)), used
+        system, workload, rows = changed(self.model, levers, draw)
+        stamps = simulate(system, workload)
+        ttft_s = latencies(self.model, stamps, workload, rows)["ttft"][self.model.scored[rows]]
+        used = 0.0 if workload.clients else summed_up(self.model, stamps, workload, rows)["utilisation"]
+        return float(np.quantile(ttft_s, self.q)), used
 
     def excess(self, levers: Levers, draw: int = 0) -> float:
         """At most 1 where the SLO is met, and not only because the run ends before its backlog has grown."""
@@ -44,7 +48,7 @@ class Goal(NamedTuple):
 
 def most_traffic(goal: Goal, draw: int) -> float:
     """A closed loop holds a whole number of clients."""
-    clients = goal.twin.traffic.clients
+    clients = goal.model.traffic.clients
     low, high = 1 / clients if clients else _LEAST_TRAFFIC, MOST_TRAFFIC
     if goal.excess(Levers(), draw) <= 1:
         low = 1
@@ -55,26 +59,24 @@ def most_traffic(goal: Goal, draw: int) -> float:
     for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if goal.excess(Levers(traffic=middle), draw) <= 1 else (low, middle)
-    return goal.twin.clients(Levers(traffic=low)) / clients if clients else low
+    return Levers(traffic=low).clients_of(goal.model) / clients if clients else low
 
 
 def first_to_give_out(goal: Goal, limit: float) -> str | None:
-    """The queue without which TTFT would be lowest, a little past the limit."""
-    twin = goal.twin
-    past = Levers(traffic=max(limit * 1.2, limit + 1 / (twin.traffic.clients or math.inf)))
-    parts = dict.fromkeys([*twin.wait_shares, "prefill_wait"]) if limit else {}
-    times_s = {part: goal.point(past, unlimited=part)[0] for part in [None, *parts]} if parts else {}
-    return min(times_s, key=times_s.__getitem__, default=None)
+    """The busiest resource at the limit."""
+    found = outcome(goal.model, Levers(traffic=limit or 1))
+    parts = {"prefill": "prefill_wait", "link": "link_wait", "kv_cache": "memory_wait", "max_num_seqs": "slot_wait"}
+    return parts[max(parts, key=lambda name: found.get(f"used_{name}", 0))] if limit else None
 
 
-def ladders_of(twin: Twin) -> tuple[dict[str, list[Any]], dict[str, str]]:
+def ladders_of(baseline: Baseline) -> tuple[dict[str, list[Any]], dict[str, str]]:
     """Each lever's settings from today's upwards, and the reasons for the levers that have none."""
     ladders: dict[str, list[Any]] = {name: list(FACTORS) for name in _SCALES}
     for name in COUNTS:
-        count = getattr(twin, name) or 1
+        count = baseline.today[name] or 1
         steps = np.geomspace(count, count * FACTORS[-1], 26)
         ladders[name] = np.unique(steps.round().astype(int)).tolist()
-    reasons = {name: out_of_reach(twin, Levers()._replace(**{name: ladder[-1]})) for name, ladder in ladders.items()}
+    reasons = {name: baseline.declines(Levers()._replace(**{name: ladder[-1]})) for name, ladder in ladders.items()}
     return {name: ladders[name] for name in ladders if not reasons[name]}, {k: v for k, v in reasons.items() if v}
 
 
@@ -141,7 +143,7 @@ class Plan(Result):
     slo_ttft_s: float
     percentile: float
     traffic: float
-    match: Match
+    baseline: Baseline
     label: str
     slo_assumed: bool
     max_traffic: Estimate = field(default_factory=Estimate)
@@ -160,20 +162,23 @@ class Plan(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench plan --json`."""
-        own = {name: value for name, value in vars(self).items() if name not in ("findings", "match", "label")}
+        own = {name: value for name, value in vars(self).items() if name not in ("findings", "baseline", "label")}
         ends = zip(("max_traffic", "max_traffic_low", "max_traffic_high"), self.max_traffic, strict=True)
-        return own | dict(ends) | {"replay": self.match.to_dict()}
+        return own | dict(ends) | {"replay": self.baseline.to_dict()}
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
         return self.findings, self.options.drop(columns=["change", "size"])
 
 
 def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progress: bool) -> Plan:
-    goal, at_traffic = Goal(baseline.twin, asked.slo_ttft_s, asked.percentile / 100), Levers(traffic=asked.traffic)
-    twin, each = goal.twin, executor.map if executor else map
+    model = baseline.model
+    assert model
+    goal, at_traffic = Goal(model, asked.slo_ttft_s, asked.percentile / 100), Levers(traffic=asked.traffic)
+    each = executor.map if executor else map
 
     def ttft(levers: Levers) -> Estimate:
-        return baseline.time(twin.replays(levers), twin.traffic.scored, goal.q)
+        draws = np.array([goal.point(levers, draw)[0] for draw in range(len(model.draws))])
+        return interval_of_draws(draws, MODEL_ERROR * math.log(draws[0] / goal.point(Levers())[0]))
 
     def tracked(task: Callable[[Any], Any], cases: list[Any], name: str) -> list[Any]:
         with progress_bar(len(cases), name, progress and bool(cases)) as bar:
@@ -183,17 +188,17 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
                 bar.update()
         return results
 
-    plan = replace(asked, today=baseline.time(baseline.outcomes, twin.traffic.scored, goal.q))
-    beyond = out_of_reach(twin, Levers(traffic=2 if goal.excess(Levers()) <= 1 else 0.5))
+    plan = replace(asked, today=ttft(Levers()))
+    beyond = baseline.declines(Levers(traffic=2 if goal.excess(Levers()) <= 1 else 0.5))
     if not beyond:
-        limits = tracked(partial(most_traffic, goal), list(range(twin.draws + 1)), "Traffic")
+        limits = tracked(partial(most_traffic, goal), list(range(len(model.draws))), "Traffic")
         plan = replace(plan, max_traffic=_limit(limits), gives_out=first_to_give_out(goal, limits[0]))
         if limits[0]:
             ttft_s, used = goal.point(Levers(traffic=limits[0] * _JUST_PAST))
             plan = replace(plan, saturates_first=used > 1 and ttft_s <= goal.slo_s)
-    if reason := out_of_reach(twin, at_traffic):
+    if reason := baseline.declines(at_traffic):
         return replace(plan, declined=reason)
-    ladders, untried = ladders_of(twin)
+    ladders, untried = ladders_of(baseline)
     top = at_traffic._replace(**{name: ladder[-1] for name, ladder in ladders.items()})
     search = partial(smallest_change, goal, at_traffic)
     found = tracked(search, [ladders], "Smallest change")
@@ -201,7 +206,7 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
         {k: v for k, v in ladders.items() if k != name} for name in ladders if found[0] and name in found[0].pulled
     ]
     found += tracked(search, others, "Other ways")
-    options = {_option(levers, plan.match, ttft(levers)): levers for levers in dict.fromkeys(found) if levers}
+    options = {_option(levers, plan.baseline, ttft(levers)): levers for levers in dict.fromkeys(found) if levers}
     ranked = sorted(options, key=lambda option: (option.size, option.ttft_s))
     systems = {"today's system": Levers()} | {o.change: options[o] for o in ranked[:1] if o.size > 1}
     return replace(
@@ -219,12 +224,12 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
 def _limit(draws: list[float]) -> Estimate:
     if not all(draws):
         return Estimate(draws[0], 0.0, max(draws))
-    return interval(np.array(draws), math.log(draws[0]))
+    return interval_of_draws(np.array(draws), MODEL_ERROR * math.log(draws[0]))
 
 
-def _option(levers: Levers, today: Match, ttft: Estimate) -> Deployment:
-    prefill, decode = (getattr(levers, name) or getattr(today, name) for name in COUNTS)
-    size = math.prod(getattr(levers, name) / getattr(today, name) for name in COUNTS if getattr(levers, name))
+def _option(levers: Levers, today: Baseline, ttft: Estimate) -> Deployment:
+    prefill, decode = (getattr(levers, name) or today.today[name] for name in COUNTS)
+    size = math.prod(getattr(levers, name) / (today.today[name] or 1) for name in COUNTS if getattr(levers, name))
     change, scales = today.describe(levers._replace(traffic=1)), (float(levers.link_speed), float(levers.decode_memory))
     return Deployment(change, prefill, decode, *scales, *ttft, size * math.prod(scales))
 
@@ -232,13 +237,13 @@ def _option(levers: Levers, today: Match, ttft: Estimate) -> Deployment:
 def _curve(goal: Goal, systems: dict[str, Levers], plan: Plan) -> pd.DataFrame:
     marks = [1, plan.traffic, *([plan.max_traffic.value] if plan.max_traffic.value > 0 else [])]
     factors = np.r_[np.linspace(min(marks) / 2, max(marks) * 1.3, 8), marks]
-    if clients := goal.twin.traffic.clients:
+    if clients := goal.model.traffic.clients:
         factors = np.maximum((factors * clients).round(), 1) / clients
     changes = {
         (name, factor): levers._replace(traffic=factor)
         for name, levers in systems.items()
         for factor in np.unique(factors).tolist()
     }
-    rows = [(*at, *goal.point(levers)) for at, levers in changes.items() if not out_of_reach(goal.twin, levers)]
+    rows = [(*at, *goal.point(levers)) for at, levers in changes.items() if not out_of_reach(goal.model, levers)]
     curve = pd.DataFrame(rows, columns=["system", "traffic", "ttft_s", "saturated"])
     return curve.assign(saturated=curve["saturated"] > 1)

@@ -24,29 +24,43 @@ _OVER_LINES = {"facecolor": "white", "edgecolor": "none", "pad": 2}
 
 @f.figure("levers")
 def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
-    """Median TTFT with each change, beside the unchanged replay."""
-    made, name = result.made, f"median {TIME_NAMES[result.match.covers]}"
+    """Median TTFT with each change, beside the simulation of no change."""
+    made, name = result.made, f"median {TIME_NAMES[result.baseline.covers]}"
     if not made:
-        raise f.NoFigure(f"{result.match.declined or 'every change was declined'}.")
+        raise f.NoFigure(f"{result.baseline.declined or 'every change was declined'}.")
     f.set_height(ax, 2.6 + 0.55 * len(made))
     for row, p in enumerate(made):
         colour = _COLOURS.get(p.effect, f.GREY)
         ax.hlines(row, p.p50_low_s, p.p50_high_s, color=colour, lw=3)
         ax.plot(p.p50_s, row, "o", color=colour, ms=10)
+        token = f"; a token {seconds(p.tpot_p50_s)}" if p.tpot_effect in ("better", "worse") else ""
         ax.annotate(
-            seconds(p.p50_s), (p.p50_high_s, row), (9, 0), textcoords="offset points", va="center", bbox=_OVER_LINES
+            seconds(p.p50_s) + token,
+            (p.p50_high_s, row),
+            (9, 0),
+            textcoords="offset points",
+            va="center",
+            bbox=_OVER_LINES,
         )
-    best = made[0]
+    best, moves_tokens = made[0], any(p.tpot_effect in ("better", "worse") for p in made)
     ax.axvline(best.baseline_p50_s, color=f.INK, ls="--", lw=1.5, label=f"no change: {seconds(best.baseline_p50_s)}")
     if not best.both_routes:
-        ax.axvline(run_s := result.match.run_p50_s, color=f.GREY, ls=":", lw=1.5, label=f"the run: {seconds(run_s)}")
-    ax.set_xlim(0, 1.2 * max(best.baseline_p50_s, *(p.p50_high_s for p in made)))
+        ax.axvline(
+            run_s := result.baseline.to_dict()["run_p50_s"],
+            color=f.GREY,
+            ls=":",
+            lw=1.5,
+            label=f"the run: {seconds(run_s)}",
+        )
+    ax.set_xlim(0, (1.7 if moves_tokens else 1.2) * max(best.baseline_p50_s, *(p.p50_high_s for p in made)))
     ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [p.change for p in made])
     title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
     if best.effect != "better" and not result.asked:
         title = f"No change that was tried surely lowers {name}"
-    note = f"Modelled by replay, with 95% intervals. n = {result.match.requests:,}; {result.label}"
+    note = "Simulated, with 95% intervals. "
+    note += f"With no change, a token takes {seconds(best.baseline_tpot_p50_s)}. " if moves_tokens else ""
+    note += f"n = {result.baseline.requests:,}; {result.label}"
     return f.Chart(title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
 
 
@@ -66,8 +80,11 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
     if (most := plan.max_traffic).value > 0:
         ax.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label="today's limit (95%)")
     f.log_axis(ax, "y")
-    x, y = f"{'clients' if plan.match.clients else 'traffic'} (× today's)", f"p{plan.percentile:g} TTFT (s, log scale)"
-    note = f"Modelled by replay. n = {plan.match.requests:,}; {plan.label}"
+    x, y = (
+        f"{'clients' if plan.baseline.clients else 'traffic'} (× today's)",
+        f"p{plan.percentile:g} TTFT (s, log scale)",
+    )
+    note = f"Simulated. n = {plan.baseline.requests:,}; {plan.label}"
     return f.Chart(plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
 
 

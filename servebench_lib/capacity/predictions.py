@@ -1,50 +1,42 @@
-"""TTFT after a change, for one change or for the usual ones in order of what they buy."""
+"""TTFT, time per token and throughput after a change: one of the user's, or each of the usual ones."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings, Result
-from ..pipeline.levers import Levers
-from ..pipeline.link import Link
-from ..pipeline.replay.reach import BEFORE_THE_COPY, out_of_reach
-from .baseline import Baseline, Match, interval, quantiles
+from ..core.stats import Array, Estimate, alike, interval_of_draws
+from ..pipeline.model import Model
+from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
+from ..pipeline.settings import LIMITS
+from .baseline import MODEL_ERROR, Baseline
+from .evidence import BEFORE_THE_TRANSFER
+from .levers import Levers
+from .outcomes import measured, outcomes
 
-_LEAST_CHANGE = 0.02  # of the median or of p90
-_TIMES = ("p50_s", "p50_low_s", "p50_high_s", "p90_s", "p90_low_s", "p90_high_s")
+_LEAST_CHANGE = 0.02
+_TIMES, _RATES = ("p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s"), ("requests_per_s", "output_tokens_per_s")
 
 
-class Prediction(NamedTuple):
-    """Times are those that the budget covers, and the baselines are the unchanged replay of the same requests.
+def _ends(name: str) -> tuple[str, str, str]:
+    """The columns of a number and its interval. A time keeps its unit last."""
+    stem, unit = (name.removesuffix("_s"), "_s") if name in _TIMES else (name, "")
+    return name, f"{stem}_low{unit}", f"{stem}_high{unit}"
 
-    `gain` is the share of the median that is saved.
-    """
 
-    lever: str
-    change: str
-    declined: str = ""
-    effect: str = ""  # "better", "worse", "none" or "unsure" for the median, or "tail" if only p90 gains
-    p50_s: float = math.nan
-    p50_low_s: float = math.nan
-    p50_high_s: float = math.nan
-    baseline_p50_s: float = math.nan
-    gain: float = math.nan
-    gain_low: float = math.nan
-    gain_high: float = math.nan
-    p90_s: float = math.nan
-    p90_low_s: float = math.nan
-    p90_high_s: float = math.nan
-    baseline_p90_s: float = math.nan
-    requests_per_s: float = math.nan
-    requests_per_s_low: float = math.nan
-    requests_per_s_high: float = math.nan
-    baseline_requests_per_s: float = math.nan
-    utilisation: float = math.nan  # of the busiest resource; from 1 on, the backlog keeps growing
-    both_routes: bool = False
-    at_best: bool = False  # the transfers have one size, so all their time is taken to shrink with the link
+_NUMBERS = [column for name in (*_TIMES, *_RATES) for column in (*_ends(name), f"baseline_{name}")]
+_BLANK = (
+    dict.fromkeys(("lever", "change", "declined", "effect", "tpot_effect"), "")
+    | dict.fromkeys([*_NUMBERS, *_ends("gain"), "utilisation", "past_busiest"], math.nan)
+    | {"both_routes": False, "at_best": False}
+)
+
+
+def estimate_in(prediction: Any, name: str) -> Estimate:
+    return Estimate(*(getattr(prediction, column) for column in _ends(name)))
 
 
 @dataclass(frozen=True)
@@ -52,14 +44,17 @@ class WhatIf(Result):
     """What `what_if` found.
 
     Attributes:
-        predictions: One for each change, the lowest median first and the declined ones last.
-        match: The replay with nothing changed, beside the run.
+        rows: One for each change, the lowest median first and the declined ones last. `p50_s` and `p90_s` are of the
+            time that the budget covers, and `gain` is the share of that median which is saved. Each `baseline_` is the
+            simulation with nothing changed. `effect` and `tpot_effect` are "better", "worse", "none" or "unsure" for
+            the median, or "tail" if only p90 gains. `past_busiest` is the most sequences that decode at once, over
+            the run's most. `at_best` says that the transfers have one size, so that all their time was taken to shrink.
         asked: Whether the change was the caller's own, and not one of the usual levers.
         changes: The levers that each prediction pulls, by its `lever`.
     """
 
-    predictions: list[Prediction]
-    match: Match
+    rows: pd.DataFrame
+    baseline: Baseline = field(repr=False)
     asked: bool
     label: str
     changes: dict[str, Levers] = field(repr=False)
@@ -67,92 +62,116 @@ class WhatIf(Result):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each of the `predictions`. Its times are named as in `ttft_p50_s`, or `kv_p50_s` for KV time."""
-        names = [f"{self.match.covers}_{name}" if name in _TIMES else name for name in Prediction._fields]
-        return pd.DataFrame(self.predictions, columns=names)
+        """The `rows`, with their times named as in `ttft_p50_s`, or `kv_p50_s` for KV time."""
+        return self.rows.rename(
+            columns=lambda name: f"{self.baseline.covers}_{name}" if name.startswith(("p50", "p90")) else name
+        )
 
     @property
-    def made(self) -> list[Prediction]:
+    def predictions(self) -> list[Any]:
+        """The `rows` as named tuples."""
+        return list(self.rows.itertuples(index=False, name="Prediction"))
+
+    @property
+    def made(self) -> list[Any]:
         """The predictions that were not declined."""
         return [prediction for prediction in self.predictions if not prediction.declined]
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that it adds to `servebench explain --json`. Those for KV time are apart from those for TTFT."""
-        made, prefix = self.table.head(len(self.made)).to_dict("records"), "kv_" if self.match.covers == "kv" else ""
+        made = self.table.head(len(self.made)).to_dict("records")
+        prefix = "kv_" if self.baseline.covers == "kv" else ""
         declined = [
             {"lever": p.lever, "change": p.change, "reason": p.declined} for p in self.predictions if p.declined
         ]
-        return {"replay": self.match.to_dict(), "levers": [], "declined": declined, "what_if": None} | {
+        return {"replay": self.baseline.to_dict(), "levers": [], "declined": declined, "what_if": None} | {
             f"{prefix}levers": made,
             f"{prefix}what_if": made[0] if self.asked and made else None,
         }
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        p50, p50_low, p50_high, p90 = (f"{self.match.covers}_{name}" for name in _TIMES[:4])
-        columns = ["change", "baseline_p50_s", p50, p50_low, p50_high, "baseline_p90_s", p90]
-        return self.findings, self.table[columns].head(len(self.made))
+        p50, low, high, p90 = (f"{self.baseline.covers}_{name}" for name in (*_ends("p50_s"), "p90_s"))
+        columns = ["change", "baseline_p50_s", p50, low, high, "baseline_p90_s", p90, "tpot_p50_s", _RATES[1]]
+        return self.findings, self.table[columns].head(len(self.made)).dropna(axis="columns", how="all")
 
 
-def usual_levers(baseline: Baseline) -> list[Levers]:
+def usual_levers(model: Model) -> list[Levers]:
     """Twice the speed or the room, or a quarter more workers."""
-    twin, link = baseline.twin, baseline.twin.stage(Link)
-    levers = [Levers(prefill_speed=2), Levers(link_speed=2), Levers(decode_memory=2)]
-    for name in ("prefill_workers", "decode_workers"):
-        if count := getattr(twin, name):
-            levers.append(Levers()._replace(**{name: count + math.ceil(count / 4)}))
-    if link and not link.uncached:
-        levers.append(Levers(skip_cached=True))
-    if link and link.slow:
-        levers.append(Levers(mend_slow_worker=True))
-    return [each for each in levers if twin.covers == "ttft" or not BEFORE_THE_COPY & set(each.pulled)]
+    link, engine = model.system.link, model.system.decode.engine
+    more = {role: count + math.ceil(count / 4) if count else None for role, count in model.workers.items()}
+    if model.colocated:
+        limit = {LIMITS[model.limit]: 2 * round(getattr(engine, LIMITS[model.limit]))} if model.limit else {}
+        budgets = (round(engine.max_num_batched_tokens * factor) for factor in (0.25, 4))
+        levers = [Levers(**limit), Levers(replicas=more[DECODE_WORKER]), Levers(prefill_speed=2)]
+        levers += [Levers(max_num_batched_tokens=budget) for budget in budgets]
+    else:
+        levers = [Levers(prefill_speed=2), Levers(link_speed=2), Levers(decode_memory=2)]
+        levers += [Levers(prefill_workers=more[PREFILL_WORKER]), Levers(decode_workers=more[DECODE_WORKER])]
+        levers += [
+            Levers(skip_cached=link.sends_cached and not model.client_only),
+            Levers(mend_slow_worker=bool(link.slow)),
+        ]
+    return [
+        each
+        for each in levers
+        if each.pulled and (model.covers == "ttft" or not BEFORE_THE_TRANSFER & set(each.pulled))
+    ]
 
 
-def predict_all(baseline: Baseline | None, match: Match, changes: list[Levers]) -> list[Prediction]:
-    predictions = []
+def predict(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
+    """The `rows` of a `WhatIf`."""
+    rows = []
     for levers in changes:
-        named = Prediction(levers.key, match.describe(levers))
-        if baseline and not (declined := out_of_reach(baseline.twin, levers)):
-            predictions.append(_predict(baseline, levers, named))
-        else:
-            predictions.append(named._replace(declined=declined if baseline else match.declined))
-    return sorted(predictions, key=lambda p: (math.inf, 0) if p.declined else (p.p50_s, p.p90_s))
+        declined = baseline.declines(levers)
+        named = {"lever": levers.key, "change": baseline.describe(levers), "declined": declined}
+        rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers)))
+    return pd.DataFrame(rows, columns=list(_BLANK)).sort_values(["p50_s", "p90_s"], ignore_index=True)
 
 
-def _predict(baseline: Baseline, levers: Levers, named: Prediction) -> Prediction:
+def at_best(model: Model, levers: Levers) -> bool:
+    """Whether a faster link is taken to shorten a setup that the run cannot tell from the cost per token."""
+    return levers.link_speed > 1 and alike(model.traffic.rows.size[model.traffic.rows.offloaded])
+
+
+def _numbers(baseline: Baseline, levers: Levers) -> dict[str, Any]:
     """A threshold moves requests between the routes, so it is judged on the requests of both."""
-    traffic, both_routes = baseline.twin.traffic, levers.offload_above is not None
-    among, outcomes = traffic.succeeded if both_routes else traffic.scored, baseline.twin.replays(levers)
-    before = {q: quantiles(baseline.outcomes, among, q) for q in (0.5, 0.9)}
-    paired = {q: quantiles(outcomes, among, q) / before[q] for q in before}
-    ratio, tail = (interval(draws, math.log(draws[0])) for draws in paired.values())
-    rates, rate_before = np.array([each.requests_per_s for each in outcomes]), baseline.outcomes[0].requests_per_s
-    rate = interval(rates, math.log(rates[0] / rate_before) if traffic.clients else 0)
-    p50, p90 = (baseline.time(outcomes, among, q) for q in before)
-    effect = "unsure"  # the draws' gains can differ widely because their baselines do, and still all be gains
-    if ratio.high < 1 or (p50.high < before[0.5][0] and paired[0.5].max() < 1):
-        effect = "better"
-    elif ratio.low > 1 or (p50.low > before[0.5][0] and paired[0.5].min() > 1):
-        effect = "worse"
-    if abs(ratio.value - 1) < _LEAST_CHANGE:
-        effect = "tail" if tail.high < 1 - _LEAST_CHANGE else "none"
-    return named._replace(
-        effect=effect,
-        p50_s=p50.value,
-        p50_low_s=p50.low,
-        p50_high_s=p50.high,
-        baseline_p50_s=float(before[0.5][0]),
-        gain=1 - ratio.value,
-        gain_low=1 - ratio.high,
-        gain_high=1 - ratio.low,
-        p90_s=p90.value,
-        p90_low_s=p90.low,
-        p90_high_s=p90.high,
-        baseline_p90_s=float(before[0.9][0]),
-        requests_per_s=rate.value,
-        requests_per_s_low=rate.low,
-        requests_per_s_high=rate.high,
-        baseline_requests_per_s=rate_before,
-        utilisation=max(outcomes[0].utilisation.values(), default=math.nan),
-        both_routes=both_routes,
-        at_best=baseline.twin.at_best(levers),
+    model, both_routes = baseline.model, levers.offload_above is not None
+    assert model
+    among = baseline.among(both_routes)
+    after, before, run = (
+        outcomes(model, levers, among),
+        baseline.unchanged(both_routes=both_routes),
+        measured(model, among),
     )
+    row: dict[str, Any] = {"both_routes": both_routes, "at_best": at_best(model, levers)}
+    ratios, effects = {}, {}
+    for name in (*_TIMES, *_RATES):
+        key = name if name in run else f"{baseline.covers}_{name}"
+        value = baseline.estimate(key, after, both_routes=both_routes)
+        paired = (after[key] / before[key]).to_numpy()
+        ratios[name] = interval_of_draws(paired, MODEL_ERROR * math.log(paired[0]))
+        effects[name] = _effect(ratios[name], paired, value.scaled(1 / before[key][0]))
+        row |= dict(zip(_ends(name), value, strict=True)) | {f"baseline_{name}": before[key][0]}
+    only_tail = effects["p50_s"] == "none" and ratios["p90_s"].high < 1 - _LEAST_CHANGE
+    ratio = ratios["p50_s"]
+    return (
+        row
+        | dict(zip(_ends("gain"), 1 - np.array([ratio.value, ratio.high, ratio.low]), strict=True))
+        | {
+            "effect": "tail" if only_tail else effects["p50_s"],
+            "tpot_effect": effects["tpot_p50_s"],
+            "utilisation": after["utilisation"][0],
+            "past_busiest": after["most_decoding"][0] / run["most_decoding"],
+        }
+    )
+
+
+def _effect(ratio: Estimate, paired: Array, unpaired: Estimate) -> str:
+    """The draws' gains can differ widely because their baselines do, and still all be gains."""
+    if math.isnan(ratio.value):
+        return ""
+    if abs(ratio.value - 1) < _LEAST_CHANGE:
+        return "none"
+    if ratio.high < 1 or (unpaired.high < 1 and paired.max() < 1):
+        return "better"
+    return "worse" if ratio.low > 1 or (unpaired.low > 1 and paired.min() > 1) else "unsure"

@@ -11,14 +11,14 @@ from ..core.errors import InputError, require_positive
 from ..core.models import ModelLike, token_bytes
 from ..core.source import accounting
 from ..pipeline.budget import Budget
-from ..pipeline.levers import Levers
 from . import cache, wording
-from .baseline import Baseline, Match
+from .baseline import Baseline
+from .levers import Levers
 from .plans import Plan, make_plan
-from .predictions import WhatIf, predict_all, usual_levers
+from .predictions import WhatIf, predict, usual_levers
 
-_MOST_COUNT = 100_000
-_NO_TTFT = Match("with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
+_MOST_COUNT, _MOST_TOKENS = 100_000, 10**10
+_NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
 
 
 def what_if(
@@ -34,9 +34,13 @@ def what_if(
     mend_slow_worker: bool = False,
     offload_above: float | None = None,
     clients: int | None = None,
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    kv_cache_tokens: int | None = None,
+    replicas: int | None = None,
     closed_loop: int | None = None,
 ) -> WhatIf:
-    """Predict TTFT with the given changes made together. With none, rank the usual levers by what they buy.
+    """Predict TTFT, time per token and throughput with the given changes made together, or rank the usual levers.
 
     Of a run that times only its transfers, it predicts KV time.
 
@@ -52,6 +56,10 @@ def what_if(
         mend_slow_worker: Whether the slow workers copy as fast as the others.
         offload_above: Offload the prompts with more uncached tokens than this, and serve the rest in place.
         clients: How many a closed loop has.
+        max_num_seqs: The most sequences that an engine runs at once.
+        max_num_batched_tokens: The most tokens in one step.
+        kv_cache_tokens: The size of an engine's KV cache.
+        replicas: How many engines share the traffic.
         closed_loop: How many clients the run itself had, or 0 for an open loop. By default, the run shows it.
 
     Returns:
@@ -77,16 +85,15 @@ def what_if(
         mend_slow_worker=mend_slow_worker,
         offload_above=offload_above,
         clients=_count("clients", clients),
+        max_num_seqs=_count("max_num_seqs", max_num_seqs),
+        max_num_batched_tokens=_count("max_num_batched_tokens", max_num_batched_tokens, _MOST_TOKENS),
+        kv_cache_tokens=_count("kv_cache_tokens", kv_cache_tokens, _MOST_TOKENS),
+        replicas=_count("replicas", replicas),
     )
-    baseline, match = Baseline.of(budget, closed_loop)
-    changes = [levers] if levers.pulled else usual_levers(baseline) if baseline else []
-    result = WhatIf(
-        predict_all(baseline, match, changes),
-        match,
-        bool(levers.pulled),
-        budget.label,
-        {each.key: each for each in changes},
-    )
+    baseline = Baseline.of(budget.pipeline, closed_loop)
+    usual = usual_levers(baseline.model) if baseline.model and not baseline.declined else []
+    changes = {each.key: each for each in ([levers] if levers.pulled else usual)}
+    result = WhatIf(predict(baseline, list(changes.values())), baseline, bool(levers.pulled), budget.label, changes)
     return replace(result, findings=wording.what_if_findings(result))
 
 
@@ -123,10 +130,10 @@ def plan(
     require_positive(slo_ttft_s=slo_ttft_s, traffic=traffic)
     if not 1 <= percentile < 100:
         raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
-    baseline, match = Baseline.of(budget, closed_loop) if budget.covers == "ttft" else (None, _NO_TTFT)
+    baseline = Baseline.of(budget.pipeline, closed_loop) if budget.covers == "ttft" else _NO_TTFT
     slo_s = slo_ttft_s or float(f"{1.1 * budget.requests['total_s'].quantile(percentile / 100):.2g}")
-    result = Plan(slo_s, percentile, traffic, match, budget.label, slo_ttft_s is None, declined=match.declined)
-    if baseline:
+    result = Plan(slo_s, percentile, traffic, baseline, budget.label, slo_ttft_s is None, declined=baseline.declined)
+    if not baseline.declined:
         result = make_plan(baseline, result, executor, progress)
     return replace(result, findings=wording.plan_findings(result))
 
@@ -166,7 +173,7 @@ def cache_curve(
     return replace(result, findings=wording.cache_findings(result, shape) | accounting(requests))
 
 
-def _count(name: str, value: int | None) -> int | None:
-    if value is not None and not (1 <= value <= _MOST_COUNT and value % 1 == 0):
-        raise InputError(f"{name}={value!r}: must be a whole number from 1 to {_MOST_COUNT:,}")
+def _count(name: str, value: int | None, most: int = _MOST_COUNT) -> int | None:
+    if value is not None and not (1 <= value <= most and value % 1 == 0):
+        raise InputError(f"{name}={value!r}: must be a whole number from 1 to {most:,}")
     return value and int(value)

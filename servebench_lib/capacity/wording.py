@@ -2,91 +2,125 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 from ..core.errors import Option
 from ..core.findings import Findings
 from ..core.models import ModelShape
 from ..core.stats import Estimate
-from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
+from ..core.words import capitalised, counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import PARTS
+from ..pipeline.model import Model
 from ..pipeline.wording import AT_BEST, PAST_SATURATION, TIME_NAMES
-from .baseline import Match
+from .baseline import Baseline
 from .cache import CacheCurve
+from .levers import Levers
 from .plans import MOST_TRAFFIC, Plan
-from .predictions import Prediction, WhatIf
+from .predictions import WhatIf, estimate_in
 
-_WORTH_SAYING = 0.01
-
-
-def median_of(prediction: Prediction) -> str:
-    ends = prediction.p50_s, prediction.p50_low_s, prediction.p50_high_s
-    return with_interval(Estimate(*ends), seconds)
+_WORTH_SAYING, _NOTABLY_PAST = 0.02, 1.1
 
 
-def _replay(match: Match) -> dict[str, str]:
-    if math.isnan(match.run_p50_s):
+def _unchanged(baseline: Baseline) -> dict[str, str]:
+    if not (model := baseline.model):
         return dict.fromkeys(("match", "closed_loop"), "")
-    name = TIME_NAMES[match.covers]
+    found = SimpleNamespace(**baseline.to_dict())
     text = (
-        f"Replayed with nothing changed, median {name} is {seconds(match.replay_p50_s)} against the run's "
-        f"{seconds(match.run_p50_s)}, and p90 is {seconds(match.replay_p90_s)} against {seconds(match.run_p90_s)}. "
-        f"With each request's luck dealt out afresh, the median is {seconds(match.fresh_p50_s)}."
+        f"Simulated with nothing changed, median {TIME_NAMES[baseline.covers]} is {seconds(found.replay_p50_s)} "
+        f"against the run's {seconds(found.run_p50_s)}, "
+        f"and p90 is {seconds(found.replay_p90_s)} against {seconds(found.run_p90_s)}."
     )
-    if match.requests < match.of_requests:
-        text += f" The replay plays stretches that hold {match.requests:,} of the {match.of_requests:,} requests."
-    if match.carried_share >= _WORTH_SAYING:
-        text += (
-            f" No stage plays {percent(match.carried_share)} of {name}, and every replay carries that over as it is."
-        )
-    closed = f"The run is replayed as a closed loop of {counted(match.clients, 'client')}, each awaiting its answer."
-    if match.clients_from == "arrivals":
-        closed = f"Warning: the arrivals look closed. {closed} "
-        closed += f"If that is wrong, give the count ({Option.CLOSED_LOOP}), which is 0 for an open loop."
-    return {"match": text, "closed_loop": closed if match.clients else ""}
+    if model.has_tpot:
+        text += f" Median time per token is {seconds(found.replay_tpot_p50_s)} against {seconds(found.run_tpot_p50_s)}."
+    if found.requests < found.of_requests:
+        text += f" Stretches that hold {found.requests:,} of the {found.of_requests:,} requests stand for the run."
+    closed = f"benchmark with {counted(baseline.clients, 'client')} that each wait for their answer"
+    if model.traffic.clients_from == "arrivals":
+        closed = f"This looks like a {closed}. If not, give the count ({Option.CLOSED_LOOP}); 0 is an open loop."
+    else:
+        closed = f"The run is simulated as a {closed}."
+    return {"match": text, "closed_loop": closed if baseline.clients else ""}
 
 
-def _limits(match: Match) -> str:
-    names = in_words([PARTS[part].resource for part in match.never_short])
-    return (
-        f"The run shows no limit to {names}, so the replay has none; under more load one may appear." if names else ""
-    )
+def assumed_limits(model: Model, levers: Levers, past_busiest: float = 0.0) -> str:
+    """What a simulation of more load takes for granted."""
+    engine, sentences = model.system.decode.engine, []
+    if model.colocated:
+        assumed = {
+            "max_num_seqs": f"a cap of {engine.max_num_seqs:,} sequences"
+            if engine.max_num_seqs < math.inf
+            else "no cap",
+            "max_num_batched_tokens": f"{engine.max_num_batched_tokens:,} tokens a step",
+            "kv_cache_tokens": "KV memory that never runs out",
+        }
+        if names := [text for name, text in assumed.items() if name not in {*model.known, *levers.pulled}]:
+            sentences.append(
+                f"Assumed, since the run does not show it: {in_words(names)}. "
+                f"Give the real settings ({Option.RAN_WITH}) or the server's log."
+            )
+    else:
+        limited = {"prefill_wait": not model.system.prefill or model.system.prefill.count}
+        limited["link_wait"] = model.client_only or model.system.link.sharing != "none"
+        limited["memory_wait"] = model.client_only or engine.kv_cache_tokens < math.inf or levers.kv_cache_tokens
+        if names := [PARTS[part].resource for part, has_limit in limited.items() if not has_limit]:
+            sentences.append(
+                f"The run shows no limit to {in_words(names)}, so none is assumed; more load may meet one."
+            )
+    if past_busiest > _NOTABLY_PAST and model.has_tpot:
+        sentences.append(f"Up to {times(past_busiest)} as many sequences run at once as at the run's busiest moment.")
+    return " ".join(sentences)
 
 
 def what_if_findings(result: WhatIf) -> Findings:
-    worded = [p for p in result.made if result.asked or p.effect != "none"]
-    idle = [p.change for p in result.made if p not in worded]
+    worded = [p for p in result.made if result.asked or {p.effect, p.tpot_effect} - {"none", ""}]
+    idle = [p.change for p in result.made if p.lever not in {each.lever for each in worded}]
     declined = defaultdict(list)
     for prediction in result.predictions:
         declined[prediction.declined].append(prediction.change)
     refusals = [f"No prediction for {in_words(changes)}: {reason}." for reason, changes in declined.items() if reason]
-    more_load = result.asked and any(p.effect != "better" and p.utilisation > 0 for p in result.made)
+    model, limits = result.baseline.model, ""
+    if model and result.made and (model.colocated or (result.asked and result.made[0].effect != "better")):
+        own = result.changes[result.made[0].lever] if result.asked else Levers()
+        limits = assumed_limits(model, own, result.made[0].past_busiest)
     return Findings.of(
         result.to_dict(),
-        **_replay(result.match),
-        **{f"lever_{rank}": _prediction(p, result) for rank, p in enumerate(worded)},
+        **_unchanged(result.baseline),
+        **{f"lever_{rank}": _prediction(p, result.baseline) for rank, p in enumerate(worded)},
         no_gain=f"No gain from {in_words(idle)}." if idle else "",
-        declined=" ".join(refusals) if result.predictions else f"No prediction: {result.match.declined}.",
-        limits=_limits(result.match) if more_load else "",
+        declined=" ".join(refusals) if result.predictions else f"No prediction: {result.baseline.declined}.",
+        limits=limits,
     )
 
 
-def _prediction(p: Prediction, result: WhatIf) -> str:
-    name = TIME_NAMES[result.match.covers] + (" over both routes" if p.both_routes else "")
-    tail = with_interval(Estimate(p.p90_s, p.p90_low_s, p.p90_high_s), seconds)
-    text = (
-        f"Modelled, with {p.change}: median {name} goes from {seconds(p.baseline_p50_s)} to {median_of(p)}, "
-        f"and p90 from {seconds(p.baseline_p90_s)} to {tail}."
-    )
+def trade_off(p: Any) -> str:
+    """What a change costs, if it helps one latency and hurts the other."""
+    if p.effect in ("better", "tail") and p.tpot_effect == "worse":
+        return "it helps TTFT but slows each token"
+    return "it speeds up each token but hurts TTFT" if (p.effect, p.tpot_effect) == ("worse", "better") else ""
+
+
+def _prediction(p: Any, baseline: Baseline) -> str:
+    def goes(name: str, unit: Callable[[float], str] = seconds) -> str:
+        return f"from {unit(getattr(p, f'baseline_{name}'))} to {with_interval(estimate_in(p, name), unit)}"
+
+    name = TIME_NAMES[baseline.covers] + (" over both routes" if p.both_routes else "")
+    sentences = [f"Simulated, with {p.change}: median {name} goes {goes('p50_s')}, and p90 {goes('p90_s')}."]
+    if p.tpot_effect not in ("", "none"):
+        sentences.append(f"Median time per token goes {goes('tpot_p50_s')}.")
+    if abs(p.requests_per_s / p.baseline_requests_per_s - 1) > _WORTH_SAYING:
+        rate = "requests_per_s" if math.isnan(p.output_tokens_per_s) else "output_tokens_per_s"
+        sentences.append(f"{capitalised(rate[:-6].replace('_', ' '))} a second go {goes(rate, number)}.")
+    if cost := trade_off(p):
+        sentences.append(f"That is a trade-off: {cost}.")
     if p.at_best:
-        text += f" {AT_BEST}"
+        sentences.append(AT_BEST)
     if p.effect == "unsure":
-        text += " The run cannot tell whether the median moves at all."
-    if result.match.clients:
-        rate = with_interval(Estimate(p.requests_per_s, p.requests_per_s_low, p.requests_per_s_high))
-        return f"{text} Requests a second go from {number(p.baseline_requests_per_s)} to {rate}."
-    if p.utilisation >= 1:
-        text += f" {PAST_SATURATION}"
-    return text
+        sentences.append(f"The run cannot tell whether median {name} moves at all.")
+    if p.utilisation >= 1 and not baseline.clients:
+        sentences.append(PAST_SATURATION)
+    return " ".join(sentences)
 
 
 def _lever(name: str) -> str:
@@ -104,7 +138,7 @@ def plan_headline(plan: Plan) -> str:
     if most == 0:
         return f"No traffic is light enough to keep {slo_of(plan)}"
     amount = f"at least {times(most)}" if most > 0.98 * MOST_TRAFFIC else f"up to {times(most)}"
-    return f"Today's system keeps {slo_of(plan)} at {amount} the {'clients' if plan.match.clients else 'traffic'}"
+    return f"Today's system keeps {slo_of(plan)} at {amount} the {'clients' if plan.baseline.clients else 'traffic'}"
 
 
 def plan_findings(plan: Plan) -> Findings:
@@ -115,16 +149,18 @@ def plan_findings(plan: Plan) -> Findings:
         assumed="No SLO was given, so it is a tenth above today's TTFT."
         if plan.slo_assumed and plan.today.value > 0
         else "",
-        options="" if plan.match.declined else _options(plan),
+        options="" if plan.baseline.declined else _options(plan),
         untried=f"Not tried: {'; '.join(untried)}." if untried else "",
-        limits=_limits(plan.match) if plan.traffic > 1 or plan.max_traffic.value > 1 else "",
-        **_replay(plan.match),
+        limits=assumed_limits(plan.baseline.model, Levers())
+        if plan.baseline.model and (plan.traffic > 1 or plan.max_traffic.value > 1)
+        else "",
+        **_unchanged(plan.baseline),
     )
 
 
 def _max_traffic(plan: Plan) -> str:
-    if plan.match.declined:
-        return f"No plan: {plan.match.declined}."
+    if plan.baseline.declined:
+        return f"No plan: {plan.baseline.declined}."
     most, text = plan.max_traffic, plan_headline(plan)
     if math.isnan(most.value):
         text += f": {plan.declined}."

@@ -26,6 +26,11 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+def _settings(text: str) -> list[tuple[str, int | str]]:
+    pairs = map(_pair, _names(text))
+    return [(name.lstrip("-").replace("-", "_"), int(value) if value.isdecimal() else value) for name, value in pairs]
+
+
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in _names(text)]
 
@@ -64,10 +69,19 @@ def parser() -> argparse.ArgumentParser:
     as_json.add_argument("--json", action="store_true", help="print one JSON object")
     labels = _Parser(add_help=False)
     labels.add_argument("--label", action="append", dest="labels", metavar="NAME", help="name each run in turn")
-    several = _Parser(add_help=False, parents=[labels])
-    add = several.add_argument
-    add("--log", action="append", dest="logs", metavar="FILE", help="an SGLang server's log; may be repeated")
+    logs = _Parser(add_help=False)
+    add = logs.add_argument
+    add("--log", action="append", dest="logs", metavar="FILE", help="a server's log; may be repeated")
     add("--log-utc-offset", type=float, dest="utc_offset_h", metavar="HOURS", help="the logs' time zone (0)")
+    ran_with = _Parser(add_help=False)
+    ran_with.add_argument(
+        "--ran-with",
+        type=_settings,
+        action="extend",
+        metavar="NAME=VALUE,...",
+        help="the engine's settings in the run, such as max_num_seqs=128",
+    )
+    several = _Parser(add_help=False, parents=[labels, logs])
     several.add_argument(
         "--baseline-runs",
         type=int,
@@ -82,7 +96,7 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, *parents: _Parser) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, parents=parents)
 
-    add = command("review", "Run the notebooks into a report.", reading, link, several).add_argument
+    add = command("review", "Run the notebooks into a report.", reading, link, several, ran_with).add_argument
     add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
     add("--notebooks", metavar="DIR", help="run your own copies, as init wrote them, in place of the bundled ones")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
@@ -93,7 +107,7 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         dest="include",
         metavar="NAMES",
-        help="add wire, balance, load, compare, capacity or all",
+        help="add wire, balance, load, compare, capacity, engine or all",
     )
     add(
         "-p",
@@ -105,18 +119,22 @@ def parser() -> argparse.ArgumentParser:
         help="set a notebook parameter; VALUE is JSON or text",
     )
 
-    purpose = "Say where every second of TTFT goes, and what would help."
-    add = command("explain", purpose, dump, reading, levers, loop, as_json).add_argument
+    purpose = "Say where TTFT and time per token go, and what would help."
+    add = command("explain", purpose, dump, reading, logs, ran_with, levers, loop, as_json).add_argument
     add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
     add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")
     add("--prefill-speed", type=float, metavar="K", help="what if prefill were K times as fast")
     add("--mend-slow-worker", action="store_const", const=True, help="what if no worker copied slowly")
     add("--offload-above", type=float, metavar="TOKENS", help="what if only more uncached tokens were offloaded")
     add("--clients", type=int, metavar="N", help="what if a closed loop had N clients")
+    add("--max-num-seqs", type=int, metavar="N", help="what if an engine ran at most N sequences")
+    add("--max-num-batched-tokens", type=int, metavar="N", help="what if a step held at most N tokens")
+    add("--kv-cache-tokens", type=int, metavar="N", help="what if an engine's KV cache held N tokens")
+    add("--replicas", type=int, metavar="N", help="what if N engines shared the traffic")
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
     purpose = "Find the traffic that fits an SLO, and the smallest changes that meet it."
-    add = command("plan", purpose, dump, reading, loop, as_json).add_argument
+    add = command("plan", purpose, dump, reading, logs, ran_with, loop, as_json).add_argument
     add("--slo-ttft", type=float, dest="slo_ttft_s", required=True, metavar="SECONDS", help="the longest TTFT allowed")
     add("--percentile", type=float, metavar="P", help="where the SLO applies (90)")
     add("--traffic", type=float, metavar="K", help="plan for K times today's traffic (1)")

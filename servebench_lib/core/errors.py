@@ -15,6 +15,7 @@ class Option(Enum):
     MODEL = "model=...", "--model"
     OFFLOAD_CLASS = "offload_class=...", "--offload-class"
     OVERWRITE = "overwrite=True", "--overwrite"
+    RAN_WITH = "ran_with=...", "--ran-with"
     RUN = "run=N", "--run N"
     TIME_UNIT = "time_unit=...", "--time-unit"
     UTC_OFFSET = "utc_offset_h=...", "--log-utc-offset"

@@ -80,3 +80,14 @@ def estimates(table: pd.DataFrame, metric: str) -> dict[str, Estimate]:
     """One metric's rows of a percentile table, by `stat`. Empty if it has no success."""
     rows = table[(table["metric"] == metric) & (table["n"] > 0)].to_dict("records")
     return {row["stat"]: Estimate(row["successes_s"], row["low_s"], row["high_s"]) for row in rows}
+
+
+def token_gaps(requests: pd.DataFrame) -> tuple[Array, Array]:
+    """Each request's median gap between tokens, and its longest gap. NaN where `gaps_s` does not show them."""
+    found = np.full((2, len(requests)), np.nan)
+    for row, gaps in enumerate(requests.get("gaps_s", ())):
+        if isinstance(gaps, list | np.ndarray) and len(gaps):
+            found[:, row] = np.median(gaps), np.max(gaps)
+            if len(gaps) < 0.9 * (requests["output_length"].iat[row] - 1):  # they are gaps between chunks
+                found[0, row] = np.nan
+    return found[0], found[1]

@@ -159,13 +159,8 @@ def quantile_interval(values: Array, q: float) -> Estimate:
     return Estimate(value, float(ordered[low]) if low >= 0 else 0.0, float(ordered[high]) if high < n else math.inf)
 
 
-def least_squares(design: Array, values: Array, weight: Array) -> Array:
-    """Weighted, with no negative coefficient."""
-    from scipy.optimize import nnls
-
-    root = np.sqrt(weight)
-    design = design * root[:, None]
-    lengths = np.sqrt(np.einsum("ij,ij->j", design, design))
-    lengths[lengths == 0] = 1
-    cost: Array = nnls(design / lengths, values * root)[0] / lengths
-    return cost
+def interval_of_draws(draws: Array, *log_errors: float) -> Estimate:
+    """The first of the positive `draws`, within the others' scatter about it and any further errors of its log."""
+    scatter = math.sqrt(np.mean(np.log(draws[1:] / draws[0]) ** 2))
+    half = math.hypot(t_critical(len(draws) - 1) * scatter, *log_errors)
+    return Estimate(1, math.exp(-half), math.exp(half)).scaled(float(draws[0]))

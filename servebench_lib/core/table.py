@@ -261,3 +261,12 @@ def transfer_table(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.Data
     table = identified(requests)[[*names, *IDENTITY]].take(rows)
     table[unit.per_key] = table["kv_s"] / table[unit.column] * unit.per
     return table
+
+
+def block_size(trace: pd.DataFrame) -> int | None:
+    """The tokens of one of `hash_ids`: the trace's own, or the one power of two that gives each prompt its hashes."""
+    sizes = trace["block_tokens"].dropna().unique().tolist() if "block_tokens" in trace else []
+    lengths, counts = trace["input_length"].to_numpy(float), trace["hash_ids"].map(np.size).to_numpy()
+    for rounded in (np.ceil, np.floor):  # whether a last, partly filled block has a hash
+        sizes = sizes or [size for size in 2 ** np.arange(15) if (rounded(lengths / size) == counts).mean() > 0.95]
+    return int(sizes[0]) if len(sizes) == 1 else None

@@ -143,7 +143,7 @@ def plot_payoff(ax: Axes, analysis: Analysis) -> f.Chart:
 
 @f.figure("kv-what-if")
 def plot_what_if(ax: Axes, result: KvWhatIf) -> f.Chart:
-    """KV time in the dump, in the unchanged replay, and in each scenario."""
+    """KV time in the dump, simulated with no change, and in each scenario."""
     table = result.table[result.table["declined"] == ""]
     if table.empty:
         raise f.NoFigure("there is no prediction to draw.")
@@ -164,13 +164,13 @@ def plot_what_if(ax: Axes, result: KvWhatIf) -> f.Chart:
     ax.margins(x=0.12)
     f.log_axis(ax, "x")
     f.label_rows(ax, table["scenario"].tolist())
-    title = "The unchanged replay beside the dump"
+    title = "The simulation of no change beside the dump"
     if len(table) > 2:
         best = table.iloc[2:].sort_values("kv_p99_s").iloc[0]
         before, after = (seconds(row["kv_p99_s"]) for row in (table.iloc[1], best))
-        title = f"Modelled: with {best['scenario']}, p99 KV time goes from {before} to {after}"
+        title = f"Simulated: with {best['scenario']}, p99 KV time goes from {before} to {after}"
         if best["kv_p99_s"] > 0.98 * table["kv_p99_s"].iloc[1]:
-            title = "Modelled: none of these changes shortens p99 KV time"
+            title = "Simulated: none of these changes shortens p99 KV time"
     note = f"Only the first row is measured. n = {result.n:,}; {result.label}"
     return f.Chart(title, x="KV time (s, log scale)", y="", note=note, data=table)
 

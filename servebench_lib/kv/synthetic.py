@@ -1,6 +1,8 @@
 """Synthetic dumps whose cause is known."""
 
 from dataclasses import replace
+from math import inf
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +12,13 @@ from ..core.source import Source
 from ..core.stats import Array
 from ..core.table import OFFLOAD_CLASS
 from ..core.tidy import tidy
+from ..engine.simulation import simulate
+from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from ..pipeline.causes import CAUSES
-from ..pipeline.clock import World
-from ..pipeline.decode import Memory, Stall, Step
-from ..pipeline.link import Link, SlowWorkers
-from ..pipeline.prefill import Prefill
-from ..pipeline.replay.arrivals import Timetable
-from ..pipeline.replay.routes import Route, play
-from ..pipeline.run import DECODE_WORKER, Run
-from ..pipeline.stage import Stage
 
 KNOWN_CAUSES = [cause for cause in CAUSES if cause != "too_few"]
 _STEP_OVER_COPY = 6
+_TICK_S = 1e-6  # a step so short that it only counts out each request's own decode time
 
 
 def synthetic_dump(
@@ -95,35 +92,52 @@ def synthetic_dump(
             "t_proxy_recv": received,
         }
     )
-    run = replace(Run.of(tidy(offloaded, Source())), received=received, step_s=decode_s / output)
-    link = Link(delay_s=setup_s, cost=(0.0, s_per_1k / 1000 / link_speed))
-    slow = tuple(code for code, name in enumerate(run.names[DECODE_WORKER]) if name == "d1")
-    stages: dict[str, list[Stage | Array]] = {
-        "size": [link],
-        "shared_link": [replace(link, sharing="processor sharing")],
-        "serial_link": [replace(link, sharing="fcfs")],
-        "blocks": [replace(link, block=block_tokens)],
-        "slow_worker": [replace(link, slow=SlowWorkers(DECODE_WORKER, slow, (slow_factor,) * len(slow)))],
-        "decode_memory": [Memory(capacity_tokens), link],
-        "decode_step": [link, Step()],
-        "worker_stall": [link, Stall(600 * s_per_1k)],
-        "unexplained": [replace(link, delay_s=0.0, cost=(setup_s, link.cost[1]))],
+    prefill_done = received + queue_s + (0.1 + 4e-5 * (tokens - cached)) * prefill_noise
+    link = Link(setup_s, per_token_s=s_per_1k / 1000 / link_speed, waits_for_step=cause == "decode_step")
+    changes: dict[str, dict[str, Any]] = {
+        "shared_link": {"sharing": "processor sharing"},
+        "serial_link": {"sharing": "fcfs"},
+        "blocks": {"block_tokens": block_tokens},
+        "slow_worker": {"slow": {(None, 1): slow_factor}},
+        "unexplained": {"setup_s": 0.0, "fixed_s": setup_s},
     }
     if cause == "unexplained":
         copy_noise *= rng.lognormal(0.5, 0.7, n)
-    world = World(run, {"prefill": prefill_noise, "copy": copy_noise}, rng)
-    route: Route = [queue_s, "sent", Prefill(cost=(0.1, 4e-5, 0.0)), "prefill_done", *stages[cause]]
-    stamps = play(world, route, Timetable(received), decode_s)
+    tick_s = step_s if link.waits_for_step else _TICK_S
+    engine = Engine(
+        StepCost(tick_s), kv_cache_tokens=capacity_tokens if cause == "decode_memory" else inf, memory="prompt"
+    )
+    order = prefill_done.argsort()
+    workload = Workload.of(
+        prefill_done,
+        tokens,
+        output,
+        offloaded=True,
+        steps=np.rint(decode_s / tick_s).astype(int),
+        decode_worker=worker,
+        copy_factor=copy_noise,
+    )
+    stamps = simulate(System(Pool(engine, workers), link=replace(link, **changes.get(cause, {}))), workload.take(order))
+    first = stamps.first[order.argsort()]
+    if cause == "worker_stall":
+        first = _after_stalls(first, worker, 600 * s_per_1k, rng)
     offloaded = offloaded.assign(
-        t_prefill_sent=stamps["sent"],
-        t_prefill_done=stamps["prefill_done"],
-        t_first_token=stamps["first"],
-        t_done=stamps["done"],
+        t_prefill_sent=received + queue_s,
+        t_prefill_done=prefill_done,
+        t_first_token=first,
+        t_done=stamps.done[order.argsort()] if link.waits_for_step else first + decode_s,
     )
     rows = pd.concat([offloaded, _in_place(n // 2, received[-1], workers, rng)])
     rows = rows.sort_values("t_proxy_recv", ignore_index=True)
     rows = rows.assign(request_id=[f"req-{i}" for i in range(len(rows))], synthetic=True)
     return tidy(rows, Source(f"{cause}, seed {seed}", "generated dump"))
+
+
+def _after_stalls(ready: Array, worker: Array, stall_s: float, rng: np.random.Generator) -> Array:
+    """Each worker is free and stalled by turns, for about `stall_s` each. After a stall it notices them one by one."""
+    edges = rng.uniform(0.5, 1.5, (worker.max() + 1, 2 * int(ready.max() / stall_s) + 4)).cumsum(axis=1) * stall_s
+    passed = (edges[worker] <= ready[:, None]).sum(axis=1)
+    return np.where(passed % 2, edges[worker, passed], ready) + rng.uniform(0, stall_s / 3000, len(ready))
 
 
 def _in_place(n: int, span_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Where every second of TTFT goes: a pipeline of stages, fitted to a run. `docs/budget.md` has the method."""
+"""Where every second of TTFT and of decoding goes, by a fit to the run. See `docs/budget.md` and `docs/engine.md`."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,13 @@ from ..core.lazy import exports
 
 if TYPE_CHECKING:
     from .budget import Budget as Budget
-    from .plots import plot_budget as plot_budget, plot_over_time as plot_over_time, plot_request as plot_request
+    from .plots import (
+        plot_budget as plot_budget,
+        plot_engine as plot_engine,
+        plot_over_time as plot_over_time,
+        plot_request as plot_request,
+        plot_time_per_token as plot_time_per_token,
+    )
     from .request import explain_request as explain_request
     from .trace import save_trace as save_trace
     from .wording import explain as explain

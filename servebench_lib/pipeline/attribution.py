@@ -1,7 +1,7 @@
 """Every second of every request, charged once to a part and a cause. The budget and the diagnosis are its two views."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -9,13 +9,20 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..core.source import Source
 from ..core.stats import Array
 from ..core.table import identities, is_success
-from .causes import PARTS
+from .causes import PARTS, TPOT_PARTS
+from .colocated import DEFAULT_BUDGET, EngineFit, delays_decoding, fit_engine, prefills_elsewhere
 from .link import Link
-from .run import Interval, Run, interval_of, kv_intervals
-from .selection import Regime, fit_interval
+from .prefill import Prefill
+from .regression import Fit, Stages, fit_model
+from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
+from .selection import Regime, fit_interval, sample
 from .stage import Stage
+from .steps import Batches, StepFit, fit_steps
+from .thresholds import MIN_REQUESTS
+from .traffic import Traffic
 
 Scope = Literal["ttft", "kv"]
 
@@ -50,12 +57,14 @@ class Pipeline:
     """A run and its fitted stages. Each interval is fitted once, when it is first needed. All rows count as traffic.
 
     Attributes:
+        ran_with: The engine's settings, as far as they are known.
         covered: The rows that the budget is of: the offloaded successes, or all successes if none is offloaded.
         scope: Whether `total_s` is their TTFT, or their KV time since they have no TTFT.
         client_only: Whether they have no timestamp between arrival and first token.
     """
 
-    def __init__(self, requests: pd.DataFrame) -> None:
+    def __init__(self, requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> None:
+        self.ran_with = dict(ran_with or {})
         self.requests, self.run, self.succeeded = requests, Run.of(requests), is_success(requests)
         only_kv = requests["ttft_s"][self.succeeded].isna().all() and requests["kv_s"].notna().any()
         self.scope: Scope = "kv" if only_kv else "ttft"
@@ -67,6 +76,37 @@ class Pipeline:
     @cached_property
     def identities(self) -> pd.DataFrame:
         return identities(self.requests)
+
+    def traffic(self, closed_loop: int | None = None, *, kv_only: bool = False) -> Traffic:
+        run = self.run
+        start = np.fmax(run.sent, run.received)
+        start = np.where(run.offloaded, run.handed, start) if kv_only or self.scope == "kv" else start
+        return Traffic.of(run, start, Source.of(self.requests).summary.get("max_concurrency"), closed_loop)
+
+    @cached_property
+    def _steps_with_prefill(self) -> StepFit | None:
+        run = replace(self.run, offloaded=self.run.offloaded & (not self.client_only))
+        if (np.isfinite(run.done - run.first) & (run.output > 1)).sum() < MIN_REQUESTS:
+            return None
+        return fit_steps(Batches(run), self.succeeded, self.ran_with.get("max_num_batched_tokens", DEFAULT_BUDGET))
+
+    @cached_property
+    def engine(self) -> EngineFit | None:
+        """That of a run whose requests were each served by one engine. None for any other, or if too little shows."""
+        if not self.client_only or (steps := self._steps_with_prefill) is None or np.isnan(self.run.received).all():
+            return None
+        found = fit_engine(steps, self.traffic(), self.ran_with)
+        return found if self.ran_with or found.limit or not prefills_elsewhere(steps) else None
+
+    @cached_property
+    def steps(self) -> StepFit | None:
+        """What a decode step costs. It has no cost for prompts if they are prefilled beside the steps, not in them."""
+        steps = self._steps_with_prefill
+        if steps is None or self.engine or not len(steps.batches.prefills.end):
+            return steps
+        if not self.client_only and len(steps.batches.prefills.end) >= MIN_REQUESTS and delays_decoding(steps):
+            return steps
+        return fit_steps(steps.batches, self.succeeded, DEFAULT_BUDGET, with_prefill=False)
 
     @cached_property
     def prefill(self) -> tuple[Interval, list[Regime]]:
@@ -88,6 +128,16 @@ class Pipeline:
         scored = self.succeeded & self.run.offloaded & (self.run.first >= self.run.prefill_done)
         return [(each, fit_interval(each)) for each in kv_intervals(self.run, scored)] if scored.any() else []
 
+    @cached_property
+    def local_prefill(self) -> Fit | None:
+        """Of the requests that a decode worker served in place beside offloaded ones: queued there, or not at all."""
+        run, local = self.run, ~self.run.offloaded
+        interval = interval_of(run, "sent", "first", run.received, run.first, local, self.succeeded)
+        if self.client_only or interval.scored.sum() < MIN_REQUESTS or not interval.duration.any():
+            return None
+        forms = Prefill(sharing="fcfs", per=DECODE_WORKER), Prefill()
+        return min((fit_model(sample(interval), Stages(form)) for form in forms), key=lambda fit: fit.loss)
+
     @property
     def kv_regimes(self) -> list[Regime]:
         return [regime for _, regimes in self.kv for regime in regimes]
@@ -95,6 +145,8 @@ class Pipeline:
     @property
     def regimes(self) -> list[Regime]:
         """Of all the intervals that the budget covers, in the order in which a request meets them."""
+        if self.engine:
+            return []
         return [*(self.prefill[1] if self.scope == "ttft" else ()), *(() if self.client_only else self.kv_regimes)]
 
     @property
@@ -104,7 +156,8 @@ class Pipeline:
 
     def charges(self) -> Iterator[Charge]:
         if self.scope == "ttft":
-            yield from self._prefill_charges()
+            yield _stamped("queue", self.run.sent - self.run.received)
+            yield from _engine_charges(self.engine) if self.engine else self._prefill_charges()
         yield from self.kv_charges()
 
     def kv_charges(self) -> Iterator[Charge]:
@@ -124,6 +177,21 @@ class Pipeline:
         return {part: found[part] if part in found else np.zeros(len(self.run)) for part in PARTS}
 
     @cached_property
+    def decode_seconds(self) -> dict[str, Array]:
+        """Each row's decode time by part. Zeros for a failure, and for one with no second token or no end."""
+        run = self.run
+        timed = self.succeeded & (run.output > 1) & (run.done > run.first)
+        found = {part: np.zeros(len(run)) for part in TPOT_PARTS}
+        if steps := self.steps:
+            for part, seconds in steps.seconds().items():
+                found[part][steps.batches.rows.position] = seconds
+        else:
+            found["unexplained"] = run.done - run.first
+        if self.engine and self.engine.limit == "kv_cache":  # where memory is full, that is what stops a stream
+            found["preempted"], found["unexplained"] = found["unexplained"], found["preempted"]
+        return {part: np.where(timed, seconds, 0) for part, seconds in found.items()}
+
+    @cached_property
     def measured_s(self) -> dict[str, float]:
         """Of each part's total, what timestamps alone gave."""
         totals: dict[str, float] = {}
@@ -138,12 +206,11 @@ class Pipeline:
 
     def _prefill_charges(self) -> Iterator[Charge]:
         """The fit's split stands only for the requests whose start of prefill was not logged."""
-        run, (interval, regimes) = self.run, self.prefill
+        interval, regimes = self.prefill
         rows, began = interval.rows.position, interval.rows.prefill_start
         stamped = interval.scored & (began >= interval.start) & (interval.end >= began)
         wait_s = np.where(stamped, began - interval.start, 0)
         service_s = np.where(stamped, interval.end - began, interval.duration * interval.met_nobody * (not regimes))
-        yield _stamped("queue", run.sent - run.received)
         yield Charge("prefill", rows, service_s, measured=stamped | (interval.met_nobody & (not self.client_only)))
         waits = [Charge("prefill_wait", rows, wait_s, measured=stamped)]
         for regime in regimes:
@@ -177,6 +244,14 @@ def _stamped(part: str, seconds: Array) -> Charge:
     """`seconds` has an element a row, and is NaN where the timestamps are missing."""
     rows = np.flatnonzero(seconds >= 0)
     return Charge(part, rows, seconds[rows], measured=True)
+
+
+def _engine_charges(fit: EngineFit) -> Iterator[Charge]:
+    rows = fit.steps.batches.rows
+    stamped = np.isfinite(rows.prefill_start)
+    for part, seconds in fit.seconds().items():
+        if seconds.any():
+            yield Charge(part, rows.position, seconds, measured=stamped & (part != "worker_wait"))
 
 
 def _kv_charges(regime: Regime) -> list[Charge]:

@@ -1,6 +1,7 @@
 """The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,8 +14,9 @@ from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
 from ..core.table import queue_share
 from .attribution import Effect, Pipeline, Scope, effects_of
-from .causes import PARTS
+from .causes import PARTS, TPOT_PARTS
 from .covariates import columns_followed, fields_to_log
+from .settings import SETTINGS
 from .thresholds import WORTH_NAMING
 
 _MOST_EPISODES = 3
@@ -77,6 +79,50 @@ class Budget(Result):
         return {key: self.time[key] if self.covers == "ttft" else math.nan for key in ("mean_s", "p50_s", "p90_s")}
 
     @cached_property
+    def tokens(self) -> pd.DataFrame:
+        """A row for each success with a second token, by arrival: `tpot_s`, and the parts that add up to it."""
+        pipeline, seconds = self.pipeline, self.pipeline.decode_seconds
+        rows = np.flatnonzero(sum(seconds.values()))
+        parts = {f"{part}_s": each[rows] / (pipeline.run.output[rows] - 1) for part, each in seconds.items()}
+        table = pipeline.identities.take(rows).assign(tpot_s=sum(parts.values()), **parts)
+        return table.sort_values("start_s", kind="stable")
+
+    @property
+    def tpot(self) -> dict[str, float]:
+        """The time per output token, after the first."""
+        return {"p50_s": self.tokens["tpot_s"].median(), "p90_s": self.tokens["tpot_s"].quantile(0.9)}
+
+    @cached_property
+    def tpot_parts(self) -> pd.DataFrame:
+        """As `parts`, for the mean time per token. The intervals also hold what the fit cannot tell apart."""
+        if not (steps := self.pipeline.steps):
+            return pd.DataFrame()
+        table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), dict.fromkeys(TPOT_PARTS, "inferred"))
+        doubt = pd.Series(steps.share_errors()).reindex(table.index, fill_value=0)
+        half = np.hypot(np.fmax(table["high"] - table["share"], table["share"] - table["low"]), doubt)
+        return table.assign(low=(table["share"] - half).clip(0), high=(table["share"] + half).clip(upper=1))
+
+    @property
+    def limit(self) -> str | None:
+        """What requests waited for, in a run of one engine: "max_num_seqs", "kv_cache", or None for neither."""
+        return self.pipeline.engine.limit if self.pipeline.engine else None
+
+    @property
+    def engine(self) -> dict[str, Any] | None:
+        """The costs of a step, and the settings that were given or that the run shows. The others are None."""
+        steps, fit = self.pipeline.steps, self.pipeline.engine
+        if not steps:
+            return None
+        known, cost = fit.known if fit else {}, fit.engine.cost if fit else steps.cost
+        return (
+            cost._asdict()
+            | {"free_tokens": steps.free_tokens}
+            | {name: getattr(fit.engine, name) if fit and name in known else None for name in SETTINGS}
+            | {"overhead_s": fit.system.overhead_s if fit else None}
+            | {"basis": {name: known.get(name, "assumed") for name in SETTINGS}}
+        )
+
+    @cached_property
     def effects(self) -> list[Effect]:
         return effects_of(self.pipeline.regimes, self.requests["total_s"].sum())
 
@@ -103,6 +149,10 @@ class Budget(Result):
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench explain --json`."""
         return self._shares() | {
+            "tpot": self.tpot,
+            "tpot_parts": None if self.tpot_parts.empty else self.tpot_parts.to_dict("index"),
+            "engine": self.engine,
+            "limit": self.limit,
             "episodes": self.episodes,
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
             "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
@@ -129,9 +179,9 @@ class Budget(Result):
         return self.findings, self.parts.reset_index()
 
 
-def budget_of(requests: pd.DataFrame) -> Budget:
+def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Budget:
     """The budget, still without its `findings`."""
-    pipeline = Pipeline(requests)
+    pipeline = Pipeline(requests, ran_with)
     start = pipeline.identities["start_s"].to_numpy()
     rows = np.flatnonzero(pipeline.covered)
     rows = rows[start[rows].argsort(kind="stable")]
@@ -183,9 +233,9 @@ def _shares(table: pd.DataFrame, basis: dict[str, str]) -> pd.DataFrame:
     total_s = table["total_s"].to_numpy()
     rows = [
         (*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean(), basis[part])
-        for part in PARTS
+        for part in basis
     ]
-    return pd.DataFrame(rows, pd.Index(list(PARTS), name="part"), ["share", "low", "high", "mean_s", "basis"])
+    return pd.DataFrame(rows, pd.Index(list(basis), name="part"), ["share", "low", "high", "mean_s", "basis"])
 
 
 def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:

@@ -23,11 +23,20 @@ PARTS = {
     "queue": Part("time in the client or proxy"),
     "prefill_wait": Part("waiting for prefill", "prefill", "when prefill starts"),
     "prefill": Part("prefill itself", "", "when prefill starts"),
-    "memory_wait": Part("waiting for decode memory", "decode memory", "when each request gets its decode memory"),
+    "slot_wait": Part("waiting for a sequence slot", "the sequence cap", "when each request is first scheduled"),
+    "memory_wait": Part("waiting for KV memory", "KV memory", "when each request gets its KV memory"),
     "link_wait": Part("waiting for the KV-transfer link", "the link", "when each KV transfer starts and ends"),
     "copy": Part("the KV transfer itself", "", "when each KV transfer starts and ends"),
     "worker_wait": Part("waiting for the decode worker", "the decode worker", "when each KV transfer ends"),
     "unexplained": Part("unexplained time"),
+}
+
+TPOT_PARTS = {
+    "alone": "the step alone",
+    "batch": "the rest of the batch",
+    "prefill": "others' prompts",
+    "preempted": "preemption",
+    "unexplained": "unexplained time",
 }
 
 CAUSES = {

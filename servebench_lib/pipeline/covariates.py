@@ -11,7 +11,17 @@ from ..core.table import FIELDS, KV_PARTS, PHASES, STAMPS
 from .attribution import Pipeline
 from .selection import Regime
 
-_OURS = {*FIELDS, *KV_PARTS, "offloaded", "skip_reason", "synthetic", "error", "decode_alloc_wait_s"}
+_OURS = {
+    *FIELDS,
+    *KV_PARTS,
+    "offloaded",
+    "skip_reason",
+    "synthetic",
+    "error",
+    "decode_alloc_wait_s",
+    "gaps_s",
+    "hash_ids",
+}
 _LEAST_CORRELATION = 0.3
 _MOST_LEVELS = 64
 _PREFILL_FIELDS = ("t_proxy_recv", "t_prefill_start", "t_prefill_done", "prefill_worker")

@@ -1,9 +1,7 @@
 """The decode worker: waits for its memory, for its step in progress, for prompts that it prefills, and stalls."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, Self
 
@@ -12,8 +10,6 @@ import numpy as np
 from ..core.stats import Array
 from ..core.words import number, percent, seconds
 from . import queues
-from .clock import Enter, Pool, World
-from .levers import Levers
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
 from .stage import Stage
@@ -79,9 +75,6 @@ class Memory(Stage):
             room = np.maximum(room, np.r_[room[releases], -np.inf][last])
         return np.full(len(ready), -np.inf), room
 
-    def changed(self, levers: Levers) -> Self:
-        return replace(self, capacity=self.capacity * levers.decode_memory)
-
     def amounts(self, rows: Run) -> Array:
         amounts: Array = rows.size + rows.output * self.holds_output
         return amounts
@@ -94,14 +87,6 @@ class Memory(Stage):
         order = np.r_[asked + offsets, done + offsets].argsort(kind="stable")
         demand: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()][: len(interval.start)]
         return demand
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        workers = world.rows.workers[DECODE_WORKER].tolist()
-        pool = Pool(world, "memory", workers, self.amounts(world.rows), self.capacity, onward)
-        world.listeners["done"].append(pool.release)
-        if self.holds_in_place:
-            world.listeners["in_place"].append(pool.take)
-        return pool.enter
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"capacity": self.capacity, "after_copy": self.after_copy, "holds_output": self.holds_output}
@@ -124,7 +109,7 @@ class Memory(Stage):
 
 @dataclass(frozen=True)
 class EarlySetup(Stage):
-    part, is_cost, grows_with_load = "copy", True, False
+    part, is_cost = "copy", True
     cause = None
     setup_s: float
 
@@ -144,9 +129,6 @@ class EarlySetup(Stage):
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
         return ready, ready + self.setup_s
 
-    def play(self, world: World, onward: Enter) -> Enter:
-        return world.delayed(np.full(len(world.rows), self.setup_s), onward)
-
     def finding(self, run: Run) -> str:
         return f"A transfer spends {seconds(self.setup_s)} on setup before it asks for memory."
 
@@ -155,7 +137,7 @@ class EarlySetup(Stage):
 class Step(Stage):
     """A worker that is decoding notices a request only between two steps."""
 
-    part, grows_with_load = "worker_wait", False
+    part = "worker_wait"
     cause = "decode_step"
     parameters = 0.5
 
@@ -171,17 +153,6 @@ class Step(Stage):
     def lag(self, interval: Interval) -> Array:
         lag: Array = interval.rows.step_s * interval.worker_busy
         return lag
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        workers, decoding = world.rows.workers[DECODE_WORKER].tolist(), Counter[int]()
-
-        def count(index: int, change: int) -> None:
-            decoding[workers[index]] += change
-
-        world.listeners["first"].append(partial(count, change=1))
-        world.listeners["done"].append(partial(count, change=-1))
-        wait = world.delayed(world.rows.step_s * world.rng.random(len(workers)), onward)
-        return lambda index: wait(index) if decoding[workers[index]] else onward(index)
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"step_s": float(np.median(run.step_s))}
@@ -210,21 +181,6 @@ class InPlacePrefill(Stage):
         since, until, worker = _busy_periods(interval.in_place)
         period = queues.latest_before(since, worker, ready, interval.rows.workers[DECODE_WORKER])
         return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        workers = world.rows.workers[DECODE_WORKER].tolist()
-        prefilling: dict[int, set[int]] = defaultdict(set)
-        unnoticed: dict[int, list[int]] = defaultdict(list)
-
-        def finished(index: int) -> None:
-            prefilling[worker := workers[index]].discard(index)
-            if not prefilling[worker]:
-                for waiting in unnoticed.pop(worker, ()):
-                    world.at(world.now, onward, waiting)
-
-        world.listeners["in_place"].append(lambda index: prefilling[workers[index]].add(index))
-        world.listeners["first"].append(finished)
-        return lambda index: unnoticed[workers[index]].append(index) if prefilling[workers[index]] else onward(index)
 
     def finding(self, run: Run) -> str:
         return "A decode worker that is prefilling a prompt in place notices no transfer until it has finished."
@@ -275,14 +231,6 @@ class Stall(Stage):
         previous = queues.latest_before(interval.end, worker, interval.end - self.bunching.window_s, worker)
         explained: Array = np.minimum(unexplained, interval.end - np.r_[interval.end, -np.inf][previous])
         return explained
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        """Each worker is by turns free and stalled, for about `stall_s` each."""
-        workers = np.unique(world.rows.workers[DECODE_WORKER])
-        cycles = int(np.nanmax(np.fmax(world.rows.received, world.rows.handed)) / self.stall_s) + 2
-        edges = (world.rng.uniform(0.5, 1.5, (len(workers), 2 * cycles)) * self.stall_s).cumsum(axis=1)
-        onward = world.delayed(world.rng.uniform(0, self.stall_s / 3000, len(world.rows)), onward)  # one by one
-        return world.closed_during(edges[:, ::2].ravel(), edges[:, 1::2].ravel(), workers.repeat(cycles), onward)
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return {

@@ -9,10 +9,11 @@ import pandas as pd
 
 from ..core.findings import Findings, Result
 from ..core.source import Source
-from ..core.stats import Array, Estimate, alike, jackknife, least_squares, line, rank_correlation, share_interval
+from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation, share_interval
 from ..core.table import Unit, transfer_skip_reasons
 from .attribution import Effect, Pipeline, effects_of
 from .causes import CAUSES
+from .costs import Regression
 from .covariates import columns_followed, fields_to_log
 from .decode import EarlySetup, Memory, Stall, bunching
 from .link import Link, no_steps_from
@@ -289,17 +290,17 @@ def _costs(fit: Fit, per: float) -> tuple[Estimate, Estimate]:
     """Setup, and the cost of `per` more of size. Their intervals take the model as right."""
     link, observed = link_of(fit), fit.observed
     service_s, design, spread = fit.service.seconds[observed], fit.service.design[observed], fit.spread[observed]
-    weight = fit.inlier[observed] / (4 * spread**2 + (service_s - fit.predicted[observed]) ** 2)
+    weight = 5 * fit.inlier[observed] / (4 * spread**2 + (service_s - fit.predicted[observed]) ** 2)
     delay_s = link.delay_s + sum(stage.setup_s for stage in fit.model.waits if isinstance(stage, EarlySetup))
 
     def refit(design: Array, service_s: Array, weight: Array) -> Array:
-        return np.asarray(least_squares(design, service_s, weight) * [1, per] + [delay_s, 0])
+        return np.asarray(Regression.vague(design, service_s, weight).solve() * [1, per] + [delay_s, 0])
 
     setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in jackknife(refit, design, service_s, weight, blocks=8))
     if link.delay_s:  # the refits reuse the delay, which rests on the transfers that nothing held up
         free = np.mean(fit.waits[link][observed] < 0.01 * fit.interval.duration[observed])
         setup_s = setup_s.widened(1 / math.sqrt(max(float(free), 0.05)))
-    return setup_s.clipped(0) if design[:, 0].any() else Estimate(), slope.clipped(0)
+    return Estimate() if alike(design[:, 1]) else setup_s.clipped(0), slope.clipped(0)
 
 
 def _crowding(plain: Fit) -> Estimate:

@@ -11,8 +11,6 @@ import pandas as pd
 from ..core.stats import Array
 from ..core.words import seconds, times
 from . import queues
-from .clock import Enter, Pool, World
-from .levers import Levers
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
 from .stage import Server, Stage
@@ -123,7 +121,6 @@ def _misfits(fit: Fit, moved: Array, blocks: Array) -> Array:
 class Link(Server):
     part, own_part = "link_wait", "copy"
     uncached: bool = False  # cached prefixes do not travel
-    one_size: bool = False  # setup then cannot be told from the cost per token, and is taken as nil
     block: float | None = None
     slow: SlowWorkers | None = None
 
@@ -165,10 +162,6 @@ class Link(Server):
         }
         return ", ".join(words for words, applies in forms.items() if applies)
 
-    @property
-    def hides_setup(self) -> bool:
-        return self.one_size and not self.uncached
-
     def revised(self, whole: Fit) -> Self | None:
         """In a large fleet, a sample holds too few of each worker's transfers."""
         slow = slow_workers(whole, self.moved(whole.interval.rows))
@@ -186,14 +179,8 @@ class Link(Server):
 
     def design(self, rows: Run) -> Array:
         design = np.ones((len(rows), 2))
-        design[:, 0] = not self.hides_setup
         design[:, 1] = self.moved(rows) * (self.slow.of(rows) if self.slow else 1)
         return design
-
-    def changed(self, levers: Levers) -> Self:
-        cost = (self.cost[0], self.cost[1] / levers.link_speed)
-        slow = None if levers.mend_slow_worker else self.slow
-        return replace(self, cost=cost, uncached=self.uncached or levers.skip_cached, slow=slow)
 
     def numbers(self, run: Run) -> dict[str, Any]:
         names = [run.names[self.slow.role][worker] for worker in self.slow.workers] if self.slow else []
@@ -250,11 +237,6 @@ class LinkQueue(Stage):
         return np.full(len(ready), -np.inf), queues.turn_starts(
             interval.end, copied, interval.rows.workers_of(self.per)
         )
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        pool = Pool(world, Link.own_part, world.rows.workers_of(self.per).tolist(), np.ones(len(world.rows)), 1, onward)
-        world.listeners[Link.own_part].append(pool.release)
-        return pool.enter
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"discipline": "fcfs", "per": self.per}

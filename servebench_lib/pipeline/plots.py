@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..core.words import percent, seconds
+from ..core.words import capitalised, percent, seconds
 from ..present import figures as f
 from .budget import Budget
+from .causes import TPOT_PARTS
+from .engine_wording import limit_reached, tpot_headline
 from .request import RequestBudget
 from .thresholds import MIN_REQUESTS
 from .wording import headline, part_name, time_name
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NOTHING = "it needs t_first_token, and t_proxy_recv or t_prefill_done."
-_MOST_BINS, _MOST_OTHERS = 60, 12
+_MOST_BINS, _MOST_OTHERS, _MOST_MOMENTS = 60, 12, 1500
 
 
 def _shown(budget: Budget) -> list[str]:
@@ -130,3 +132,51 @@ def plot_request(ax: Axes, request: RequestBudget) -> f.Chart:
     own = request.parts.reset_index().assign(request_id=request.request_id, start_s=start_s)
     data = pd.concat([own, request.waited_for] if len(others) else [own], ignore_index=True)
     return f.Chart(title, x=x, y="", note=note + budget.label, data=data)
+
+
+@f.figure("time-per-token")
+def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
+    """Each request's time per token against the sequences that ran beside it, over the fit and its parts."""
+    if not (steps := budget.pipeline.steps):
+        raise f.NoFigure(f"it needs {MIN_REQUESTS} requests with arrival, first token, end and output length.")
+    batches, parts = steps.batches, steps.per_step_s()
+    data = budget.pipeline.identities.take(batches.rows.position).assign(
+        running=steps.design[:, 1], tpot_s=batches.tpot_s, **{f"{part}_s": each for part, each in parts.items()}
+    )[batches.timed]
+    groups = pd.cut(data["running"], int(np.clip(len(data) // 15, 2, 12)))
+    means = data.groupby(groups, observed=True)[["running", *(f"{part}_s" for part in parts)]].mean()
+    x = np.r_[data["running"].min() - 0.2, means["running"], data["running"].max() + 0.2]
+    shown = [part for part in parts if budget.tpot_parts["share"][part] >= 0.001]
+    heights = [1e3 * np.pad(means[f"{part}_s"], 1, mode="edge") for part in shown]
+    labels, colours = [f"fit: {TPOT_PARTS[part]}" for part in shown], [f.TPOT_COLOURS[part] for part in shown]
+    ax.stackplot(x, heights, labels=labels, colors=colours, alpha=0.6, lw=0)
+    drawn, count = f.thin(data)
+    ax.scatter(drawn["running"], 1e3 * drawn["tpot_s"], s=10, color=f.INK, alpha=0.5, lw=0, label="a request")
+    ax.set_ylim(0, 1e3 * min(1.08 * data["tpot_s"].max(), 2 * data["tpot_s"].quantile(0.95)))
+    above = int((1e3 * data["tpot_s"] > ax.get_ylim()[1]).sum())
+    note = (f"{above:,} slower requests lie above the frame. " if above else "") + f"{count}; {budget.label}"
+    x_label = "sequences running while the request decoded (mean)"
+    return f.Chart(tpot_headline(budget), x=x_label, y="time per token (ms)", note=note, data=data)
+
+
+@f.figure("engine-over-time")
+def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
+    """Sequences running and waiting, and KV tokens held, on the busiest engine, with the limits that are known."""
+    if not (fit := budget.pipeline.engine):
+        raise f.NoFigure("it needs a run in which one engine served each request from prompt to end.")
+    data, name = fit.over_time(_MOST_MOMENTS)
+    below = f.panel_below(ax)
+    f.set_height(ax, 6.5)
+    ax.plot(data["time_s"], data["running"], color=f.BLUE, lw=1.6, label="running")
+    ax.plot(data["time_s"], data["waiting"], color=f.ORANGE, lw=1.6, label="waiting")
+    below.plot(data["time_s"], data["kv_tokens"] / 1e3, color=f.PINK, lw=1.6, label="held")
+    for panel, setting, unit, words in ((ax, "max_num_seqs", 1, "cap"), (below, "kv_cache_tokens", 1e3, "KV cache")):
+        if basis := fit.known.get(setting):
+            value = getattr(fit.engine, setting)
+            panel.axhline(value / unit, color=f.RED, ls="--", lw=1.5, label=f"{words}: {value:,} ({basis})")
+        panel.set_ylim(bottom=0)
+    below.set_ylabel("KV tokens (thousands)")
+    title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"
+    note = "From the requests' timestamps, so a preempted request or a shared prefix counts in full. "
+    note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {budget.label}"
+    return f.Chart(title, x="time since the first request (s)", y="requests", note=note, data=data, below=below)

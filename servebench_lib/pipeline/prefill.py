@@ -1,6 +1,5 @@
 """Prefill: a cost in uncached tokens and attention, and the queue for the workers."""
 
-from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,8 +8,6 @@ import numpy as np
 
 from ..core.stats import Array
 from . import queues
-from .clock import Enter, World
-from .levers import Levers
 from .regression import Fit
 from .run import DECODE_WORKER, PREFILL_WORKER, Interval, Run
 from .stage import Server, Service
@@ -25,7 +22,6 @@ class Prefill(Server):
     part, own_part = "prefill_wait", "prefill"
     cause = None
     with_copy: bool = False
-    one_prefix: bool = False  # all have as many tokens cached, so the copy of those cannot be told from the fixed cost
     batch_tokens: float | None = None  # prompts that wait together are prefilled together, up to this many tokens
     overlapping: bool = False  # turns run into each other, as with chunks that hold parts of several prompts
 
@@ -63,7 +59,7 @@ class Prefill(Server):
 
     def design(self, rows: Run) -> Array:
         terms = [np.ones(len(rows)), rows.uncached, rows.uncached * (rows.size - rows.uncached / 2)]
-        return np.column_stack([*terms, rows.size - rows.uncached] if self.with_copy and not self.one_prefix else terms)
+        return np.column_stack([*terms, rows.size - rows.uncached] if self.with_copy else terms)
 
     def service(self, interval: Interval, begin: Array, end: Array) -> Service:
         """A batch is one turn, which pays the fixed cost once. Each member is read as the whole of it."""
@@ -78,37 +74,6 @@ class Prefill(Server):
         design = np.column_stack([np.bincount(batch, term) for term in self.design(interval.rows).T])
         design[:, 0] = 1
         return Service((end[first] - np.maximum(begin[first], turn))[batch], design[batch])
-
-    def changed(self, levers: Levers) -> Self:
-        """A fourth term of the cost is the copy of the cached prefix, which prefill's speed does not touch."""
-        return replace(self, cost=(*(term / levers.prefill_speed for term in self.cost[:3]), *self.cost[3:]))
-
-    def queue(self, world: World, workers: list[int], need: Array, onward: Enter) -> Enter:
-        if self.batch_tokens is None:
-            return super().queue(world, workers, need, onward)
-        most, fixed_s, tokens, needs = self.batch_tokens, self.cost[0], world.rows.uncached.tolist(), need.tolist()
-        waiting: dict[int, deque[int]] = defaultdict(deque)
-        running: dict[int, list[int]] = defaultdict(list)
-
-        def next_batch(worker: int) -> None:
-            finished, batch, total = running[worker], list[int](), 0.0
-            while waiting[worker] and (not batch or total + tokens[waiting[worker][0]] <= most):
-                batch.append(waiting[worker].popleft())
-                total += tokens[batch[-1]]
-            running[worker] = batch
-            if batch:
-                seconds = max(sum(needs[index] - fixed_s for index in batch) + fixed_s, 0)
-                world.busy_s[self.own_part][worker] += seconds
-                world.at(world.now + seconds, next_batch, worker)
-            for index in finished:
-                onward(index)
-
-        def enter(index: int) -> None:
-            waiting[workers[index]].append(index)
-            if not running[workers[index]]:
-                next_batch(workers[index])
-
-        return enter
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return super().numbers(run) | {"batch_tokens": self.batch_tokens}

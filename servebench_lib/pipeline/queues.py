@@ -1,6 +1,6 @@
 """Queues read back from stamps: given when the others came and left, how was each request held up?
 
-`worker` labels requests; those with different labels never meet. `clock.py` plays the same queues forward.
+`worker` labels requests; those with different labels never meet.
 """
 
 import heapq

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.stats import Array, least_squares, t_cdf, t_density
+from ..core.stats import Array, t_cdf, t_density
+from .costs import Regression
 from .run import Interval
 from .stage import Server, Service, Stage
 from .thresholds import OUTLIER_Z, POOR_SCATTER, SUPPORT
@@ -160,6 +161,12 @@ class Fit:
         lags = {s: lag / 2 * ~self.censored for s in self.model.waits if np.any(lag := s.lag(self.interval))}
         return bounds.waits | {server: queued} | after | lags
 
+    @property
+    def regression(self) -> Regression:
+        """That of the fitted cost, for refits."""
+        weight = self.inlier * self.observed / self.spread**2
+        return Regression.vague(self.service.design, self.service.seconds, weight, np.array(self.model.server.cost))
+
     def supports(self, stage: Stage) -> bool:
         """Whether most of the requests that this stage delays then end as the model says."""
         scored = self.interval.scored
@@ -254,7 +261,7 @@ def _maximisation(
     """The M step: the cost by reweighted least squares, then the scale and the share of outliers."""
     squares, variance = errors.z**2, errors.spread**2
     weight = counted * 5 / (4 + squares)
-    cost = least_squares(service.design, service.seconds, weight / variance) if weight.any() else cost
+    cost = Regression.vague(service.design, service.seconds, weight / variance).solve() if weight.any() else cost
     weight = weight * errors.service_variance / variance
     scale = mixture.scale * math.sqrt(weight @ squares / weight.sum()) if weight.any() else mixture.scale
     return cost, Mixture(min(max(scale, _SCALES[0]), _SCALES[1]), min(max(1 - float(inlier.mean()), 0.01), 0.95))

@@ -16,7 +16,7 @@ from .causes import PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER
 from .wording import part_name, time_name
 
-_WAITS = ("prefill_wait", "memory_wait", "link_wait", "worker_wait")
+_WAITS = ("prefill_wait", "slot_wait", "memory_wait", "link_wait", "worker_wait")
 _WORTH_NAMING, _MOST_NAMED = 0.01, 3
 
 
@@ -104,7 +104,11 @@ def _in_the_way(pipeline: Pipeline, row: int, part: str) -> pd.DataFrame:
         (since[row], run.first[row] if part != "prefill_wait" else until[row]),
         run.offloaded == run.offloaded[row],
     )
-    if part == "memory_wait":
+    if pipeline.engine:  # the sequences that held a slot, memory or the step, or the prompts that went first
+        role, since = DECODE_WORKER, np.fmax(run.sent, run.received)
+        until = run.first if part == "prefill_wait" else run.done
+        ours, eligible = (since[row], run.first[row]), run.first <= run.first[row]
+    elif part == "memory_wait":
         until, eligible = run.done, eligible & (since < since[row])
     elif part == "worker_wait":  # a prompt prefilled in place; a decode step is nobody's in particular
         since, until, eligible = run.received, run.first, ~run.offloaded

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
+from ..core.percentiles import token_gaps
 from ..core.stats import Array, t_density
 from ..core.table import Unit, all_cached, start_times, unit_of
 from .queues import in_flight, untouched
@@ -36,6 +37,8 @@ class Run:
     uncached: Array
     output: Array
     step_s: Array
+    typical_gap_s: Array  # the median between its tokens, as `longest_gap_s` is the largest
+    longest_gap_s: Array
     workers: dict[str, Array]  # for each role, indices into `names`
     names: dict[str, list[str]]
     unit: Unit
@@ -50,6 +53,7 @@ class Run:
         size = requests[unit.column].fillna(0).to_numpy(float)
         cached = 0 if all_cached(requests) else requests["cache_hit"].fillna(0).to_numpy(float)
         workers, names = _workers(requests)
+        gaps = token_gaps(requests)
         return cls(
             position=np.arange(len(requests)),
             offloaded=requests["offloaded"].to_numpy(bool),
@@ -66,6 +70,8 @@ class Run:
             uncached=size - cached,
             output=requests["output_length"].fillna(0).to_numpy(float),
             step_s=_steps(requests),
+            typical_gap_s=gaps[0],
+            longest_gap_s=gaps[1],
             workers=workers,
             names=names,
             unit=unit,
@@ -84,6 +90,20 @@ class Run:
     def workers_of(self, role: str | None) -> Array:
         """A label for each request; those with different labels never meet."""
         return self.workers[role] if role else np.zeros(len(self), int)
+
+    @property
+    def prefill_terms(self) -> Array:
+        """What prefill's cost is linear in: tokens, pairs of a token and one before it, and prompts."""
+        return np.column_stack([self.uncached, self.uncached * (self.size - self.uncached / 2), np.ones(len(self))])
+
+    def named(self, role: str) -> list[str]:
+        """The workers that the run names in this role, in the order of their `numbers`."""
+        return sorted(name for name in self.names[role] if name != UNNAMED)
+
+    def numbers(self, role: str) -> Array:
+        """Each request's worker, numbered alike in any run that has the same ones; -1 if it is not named."""
+        numbers: Array = pd.Index(self.named(role)).get_indexer(pd.Index(self.names[role]))[self.workers[role]]
+        return numbers
 
     @cached_property
     def roles(self) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.stats import Array, alike
+from ..core.stats import Array
 from .decode import EarlySetup, InPlacePrefill, Memory, Stall, Step
 from .link import Handover, Link, LinkQueue
 from .prefill import Prefill
@@ -57,10 +57,9 @@ def search(interval: Interval) -> Search:
 
 def plain_server(interval: Interval) -> Server:
     """Where a search starts: the interval's server with no queue."""
-    size, uncached = interval.rows.size[interval.scored], interval.rows.uncached[interval.scored]
     if interval.is_prefill:
-        return Prefill(with_copy=interval.closes == "first", one_prefix=alike(size - uncached))
-    return Handover() if interval.is_wait else Link(one_size=alike(size))
+        return Prefill(with_copy=interval.closes == "first")
+    return Handover() if interval.is_wait else Link()
 
 
 def is_wait(stage: Stage) -> bool:
@@ -152,7 +151,7 @@ def fit_interval(interval: Interval) -> list[Regime]:
 
 
 def _fit_one(interval: Interval) -> Regime:
-    found = search(_sample(interval))
+    found = search(sample(interval))
     fit, model = found.best, found.best.model
     for kind in (kind for kind in STAGES if kind.last_resort):
         for stage in kind.candidates(found.best):
@@ -167,7 +166,7 @@ def _fit_one(interval: Interval) -> Regime:
     return Regime(found, fit, split(fit), interval.scored)
 
 
-def _sample(interval: Interval) -> Interval:
+def sample(interval: Interval) -> Interval:
     """Runs of consecutive requests: rows picked at random would lose the overlap between them."""
     rows, most = np.flatnonzero(interval.scored), _STRETCH * len(_STRETCH_RANKS)
     if len(rows) <= most:

@@ -1,4 +1,4 @@
-"""What a stage is: it offers forms of itself to a fit, reads stamps back, plays forward and words its finding."""
+"""What a stage is: one way in which requests are delayed, which can be undone from their timestamps."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ import numpy as np
 
 from ..core.stats import Array
 from . import queues
-from .clock import Enter, World, in_turn, side_by_side
-from .levers import Levers
 from .run import Interval, Run
 
 
@@ -23,7 +21,6 @@ class Stage(ABC):
     part: ClassVar[str]  # of the budget, which its waits go to
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
     is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
-    grows_with_load: ClassVar[bool] = True
     after_copy: bool = field(default=False, kw_only=True)  # it follows the copy, within the same span
 
     @property
@@ -66,13 +63,6 @@ class Stage(ABC):
     def explained_s(self, interval: Interval, unexplained: Array) -> Array | float:
         """The seconds that a last resort accounts for."""
         return 0.0
-
-    def changed(self, levers: Levers) -> Self:
-        return self
-
-    @abstractmethod
-    def play(self, world: World, onward: Enter) -> Enter:
-        """The way into this stage, for requests that go `onward` when they leave it."""
 
     def numbers(self, run: Run) -> dict[str, Any]:
         """What was fitted, under the keys that `--json` documents."""
@@ -166,17 +156,3 @@ class Server(Stage):
         if self.sharing == "processor sharing":
             return Service(service_s + np.minimum(end - begin, 0), design, slowdown=concurrency)
         return Service(end - np.maximum(begin, queues.turn_starts(end, end, worker)), design, choices=concurrency)
-
-    def play(self, world: World, onward: Enter) -> Enter:
-        rows, onward = world.rows, world.announcing(self.own_part, onward)
-        need = self.costs(rows) * world.noise.get(self.own_part, 1.0)
-        if self.sharing == "none":
-            return world.delayed(self.delay_s + need, onward)
-        enter = self.queue(world, rows.workers_of(self.per).tolist(), need, onward)
-        return world.delayed(np.full(len(rows), self.delay_s), enter) if self.delay_s else enter
-
-    def queue(self, world: World, workers: list[int], need: Array, onward: Enter) -> Enter:
-        """A request's entry in `workers` may change until it enters."""
-        if self.sharing == "processor sharing":
-            return side_by_side(world, self.own_part, workers, need, onward)
-        return in_turn(world, self.own_part, workers, need, self.servers, onward)

@@ -20,7 +20,7 @@ from .wording import part_name
 
 TRACE_VERSION = 1
 MOST_REQUESTS, _LONGEST_NAME = 10_000, 80
-_AT_PREFILL = ("queue", "prefill_wait", "prefill")
+_AT_PREFILL = ("queue", "prefill_wait", "prefill", "slot_wait")
 _Track = tuple[bool, str]  # whether it decodes, so that prefill sorts first, and its name
 _Visit = tuple[_Track, float, list[tuple[str, float]]]  # when the request came to a worker, and its slices there
 

@@ -1,7 +1,8 @@
 """A budget in words, and `explain`, which gives the two together."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -10,10 +11,13 @@ from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.table import queue_share, rows_removed
 from ..core.words import capitalised, in_words, number, percent, seconds, with_interval
+from ..readers.server_logs import Logs, load_logs
 from .attribution import Effect
 from .budget import Budget, budget_of
 from .causes import PARTS
+from .engine_wording import engine_findings
 from .run import Run
+from .settings import checked_settings
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 
 _TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
@@ -25,11 +29,17 @@ ROWS_REMOVED = (
 )
 
 
-def explain(requests: pd.DataFrame) -> Budget:
-    """Split each request's TTFT into parts: where it paid a cost of its own, and where it waited.
+def explain(
+    requests: pd.DataFrame, *, ran_with: Mapping[str, Any] | None = None, logs: Logs = (), utc_offset_h: float = 0.0
+) -> Budget:
+    """Split each request's TTFT and time per token into parts: where it paid a cost of its own, and where it waited.
 
     Args:
         requests: A whole request table. `narrow` selects requests without hiding those that they met.
+        ran_with: Any of the engine's `max_num_seqs`, `max_num_batched_tokens` and `kv_cache_tokens`, and its
+            `scheduler`, "vllm" or "sglang". They override the logs, which override what the run suggests.
+        logs: Paths or globs of the server's logs, to take those settings from. Logs in the run's folder count too.
+        utc_offset_h: How many hours the logs' clock is ahead of UTC.
 
     Returns:
         The budget of the offloaded requests, or of all if none is offloaded.
@@ -38,9 +48,16 @@ def explain(requests: pd.DataFrame) -> Budget:
         >>> import servebench_lib as sb
         >>> sb.explain(sb.load_requests(sb.sample())).largest
         'link_wait'
+        >>> sb.explain(sb.load_requests(sb.sample("one_server.csv"))).limit
+        'max_num_seqs'
     """
-    budget = budget_of(requests)
-    return replace(budget, findings=_findings(budget) | accounting(requests))
+    settings, found = checked_settings(ran_with or {}), accounting(requests)
+    if logs or requests["t_prefill_done"].isna().all():
+        [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
+        settings = servers.engine_limits(max(requests["decode_worker"].nunique(), 1)) | settings
+        found |= servers.findings
+    budget = budget_of(requests, settings)
+    return replace(budget, findings=_findings(budget) | engine_findings(budget) | found)
 
 
 def part_name(budget: Budget, part: str) -> str:
@@ -165,6 +182,11 @@ def stage_sentences(effect: Effect, run: Run) -> list[str]:
 
 
 def _basis(budget: Budget) -> str:
+    if budget.pipeline.engine and budget.parts["basis"]["prefill"] == "inferred":
+        return (
+            "The split is inferred from a client's timestamps and the fitted engine. A request's own cost holds its "
+            "prefill, the step that it is in, and any time outside the engine."
+        )
     if budget.client_only and budget.parts["basis"]["prefill_wait"] == "inferred":
         return (
             "The split is inferred from a client's stamps. A request's own cost holds its prefill, any copy and "

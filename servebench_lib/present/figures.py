@@ -30,12 +30,14 @@ PART_COLOURS = {
     "queue": GREY,
     "prefill_wait": SKY,
     "prefill": BLUE,
+    "slot_wait": "#332288",
     "memory_wait": PINK,
     "link_wait": ORANGE,
     "copy": RED,
     "worker_wait": GREEN,
     "unexplained": "#D0D0D0",
 }
+TPOT_COLOURS = {"alone": GREEN, "batch": ORANGE, "prefill": SKY, "preempted": PINK, "unexplained": "#D0D0D0"}
 MAX_POINTS = 3000
 _STYLE: dict[Any, Any] = {
     "figure.figsize": (10, 5.8),
@@ -73,6 +75,7 @@ class Chart:
     note: str = ""
     data: pd.DataFrame | None = None
     name: str = ""  # of its files; a plot gives only what tells its variants apart
+    below: Axes | None = None  # the lowest of its panels, which takes the x label and the footnote
     whole_page: bool = False  # it is saved at its own size, and not cropped to what is drawn
 
 
@@ -118,35 +121,48 @@ def set_height(ax: Axes, inches: float) -> None:
         root.set_figheight(inches)
 
 
+def panel_below(ax: Axes) -> Axes:
+    """Give the lower half of these axes' room to a second panel with the same x axis."""
+    spec = ax.get_subplotspec()
+    assert spec
+    halves = spec.subgridspec(2, 1)
+    ax.set_subplotspec(halves[0])
+    ax.tick_params(labelbottom=False)
+    return ax.figure.add_subplot(halves[1], sharex=ax)
+
+
 def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
 
 
 def text_on(background: str) -> str:
-    return "white" if background in (BLUE, RED, GREEN, INK) else INK
+    return "white" if background in (BLUE, RED, GREEN, INK, PART_COLOURS["slot_wait"]) else INK
 
 
 def wrapped(text: str, width: int) -> str:
     """No line ends between a number and its unit, or within "n = 12"."""
     joined = re.sub(r"(?<=\d) (?=(m?s|GB)\b)|(?<=\bn) (?==)|(?<=\bn =) ", "\u00a0", text)
-    return textwrap.fill(joined, width).replace("\u00a0", " ")
+    return textwrap.fill(joined, width, break_on_hyphens=False).replace("\u00a0", " ")
 
 
 def _label(ax: Axes, chart: Chart) -> None:
     """Add the finding as the title, the axis labels, a legend and a footnote."""
     ax.set_title(wrapped(chart.title, 62), loc="left")
-    ax.set(xlabel=chart.x, ylabel=chart.y)
+    lowest = chart.below or ax
+    ax.set(ylabel=chart.y)
+    lowest.set(xlabel=chart.x)
     # Users' names come with a leading space, since matplotlib hides labels that start with "_".
-    handles, labels = ax.get_legend_handles_labels()
-    if labels:
-        labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
-        legend = ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
-        for line in legend.get_lines():
-            line.set_linewidth(max(line.get_linewidth(), 2.2))
-    footnote = ax.annotate(
+    for panel in dict.fromkeys([ax, lowest]):
+        handles, labels = panel.get_legend_handles_labels()
+        if labels:
+            labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
+            legend = panel.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
+            for line in legend.get_lines():
+                line.set_linewidth(max(line.get_linewidth(), 2.2))
+    footnote = lowest.annotate(
         wrapped(chart.note, 85),
         xy=(0, 0),
-        xycoords=("axes fraction", ax.xaxis.label),
+        xycoords=("axes fraction", lowest.xaxis.label),
         xytext=(0, -8),
         textcoords="offset points",
         va="top",

@@ -24,6 +24,7 @@ from .sglang_log import parse_settings
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _START = re.compile(sglang_log.STAMP + r"server_args=(?P<settings>.*)")
+_LIMITS = re.compile(sglang_log.STAMP + r"max_total_num_tokens=(?P<tokens>\d+),.* max_running_requests=(?P<cap>\d+)")
 
 
 @dataclass
@@ -50,6 +51,20 @@ class Servers:
         return {
             server: {name: one(each) for name, each in known.items()} for server, known in self.started_with.items()
         }
+
+    def engine_limits(self, engines: int) -> dict[str, Any]:
+        """Those of a unified server, under vLLM's names, if its data-parallel ranks show as this many `engines`."""
+        if not (found := self.started_with.get("unified")):
+            return {}
+        known = {name: values[0] for name, values in found.items() if len(values) == 1 and type(values[0]) is int}
+        ranks = known.get("dp_size", 1)
+        a_rank = {
+            "max_num_seqs": known.get("max_running_requests_per_rank") or known.get("max_running_requests", 0) // ranks,
+            "max_num_batched_tokens": known.get("chunked_prefill_size", 0),
+            "kv_cache_tokens": known.get("max_total_num_tokens") or known.get("max_total_tokens", 0),
+        }
+        limits = {name: value * max(ranks // engines, 1) for name, value in a_rank.items() if value > 0}
+        return {"scheduler": "sglang"} | limits
 
     @property
     def findings(self) -> Findings:
@@ -94,11 +109,14 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
         overlapped = [index for index in offered if log.since <= spans[index][1] and spans[index][0] <= log.until]
         for index in overlapped:
             _add(found[index], log, *spans[index])
-        if not overlapped and (path in given or not math.isnan(spans[offered[0]][0])):
+        # A clock that cannot be compared does not part a run from the log in its own folder, or from its only log.
+        untimed = [
+            i for i in offered if math.isnan(spans[i][0]) and (path in beside[i] or len(runs) == 1) and log.starts
+        ]
+        for index in untimed:
+            _add(found[index], log._replace(lines=log.lines[:0]), math.inf, math.inf)
+        if not overlapped and not untimed and (path in given or not math.isnan(spans[offered[0]][0])):
             found[offered[0]].warnings.append(_no_overlap(log, [spans[index] for index in offered]))
-        for index in offered:  # a clock that cannot be compared does not part a run from the log in its own folder
-            if path in beside[index] and log.starts and math.isnan(spans[index][0]):
-                _add(found[index], log._replace(lines=log.lines[:0]), math.inf, math.inf)
     for text in dict.fromkeys(text for servers in found for text in servers.warnings):
         warnings.warn(text, DataWarning, stacklevel=2)
     return found
@@ -135,6 +153,14 @@ def _read(path: Path, offset_s: float) -> _Log:
             except ValueError:
                 starts.append((at_s, {}))
                 source.warnings.append(f"the settings in line {number} are cut off or damaged")
+    for _, line in log_lines(data, "max_total_num_tokens="):  # what a start came to, once memory was measured
+        if match := _LIMITS.search(line):
+            at_s = sglang_log.epoch_s([match["time"]], source)[0] - offset_s
+            if settings := next((each for began_s, each in reversed(starts) if began_s <= at_s), None):
+                settings |= {
+                    "max_total_num_tokens": int(match["tokens"]),
+                    "max_running_requests_per_rank": int(match["cap"]),
+                }
     lines = sglang_log.batch_lines(data, source, ranked=False)
     lines = lines.assign(time_s=lines["time_s"] - offset_s, log=str(path)).drop(columns="tokens")
     if lines.empty and not starts:

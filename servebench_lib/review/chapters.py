@@ -16,13 +16,14 @@ from ..core.errors import InputError, Option
 NOTEBOOKS = {
     "overview": "00_overview",
     "kv": "01_kv_transfer",
+    "engine": "07_engine",
     "wire": "02_wire_cost",
     "balance": "03_balancedness",
     "load": "04_latency_throughput",
     "compare": "05_compare_runs",
     "capacity": "06_capacity",
 }
-_OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"])
+_OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"], NOTEBOOKS["engine"])
 _TIMED = (NOTEBOOKS["wire"], NOTEBOOKS["load"])
 
 
@@ -73,19 +74,30 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
     return {ast.unparse(line.targets[0]): value(line.value) for line in lines}
 
 
-def choose(dumps: Sequence[str], include: Collection[str], given: Mapping[str, Any], own: Path | None) -> list[Chapter]:
-    """With no dump, the samples stand in only for the chapters that were asked for."""
+def choose(
+    dumps: Sequence[str],
+    include: Collection[str],
+    given: Mapping[str, Any],
+    own: Path | None,
+    *,
+    transfers: bool = True,
+) -> list[Chapter]:
+    """Dumps that time no KV `transfers` get the engine's chapter in place of that one.
+
+    With no dump, the samples stand in only for the chapters that were asked for.
+    """
     if unknown := set(include) - {*NOTEBOOKS, "all"}:
         known = ", ".join(list(NOTEBOOKS)[2:])
         raise InputError(f"no chapter {', '.join(sorted(unknown))}; {Option.INCLUDE} takes {known} or all")
     if "compare" in include and len(dumps) == 1:
         raise InputError("a comparison needs a second dump")
     wanted = set(NOTEBOOKS if "all" in include else include)
-    wanted |= {"overview", "kv"} if dumps or not include or given.get("dump") else set()
+    wanted |= {"overview", "kv" if transfers else "engine"} if dumps or not include or given.get("dump") else set()
     wanted = wanted | {"compare"} if dumps[1:] else wanted - {"compare"} if dumps else wanted
     files = {stem: ROOT / "notebooks" / f"{stem}.ipynb" for key, stem in NOTEBOOKS.items() if key in wanted}
     chapters = [Chapter(file, _read(file)) for file in (files | _own_files(own, files)).values()]
     names = {name for chapter in chapters for name in defaults(chapter.notebook)}
+    names |= set() if transfers else set(defaults(_read(ROOT / "notebooks" / f"{NOTEBOOKS['kv']}.ipynb")))
     if unknown := set(given) - names:
         raise InputError(
             f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"

@@ -51,7 +51,7 @@ def write_review(
         dumps: One path a run; none means the samples. Several are compared, and the first and the last are each
             explained.
         folder: Where to write.
-        include: Any of "wire", "balance", "load", "compare" and "capacity", or "all".
+        include: Any of "wire", "balance", "load", "compare", "capacity" and "engine", or "all".
         parameters: Each goes to the notebooks that have it.
         notebooks: A folder of your own notebooks, to run in place of the bundled ones.
 
@@ -64,12 +64,14 @@ def write_review(
     """
     given = {k: _absolute(v) if k in _PATHS else v for k, v in (parameters or {}).items()}
     paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
-    chosen = chapters.choose(paths, include, given, None if notebooks is None else Path(notebooks).expanduser())
     target = Path(folder).resolve()
     if target.exists() and not target.is_dir():
         raise InputError(f"{folder}: not a folder")
-    for dump in dumps:  # fail now, in one line, rather than in a notebook
-        load_requests(dump, **{key: given[key] for key in reading_options() if key in given})
+    reading = {key: given[key] for key in reading_options() if key in given}
+    # Reading each dump here also fails in one line, and not in a notebook.
+    timed = [load_requests(dump, **reading)["kv_s"].notna().any() for dump in dumps]
+    own = None if notebooks is None else Path(notebooks).expanduser()
+    chosen = chapters.choose(paths, include, given, own, transfers=any(timed) or not dumps)
     used = {chapter.name: chapters.defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
     inputs = _inputs(chosen, used)
     with draft_folder(target) as draft:

@@ -6,6 +6,7 @@ from scipy import stats
 
 import servebench_lib as sb
 from servebench_lib import balance as b
+from servebench_lib.balance.measured import RankLoads
 from servebench_lib.present.figures import chart_of
 
 
@@ -78,4 +79,4 @@ def test_the_routers_bars_leave_out_what_differs_between_stretches():
 def test_a_long_step_is_not_drawn_as_idle():
     moments = np.r_[np.arange(20) * 0.02, 0.4 + np.arange(20) * 0.01]
     loads = pd.DataFrame(5, moments, range(2))
-    assert (chart_of(b.plot_loads(b.RankLoads(loads, loads))).data[[0, 1]] == 5).all(axis=None)
+    assert (chart_of(b.plot_loads(RankLoads(loads, loads))).data[[0, 1]] == 5).all(axis=None)

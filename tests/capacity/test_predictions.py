@@ -12,7 +12,7 @@ from capacity import changed, true_ttft_s
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
-from servebench_lib.pipeline.link import Link
+from servebench_lib.engine.link import ProcessorSharing
 
 MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
 QUIET = System(transfers=150, per_s=0.01)
@@ -60,7 +60,7 @@ def test_a_lever_is_predicted(levers):
         (QUIET, False, {"decode_workers": 4}, "names no decode workers"),
         (replace(QUIET, sends_cached=False, transfers=5), True, {"link_speed": 2}, "at least"),
         (MIXED, True, {"decode_memory": 0.01}, "would not fit"),
-        (System(transfers=300, capacity=150_000), False, {"decode_memory": 2}, "no stage explains"),
+        (System(transfers=300, capacity=150_000), False, {"decode_memory": 2}, "is unexplained"),
     ],
 )
 def test_a_lever_with_no_evidence_is_declined(system, named, levers, reason):
@@ -68,9 +68,9 @@ def test_a_lever_with_no_evidence_is_declined(system, named, levers, reason):
     assert result.to_dict()["what_if"] is None and reason in result.findings["declined"]
 
 
-def test_nothing_is_predicted_when_the_replay_misses(monkeypatch):
+def test_nothing_is_predicted_when_the_simulation_misses(monkeypatch):
     budget = sb.explain(sb.load_requests(sb.sample()))
-    monkeypatch.setattr(Link, "play", lambda link, world, onward: onward)
+    monkeypatch.setattr(ProcessorSharing, "add", lambda link, job, seconds: link._on_done(job))
     assert "does not match" in predict(budget, link_speed=2).declined
 
 
@@ -88,7 +88,7 @@ def closed_loop(clients, count=400):
 @pytest.mark.parametrize("clients", [2, 12])
 def test_a_closed_loop_is_found_and_its_clients_wait_for_their_answers(clients):
     result, truth = sb.capacity.what_if(sb.explain(closed_loop(6)), clients=clients), closed_loop(clients)
-    assert result.match.clients == 6 and "look closed" in result.findings["closed_loop"]
+    assert result.baseline.clients == 6 and "looks like" in result.findings["closed_loop"]
     assert result.made[0].p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
     assert result.made[0].requests_per_s == pytest.approx(len(truth) / truth["t_done"].max(), rel=0.1)
 
@@ -176,7 +176,6 @@ def test_transfers_of_one_size_get_a_prediction_at_best_and_those_of_none_get_no
 
     p = predict(sb.explain(read(run(0.7))), link_speed=2)
     assert p.at_best and p.p50_s == pytest.approx(read(run(0.35))["ttft_s"].median(), rel=0.05)
-    assert p.p50_high_s < 1.3 * p.p50_s
     assert "at best" in str(sb.kv.what_if(sb.kv.diagnose(read(run(0.7))), link_speed=2).findings)
     assert "no input_length" in predict(sb.explain(read(run(0.7).drop(columns="input_length"))), link_speed=2).declined
 

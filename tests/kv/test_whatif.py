@@ -4,7 +4,7 @@ import pytest
 from system import System, read, simulate, with_cause
 
 import servebench_lib as sb
-from servebench_lib.pipeline.link import Link
+from servebench_lib.engine.link import ProcessorSharing
 
 
 @pytest.mark.parametrize("cause", ["size", "shared_link", "serial_link", "blocks", "slow_worker", "decode_memory"])
@@ -38,9 +38,9 @@ def test_it_declines_what_the_data_cannot_support(cause, change):
     assert result.prediction() is None and "No prediction" in str(result.findings)
 
 
-def test_it_declines_when_the_replay_misses(monkeypatch):
+def test_it_declines_when_the_simulation_misses(monkeypatch):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("shared_link"))
-    monkeypatch.setattr(Link, "play", lambda link, world, onward: onward)
+    monkeypatch.setattr(ProcessorSharing, "add", lambda link, job, seconds: link._on_done(job))
     assert "does not match" in sb.kv.what_if(diagnosis, link_speed=2).findings["what_if"]
 
 

@@ -27,8 +27,8 @@ def offloaded(cause="size", n=400):
 @pytest.mark.parametrize("cause", KNOWN_CAUSES)
 def test_a_rewritten_dump_keeps_its_cause(tmp_path, engine, cause):
     requests = sb.load_requests(WRITERS[engine](offloaded(cause), tmp_path))
-    if (engine, cause) == ("trtllm", "decode_step"):  # with no output lengths, a step cannot be known
-        cause = "unexplained"
+    if (engine, cause) == ("trtllm", "decode_step"):  # with no output lengths, steps show only as ends that bunch
+        cause = "worker_stall"
     assert len(requests) == 400 and sb.kv.diagnose(requests).cause == cause
 
 

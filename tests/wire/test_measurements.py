@@ -10,6 +10,7 @@ import pytest
 import servebench_lib as sb
 from servebench_lib import wire
 from servebench_lib.wire.codecs import check_lossless, stdlib_dumps
+from servebench_lib.wire.costs import compression_break_even_gbps, trajectory
 
 WIDE = sb.ModelShape("wide", layers=4, dense_layers=(0,), top_k=4, experts=512, vocabulary=1000)
 
@@ -77,10 +78,10 @@ def test_the_models_worked_by_hand():
         for run in (0, 1)
     )
     assert wire.rates(sweep).loc[0, ["name", "ms_per_1k"]].tolist() == ["stdlib-json", 5000]
-    final = wire.trajectory(sweep, tokens=4000, turns=4).query("name == 'stdlib-json' and turn == 4")
+    final = trajectory(sweep, tokens=4000, turns=4).query("name == 'stdlib-json' and turn == 4")
     assert final["cpu_s"].tolist() == [(1 + 2 + 3 + 4) * (3 + 1 + 2), 4 * (3 + 1 + 2)]
     assert final["trajectories_per_s"].tolist() == [1 / 30, 1 / 12]
-    assert wire.compression_break_even_gbps(sweep) == pytest.approx(4e6 * 8 / 4 / 1e9)
+    assert compression_break_even_gbps(sweep) == pytest.approx(4e6 * 8 / 4 / 1e9)
 
 
 def test_saved_results_are_redrawn_without_measuring(tmp_path):

@@ -53,10 +53,10 @@ def read(files: Files) -> pd.DataFrame:
     ).reindex(columns=list(_ARRAYS.values()))
     if "itls" in lists:
         try:
-            decode_s = np.array([sum(gaps or ()) for gaps in lists["itls"]], float)
-        except TypeError:
+            rows["gaps_s"] = pd.Series([np.array(gaps or (), float, ndmin=1) for gaps in lists["itls"]], dtype=object)
+        except (TypeError, ValueError):
             raise source.error("itls must hold a list of numbers for each request") from None
-        rows["e2e_s"] = rows["e2e_s"].fillna(rows["ttft_s"] + decode_s)
+        rows["e2e_s"] = rows["e2e_s"].fillna(rows["ttft_s"] + rows["gaps_s"].map(np.sum))
     rows["error"] = lists.get("errors", "")
     failed = rows["error"].fillna("").astype(bool) | ~(rows["ttft_s"] > 0)
     rows["outcome"] = np.where(failed, "error", "ok")

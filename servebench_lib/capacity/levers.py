@@ -1,0 +1,142 @@
+"""A change to the system: its names, one for programs and one for people, and the system that it gives."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.stats import Array
+from ..core.words import counted
+from ..engine.system import Pool, StepCost, System, Workload
+from ..pipeline.model import Model
+from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
+from ..pipeline.traffic import Routing
+
+_PHRASES = {
+    "link_speed": "link {:g}× as fast",
+    "skip_cached": "cached prefixes not sent",
+    "traffic": "{:g}× the traffic",
+    "decode_memory": "{:g}× the decode memory",
+    "prefill_speed": "prefill {:g}× as fast",
+    "mend_slow_worker": "the slow worker mended",
+    "offload_above": "offloading above {:,.0f} uncached tokens",
+    "max_num_seqs": "a cap of {:,} sequences",
+    "max_num_batched_tokens": "a budget of {:,} tokens a step",
+    "kv_cache_tokens": "a KV cache of {:,} tokens",
+}
+COUNTED = {
+    "prefill_workers": "prefill worker",
+    "decode_workers": "decode worker",
+    "replicas": "replica",
+    "clients": "client",
+}
+ENGINE_LEVERS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+# With more clients, a short run would be all ramp-up and drain, so its requests are sent again up to this many.
+_LEAST_REQUESTS, _LEAST_A_CLIENT = 200, 3
+
+
+class Levers(NamedTuple):
+    """A change to the system. Those that rest at 1 are factors, and those that rest at None are the new value."""
+
+    link_speed: float = 1.0
+    traffic: float = 1.0
+    decode_memory: float = 1.0
+    skip_cached: bool = False
+    prefill_workers: int | None = None
+    decode_workers: int | None = None
+    prefill_speed: float = 1.0
+    mend_slow_worker: bool = False
+    offload_above: float | None = None
+    clients: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    replicas: int | None = None
+
+    @property
+    def pulled(self) -> dict[str, Any]:
+        """The levers that are not at rest."""
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+    @property
+    def key(self) -> str:
+        """For example "link_speed=2"."""
+        return ",".join(name if value is True else f"{name}={value:.10g}" for name, value in self.pulled.items())
+
+    @property
+    def phrases(self) -> dict[str, str]:
+        """Each lever that is pulled, in words."""
+        pulled = self.pulled
+        return {name: phrase.format(pulled[name]) for name, phrase in _PHRASES.items() if name in pulled} | {
+            name: counted(pulled[name], noun) for name, noun in COUNTED.items() if name in pulled
+        }
+
+    def clients_of(self, model: Model) -> int:
+        """A closed loop's traffic grows by more clients. An open loop has none."""
+        today = model.traffic.clients
+        return today and max(round((self.clients or today) * self.traffic), 1)
+
+
+def changed(model: Model, levers: Levers, draw: int = 0) -> tuple[System, Workload, Array]:
+    """One of the model's draws with the levers pulled, and which of the model's requests each one now is."""
+    (system, workload), rng = model.draws[draw], np.random.default_rng(draw)
+    clients = levers.clients_of(model)
+    least = max(_LEAST_REQUESTS, _LEAST_A_CLIENT * clients) if clients > workload.clients else 0
+    rows = np.arange(-max(len(workload), least), 0) % len(workload)  # so that the run ends as it did
+    workload = replace(workload.take(rows), clients=clients)
+    if not clients:
+        workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
+    if levers.offload_above is not None:
+        workload = replace(workload, offloaded=workload.uncached > levers.offload_above)
+    count = levers.replicas or levers.decode_workers
+    decode, chosen = _routed(system.decode, count, workload.decode_worker, model.routing[DECODE_WORKER], rng)
+    decode = replace(decode, load="requests") if decode.load == "seconds" else decode
+    system, workload = replace(system, decode=decode), replace(workload, decode_worker=chosen)
+    if pool := system.prefill:
+        # One queue may stand behind several names, so the pool grows in proportion.
+        today = model.workers[PREFILL_WORKER]
+        count = (
+            max(round(pool.count * levers.prefill_workers / today), 1)
+            if pool.count and today and levers.prefill_workers
+            else None
+        )
+        pool, chosen = _routed(pool, count, workload.prefill_worker, model.routing[PREFILL_WORKER], rng)
+        system, workload = replace(system, prefill=pool), replace(workload, prefill_worker=chosen)
+    return _with_settings(system, levers), workload, rows
+
+
+def _with_settings(system: System, levers: Levers) -> System:
+    link, speed = system.link, levers.prefill_speed
+    link = replace(
+        link,
+        per_token_s=link.per_token_s / levers.link_speed,
+        sends_cached=link.sends_cached and not levers.skip_cached,
+        slow={} if levers.mend_slow_worker else link.slow,
+    )
+    system = replace(system, link=link).with_decode(**{k: v for k, v in levers.pulled.items() if k in ENGINE_LEVERS})
+    engine = system.decode.engine
+    system = system.with_decode(kv_cache_tokens=engine.kv_cache_tokens * levers.decode_memory)
+    if pool := system.prefill:
+        return replace(system, prefill=pool.with_engine(cost=StepCost(*(each / speed for each in pool.engine.cost))))
+    return system.with_decode(cost=engine.cost.faster_prefill(speed))
+
+
+def _routed(
+    pool: Pool, count: int | None, chosen: Array, routing: tuple[Routing, float], rng: np.random.Generator
+) -> tuple[Pool, Array]:
+    """The pool with `count` workers, and each request's worker by the run's own kind of router."""
+    (router, by_load), today = routing, pool.count
+    count = count or today
+    if not today or not count or count == today == 1:
+        return pool, chosen
+    pool = replace(pool, count=count)
+    if (chosen < 0).all():
+        return pool, chosen
+    if router == "round robin":
+        return pool, chosen if count == today and (chosen >= 0).all() else np.arange(len(chosen)) % count
+    # A random router moves as few requests as it can, so that the change alone makes the difference.
+    drawn, moved = rng.integers(count, size=(2, len(chosen)))
+    chosen = np.where(moved >= today, moved, np.where((chosen >= 0) & (chosen < count), chosen, drawn % today))
+    if router == "random":
+        return pool, chosen
+    return replace(pool, load=router), np.where(rng.random(len(chosen)) < by_load, -1, chosen)

@@ -1,0 +1,52 @@
+"""The event loop that engines and links share, and the request that moves between them."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Callback = Callable[[Any], None]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callback, Any]] = []
+        self._order = itertools.count()
+
+    def at(self, time: float, callback: Callback, argument: Any) -> None:
+        heapq.heappush(self._events, (time, next(self._order), callback, argument))
+
+    def after(self, seconds: float, callback: Callback, argument: Any) -> None:
+        if seconds > 0:
+            self.at(self.now + seconds, callback, argument)
+        else:
+            callback(argument)
+
+    def run(self) -> None:
+        events, pop = self._events, heapq.heappop
+        while events:
+            self.now, _, callback, argument = pop(events)
+            callback(argument)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A request on its way."""
+
+    index: int
+    tokens: float  # its context: the prompt, and after a preemption the output so far
+    uncomputed: float  # of those
+    steps: int  # still to decode, as of its last admission
+    reserved: float  # KV tokens, on an engine whose memory does not grow
+    prefill_factor: float
+    prefill_worker: int
+    decode_worker: int
+    blocks: Sequence[int] = ()
+    has_memory: bool = False
+    held: float = 0.0  # KV tokens, as of its last admission
+    queued_at: float = 0.0
+    last_step: int = -1  # the engine's count of decode steps when it will be done; -1 unless it is decoding
+    first: float = math.nan

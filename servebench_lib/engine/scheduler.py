@@ -1,0 +1,228 @@
+"""One engine's step loop, after vLLM's V1 scheduler.
+
+A step makes a token for each decoding request, then spends the rest of the token budget on prompts, first come first
+served and a long one in chunks. A request is admitted only if a slot and KV memory are free. When memory runs out, the
+last one admitted is preempted, and is computed again later.
+
+Between two events every step holds the same batch, and is longer than the one before by a constant. Such a burst of
+steps is one event, so the cost follows the requests and not their tokens.
+"""
+
+import heapq
+import math
+from collections import deque
+from math import inf
+
+from .clock import Callback, Clock, Job
+from .prefix_cache import PrefixCache
+from .system import Engine
+
+
+class Scheduler:
+    """Calls `on_first` when a request gets its first token and `on_done` when it leaves.
+
+    Attributes:
+        work_s: The time of all steps so far, without the fixed cost of those that decode, which more load would share.
+        slot_s: The integral over time of the requests admitted, as `token_s` is that of the KV tokens held.
+    """
+
+    def __init__(
+        self, engine: Engine, clock: Clock, on_first: Callback, on_done: Callback, cache: PrefixCache | None = None
+    ) -> None:
+        self.engine, self._clock, self._on_first, self._on_done, self._cache = engine, clock, on_first, on_done, cache
+        self._grows = engine.memory == "grows"
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, None] = {}  # in order of admission
+        self.preemptions, self.work_s, self.slot_s, self.token_s = 0, 0.0, 0.0, 0.0
+        self._reserving: deque[tuple[Job, Callback]] = deque()
+        self._transferred: list[Job] = []  # they have their memory, and join at the next step
+        self._prefilling: list[Job] = []
+        self._ends: list[tuple[int, int, Job]] = []
+        self._slots = self._decoding = self._steps = 0
+        self._context = self._held = 0.0
+        # The burst in progress: its start, its first step's time, what each further one adds, and its steps.
+        self._began = self._first_s = self._growth_s = 0.0
+        self._length = self._version = self._batch = 0
+        self._chunks: list[tuple[Job, float]] = []
+
+    def add(self, job: Job) -> None:
+        """Take a prompt, or a request whose KV has been transferred."""
+        job.queued_at = self._clock.now
+        if job.has_memory:
+            self._transferred.append(job)
+        else:
+            self.waiting.append(job)
+        if not self._length:
+            self._schedule(self._clock.now)
+        elif self._length > 1 and (job.has_memory or len(self.waiting) == 1):
+            self._cut_short()
+
+    def reserve(self, job: Job, then: Callback) -> None:
+        """Hold a slot and memory for a request whose prompt is computed elsewhere, as soon as there is room."""
+        self._reserving.append((job, then))
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._reserving and self._take_room(self._reserving[0][0]):
+            job, then = self._reserving.popleft()
+            then(job)
+
+    def _take_room(self, job: Job) -> bool:
+        """One that is too large even for an empty engine is let in alone, so that no simulation hangs."""
+        engine = self.engine
+        needed = job.tokens + 1 + self._decoding if self._grows else job.reserved
+        needed -= self._cache.lookup(job.blocks)[1] if self._cache else 0
+        if self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens):
+            return False
+        self.hold(job)
+        return True
+
+    def hold(self, job: Job) -> None:
+        """Give a request its slot and its memory, whether there is room or not."""
+        cache = self._cache
+        tokens = job.tokens + 1 if self._grows else job.reserved
+        if cache:
+            cache.evict(self.engine.kv_cache_tokens - self._held)
+            job.uncomputed = job.uncomputed and max(job.tokens - cache.lookup(job.blocks)[0], 1)
+            self._held -= cache.acquire(job.blocks)
+        job.has_memory, job.held = True, tokens
+        self._slots, self._held = self._slots + 1, self._held + tokens
+
+    def _schedule(self, visible_from: float) -> None:
+        """Form the next batch, of the requests that came by `visible_from`, and run it until it has to change."""
+        engine, cost = self.engine, self.engine.cost
+        self._length = 1  # so that what callbacks add meanwhile only queues
+        while self._transferred:
+            self._start_decoding(self._transferred.pop(0))
+            self._grant()
+        preempted = False
+        while self._grows and self._held + self._decoding > engine.kv_cache_tokens and len(self.running) > 1:
+            self._preempt(next(reversed(self.running)))
+            preempted = True
+        chunks = self._take_prompts(visible_from, preempted) if self.waiting or self._prefilling else []
+        batch = 0 if chunks and engine.prefill_first else self._decoding
+        if not (batch or chunks):
+            self._length = 0
+            if self.waiting and self.waiting[-1].queued_at > visible_from:
+                self._schedule(self._clock.now)
+            return
+        first_s, growth_s, length = cost.step_s, 0.0, inf
+        if batch:
+            first_s += cost.per_sequence_s * batch + cost.per_context_token_s * self._context
+            growth_s, length = cost.per_context_token_s * batch, self._ends[0][0] - self._steps
+            if self._grows and len(self.running) > 1 and self._held + length * batch > engine.kv_cache_tokens:
+                length = (engine.kv_cache_tokens - self._held) // batch
+        if engine.free_tokens:  # the roofline: compute is paid for all tokens beyond these, and for none within them
+            prompts = sum(chunk for _, chunk in chunks) if chunks else 0
+            first_s += cost.per_prefill_token_s * max(batch - engine.free_tokens, -prompts)
+        for job, chunk in chunks:
+            pair_s, before = cost.per_prefill_pair_s * job.prefill_factor, job.tokens - job.uncomputed
+            first_s += chunk * (cost.per_prefill_token_s * job.prefill_factor + pair_s * (before + chunk / 2))
+            first_s += cost.per_prompt_s * job.prefill_factor * (chunk == job.uncomputed)
+            growth_s, length = growth_s + pair_s * chunk * chunk, min(length, (job.uncomputed - 1) // chunk)
+        if preempted or (self.waiting and self.waiting[0].queued_at > visible_from):
+            length = 1
+        self._began, self._first_s, self._growth_s = self._clock.now, first_s, growth_s
+        self._batch, self._chunks = batch, chunks
+        self._run(max(int(length), 1))
+
+    def _take_prompts(self, visible_from: float, preempted: bool) -> list[tuple[Job, float]]:
+        """The chunks of the next step. A step that preempts admits nobody."""
+        engine, waiting, prefilling, chunks = self.engine, self.waiting, self._prefilling, list[tuple[Job, float]]()
+        budget = engine.max_num_batched_tokens - (0 if engine.prefill_first else self._decoding)
+        while budget > 0:
+            if len(chunks) == len(prefilling):
+                if preempted or not waiting or waiting[0].queued_at > visible_from:
+                    break
+                too_long = chunks and not engine.chunked_prefill and waiting[0].uncomputed > budget
+                if too_long or not self._take_room(waiting[0]):
+                    break
+                prefilling.append(job := waiting.popleft())
+                self.running[job] = None
+            job = prefilling[len(chunks)]
+            chunk = (
+                min(job.uncomputed, budget, engine.long_prefill_token_threshold)
+                if engine.chunked_prefill
+                else job.uncomputed
+            )
+            chunks.append((job, chunk))
+            budget -= chunk
+        return chunks
+
+    def _run(self, length: int) -> None:
+        self._length, self._version = length, self._version + 1
+        self._clock.at(self._began + self._time_s(length), self._finish, self._version)
+
+    def _time_s(self, steps: int) -> float:
+        return steps * (self._first_s + self._growth_s * (steps - 1) / 2)
+
+    def _cut_short(self) -> None:
+        """End the burst with the step in progress."""
+        elapsed_s, slope_s = self._clock.now - self._began, self._first_s - self._growth_s / 2
+        done = 2 * elapsed_s / (slope_s + math.sqrt(slope_s * slope_s + 2 * self._growth_s * elapsed_s) or 1)
+        if done + 1 < self._length:
+            self._run(int(done) + 1)
+
+    def _finish(self, version: int) -> None:
+        if version != self._version:
+            return
+        engine, length, batch, now = self.engine, self._length, self._batch, self._clock.now
+        took_s = now - self._began
+        self.work_s += took_s - engine.cost.step_s * length * bool(batch)
+        self.slot_s += took_s * self._slots
+        self.token_s += took_s * self._held
+        if batch:
+            self._steps += length
+            self._context += batch * length
+            self._held += batch * length * self._grows
+        for job, chunk in self._chunks:
+            job.uncomputed -= chunk * length
+            if job.uncomputed <= 0:
+                self._prefilling.remove(job)
+                self._start_decoding(job)
+        while self._ends and (self._ends[0][0] <= self._steps or self._ends[0][0] != self._ends[0][2].last_step):
+            last_step, _, job = heapq.heappop(self._ends)
+            if last_step == job.last_step:  # otherwise it was preempted since
+                self._leave(job)
+                self._on_done(job)
+        self._length = 1
+        self._grant()
+        self._schedule(self._began + self._time_s(length - 1) if engine.async_scheduling else now)
+
+    def _start_decoding(self, job: Job) -> None:
+        """The step that ends a prefill makes a token: the first, or after a preemption the next."""
+        if math.isnan(job.first):
+            self._on_first(job)
+        elif job in self.running:
+            job.steps -= 1
+        self.running[job] = None
+        if job.steps <= 0:
+            self._leave(job)
+            self._on_done(job)
+            return
+        job.last_step = self._steps + job.steps
+        self._decoding, self._context = self._decoding + 1, self._context + job.tokens + 1
+        heapq.heappush(self._ends, (job.last_step, job.index, job))
+
+    def _leave(self, job: Job) -> None:
+        """Give back its slot and its memory. Its `tokens` and `steps` are brought up to date."""
+        if job.last_step >= 0:
+            made = job.steps - (job.last_step - self._steps)
+            job.tokens, job.steps, job.last_step = job.tokens + 1 + made, job.steps - made, -1
+            job.held += made * self._grows
+            self._decoding, self._context = self._decoding - 1, self._context - job.tokens
+        del self.running[job]
+        job.has_memory, self._slots = False, self._slots - 1
+        self._held -= job.held - (self._cache.release(job.blocks) if self._cache else 0)
+
+    def _preempt(self, job: Job) -> None:
+        if job in self._prefilling:
+            self._prefilling.remove(job)
+        self._leave(job)
+        job.uncomputed, self.preemptions = job.tokens, self.preemptions + 1
+        if self.engine.prefill_first:
+            self.waiting.append(job)
+        else:
+            self.waiting.appendleft(job)
+        while self._ends and self._ends[0][0] != self._ends[0][2].last_step:
+            heapq.heappop(self._ends)
