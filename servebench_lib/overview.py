@@ -1,4 +1,4 @@
-"""What is in a dump, as its stamps alone show it: tables, sentences and figures."""
+"""What is in a dump, as its timestamps alone show it: tables, sentences and figures."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ def _totals(requests: pd.DataFrame) -> dict[str, Any]:
 
 
 def findings(requests: pd.DataFrame) -> Findings:
-    """The accounting, then what the run looks like, then what its stamps cannot support."""
+    """The accounting, then what the run looks like, then what its timestamps cannot support."""
     run = _totals(requests)
     own = ", ".join(f"{key} {number(value)}" for key, value in run["own_summary"].items() if "mean" not in key)
     shares = ", ".join(
@@ -176,7 +176,7 @@ def plot_phases(ax: Axes, requests: pd.DataFrame) -> f.Chart:
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
     if slowest.sum() > 0:
         name = str(slowest.idxmax())
-        whose = "In the slowest class" if len(means) > 1 else "By the stamps"
+        whose = "In the slowest class" if len(means) > 1 else "By the timestamps"
         title = f"{whose}, {metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
     note = f"n = {len(rows):,}; {Source.of(requests).label}"
     return f.Chart(title, x="mean time (s)", y="", note=note, data=means.add_suffix("_s").reset_index())
@@ -207,7 +207,7 @@ def plot_timeline(ax: Axes, requests: pd.DataFrame) -> f.Chart:
     rows = in_time_order(identified(requests), *STAMPS, *IDENTITY)
     rows = rows[rows[list(STAMPS)].count(axis="columns") >= 2].reset_index(drop=True)
     if rows.empty:
-        raise f.NoFigure("it needs at least two stamps a request.")
+        raise f.NoFigure("it needs at least two timestamps a request.")
     who, total = rows[list(IDENTITY)], len(rows)
     rows = rows[list(STAMPS)] - np.nanmin(start_times(requests))  # a selection keeps the run's clock
     start = pd.Series(start_times(rows))

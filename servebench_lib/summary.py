@@ -249,8 +249,8 @@ def _basis(budget: Budget) -> list[str]:
     unexplained, measured = budget.parts["share"]["unexplained"], budget.parts["basis"][budget.largest] == "measured"
     if budget.largest == "unexplained":
         return [f"To settle it, log {in_words(budget.to_log) or 'what each request waits for'}."]
-    inferred = "Inferred from a client's stamps" if budget.client_only else "Inferred by a model of the run"
-    basis = "Measured by stamps" if measured else inferred
+    inferred = "Inferred from a client's timestamps" if budget.client_only else "Inferred by a model of the run"
+    basis = "Measured by timestamps" if measured else inferred
     found = [f"{basis}; {percent(unexplained)} is unexplained." if unexplained >= 0.005 else f"{basis}."]
     if not measured and (missing := PARTS[budget.largest].to_measure):
         found.append(f"To confirm, log {missing}.")

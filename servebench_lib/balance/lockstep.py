@@ -22,7 +22,7 @@ NEVER = 1 << 62
 Residency = tuple[int, int, int, int, bool]  # request, first step, step after its last, offset, finished
 
 
-class Job:
+class RankRequest:
     __slots__ = ("ends", "floor", "group", "index", "left", "length", "offset", "prefix", "since")
 
     def __init__(self, index: int, length: int, output: int, group: int, prefix: int) -> None:
@@ -35,17 +35,17 @@ class Job:
 class Rank:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.queue: list[Job] = []
-        self.running: dict[int, Job] = {}  # in order of starting
+        self.queue: list[RankRequest] = []
+        self.running: dict[int, RankRequest] = {}  # in order of starting
         self.residencies: list[Residency] = []
         self.next_step = NEVER
         self.offset = self.queued_tokens = 0
-        self._groups: dict[int, list[Job]] = {}
+        self._groups: dict[int, list[RankRequest]] = {}
         self._shared = 0  # prefix tokens that the running requests need not hold twice
         self._endings: list[tuple[int, int]] = []
         self._least_floor = NEVER  # never above the smallest floor in the queue
 
-    def add(self, job: Job, step: int) -> None:
+    def add(self, job: RankRequest, step: int) -> None:
         self.queue.append(job)
         self.queued_tokens += job.length
         if job.floor < self._least_floor:
@@ -113,7 +113,7 @@ class Rank:
             heapq.heappush(self._endings, (job.ends, job.index))
         return free, look_again
 
-    def _leave(self, job: Job, step: int, finished: bool) -> None:
+    def _leave(self, job: RankRequest, step: int, finished: bool) -> None:
         del self.running[job.index]
         self.offset -= job.offset
         self.residencies.append((job.index, job.since, step, job.offset, finished))
@@ -150,7 +150,7 @@ class Dispatcher:
     """Routes requests in order, and counts what it has sent to each rank."""
 
     def __init__(
-        self, ranks: list[Rank], jobs: list[Job], groups: list[str], router: Router, oracle: bool, seed: int
+        self, ranks: list[Rank], jobs: list[RankRequest], groups: list[str], router: Router, oracle: bool, seed: int
     ) -> None:
         self.ranks, self.jobs, self.placed = ranks, jobs, list[int]()
         self.requests, self.tokens = [0] * len(ranks), [0] * len(ranks)
@@ -175,7 +175,7 @@ class Dispatcher:
             else:
                 self.send_next(0, Loads(self.requests.copy(), self.tokens.copy()))
 
-    def _place(self, job: Job, rank: int, step: int) -> None:
+    def _place(self, job: RankRequest, rank: int, step: int) -> None:
         self.placed.append(rank)
         self.requests[rank] += 1
         self.tokens[rank] += job.length
@@ -183,7 +183,7 @@ class Dispatcher:
             self._work[rank] += token_steps(job.length, job.left)
         self.ranks[rank].add(job, step)
 
-    def _foresight(self, job: Job, step: int) -> list[int]:
+    def _foresight(self, job: RankRequest, step: int) -> list[int]:
         """The work that each rank will do while `job` runs; before any step, all that it has."""
         if step == 0:
             return self._work.copy()

@@ -76,7 +76,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         )
     here = [rank for rank in range(ranks) if rank not in ServerSize.of(lines).elsewhere]
     gaps = chosen.groupby("rank")["time_s"].diff()
-    # Stamps are whole seconds, so the mean of the short gaps is finer than their median.
+    # Timestamps are whole seconds, so the mean of the short gaps is finer than their median.
     usual_s = max(float(np.nan_to_num(gaps[gaps <= 2 * gaps.quantile(0.5) + 1].mean())), 0.1) if gaps.count() else 1.0
     bin_s = max(1, round(usual_s)) if kind == "prefill" else 1
     slot = np.ceil(chosen["time_s"] / bin_s).astype(int)
@@ -116,7 +116,7 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
         ranks: The number of workers, if some got no request.
 
     Returns:
-        The loads, or None if no request has a worker and both stamps.
+        The loads, or None if no request has a worker and both timestamps.
 
     Example:
         >>> import servebench_lib as sb

@@ -12,7 +12,7 @@ from ..core.errors import DataWarning, InputError, require_positive
 from ..core.source import Source
 from ..core.stats import Array
 from . import metrics
-from .lockstep import NEVER, Dispatcher, Job, Rank, StepTime, run_at_once, run_timed
+from .lockstep import NEVER, Dispatcher, Rank, RankRequest, StepTime, run_at_once, run_timed
 from .measured import RankLoads
 from .metrics import ATTENTION, BATCH, MetricRecorder, mean_and_max
 from .routers import ORACLE, Router, make_router, router_name
@@ -87,7 +87,9 @@ def simulate(
     if too_big and max_steps is None and stop == "all_done":
         raise Source.of(work).error(too_big)
     codes, groups = work["group"].factorize()
-    jobs = list(map(Job, range(len(work)), lengths.tolist(), outputs.tolist(), codes.tolist(), prefixes.tolist()))
+    jobs = list(
+        map(RankRequest, range(len(work)), lengths.tolist(), outputs.tolist(), codes.tolist(), prefixes.tolist())
+    )
     pool = [Rank(max_total_tokens) for _ in range(ranks)]
     dispatcher = Dispatcher(pool, jobs, list(map(str, groups)), make_router(router), router == ORACLE, seed)
     limit, early, ends = NEVER if max_steps is None else max_steps, stop == "exist_no_pending", None

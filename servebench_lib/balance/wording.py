@@ -20,6 +20,7 @@ from .sweep import Choice, choices_by_load, choose_router, paced, router_table, 
 from .workloads import as_workload
 
 _TOPICS = ("balance", "method", "ranks", "router", "loads", "model", "short", "oracle", "simulated", "experts")
+_EVIDENCE = ("router", "baseline", "latency_change", "throughput_change", "ties", "means", "own_rate", "loads", "ranks")
 _EXAMPLE_REQUESTS = 3000
 _MOST_BEFORE_DECODE = 0.25  # of end-to-end time
 _SHORT = "With under 50 requests a rank, filling and draining dominate each run; a longer trace would say more."
@@ -146,7 +147,7 @@ def recommend(sweep: pd.DataFrame) -> Findings:
         "token balance. It bounds only its own greedy rule, so a real router can beat it."
     )
     return Findings.of(
-        vars(choice)
+        {name: getattr(choice, name) for name in _EVIDENCE}
         | {
             "by_load": [
                 {"load": load, "router": c.router, "latency_change": c.latency_change} for load, c in by_load.items()

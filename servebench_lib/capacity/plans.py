@@ -25,6 +25,23 @@ FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 _BISECTIONS = 9  # which leave about 1% between the ends
 COUNTS, _SCALES = ("prefill_workers", "decode_workers"), ("link_speed", "decode_memory")
 _JUST_PAST = 1.02
+_KEYS = (
+    "slo_ttft_s",
+    "percentile",
+    "traffic",
+    "slo_assumed",
+    "gives_out",
+    "saturates_first",
+    "today",
+    "unchanged",
+    "options",
+    "best_s",
+    "tried",
+    "most_factor",
+    "untried",
+    "curve",
+    "declined",
+)
 
 
 class Goal(NamedTuple):
@@ -69,44 +86,44 @@ def first_to_give_out(goal: Goal, limit: float) -> str | None:
     return parts[max(parts, key=lambda name: found.get(f"used_{name}", 0))] if limit else None
 
 
-def ladders_of(baseline: Baseline) -> tuple[dict[str, list[Any]], dict[str, str]]:
+def grids_of(baseline: Baseline) -> tuple[dict[str, list[Any]], dict[str, str]]:
     """Each lever's settings from today's upwards, and the reasons for the levers that have none."""
-    ladders: dict[str, list[Any]] = {name: list(FACTORS) for name in _SCALES}
+    grids: dict[str, list[Any]] = {name: list(FACTORS) for name in _SCALES}
     for name in COUNTS:
         count = baseline.today[name] or 1
         steps = np.geomspace(count, count * FACTORS[-1], 26)
-        ladders[name] = np.unique(steps.round().astype(int)).tolist()
-    reasons = {name: baseline.declines(Levers()._replace(**{name: ladder[-1]})) for name, ladder in ladders.items()}
-    return {name: ladders[name] for name in ladders if not reasons[name]}, {k: v for k, v in reasons.items() if v}
+        grids[name] = np.unique(steps.round().astype(int)).tolist()
+    reasons = {name: baseline.declines(Levers()._replace(**{name: grid[-1]})) for name, grid in grids.items()}
+    return {name: grids[name] for name in grids if not reasons[name]}, {k: v for k, v in reasons.items() if v}
 
 
-def smallest_change(goal: Goal, start: Levers, ladders: dict[str, list[Any]]) -> Levers | None:
-    """Climb whichever ladder gains most for its step, then step back down wherever the SLO allows."""
+def smallest_change(goal: Goal, start: Levers, grids: dict[str, list[Any]]) -> Levers | None:
+    """Raise whichever lever gains most for its step, then lower each wherever the SLO allows."""
     excess = cache(goal.excess)
 
-    def levers(rungs: dict[str, int]) -> Levers:
-        return start._replace(**{name: ladders[name][rung] for name, rung in rungs.items() if rung})
+    def levers(places: dict[str, int]) -> Levers:
+        return start._replace(**{name: grids[name][place] for name, place in places.items() if place})
 
-    def meets(rungs: dict[str, int]) -> bool:
-        return excess(levers(rungs), 0) <= 1 and excess(levers(rungs), 1) <= 1
+    def meets(places: dict[str, int]) -> bool:
+        return excess(levers(places), 0) <= 1 and excess(levers(places), 1) <= 1
 
     def worth(step: tuple[str, int]) -> float:
-        name, rung = step
-        gain = math.log(excess(levers(rungs), 0) / excess(levers(rungs | {name: rung}), 0))
-        return gain / math.log(ladders[name][rung] / ladders[name][rungs[name]])
+        name, place = step
+        gain = math.log(excess(levers(places), 0) / excess(levers(places | {name: place}), 0))
+        return gain / math.log(grids[name][place] / grids[name][places[name]])
 
-    rungs, top = dict.fromkeys(ladders, 0), {name: len(ladder) - 1 for name, ladder in ladders.items()}
-    if not meets(rungs) and not meets(top):
+    places, top = dict.fromkeys(grids, 0), {name: len(grid) - 1 for name, grid in grids.items()}
+    if not meets(places) and not meets(top):
         return None
-    while not meets(rungs):
-        name, rung = max(((name, rung + 1) for name, rung in rungs.items() if rung < top[name]), key=worth)
-        rungs[name] = rung
-    for name in sorted(rungs, key=lambda name: -ladders[name][rungs[name]] / ladders[name][0]):
-        if meets(rungs | {name: 0}):
-            rungs[name] = 0
-        while rungs[name] and meets(rungs | {name: rungs[name] - 1}):
-            rungs[name] -= 1
-    return levers(rungs)
+    while not meets(places):
+        name, place = max(((name, place + 1) for name, place in places.items() if place < top[name]), key=worth)
+        places[name] = place
+    for name in sorted(places, key=lambda name: -grids[name][places[name]] / grids[name][0]):
+        if meets(places | {name: 0}):
+            places[name] = 0
+        while places[name] and meets(places | {name: places[name] - 1}):
+            places[name] -= 1
+    return levers(places)
 
 
 class Deployment(NamedTuple):
@@ -132,7 +149,7 @@ class Plan(Result):
             is light enough, and NaN if the run cannot tell.
         gives_out: The part whose queue ends it.
         saturates_first: Whether it ends because a resource is busy all the time, while TTFT is still within the SLO.
-        today: TTFT of the unchanged replay. `unchanged` is that of today's system at `traffic`.
+        today: TTFT of the simulation of no change. `unchanged` is that of today's system at `traffic`.
         options: A row for each way to meet the SLO at `traffic`, the smallest change first.
         best_s: TTFT with every lever of `tried` at `most_factor` times today's.
         untried: The levers that the run gives no evidence on, with the reason.
@@ -162,7 +179,7 @@ class Plan(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench plan --json`."""
-        own = {name: value for name, value in vars(self).items() if name not in ("findings", "baseline", "label")}
+        own = {name: getattr(self, name) for name in _KEYS}
         ends = zip(("max_traffic", "max_traffic_low", "max_traffic_high"), self.max_traffic, strict=True)
         return own | dict(ends) | {"replay": self.baseline.to_dict()}
 
@@ -198,13 +215,11 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
             plan = replace(plan, saturates_first=used > 1 and ttft_s <= goal.slo_s)
     if reason := baseline.declines(at_traffic):
         return replace(plan, declined=reason)
-    ladders, untried = ladders_of(baseline)
-    top = at_traffic._replace(**{name: ladder[-1] for name, ladder in ladders.items()})
+    grids, untried = grids_of(baseline)
+    top = at_traffic._replace(**{name: grid[-1] for name, grid in grids.items()})
     search = partial(smallest_change, goal, at_traffic)
-    found = tracked(search, [ladders], "Smallest change")
-    others = [
-        {k: v for k, v in ladders.items() if k != name} for name in ladders if found[0] and name in found[0].pulled
-    ]
+    found = tracked(search, [grids], "Smallest change")
+    others = [{k: v for k, v in grids.items() if k != name} for name in grids if found[0] and name in found[0].pulled]
     found += tracked(search, others, "Other ways")
     options = {_option(levers, plan.baseline, ttft(levers)): levers for levers in dict.fromkeys(found) if levers}
     ranked = sorted(options, key=lambda option: (option.size, option.ttft_s))
@@ -214,7 +229,7 @@ def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progre
         unchanged=ttft(at_traffic),
         options=pd.DataFrame(ranked, columns=list(Deployment._fields)),
         best_s=goal.point(top)[0],
-        tried=list(ladders),
+        tried=list(grids),
         untried=untried,
         curve=_curve(goal, systems, plan),
         declined=beyond,

@@ -41,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     add("--map", type=_pair, action="append", metavar="OURS=THEIRS", help="read our field from yours; may be repeated")
     add("--offload-class", metavar="NAME", help="the route_class of offloaded requests (HEAVY_OFFLOAD)")
     add("--skip-first", type=float, dest="skip_first_s", metavar="SECONDS", help="leave out a warm-up")
-    add("--time-unit", choices=("s", "ms", "us", "ns"), help="for stamps that are neither seconds nor epoch time")
+    add("--time-unit", choices=("s", "ms", "us", "ns"), help="for timestamps that are neither seconds nor epoch time")
     add("--run", type=int, metavar="N", help="which run of a benchmark file (the last)")
 
     kv_size = _Parser(add_help=False)

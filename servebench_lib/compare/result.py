@@ -32,7 +32,7 @@ class Comparison(Result):
         changes: A row for each metric and statistic, with its own verdict.
         mix: Each side's lengths, load and cause. `differing` names the columns in which they are not alike.
         causes: Those of KV time that each side's runs show.
-        ttft: The mean of each phase that stamps bound, over all requests.
+        ttft: The mean of each phase that timestamps bound, over all requests.
         paired: How many requests were found in both runs, and `paired_by` by which key.
         parts: The mean of each part of the two budgets, and its change with a 95% interval.
         settings: The servers' settings that differ.

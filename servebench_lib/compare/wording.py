@@ -298,7 +298,7 @@ def _phases(ttft: pd.DataFrame) -> str:
         return ""
     rows = ttft.to_dict("records")
     went = [f"{metric_name(r['phase'])} from {seconds(r['baseline_s'])} to {seconds(r['candidate_s'])}" for r in rows]
-    return f"By the stamps alone, the means over all requests go: {in_words(went)}."
+    return f"By the timestamps alone, the means over all requests go: {in_words(went)}."
 
 
 def _method(c: Comparison) -> dict[str, str]:

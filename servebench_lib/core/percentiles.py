@@ -15,7 +15,7 @@ METRIC_NAMES = {
     "ttft": "TTFT",
     "e2e": "end to end",
     "tpot": "time per token",
-    "unsplit": "not split by stamps",
+    "unsplit": "not split by timestamps",
 }
 
 

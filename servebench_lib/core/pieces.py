@@ -50,7 +50,7 @@ def busy_span_s(requests: pd.DataFrame) -> float:
 
 
 def completion_rates(requests: pd.DataFrame, counted: "pd.Series[Any] | bool" = True) -> Array:
-    """Successes a second in equal blocks of the run's busy time, each `counted` so often. Empty without stamps."""
+    """Successes a second in equal blocks of the run's busy time, each `counted` so often. Empty without timestamps."""
     rows, gaps = requests["skip_reason"].isna().to_numpy(), idle_gaps(requests)
     start, done = (
         pd.Series(gaps.closed(times)[rows]) for times in (start_times(requests), requests["t_done"].to_numpy())

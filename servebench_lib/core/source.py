@@ -42,7 +42,7 @@ class Source(Stored):
     dropped: dict[str, int] = field(default_factory=dict)  # records that did not become rows
     warnings: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # those warnings that cannot change an answer
-    derived: list[str] = field(default_factory=list)  # stamps computed rather than logged
+    derived: list[str] = field(default_factory=list)  # timestamps computed rather than logged
     synthetic: bool = False
     narrowed: bool = False
     selection: str = ""  # what it was narrowed to, in words

@@ -15,7 +15,7 @@ from .stats import Array, Estimate, share_interval
 
 OFFLOAD_CLASS = "HEAVY_OFFLOAD"
 STAMPS = ("t_proxy_recv", "t_prefill_sent", "t_prefill_done", "t_first_token", "t_done")
-EXTRA_STAMPS = {  # and the stamps that each lies between
+EXTRA_STAMPS = {  # and the timestamps that each lies between
     "t_prefill_start": ("t_prefill_sent", "t_prefill_done"),
     "t_decode_sent": ("t_prefill_done", "t_first_token"),
     "t_copy_start": ("t_prefill_done", "t_first_token"),
@@ -110,7 +110,7 @@ def rows_removed(requests: pd.DataFrame) -> bool:
 
 
 def start_times(requests: pd.DataFrame) -> Array:
-    """Each request's first stamp; NaN if it has none."""
+    """Each request's first timestamp; NaN if it has none."""
     start: Array = np.full(len(requests), np.nan)
     for name in STAMPS:
         start = np.where(np.isnan(start), requests[name].to_numpy(), start)
@@ -133,13 +133,13 @@ def identified(requests: pd.DataFrame) -> pd.DataFrame:
 
 
 def in_time_order(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """These columns of the used rows, by start time, or in file order if there are no stamps."""
+    """These columns of the used rows, by start time, or in file order if there are no timestamps."""
     rows = np.flatnonzero(requests["skip_reason"].isna())
     return requests[list(columns)].take(rows[start_times(requests)[rows].argsort(kind="stable")])
 
 
 def ttft_parts(requests: pd.DataFrame) -> pd.DataFrame:
-    """Seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no stamp covers."""
+    """Seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no timestamp covers."""
     rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].dropna(subset="ttft_s")
     parts = rows.iloc[:, 1:].fillna(0).rename(columns=lambda name: name.removesuffix("_s"))
     return parts.assign(unsplit=(rows["ttft_s"] - parts.sum(axis="columns")).round(6).clip(lower=0))

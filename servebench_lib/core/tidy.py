@@ -28,7 +28,7 @@ def tidy(
 ) -> pd.DataFrame:
     """Type, check and complete raw columns that already have our field names.
 
-    `trusted` stamps were taken by this library, so round ones are not a sign of lost digits.
+    `trusted` timestamps were taken by this library, so round ones are not a sign of lost digits.
     """
     rows = raw.copy(deep=False)
     rows.attrs = {}
@@ -49,14 +49,14 @@ def tidy(
     _add_phases(rows, source)
     t.skip(rows, rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns"), "with no time or length")
     said_failed = add_outcomes(rows, source, raw.columns)
-    if "skip_reason" not in raw:  # faulty stamps are no reason to overlook a failure
+    if "skip_reason" not in raw:  # faulty timestamps are no reason to overlook a failure
         rows["skip_reason"] = rows["skip_reason"].mask(said_failed) if said_failed.any() else rows["skip_reason"]
     source.derived = [name for name in source.derived if name in rows and rows[name].notna().any()]
     _add_offloaded(rows, source, offload_class)
     if skip_first_s:
         start = pd.Series(t.start_times(rows))
         if not skip_first_s > 0 or (len(rows) and start.isna().all()):
-            raise source.error(f"skip_first_s={skip_first_s}: needs stamps and a positive number")
+            raise source.error(f"skip_first_s={skip_first_s}: needs timestamps and a positive number")
         t.skip(rows, start < start.min() + skip_first_s, f"in the first {skip_first_s:g} s")
     ours = [*t.TEXTS, "offloaded", "outcome", "skip_reason", *t.COUNTS, *t.STAMPS, *t.PHASES]
     rows = rows[ours + [name for name in rows.columns if name not in ours]]
@@ -85,12 +85,12 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
             units |= found
         rows[name] = values
     if units:
-        source.remark(f"epoch stamps in {', '.join(sorted(units))} were converted to s")
+        source.remark(f"epoch timestamps in {', '.join(sorted(units))} were converted to s")
     _blank_unset_stamps(rows, source)
 
 
 def _blank_unset_stamps(rows: pd.DataFrame, source: Source) -> None:
-    """Proxies write 0 or -1 for a stamp that they never took. Only the start of a run can really be at 0."""
+    """Proxies write 0 or -1 for a timestamp that they never took. Only the start of a run can really be at 0."""
     names = [name for name in (*t.STAMPS, *t.EXTRA_STAMPS) if name in rows]
     if not any((rows[name] <= 0).any() for name in names):
         return
@@ -113,11 +113,11 @@ def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
     span = stamps.max(axis="columns") - stamps.min(axis="columns")
     if (span == 0).mean() > 0.5:
         raise source.error(
-            "most records have the same value in every stamp, so digits were lost, as when a "
-            "spreadsheet saves 1.78E+09; export the stamps with all their decimals"
+            "most records have the same value in every timestamp, so digits were lost, as when a "
+            "spreadsheet saves 1.78E+09; export the timestamps with all their decimals"
         )
     source.warnings.append(
-        "all stamps are whole numbers and were read as seconds, so short phases are unreliable; "
+        "all timestamps are whole numbers and were read as seconds, so short phases are unreliable; "
         f"if they are another unit, give {Option.TIME_UNIT}"
     )
 
@@ -163,23 +163,23 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
         early = rows[name].to_numpy() < latest
         if early.any():
             where = first_bad(rows[name], early, name)
-            source.warnings.append(f"{where} is before an earlier stamp ({early.sum():,} such)")
+            source.warnings.append(f"{where} is before an earlier timestamp ({early.sum():,} such)")
         disordered |= early
         latest = np.fmax(latest, rows[name].to_numpy())
-    t.skip(rows, disordered, "stamps out of order")
+    t.skip(rows, disordered, "timestamps out of order")
     for name, (after, before) in t.EXTRA_STAMPS.items():
         if name in rows:
-            stray = (rows[name] < rows[after]) | (rows[name] > rows[before])
-            if stray.any():
-                rows[f"{name}_original"], rows[name] = rows[name], rows[name].mask(stray)
-                source.warnings.append(f"{name} is not between {after} and {before} in {stray.sum():,} records")
+            outside = (rows[name] < rows[after]) | (rows[name] > rows[before])
+            if outside.any():
+                rows[f"{name}_original"], rows[name] = rows[name], rows[name].mask(outside)
+                source.warnings.append(f"{name} is not between {after} and {before} in {outside.sum():,} records")
     for name, (start, end) in (t.PHASES | t.KV_PARTS).items():
         if start not in rows or end not in rows:
             continue
         phase = np.where(disordered, np.nan, rows[end].to_numpy() - rows[start].to_numpy())
         if name in rows:
             given, _ = to_numbers(rows[name])
-            if np.isnan(phase).all():  # a source with durations and no stamps
+            if np.isnan(phase).all():  # a source with durations and no timestamps
                 phase = np.where(given < 0, np.nan, given)
             if not np.allclose(given, phase, rtol=0, atol=1e-4, equal_nan=True):
                 rows[f"{name}_original"] = rows[name]

@@ -76,7 +76,7 @@ def _parse(text: "pd.Series[str]", whole: bool) -> Array:
 
 
 def to_seconds(stamps: Array, unit: str | None, source: Source) -> tuple[Array, set[str]]:
-    """Stamps in seconds, and the epoch units that were recognised by their magnitude."""
+    """Timestamps in seconds, and the epoch units that were recognised by their magnitude."""
     if unit is not None:
         if unit not in TIME_UNITS:
             raise source.error(f"time_unit={unit!r}: expected one of {', '.join(TIME_UNITS)}")
@@ -90,7 +90,7 @@ def to_seconds(stamps: Array, unit: str | None, source: Source) -> tuple[Array, 
                 found.add(name)
         if (stamps > 1e11).any():
             raise source.error(
-                f"the stamp {np.nanmax(stamps):.0f} is neither seconds nor epoch ms, us or ns; "
+                f"the timestamp {np.nanmax(stamps):.0f} is neither seconds nor epoch ms, us or ns; "
                 f"give its unit with {Option.TIME_UNIT}"
             )
     return stamps, found

@@ -15,7 +15,7 @@ from ..core.words import capitalised, number, percent, seconds, times
 from ..pipeline.causes import CAUSE_NAMES
 from ..pipeline.decode import Memory, Stall, Step, gaps_s
 from ..pipeline.diagnosis import Diagnosis, link_of
-from ..pipeline.link import Link
+from ..pipeline.link import Transfer
 from ..pipeline.queues import fair_share, in_flight
 from ..pipeline.selection import Regime
 from ..pipeline.thresholds import POOR_SCATTER
@@ -214,7 +214,7 @@ def plot_evidence(ax: Axes, diagnosis: Diagnosis) -> f.Chart:
         chart = _bunched_ends(ax, source, stage, diagnosis)
     elif source and isinstance(stage, Step):
         chart = _waits_in_steps(ax, source, stage, diagnosis)
-    elif source and isinstance(stage, Link) and stage.cause:
+    elif source and isinstance(stage, Transfer) and stage.cause:
         chart = _concurrency(ax, source, stage, diagnosis)
     elif source and isinstance(stage, Memory):
         chart = _memory_held(ax, source, stage, diagnosis)
@@ -261,7 +261,7 @@ def _own_times(ax: Axes, regime: Regime, diagnosis: Diagnosis) -> f.Chart:
     slow, waited = data["cost_factor"] != 1, not np.allclose(data["observed_s"], data["model_s"])
     service_s, quantity = data["model_s"].where(data["model_s"] > 0), "time without the waits" if waited else "KV time"
     if regime.interval.known_as:
-        quantity = "the copy alone"
+        quantity = "the transfer alone"
     top = 1.05 * min(data["observed_s"].max(), 2.5 * np.fmax(data["line_s"].max(), service_s.quantile(0.98)))
     top = 1.05 * data["observed_s"].max() if diagnosis.doubt else top
     if waited:
@@ -295,7 +295,7 @@ def _own_times(ax: Axes, regime: Regime, diagnosis: Diagnosis) -> f.Chart:
     return f.Chart(title, size_label(diagnosis.unit, uncached=link.uncached), "time (s)", data=data)
 
 
-def _concurrency(ax: Axes, regime: Regime, stage: Link, diagnosis: Diagnosis) -> f.Chart:
+def _concurrency(ax: Axes, regime: Regime, stage: Transfer, diagnosis: Diagnosis) -> f.Chart:
     """The mark of a link that transfers meet on: the more company, the slower."""
     interval, worker = regime.interval, regime.interval.rows.workers_of(stage.per)
     shared, service_s = stage.sharing == "processor sharing", np.maximum(stage.costs(interval.rows), 1e-9)

@@ -24,9 +24,9 @@ from .regression import BinCounts
 _MOSTLY_FIXED = 0.5
 PART_NAMES = {
     "proxy_gap_s": "the proxy's own gap",
-    "kv_wait_s": "the wait before the copy",
-    "kv_copy_s": "the copy",
-    "kv_after_s": "the wait after the copy",
+    "kv_wait_s": "the wait before the transfer",
+    "kv_copy_s": "the transfer",
+    "kv_after_s": "the wait after the transfer",
 }
 
 
@@ -157,7 +157,7 @@ def _crowding(d: Diagnosis) -> str:
 def _next(d: Diagnosis) -> str:
     caveat = "KV time also holds any wait on the decode worker and its first step."
     if experiment := CAUSES[d.cause].experiment:
-        return f"This is evidence from stamps, not an experiment. To confirm, {experiment}. {caveat}"
+        return f"This is evidence from timestamps, not an experiment. To confirm, {experiment}. {caveat}"
     return f"{what_to_log(d.to_log)} {caveat}" if d.cause == "unexplained" else ""
 
 

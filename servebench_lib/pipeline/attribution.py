@@ -14,7 +14,7 @@ from ..core.stats import Array
 from ..core.table import identities, is_success
 from .causes import PARTS, TPOT_PARTS
 from .colocated import DEFAULT_BUDGET, EngineFit, delays_decoding, fit_engine, prefills_elsewhere
-from .link import Link
+from .link import Transfer
 from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
 from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
@@ -257,7 +257,7 @@ def _engine_charges(fit: EngineFit) -> Iterator[Charge]:
 def _kv_charges(regime: Regime) -> list[Charge]:
     interval, server, (service_s, waits, rest_s) = regime.interval, regime.model.server, regime.seconds
     found = [(stage.part, "size" if stage.is_cost else stage.cause, seconds) for stage, seconds in waits.items()]
-    if isinstance(server, Link):
+    if isinstance(server, Transfer):
         # The first decode step lies inside the fixed cost.
         step_s = np.minimum(np.minimum(interval.rows.step_s, server.fixed_s), service_s) * (interval.closes == "first")
         copy_s = service_s + rest_s * (interval.known_as == "copy")

@@ -57,7 +57,7 @@ class Memory(Stage):
 
     @property
     def form(self) -> str:
-        return f"capacity {self.capacity:,.0f}" + (", after the copy" if self.after_copy else "")
+        return f"capacity {self.capacity:,.0f}" + (", after the transfer" if self.after_copy else "")
 
     @property
     def open_ended(self) -> bool:
@@ -115,7 +115,7 @@ class EarlySetup(Stage):
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
-        """The difference between the own times of requests that got memory at once and those that waited."""
+        """The difference between the service times of requests that got memory at once and those that waited."""
         stages = {type(stage): stage for stage in best.model.waits if not stage.after_copy}
         if not best.interval.holds_copy or Memory not in stages:
             return

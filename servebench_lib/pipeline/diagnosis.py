@@ -16,7 +16,7 @@ from .causes import CAUSES
 from .costs import Regression
 from .covariates import columns_followed, fields_to_log
 from .decode import EarlySetup, Memory, Stall, bunching
-from .link import Link, no_steps_from
+from .link import Transfer, no_steps_from
 from .regression import Fit, Stages, fit_model
 from .selection import Regime, Search, with_stage
 from .stage import Stage
@@ -36,7 +36,7 @@ class Diagnosis(Result):
     Attributes:
         scores: A row for each cause that could be tested, fitted on its own.
         shares: The share of KV time that goes to each cause; `size` is the uncontended cost.
-        scatter: The relative spread of the transfers' own times about that cost.
+        scatter: The relative spread of the transfers' service times about that cost.
         fixed_share: The share of a typical transfer's cost that does not depend on its size.
         doubt: Why no cause is named, in words, or None.
         travels: Whether cached prefixes are sent, or None if the data cannot tell.
@@ -154,7 +154,7 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
     """What was fitted for the causes: the slow worker, the block size and the capacity."""
     best, stages = regime.search.best, [stage for each in result.pipeline.kv_regimes for stage in each.model.stages]
     link = link_of(best)
-    slow = next((stage.slow for stage in stages if isinstance(stage, Link) and stage.slow), None)
+    slow = next((stage.slow for stage in stages if isinstance(stage, Transfer) and stage.slow), None)
     return replace(
         result,
         worker=slow.name(result.pipeline.run) if slow else None,
@@ -165,7 +165,7 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
     )
 
 
-def _largest(result: Diagnosis, link: Link, copy_share: float) -> str:
+def _largest(result: Diagnosis, link: Transfer, copy_share: float) -> str:
     """Any other trouble comes before size, but the step only if it outweighs the transfer: every run has both."""
     share = {cause: estimate.value for cause, estimate in result.shares.items()}
     first_step = max(share["size"] - copy_share, 0)  # which lies inside the uncontended cost
@@ -215,15 +215,15 @@ def _name(cause: str) -> str:
     return "size alone" if cause == "size" else CAUSES[cause].name
 
 
-def link_of(fit: Fit) -> Link:
-    assert isinstance(fit.model.server, Link)
+def link_of(fit: Fit) -> Transfer:
+    assert isinstance(fit.model.server, Transfer)
     return fit.model.server
 
 
 def _causes_in(model: Stages) -> dict[str, Stage]:
     """Each cause that a model holds, and the stage that would be that cause alone."""
     found = {stage.cause: stage for stage in model.stages if stage.cause}
-    if isinstance(link := model.server, Link):
+    if isinstance(link := model.server, Transfer):
         if link.cause:
             found[link.cause] = replace(link, block=None, slow=None)
         if link.block:

@@ -11,13 +11,12 @@ import pandas as pd
 
 from ..core.stats import Array
 from ..core.table import block_size
-from ..engine import system as simulated
 from ..engine.simulation import simulate
-from ..engine.system import Engine, Pool, StepCost, System, Workload
+from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from .attribution import Pipeline
 from .colocated import DEFAULT_BUDGET, EngineFit, in_engine
 from .decode import EarlySetup, InPlacePrefill, Memory, Step
-from .link import Link, LinkQueue
+from .link import LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, split
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
@@ -152,7 +151,7 @@ class StagedDraws:
         assert isinstance(server, Prefill)
         return _prefill_pool(server, self._rows)[0], factor
 
-    def _link(self, rng: Rng) -> tuple[simulated.Link, Array]:
+    def _link(self, rng: Rng) -> tuple[Link, Array]:
         rows, setup, queue = self._rows, self._stage(EarlySetup), self._stage(LinkQueue)
         fields: dict[str, Any] = {
             "handshake_s": setup.setup_s if setup else 0.0,
@@ -161,13 +160,13 @@ class StagedDraws:
             "waits_for_local_prefill": self._stage(InPlacePrefill) is not None,
         }
         if not self._copy:
-            return simulated.Link(**fields), np.ones(len(rows))
+            return Link(**fields), np.ones(len(rows))
         link, factor = _refitted(self._copy.fit, self._copy.search.best, rows, rng)
-        assert isinstance(link, Link)
+        assert isinstance(link, Transfer)
         sharing = "fcfs" if queue or link.sharing == "random order" else link.sharing
         fields |= {"sharing": sharing, "per": queue.per if queue else link.per, "slow": _slow(link, rows)}
         fields |= {"sends_cached": not link.uncached, "block_tokens": link.block or 1}
-        return simulated.Link(link.delay_s, link.cost[0], link.cost[1], **fields), factor
+        return Link(link.delay_s, link.cost[0], link.cost[1], **fields), factor
 
     def _between_s(self) -> Array:
         """The proxy's time between prefill and the transfer, and the fixed costs of handing a request over."""
@@ -233,7 +232,7 @@ def _prefill_pool(server: Prefill, rows: Run) -> tuple[Pool, Array]:
     return pool, np.maximum(server.costs(rows), 1e-9) / cost.prefill_s(rows.size, rows.uncached)
 
 
-def _slow(link: Link, rows: Run) -> dict[tuple[int | None, int | None], float]:
+def _slow(link: Transfer, rows: Run) -> dict[tuple[int | None, int | None], float]:
     """The slow workers' factors, by the numbers of the prefill and the decode worker."""
     if not link.slow:
         return {}

@@ -118,7 +118,7 @@ def _misfits(fit: Fit, moved: Array, blocks: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Link(Server):
+class Transfer(Server):
     part, own_part = "link_wait", "copy"
     uncached: bool = False  # cached prefixes do not travel
     block: float | None = None
@@ -210,7 +210,7 @@ class Link(Server):
 
 @dataclass(frozen=True)
 class LinkQueue(Stage):
-    """A serial link as an engine that stamps the copy shows it: the queue lies before `t_copy_start`."""
+    """A serial link as an engine that logs the transfer's start shows it: the queue lies before `t_copy_start`."""
 
     part = "link_wait"
     cause = "serial_link"
@@ -242,13 +242,13 @@ class LinkQueue(Stage):
         return {"discipline": "fcfs", "per": self.per}
 
     def finding(self, run: Run) -> str:
-        return Link(sharing="fcfs", per=self.per).finding(run)
+        return Transfer(sharing="fcfs", per=self.per).finding(run)
 
     def caveats(self, run: Run) -> list[str]:
-        return Link(sharing="fcfs", per=self.per).caveats(run)
+        return Transfer(sharing="fcfs", per=self.per).caveats(run)
 
 
-def _delay_s(best: Fit, link: Link, shortest_s: float) -> float:
+def _delay_s(best: Fit, link: Transfer, shortest_s: float) -> float:
     """The delay that leaves the time on the link most nearly proportional to size."""
 
     def misfit(delay_s: float) -> float:

@@ -17,7 +17,7 @@ _SAME_BATCH = 0.02  # of a short prefill: ends this close together left in one b
 
 @dataclass(frozen=True)
 class Prefill(Server):
-    """`with_copy` is for a client's stamps, between which all of a request's own cost lies."""
+    """`with_copy` is for a client's timestamps, between which all of a request's own cost lies."""
 
     part, own_part = "prefill_wait", "prefill"
     cause = None
@@ -89,11 +89,11 @@ class Prefill(Server):
         if self.batch_tokens:
             return f"Prompts wait at {where}, and those that waited together are prefilled as one batch."
         order = "first come first served" if self.sharing == "fcfs" else "not in order of arrival"
-        return f"Prompts take turns at {where}, {order}."
+        return f"Prompts queue at {where}, {order}."
 
 
 def _batches(interval: Interval, worker: Array) -> Array:
-    """A label for each request, shared by those that ended together on their lane."""
+    """A label for each request, shared by those that ended together on their worker."""
     ends = interval.end + queues.worker_offsets(worker, interval.end)
     order = ends.argsort(kind="stable")
     batch = np.zeros(len(ends), int)

@@ -1,4 +1,4 @@
-"""Queues read back from stamps: given when the others came and left, how was each request held up?
+"""Queues read back from timestamps: given when the others came and left, how was each request held up?
 
 `worker` labels requests; those with different labels never meet.
 """
@@ -12,13 +12,13 @@ from ..core.stats import Array
 
 
 def worker_offsets(worker: Array, *times: Array) -> Array:
-    """Added to times, these give each lane a stretch of its own, so that one pass serves all lanes."""
+    """Added to times, these give each worker a stretch of its own, so that one pass serves all workers."""
     offsets: Array = worker * (2 * max(float(np.abs(values).max(initial=0)) for values in times) + 1)
     return offsets
 
 
 def in_flight(start: Array, end: Array, worker: Array, moments: Array, moment_worker: Array) -> Array:
-    """How many requests of its lane had started before each moment, and not yet ended."""
+    """How many requests of its worker had started before each moment, and not yet ended."""
     offsets = worker_offsets(np.r_[worker, moment_worker], end, moments)
     ours, theirs = offsets[: len(worker)], moments + offsets[len(worker) :]
     started, ended = np.sort(start + ours).searchsorted(theirs), np.sort(end + ours).searchsorted(theirs, "right")
@@ -27,7 +27,7 @@ def in_flight(start: Array, end: Array, worker: Array, moments: Array, moment_wo
 
 
 def untouched(start: Array, end: Array, worker: Array) -> Array:
-    """Whether each request overlaps no other on its lane. `start` is sorted."""
+    """Whether each request overlaps no other on its worker. `start` is sorted."""
     order, offsets = worker.argsort(kind="stable"), worker_offsets(worker, end)
     start, end = (start + offsets)[order], (end + offsets)[order]
     gaps = np.r_[True, start[1:] >= np.maximum.accumulate(end)[:-1], True]
@@ -79,14 +79,14 @@ def latest_earlier_ends(end: Array, worker: Array, servers: int) -> Array:
 
 
 def peak_held(start: Array, end: Array, worker: Array, amount: Array) -> float:
-    """The most that any lane held at once, each request counting from start to end."""
+    """The most that any worker held at once, each request counting from start to end."""
     offsets = worker_offsets(worker, start, end)
     order = np.concatenate([end + offsets, start + offsets]).argsort(kind="stable")
     return float(max(np.concatenate([-amount, amount])[order].cumsum().max(), amount.max()))
 
 
 def latest_before(events: Array, worker: Array, moments: Array, moment_worker: Array) -> Array:
-    """For each moment, the index of its lane's last event at or before it; -1 if there is none."""
+    """For each moment, the index of its worker's last event at or before it; -1 if there is none."""
     offsets = worker_offsets(np.r_[worker, moment_worker], events, moments)
     apart = events + offsets[: len(worker)]
     order = apart.argsort(kind="stable")

@@ -1,4 +1,4 @@
-"""A request table as the arrays that stages work on, and the spans between its stamps."""
+"""A request table as the arrays that stages work on, and the intervals between its timestamps."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -134,9 +134,9 @@ def _steps(requests: pd.DataFrame) -> Array:
 
 @dataclass(frozen=True)
 class Interval:
-    """The time between two stamps, for the requests that passed through it, in order of `start`.
+    """The time between two timestamps, for the requests that passed through it, in order of `start`.
 
-    `opens` and `closes` say which stamps bound it. Only the `scored` requests are explained; the
+    `opens` and `closes` say which timestamps bound it. Only the `scored` requests are explained; the
     others are there because they got in the way, as did those served `in_place`.
     """
 
@@ -155,7 +155,7 @@ class Interval:
 
     @property
     def is_wait(self) -> bool:
-        """Before or after a stamped copy, where a request has next to no cost of its own."""
+        """Before or after a transfer that has timestamps, where a request has next to no cost of its own."""
         return self.closes == "copy_start" or self.opens == "copy_end"
 
     @property
@@ -164,7 +164,7 @@ class Interval:
 
     @property
     def known_as(self) -> str | None:
-        """The part that this span is by its stamps alone, unless a stage shows otherwise."""
+        """The part that this interval is by its timestamps alone, unless a stage shows otherwise."""
         if self.opens == "copy_end":
             return "worker_wait"
         return "copy" if (self.opens, self.closes) == ("copy_start", "copy_end") else None
@@ -208,7 +208,7 @@ class Interval:
         return density
 
     def around(self, targets: Array) -> Self:
-        """The span in which only the rows `targets` are scored, with all that they could meet."""
+        """The interval in which only the rows `targets` are scored, with all that they could meet."""
         starts, latest = self.start[targets], np.r_[-np.inf, np.maximum.accumulate(self.end[targets])]
 
         def near(since: Array, until: Array) -> Array:
@@ -227,7 +227,7 @@ class Interval:
 
 
 def kv_intervals(run: Run, scored: Array) -> list[Interval]:
-    """KV time, cut at each stamp of the copy that most of the `scored` requests have."""
+    """KV time, cut at each timestamp of the transfer that most of the `scored` requests have."""
     inner = [
         name for name in ("copy_start", "copy_end") if 2 * np.isfinite(getattr(run, name)[scored]).sum() > scored.sum()
     ]
@@ -238,7 +238,7 @@ def kv_intervals(run: Run, scored: Array) -> list[Interval]:
 
 
 def interval_of(run: Run, opens: Any, closes: Any, start: Array, end: Array, passing: Array, scored: Array) -> Interval:
-    """The span of the `passing` requests. Those that never reached its end were still in the way."""
+    """The interval of the `passing` requests. Those that never reached its end were still in the way."""
     scored = scored & (end >= start)
     end = np.where(np.isnan(end) & (closes == "first"), run.done, end)
     if scored.any():  # one with no end that began just before the dump was taken is still there

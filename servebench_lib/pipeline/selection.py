@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.stats import Array
 from .decode import EarlySetup, InPlacePrefill, Memory, Stall, Step
-from .link import Handover, Link, LinkQueue
+from .link import Handover, LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, Split, Stages, fit_model, split
 from .run import Interval
@@ -19,7 +19,7 @@ from .stage import Server, Stage
 from .thresholds import MIN_REQUESTS
 
 # In the order in which a request meets them. The `candidates` of each are its forms worth scoring, given the best fit.
-STAGES = (Prefill, EarlySetup, Memory, LinkQueue, Link, InPlacePrefill, Step, Stall, Handover)
+STAGES = (Prefill, EarlySetup, Memory, LinkQueue, Transfer, InPlacePrefill, Step, Stall, Handover)
 _SWEEPS = 4
 _QUICK_ROUNDS, _FINALISTS = 5, 3
 _HOPELESS = 0.5  # loss a request, by which a quick reading may trail the best and still be finished
@@ -59,7 +59,7 @@ def plain_server(interval: Interval) -> Server:
     """Where a search starts: the interval's server with no queue."""
     if interval.is_prefill:
         return Prefill(with_copy=interval.closes == "first")
-    return Handover() if interval.is_wait else Link()
+    return Handover() if interval.is_wait else Transfer()
 
 
 def is_wait(stage: Stage) -> bool:
@@ -133,7 +133,7 @@ class Regime:
 def fit_interval(interval: Interval) -> list[Regime]:
     """The run's usual model, then another for any stretches that follow it badly and another well.
 
-    Empty if the span has too few requests, or takes no time.
+    Empty if the interval has too few requests, or takes no time.
     """
     if interval.scored.sum() < MIN_REQUESTS or not interval.duration[interval.scored].any():
         return []
@@ -158,7 +158,7 @@ def _fit_one(interval: Interval) -> Regime:
             model = with_stage(model, stage)
     if fit.interval is not interval:
         fit = fit_model(interval, model, rounds=8, mixture=fit.mixture)
-    if isinstance(model.server, Link) and (server := model.server.revised(fit)):
+    if isinstance(model.server, Transfer) and (server := model.server.revised(fit)):
         revised = fit_model(interval, with_stage(model, server), rounds=8, mixture=fit.mixture)
         if revised.loss < fit.loss - 2 * np.log(fit.n):
             fit, model = revised, revised.model
@@ -189,7 +189,7 @@ def _badly_explained(usual: Regime) -> Array:
         np.bincount(block, usual.fit.late[rows]) / np.bincount(block),
     )
     odd = (share > 0.1 + 3 * np.median(share)) & (outliers > 0.1) & usual.interval.timed
-    # A block at either edge also holds usual requests, so each stretch is cut back to where the strays are dense.
+    # A block at either edge also holds usual requests, so each stretch is cut back to where the outliers are dense.
     late, kept = usual.fit.late[rows], [rows[:0]]
     dense = late & (np.convolve(late, np.ones(MIN_REQUESTS), "same") >= 3)
     for first, last in np.flatnonzero(np.diff(np.r_[False, odd, False])).reshape(-1, 2):

@@ -21,7 +21,7 @@ class Stage(ABC):
     part: ClassVar[str]  # of the budget, which its waits go to
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
     is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
-    after_copy: bool = field(default=False, kw_only=True)  # it follows the copy, within the same span
+    after_copy: bool = field(default=False, kw_only=True)  # it follows the transfer, within the same interval
 
     @property
     @abstractmethod
@@ -93,7 +93,7 @@ class Service(NamedTuple):
 
 @dataclass(frozen=True)
 class Server(Stage):
-    """The stage at which a request pays a cost of its own. Each span has exactly one."""
+    """The stage at which a request pays a cost of its own. Each interval has exactly one."""
 
     own_part: ClassVar[str]
     sharing: Literal["none", "processor sharing", "fcfs", "random order"] = "none"

@@ -49,7 +49,7 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
         "source": budget.label,
         "requests": len(rows),
         "of_requests": len(budget.pipeline.identities),
-        "note": "Within a span between two stamps, the order of the parts is the usual one and was not measured.",
+        "note": "Between two timestamps, the order of the parts is the usual one and was not measured.",
     }
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(orjson.dumps({"traceEvents": list(_events(budget, rows)), "metadata": about}))

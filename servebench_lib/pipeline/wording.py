@@ -164,7 +164,7 @@ def stages(budget: Budget, without: Collection[str] = ()) -> str:
     """How each stage that matters holds requests up, but for the sentences `without`."""
     run, sentences = budget.pipeline.run, []
     for effect in budget.effects:
-        # A stamp makes the fitted prefill queue beside the point.
+        # A timestamp makes the fitted prefill queue beside the point.
         inferred = budget.parts["basis"][effect.stage.part] == "inferred"
         if inferred and (effect.share >= WORTH_NAMING or effect.stage.marks(run)):
             sentences += stage_sentences(effect, run)
@@ -189,11 +189,11 @@ def _basis(budget: Budget) -> str:
         )
     if budget.client_only and budget.parts["basis"]["prefill_wait"] == "inferred":
         return (
-            "The split is inferred from a client's stamps. A request's own cost holds its prefill, any copy and "
+            "The split is inferred from a client's timestamps. A request's own cost holds its prefill, any copy and "
             "its first step, and a queue further on would show as waiting for prefill too."
         )
     sentences = []
-    for basis, how in (("measured", "Measured by stamps"), ("inferred", "Inferred by a model of the run")):
+    for basis, how in (("measured", "Measured by timestamps"), ("inferred", "Inferred by a model of the run")):
         parts = [part for part in ranked_parts(budget.parts) if budget.parts["basis"][part] == basis]
         if names := [part_name(budget, part) for part in parts if part != "unexplained"]:
             sentences.append(f"{how}: {in_words(names)}.")

@@ -38,7 +38,7 @@ def load_requests(
         fields: Our field names to the file's, such as `{"input_length": "prompt_tokens"}`.
         offload_class: The `route_class` of the offloaded requests.
         skip_first_s: Requests that start this soon after the first are marked as skipped.
-        time_unit: "s", "ms", "us" or "ns", for stamps that are neither seconds nor epoch time.
+        time_unit: "s", "ms", "us" or "ns", for timestamps that are neither seconds nor epoch time.
         run: Which of a benchmark file's runs to read, counting from 1. The default is the last.
         max_bytes: The size limit, after unzipping.
 
@@ -58,7 +58,7 @@ def load_requests(
     raw = table.rename_fields(_read(source, fields, run, max_bytes), fields, source)
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(
-            f"no time stamps among the fields found ({table.listing(raw.columns)}); map yours "
+            f"no timestamps among the fields found ({table.listing(raw.columns)}); map yours "
             f"onto {', '.join(table.STAMPS)} with {Option.FIELDS}"
         )
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)

@@ -172,7 +172,7 @@ def _read(path: Path, offset_s: float) -> _Log:
 
 
 def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
-    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's stamps are whole seconds
+    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
     servers.logs.append(str(log.path))
     servers.warnings += log.warnings
     if len(lines):
@@ -193,7 +193,7 @@ def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:
         return " to ".join(f"{pd.Timestamp(end, unit='s'):%Y-%m-%d %H:%M}" for end in (since, until))
 
     if not (runs := [when(*span) for span in spans if not math.isnan(span[0])]):
-        return f"{log.path} cannot be matched to a run in time, since the run's stamps are not epoch time"
+        return f"{log.path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
     return (
         f"{log.path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
         f"against {' and '.join(runs)}. If its clock is not UTC, give its offset ({Option.UTC_OFFSET})"

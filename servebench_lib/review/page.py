@@ -43,7 +43,7 @@ class Section:
 
 
 @dataclass
-class Part:
+class PageChapter:
     """A chapter of the page. Without figures or tables, it is only its `line`."""
 
     name: str
@@ -53,13 +53,13 @@ class Part:
     line: str = ""
 
 
-def contents(chapters: Sequence[Chapter]) -> list[Part]:
+def contents(chapters: Sequence[Chapter]) -> list[PageChapter]:
     said: dict[str, set[str]] = {}
     return [_part(chapter, said.setdefault(chapter.side, set())) for chapter in chapters]
 
 
-def _part(chapter: Chapter, said: set[str]) -> Part:
-    part, sections, sentences, has_code = Part(chapter.name, chapter.name), [Section()], [], set()
+def _part(chapter: Chapter, said: set[str]) -> PageChapter:
+    part, sections, sentences, has_code = PageChapter(chapter.name, chapter.name), [Section()], [], set()
     for cell in (cell for cell in chapter.notebook.cells if not has_tag(cell, "lab-only")):
         if cell.cell_type == "markdown":
             first, _, rest = cell.source.partition("\n")
@@ -108,7 +108,7 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
         yield Block("other", f"<pre>{html.escape(text)}</pre>")
 
 
-def markdown_findings(parts: Sequence[Part]) -> str:
+def markdown_findings(parts: Sequence[PageChapter]) -> str:
     pieces = ["# Findings", *(block.markdown for block in parts[0].summary)]
     for part in parts:
         pieces += [f"## {part.title}", markdown_text(part.line)]
@@ -117,7 +117,7 @@ def markdown_findings(parts: Sequence[Part]) -> str:
     return "\n\n".join(filter(None, [*pieces, _INTERVALS])) + "\n"
 
 
-def html_report(parts: Sequence[Part], manifest: Mapping[str, Any]) -> str:
+def html_report(parts: Sequence[PageChapter], manifest: Mapping[str, Any]) -> str:
     names = [Path(item["path"]) for item in manifest["inputs"]]
     inputs = ", ".join(
         f"{p.parent.name}/{p.name}" if [q.name for q in names].count(p.name) > 1 else p.name for p in names

@@ -63,7 +63,7 @@ def test_monotonic_nanoseconds_need_their_unit(write):
 
 def test_every_record_is_accounted_for(write):
     odd = [ROWS[0], 7, record(5, kv_s=-1), record(6, t_done="soon"), record(7, request_id="r1"), record(8, t_done=0)]
-    with pytest.warns(sb.DataWarning, match="record 6: t_first_token .* is before an earlier stamp"):
+    with pytest.warns(sb.DataWarning, match="record 6: t_first_token .* is before an earlier timestamp"):
         requests = sb.load_requests(write(ROWS + odd), skip_first_s=5)
     reasons = [
         "duplicate of another record",

@@ -17,7 +17,7 @@ _HEAD = re.compile(r"(\w[\w ]*)=([^,]*)")
 _BODY = re.compile(r"(\w+)[=(](-?\d+(?:\.\d+)?)")
 _RANK = re.compile(r"\[[^\]]* (DP\d+)[^\]]*\]")
 _WAITS = ("bootstrap_queue_duration", "prealloc_queue_duration")
-_LONGEST_MS = 6 * 3600e3  # beyond this, an older version subtracted an unset stamp
+_LONGEST_MS = 6 * 3600e3  # beyond this, an older version subtracted an unset timestamp
 _CLOCKS_AGREE_S = 0.005
 _LEAST_OVERLAP_S = 0.05  # any less can be the two servers noticing the same event a step apart
 _FINISHED = '"request.finished"'
@@ -56,7 +56,7 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
         source.warnings.append(f"{untimed:,} prefill lines have no transfer_speed, so no KV time")
     if timed.any():
         source.warnings.append(
-            "the copy's time is transfer_total / transfer_speed, which for most backends covers "
+            "the transfer's time is transfer_total / transfer_speed, which for most backends covers "
             "only the last chunk, so KV time may be understated and rates may exceed the link's"
         )
     sending = prefill["end"] - prefill["send_s"]

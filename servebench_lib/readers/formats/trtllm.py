@@ -67,7 +67,7 @@ def read(files: Files) -> pd.DataFrame:
     slight = (behind > 0) & (behind <= _CLOCK_SLACK_S)
     if moved := slight.any(axis="columns").sum():
         source.warnings.append(
-            f"in {moved:,} records a stamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
+            f"in {moved:,} records a timestamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
             "another host, and was moved up to it"
         )
     status = dig(records, "status").fillna("complete")
@@ -82,7 +82,7 @@ def read(files: Files) -> pd.DataFrame:
 
 
 def _with_workers_metrics(server: pd.DataFrame, workers: pd.DataFrame) -> pd.DataFrame:
-    """The server rebuilds its records from headers, so only the workers' own have the copy's stamps and size."""
+    """The server rebuilds its records from headers, so only the workers' own have the transfer's times and size."""
 
     def request_ids(records: pd.DataFrame, *paths: tuple[str, ...]) -> list[Any]:
         options = zip(*(dig(records, *path) for path in paths), strict=True)
