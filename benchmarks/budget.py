@@ -16,7 +16,7 @@ import servebench_lib as sb
 
 def trial(case: tuple[bool, int]) -> dict[str, object]:
     named, seed = case
-    dump, seconds = simulate(troubled(seed), named=named)
+    dump, seconds = simulate(system := troubled(seed), named=named)
     requests, truth = read(dump), seconds.sum() / seconds.sum().sum()
     started = time.perf_counter()
     budget = sb.explain(requests)
@@ -24,6 +24,8 @@ def trial(case: tuple[bool, int]) -> dict[str, object]:
     error = budget.parts["share"].sub(truth, fill_value=0)
     return {
         "workers named": named,
+        "troubles": "one" if len(system.troubles) == 1 else "several",
+        "an absent wait gets 5%": ((error > 0.05) & (truth.reindex(error.index) < 0.02)).any(),
         "largest is right": budget.largest == truth.idxmax(),
         "all within 5 points": error.abs().max() <= 0.05,
         "overstated by 15 points": error.drop("unexplained").max() > 0.15,
@@ -59,6 +61,8 @@ if __name__ == "__main__":
             runs = pd.DataFrame(pool.map(real, args.distserve))
             print(runs["cause"].value_counts().to_string(), runs.describe().round(6).to_string(), sep="\n")
         else:
-            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10)).groupby("workers named")
+            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10)).groupby(
+                ["workers named", "troubles"]
+            )
             print(f"{args.seeds} synthetic runs of 600 transfers\n{trials.mean().T.round(3)}")
             print(trials[["worst error", "seconds"]].agg(["median", "max"]).round(3))

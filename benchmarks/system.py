@@ -21,6 +21,7 @@ Process = Iterator[simpy.Event]
 @dataclass(frozen=True)
 class System:
     seed: int = 0
+    troubles: tuple[str, ...] = ()  # that `troubled` gave it
     rerun: bool = False  # the same requests, with other noise in their costs
     transfers: int = 600
     per_s: float = 0.6
@@ -40,6 +41,9 @@ class System:
     slow_factor: float = 1.0  # of the first decode worker's copies
     sends_cached: bool = True
     block_tokens: int = 1  # a transfer sends whole blocks
+    slots: int = 1_000_000  # on each decode worker
+    poll_s: float = 0.0  # a decode worker looks for finished transfers this often
+    attention_tokens: float = float("inf")  # the length at which a term in its square doubles a transfer's cost
     stall_s: float = 0.0  # each decode worker is by turns free and stalled, for about this long
     offload_above: float | None = None  # uncached tokens; by default, the long prompts are offloaded
 
@@ -50,6 +54,7 @@ def troubled(seed: int, troubles: tuple[str, ...] | None = None) -> System:
     troubles = troubles or tuple(rng.choice(TROUBLES, rng.integers(1, 4), replace=False))
     system = System(
         seed=seed,
+        troubles=troubles,
         per_s=rng.uniform(0.4, 1),
         noise=rng.uniform(0.06, 0.14),
         prefill_workers=int(rng.integers(1, 4)) if "prefill" in troubles else 3,
@@ -102,6 +107,9 @@ def with_cause(cause: str, seed: int, transfers: int = 400, fastest_per_s: float
         "blocks": {"block_tokens": int(rng.choice([4096, 8192, 16384]))},
         "slow_worker": {"slow_factor": rng.uniform(2, 5)},
         "decode_memory": {"capacity": rng.uniform(125_000, 170_000), "step_s": 0.006 * system.decode_workers * scale},
+        "decode_slots": {"slots": 2, "step_s": 0.0022 * system.decode_workers * scale},
+        "recompute": {"link": "serial", "attention_tokens": 50_000, "copy_s_per_1k": used / 48 * scale / 2.2},
+        "polling": {"poll_s": 1.5 * scale},
         "decode_step": {"step_s": 5 * scale},
         "worker_stall": {"stall_s": 12 * scale},
         "unexplained": {"noise": 0.7},
@@ -136,6 +144,7 @@ class Simulation:
         self.prefill = simpy.Store(self.env)
         self.prefill.items = [f"p{number}" for number in range(system.prefill_workers)]
         self.memory = [simpy.Container(self.env, system.capacity, system.capacity) for _ in workers]
+        self.slots = [simpy.Container(self.env, system.slots, system.slots) for _ in workers]
         self.serial = [simpy.Resource(self.env) for _ in workers]
         self.shared = [SharedLink(self.env) for _ in workers]
         self.blocked_until, self.decoding = [0.0 for _ in workers], [0 for _ in workers]
@@ -158,13 +167,19 @@ class Simulation:
         yield from self.timed(row, "prefill", env.timeout(cost_s * noise[0]))
         self.prefill.put(row["prefill_worker"])
         row["t_prefill_done"], tokens = env.now, min(length + row["output_length"], system.capacity)
+        yield from self.timed(row, "slot_wait", self.slots[worker].get(1))
         if not system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
         blocks = -(-(length if system.sends_cached else uncached) // system.block_tokens)
         sent = blocks * system.block_tokens * (system.slow_factor if worker == 0 else 1)
+        sent *= 1 + length / system.attention_tokens
         yield from self.copy(row, sent / 1000 * system.copy_s_per_1k * noise[1])
         if system.copy_first:
             yield from self.timed(row, "memory_wait", self.memory[worker].get(tokens))
+        if system.poll_s:
+            yield from self.timed(
+                row, "worker_wait", env.timeout((worker / 7 * system.poll_s - env.now) % system.poll_s)
+            )
         if self.decoding[worker] and self.blocked_until[worker] <= env.now:
             yield from self.timed(row, "worker_wait", env.timeout(system.step_s * row["phase"]))
         while self.blocked_until[worker] > env.now + 1e-9:
@@ -172,6 +187,7 @@ class Simulation:
         yield from self.timed(row, "worker_wait", env.timeout(system.step_s))
         yield from self.decode(row)
         self.memory[worker].put(tokens)
+        self.slots[worker].put(1)
 
     def copy(self, row: dict[str, Any], work_s: float) -> Process:
         env, system, since = self.env, self.system, self.env.now
@@ -242,7 +258,7 @@ def simulate(system: System, *, named: bool = True) -> tuple[pd.DataFrame, pd.Da
         run.env.process(run.stalls(worker, rows[-1]["t_proxy_recv"]))
     run.env.run()
     table = pd.DataFrame(rows).assign(decode_worker=lambda t: "d" + t["worker"].astype(str), synthetic=True)
-    parts = ["queue", "prefill_wait", "prefill", "memory_wait", "link_wait", "copy", "worker_wait"]
+    parts = ["queue", "prefill_wait", "prefill", "slot_wait", "memory_wait", "link_wait", "copy", "worker_wait"]
     hidden = [*parts, "worker", "gap_s", "phase", *(() if named else ("prefill_worker", "decode_worker"))]
     return table.drop(columns=hidden), table.loc[away, parts]
 

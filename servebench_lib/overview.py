@@ -19,6 +19,7 @@ from .core.table import (
     UNLABELLED,
     identified,
     in_time_order,
+    is_outlier,
     queue_share,
     start_times,
     succeeded,
@@ -86,7 +87,8 @@ def phases(requests: pd.DataFrame) -> pd.DataFrame:
 
 def _totals(requests: pd.DataFrame) -> dict[str, Any]:
     rows, start = in_time_order(requests, "outcome", "offloaded", *PHASES), pd.Series(start_times(used(requests)))
-    split, failed = rows.loc[rows["outcome"] == "ok", [*TTFT_PARTS, "ttft_s"]].dropna(), rows["outcome"] != "ok"
+    usual, failed = in_time_order(requests[~is_outlier(requests)], "outcome", *PHASES), rows["outcome"] != "ok"
+    split = usual.loc[usual["outcome"] == "ok", [*TTFT_PARTS, "ttft_s"]].dropna()
     largest_first = list(split[TTFT_PARTS].sum().sort_values(ascending=False).index) if split["ttft_s"].any() else []
     return {
         "requests": len(rows),

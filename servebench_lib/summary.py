@@ -17,7 +17,7 @@ from .compare.result import Comparison
 from .compare.wording import LEADING
 from .core.findings import NO_MATH, Findings, Result, markdown_text, table_html
 from .core.table import rows_removed
-from .core.words import in_words, number, percent, seconds
+from .core.words import capitalised, in_words, number, percent, seconds
 from .pipeline.budget import Budget
 from .pipeline.causes import PARTS
 from .pipeline.engine_wording import limit_and_flag, tpot_headline
@@ -175,7 +175,7 @@ def _of_budget(budget: Budget, levers: WhatIf) -> Summary:
     found = budget.findings | levers.findings
     if budget.largest is None:
         verdict, *lead = no_budget(budget)
-        if stated_s := budget.source.summary.get("ttft_p50"):
+        if (stated_s := budget.source.summary.get("ttft_p50")) and budget.pipeline.requests.empty:
             verdict, lead = f"The file states a median TTFT of {seconds(stated_s)}, but has no requests to split.", []
         lead += _reading_warnings(budget)
         return Summary.of(verdict, lead, [f"From {budget.label}."], budget, details=budget.findings.without("verdict"))
@@ -217,6 +217,7 @@ def _warnings(budget: Budget, levers: WhatIf) -> list[str]:
             f"; without such bursts, {part_name(rest, rest.largest)} leads" if rest.largest != budget.largest else ""
         )
         found.append(f"One burst, {first['start_s']:,.0f} s in, holds {percent(first['share'])} of the time{without}.")
+    found += budget.findings.on("stuck").values()
     if len(ranked) > 1 and not budget.lead.low > 0:
         found.append(f"Another run could put {part_name(budget, ranked[1])} first.")
     if (model := levers.baseline.model) and model.traffic.clients_from == "arrivals" and model.traffic.clients > 1:
@@ -238,6 +239,8 @@ def _mechanisms(budget: Budget) -> list[str]:
     effects, run = budget.effects, budget.pipeline.run
     if fit := budget.pipeline.engine:
         return [*([limit_and_flag(fit)] if fit.limit else []), f"{tpot_headline(budget)}."]
+    if budget.largest == "copy" and (doubt := budget.pipeline.link_doubt):
+        return [f"{capitalised(doubt)}."]
     inferred = [e for e in effects if e.share >= 0.1 and budget.parts["basis"][e.stage.part] == "inferred"]
     found = [stage_sentences(effect, run)[0] for effect in inferred[:1]]
     marks = [text for effect in effects for text in reversed(effect.stage.marks(run).values())]
@@ -295,10 +298,10 @@ def _sure(p: Any, pulled: Collection[str], budget: Budget) -> str:
     if p.effect == "none" and len(parts) == len(pulled) == 1:
         share = percent(round(budget.parts["share"][parts[0]], 3))
         return f"{part_name(budget, parts[0])} is {share} of {time_name(budget)}"
+    if p.at_best:
+        return f"only if {p.only_if}"
     if p.tpot_effect in ("better", "worse"):
         return f"simulated; a token {'slows to' if p.tpot_effect == 'worse' else 'takes'} {seconds(p.tpot_p50_s)}"
-    if p.at_best:
-        return "at best; one size hides any setup cost"
     if p.utilisation >= 1 and p.effect == "worse":
         return "past saturation, so it keeps growing"
     return "may not move at all" if p.effect == "unsure" else "simulated"

@@ -47,3 +47,18 @@ def shared_ends(start, need, lane):
             left[active] -= (until - now) / max(active.sum(), 1)
             end[rows[active]] = now = until
     return end
+
+
+def bench_result(first_chunk=1, chunk=1, freeze_every_s=np.inf, cached=False, **others):
+    """A detailed result of vLLM's benchmark: 120 requests 2 s apart, at 40 µs a prompt token and 25 ms a token."""
+    rng = np.random.default_rng(0)
+    prompts, outputs, starts = rng.integers(1000, 5000, 120), rng.integers(40, 80, 120), 2.0 * np.arange(120)
+    ttfts, itls = [], []
+    for prompt, output, start in zip(prompts, outputs, starts, strict=True):
+        made = 0.02 + 4e-5 * prompt * (not cached) + 0.025 * np.arange(output)
+        made[10:] += 1.5 * (start % freeze_every_s < 6 < start)
+        seen = made[np.unique(np.r_[first_chunk - 1 : output : chunk, output - 1].astype(int))]
+        ttfts.append(seen[0])
+        itls.append(np.diff(seen).tolist())
+    lists = {"input_lens": prompts.tolist(), "output_lens": outputs.tolist(), "start_times": starts.tolist()}
+    return lists | {"ttfts": ttfts, "itls": itls} | others

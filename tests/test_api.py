@@ -22,6 +22,7 @@ PRIMARY = re.findall(r"`(?:sb|servebench_lib)\.([\w.]+)`", (ROOT / "docs/api.md"
 
 
 @pytest.mark.parametrize("name", PRIMARY)
+@pytest.mark.long
 def test_a_primary_function_documents_its_arguments_and_its_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     function = inspect.unwrap(pkgutil.resolve_name(f"servebench_lib.{name}"))
@@ -83,6 +84,7 @@ def unbacked(worded, sentences, numbers):
     ],
     ids=lambda args: args[0],
 )
+@pytest.mark.long
 def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, worded, args):
     dump = simulate(System(transfers=200, link="shared", copy_s_per_1k=0.05, capacity=250_000))[0]
     path = write(dump.to_json(orient="records"))

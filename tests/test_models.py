@@ -88,3 +88,9 @@ def test_published_configs(shared, name, layers, routed, top_k, values):
     shape = sb.model_shape(path)
     assert (shape.layers, shape.layers - len(shape.dense_layers)) == (layers, routed)
     assert (shape.top_k, shape.kv_values_per_token) == (top_k, values)
+
+
+def test_minimax_lists_its_attention_types_and_draft_layers_do_not_count(write):
+    config = {"num_hidden_layers": 62, "num_key_value_heads": 8, "head_dim": 128, "attn_type_list": [1] * 62}
+    drafted = config | {"mtp_hybrid_override_pattern": "*E"}
+    assert sb.model_shape(write(drafted, "config.json")).kv_values_per_token == 62 * 2048

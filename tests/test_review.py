@@ -32,7 +32,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 8 and page.index("the link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 8 and page.index("KV-transfer link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) - 2 == page.count("<img") > 25  # and two slides
@@ -44,6 +44,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 8
 
 
+@pytest.mark.long
 def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     write_review([write([record(i) for i in range(3)])], tmp_path / "out")
     assert "Too little data" in (tmp_path / "out/findings.md").read_text()
@@ -108,6 +109,7 @@ def test_make_passes_paths_as_typed(write, tmp_path):
     assert printed.splitlines() == ["review", dump, "-o", out]
 
 
+@pytest.mark.long
 def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(no_kernels, write, tmp_path, cli):
     client = {"route_class": None, "t_prefill_sent": None, "t_prefill_done": None}
     runs = [write([record(i, kv_s, **client) for i in range(40)], f"{kv_s}.json") for kv_s in (3, 1)]
@@ -121,6 +123,7 @@ def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(no_ker
     assert all((out / name).exists() for name in ("figures/summary.pdf", "trace.json", "candidate-trace.json"))
 
 
+@pytest.mark.long
 def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_path):
     rows = [record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None, output_length=9) for i in range(60)]
     write_review([write(rows)], tmp_path / "out", include=["load", "balance", "capacity"], parameters={"ranks": [2]})
@@ -131,6 +134,7 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_p
     assert [chapter.name for chapter in choose([], ["wire"], {}, None)] == ["02_wire_cost"]
 
 
+@pytest.mark.long
 def test_peoples_own_notebooks_are_run_and_a_failure_changes_nothing(tmp_path, cli):
     cli("init", tmp_path / "mine")
     (tmp_path / "mine/notebooks/note.txt").write_text("beside the notebook")

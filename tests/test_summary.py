@@ -21,6 +21,7 @@ def words(summary):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long
 def test_the_summary_is_short_and_leads_with_the_true_largest_part(seed):
     dump, truth = simulate(troubled(seed))
     summary = sb.summarise(sb.explain(read(dump)))

@@ -9,16 +9,18 @@ import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.findings import Findings
+from ..core.percentiles import time_per_token
 from ..core.pieces import idle_gaps
 from ..core.source import Source, accounting, count_records
 from ..core.stats import Array, share_interval
-from ..core.table import listing
+from ..core.table import is_outlier, listing, start_times
 from ..core.words import percent, seconds, with_interval
 from ..readers.sglang_log import ServerSize, load_batch_lines
 from . import metrics
 from .metrics import ATTENTION, BATCH
 
 _SAMPLES = 4000
+_AT_THE_START, _SETS_THE_END = 0.1, 0.85  # of a batch's time
 _EXPIRES_AFTER = 3  # usual gaps between one rank's lines
 
 
@@ -130,6 +132,7 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
     reasons = requests["skip_reason"].mask(
         requests["skip_reason"].isna() & lacking, f"without all of {', '.join(needed)}"
     )
+    reasons = reasons.mask(reasons.isna() & is_outlier(requests), "outlier")
     rows = requests[reasons.isna()]
     if not rows["decode_s"].gt(0).any():
         return None
@@ -148,7 +151,26 @@ def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> 
     frames = (pd.DataFrame(v, moments).reindex(columns=names, fill_value=0) for v in (batch, tokens))
     notes = accounting(requests, count_records(requests, reasons))
     notes["method"] = "Workers are taken as ranks. They wait for each other only if they step together."
-    return RankLoads(next(frames), next(frames), Source.of(requests).label, notes)
+    return RankLoads(next(frames), next(frames), Source.of(requests).label, _rollout(rows) | notes)
+
+
+def _rollout(rows: pd.DataFrame) -> Findings:
+    """Of requests that were all sent at the start: a worker that has finished idles until the last one has."""
+    start = pd.Series(start_times(rows), rows.index)
+    lasted_s, ends_s = rows["t_done"].max() - start.min(), rows.groupby("decode_worker")["t_done"].max() - start.min()
+    if start.max() - start.min() > _AT_THE_START * lasted_s or len(ends_s) < 2:
+        return Findings.of({}, rollout="")
+    idle, longest = 1 - ends_s.mean() / lasted_s, rows.iloc[int(rows["decode_s"].argmax())]
+    # Even on an empty worker, that reply would go no faster than the fastest tokens of the run.
+    alone_s = np.nan_to_num(longest["output_length"] * time_per_token(rows).quantile(0.02))
+    one_reply = bool(alone_s > _SETS_THE_END * lasted_s)
+    text = (
+        f"This is one batch, as in an RL rollout. Workers finish after {seconds(ends_s.min())} to {seconds(lasted_s)}, "
+        f"and so idle for {percent(idle)} of it."
+    )
+    if one_reply:
+        text += f" One reply of {longest['output_length']:,.0f} tokens sets its end, so no router helps."
+    return Findings.of({"rollout_idle_share": idle, "one_reply_sets_the_end": one_reply}, rollout=text)
 
 
 def _while_running(moments: Array, start: Array, end: Array, weights: Array) -> Array:

@@ -120,6 +120,8 @@ def _left_out(requests: pd.DataFrame, measured: RankLoads | None) -> Findings:
     share = rows["ttft_s"].sum() / rows["e2e_s"].sum() if rows.any(axis=None) else 0.0
     reason = f"{percent(share)} of end-to-end time comes before the first token" if share > _MOST_BEFORE_DECODE else ""
     reason = "the measured ranks are prefill ranks" if measured and measured.of_prefill else reason
+    if measured and getattr(measured.notes.numbers, "one_reply_sets_the_end", False):
+        return Findings.of({}, router="No router is recommended: none would end the batch before its longest reply.")
     text = f"No router is recommended: {reason}, and the simulation leaves out prefill and KV transfer."
     return Findings.of({"ttft_share": share}, router=text if reason else "")
 

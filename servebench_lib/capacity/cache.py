@@ -94,6 +94,8 @@ def measure(
     counts, lengths = trace["hash_ids"].map(len).to_numpy(int), trace["input_length"].to_numpy(float)
     if not (block := block_tokens or block_size(trace)):
         raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
+    if (shown := block_size(trace)) and shown != block:
+        raise source.error(f"block_tokens={block}, but the lengths and hashes show blocks of {shown:,} tokens")
     request = np.arange(len(trace)).repeat(counts)
     ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, counts.sum()))
     needed = blocks_needed(request, ids) * block

@@ -14,7 +14,7 @@ from .levers import ENGINE_LEVERS, Levers
 _MAY_HIDE_A_STAGE = 0.1  # of the time
 BEFORE_THE_TRANSFER = {"prefill_speed", "prefill_workers", "offload_above"}
 _OF_THE_LINK = {"link_speed", "skip_cached", "mend_slow_worker"}
-_QUEUES = ("prefill_wait", "memory_wait", "link_wait")
+_QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
 
 
 def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
@@ -72,6 +72,8 @@ def _link(model: Model, levers: Levers) -> str:
     if levers.link_speed != 1 and not rows.size[rows.offloaded].any():
         return "the file gives no input_length, so the transfer cannot be told from its setup"
     if levers.link_speed != 1 or levers.skip_cached:
+        if model.link_doubt:
+            return model.link_doubt
         if not (link.per_token_s or link.fixed_s or link.setup_s):
             return "too few transfers have the timestamps to fit the link"
         if model.shares["unexplained"] > model.shares.get("copy", 0) + model.shares.get("link_wait", 0):

@@ -29,7 +29,7 @@ def _ends(name: str) -> tuple[str, str, str]:
 
 _NUMBERS = [column for name in (*_TIMES, *_RATES) for column in (*_ends(name), f"baseline_{name}")]
 _BLANK = (
-    dict.fromkeys(("lever", "change", "declined", "effect", "tpot_effect"), "")
+    dict.fromkeys(("lever", "change", "declined", "effect", "tpot_effect", "only_if"), "")
     | dict.fromkeys([*_NUMBERS, *_ends("gain"), "utilisation", "past_busiest"], math.nan)
     | {"both_routes": False, "at_best": False}
 )
@@ -48,7 +48,7 @@ class WhatIf(Result):
             time that the budget covers, and `gain` is the share of that median which is saved. Each `baseline_` is the
             simulation with nothing changed. `effect` and `tpot_effect` are "better", "worse", "none" or "unsure" for
             the median, or "tail" if only p90 gains. `past_busiest` is the most sequences that decode at once, over
-            the run's most. `at_best` says that the transfers have one size, so that all their time was taken to shrink.
+            the run's most. `at_best` marks a gain that the run cannot promise: it comes `only_if` something else holds.
         asked: Whether the change was the caller's own, and not one of the usual levers.
         changes: The levers that each prediction pulls, by its `lever`.
     """
@@ -106,6 +106,11 @@ def usual_levers(model: Model) -> list[Levers]:
         levers += [Levers(max_num_batched_tokens=budget) for budget in budgets]
     else:
         levers = [Levers(prefill_speed=2), Levers(link_speed=2), Levers(decode_memory=2)]
+        levers += (
+            [Levers(max_num_seqs=2 * round(engine.max_num_seqs))]
+            if model.limit == "max_num_seqs" and "max_num_seqs" in model.known
+            else []
+        )
         levers += [Levers(prefill_workers=more[PREFILL_WORKER]), Levers(decode_workers=more[DECODE_WORKER])]
         levers += [
             Levers(skip_cached=link.sends_cached and not model.client_only),
@@ -128,9 +133,12 @@ def predict(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(_BLANK)).sort_values(["p50_s", "p90_s"], ignore_index=True)
 
 
-def at_best(model: Model, levers: Levers) -> bool:
-    """Whether a faster link is taken to shorten a setup that the run cannot tell from the cost per token."""
-    return levers.link_speed > 1 and alike(model.traffic.rows.size[model.traffic.rows.offloaded])
+def at_best(model: Model, levers: Levers) -> str:
+    """What a gain from the link takes for granted, if the run does not show that."""
+    if levers.link_speed > 1 and alike(model.traffic.rows.size[model.traffic.rows.offloaded]):
+        return "no setup cost hides in transfers of one size"
+    on_the_link = levers.link_speed > 1 or levers.skip_cached
+    return "that time is the link's, not the decode worker's" if on_the_link and not model.link_shown else ""
 
 
 def _numbers(baseline: Baseline, levers: Levers) -> dict[str, Any]:
@@ -143,7 +151,11 @@ def _numbers(baseline: Baseline, levers: Levers) -> dict[str, Any]:
         baseline.unchanged(both_routes=both_routes),
         measured(model, among),
     )
-    row: dict[str, Any] = {"both_routes": both_routes, "at_best": at_best(model, levers)}
+    row: dict[str, Any] = {
+        "both_routes": both_routes,
+        "at_best": bool(only_if := at_best(model, levers)),
+        "only_if": only_if,
+    }
     ratios, effects = {}, {}
     for name in (*_TIMES, *_RATES):
         key = name if name in run else f"{baseline.covers}_{name}"

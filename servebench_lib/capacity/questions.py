@@ -11,6 +11,7 @@ from ..core.errors import InputError, require_positive
 from ..core.models import ModelLike, token_bytes
 from ..core.source import accounting
 from ..pipeline.budget import Budget
+from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import cache, wording
 from .baseline import Baseline
 from .levers import Levers
@@ -144,8 +145,10 @@ def cache_curve(
     capacities: Sequence[float] | None = None,
     block_tokens: int | None = None,
     model: ModelLike | None = None,
-    kv_value_bytes: float = 2,
+    kv_value_bytes: float | None = None,
     kv_bytes_per_token: float | None = None,
+    logs: Logs = (),
+    utc_offset_h: float = 0.0,
 ) -> cache.CacheCurve:
     """The hit rate of one least-recently-used prefix cache against its capacity.
 
@@ -154,8 +157,10 @@ def cache_curve(
         capacities: In tokens. By default, round sizes up to one that holds everything.
         block_tokens: The tokens that one hash stands for. By default, the trace shows it.
         model: A preset or a `config.json`, for sizes in GB.
-        kv_value_bytes: The bytes of one KV value: 2, or 1 for fp8.
+        kv_value_bytes: The bytes of one KV value. By default, what the servers' logs say, or else 2.
         kv_bytes_per_token: The KV bytes of one token, instead of `model`.
+        logs: The servers' logs, as for `load_logs`. Logs in the run's folder count too.
+        utc_offset_h: How many hours the logs' clock is ahead of UTC.
 
     Returns:
         The curve, its ceiling and where it flattens.
@@ -166,7 +171,8 @@ def cache_curve(
         >>> sb.capacity.cache_curve(trace).curve["hit_rate"].is_monotonic_increasing
         True
     """
-    per_token, shape = token_bytes(model or None, kv_value_bytes, kv_bytes_per_token)
+    value_bytes = kv_value_bytes_of(requests, kv_value_bytes, logs, utc_offset_h)
+    per_token, shape = token_bytes(model or None, value_bytes, kv_bytes_per_token)
     if wrong := [size for size in (() if capacities is None else capacities) if not 0 <= size < 1e18]:
         raise InputError(f"capacity {wrong[0]!r}: must be a number of tokens, 0 or more")
     result = cache.measure(requests, capacities, _count("block_tokens", block_tokens), per_token)

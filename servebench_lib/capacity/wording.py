@@ -13,7 +13,7 @@ from ..core.stats import Estimate
 from ..core.words import capitalised, counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import PARTS
 from ..pipeline.model import Model
-from ..pipeline.wording import AT_BEST, PAST_SATURATION, TIME_NAMES
+from ..pipeline.wording import PAST_SATURATION, TIME_NAMES
 from .baseline import Baseline
 from .cache import CacheCurve
 from .levers import Levers
@@ -115,7 +115,7 @@ def _prediction(p: Any, baseline: Baseline) -> str:
     if cost := trade_off(p):
         sentences.append(f"That is a trade-off: {cost}.")
     if p.at_best:
-        sentences.append(AT_BEST)
+        sentences.append(f"That is at best, and holds only if {p.only_if}.")
     if p.effect == "unsure":
         sentences.append(f"The run cannot tell whether median {name} moves at all.")
     if p.utilisation >= 1 and not baseline.clients:

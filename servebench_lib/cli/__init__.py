@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from ..core.errors import DataWarning, InputError
 from . import commands
-from .arguments import parser
+from .arguments import as_typed, parser
 from .commands import in_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0, 1 when a gate of `compare` fails, 2 for an error."""
+    args = None
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DataWarning)
@@ -23,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, OSError, MemoryError) as error:
-        print(f"servebench: error: {in_flags(' '.join(str(error).split())) or 'out of memory'}", file=sys.stderr)
+        text = as_typed(in_flags(" ".join(str(error).split())), args)
+        print(f"servebench: error: {text or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("servebench: interrupted", file=sys.stderr)

@@ -1,6 +1,7 @@
 """The command line's flags. Those named like a keyword of the library are passed straight on."""
 
 import argparse
+import re
 from importlib import metadata
 from typing import NoReturn
 
@@ -11,6 +12,10 @@ DEFAULT_DUMP = "outputs/v2_offload/breakdown.json"
 
 
 class _Parser(argparse.ArgumentParser):
+    @property
+    def options(self) -> list[argparse.Action]:
+        return [action for action in self._actions if action.option_strings]
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
@@ -32,6 +37,8 @@ def _settings(text: str) -> list[tuple[str, int | str]]:
 
 
 def _numbers(text: str) -> list[float]:
+    if re.search(r",0\d\d(,|$)|^[1-9]\d?(,\d{3}){2,}$", text):
+        raise argparse.ArgumentTypeError(f"commas part the numbers, so write {text!r} without thousands separators")
     return [float(number) for number in _names(text)]
 
 
@@ -47,7 +54,7 @@ def parser() -> argparse.ArgumentParser:
     kv_size = _Parser(add_help=False)
     add = kv_size.add_argument
     add("--model", metavar="CONFIG", help="a config.json or a preset, to turn tokens into GB")
-    add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (2; 1 for fp8)")
+    add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (as the log says, or 2; 1 for fp8)")
     add("--kv-bytes-per-token", type=float, metavar="N", help="KV bytes a token, instead of --model")
     link = _Parser(add_help=False, parents=[kv_size])
     link.add_argument("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
@@ -94,7 +101,9 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, *parents: _Parser) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, parents=parents)
+        added = commands.add_parser(name, help=purpose, description=purpose, parents=parents)
+        added.set_defaults(parser=added)
+        return added
 
     add = command("review", "Run the notebooks into a report.", reading, link, several, ran_with).add_argument
     add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
@@ -139,19 +148,23 @@ def parser() -> argparse.ArgumentParser:
     add("--percentile", type=float, metavar="P", help="where the SLO applies (90)")
     add("--traffic", type=float, metavar="K", help="plan for K times today's traffic (1)")
 
-    add = command("cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, as_json).add_argument
+    add = command(
+        "cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, logs, as_json
+    ).add_argument
     add("trace", metavar="TRACE", help="a Mooncake or Dynamo trace with block hashes")
     add("--capacity", type=_numbers, dest="capacities", metavar="TOKENS", help="sizes to report, such as 1e6,5e7")
     add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
 
-    add = command("kv", "Analyse KV transfer and name its cause.", dump, reading, link, levers, as_json).add_argument
+    add = command(
+        "kv", "Analyse KV transfer and name its cause.", dump, reading, link, logs, levers, as_json
+    ).add_argument
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
     add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
 
     add = command("compare", "Say whether a change helped.", reading, link, several, as_json).add_argument
     add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")
-    add("--fail-if-worse", action="store_true", help="exit with 1 if any verdict is worse")
-    add("--fail-if-unsure", action="store_true", help="also if the runs cannot tell, or nothing could be judged")
+    add("--fail-if-worse", action="store_true", help="exit with 1 if a measure is worse, or none can be judged")
+    add("--fail-if-unsure", action="store_true", help="also if the runs cannot tell")
     add("--only", type=_names, metavar="METRICS", help="gate on these alone, such as ttft,kv:p50")
     add("--min-change", type=float, metavar="SHARE", help="the least change that counts (0.05)")
 
@@ -199,3 +212,17 @@ def parser() -> argparse.ArgumentParser:
 
     command("init", "Copy out the notebooks and sample data.").add_argument("folder", metavar="DIR")
     return top
+
+
+def as_typed(text: str, args: argparse.Namespace | None) -> str:
+    """The library's messages name its keywords, as in `slo_ttft_s=0.0`. Name the flags that set them instead."""
+    if args is None:
+        return text
+    for action in args.parser.options:
+        if (value := getattr(args, action.dest, None)) is not None:
+            shown = f"{value:g}" if isinstance(value, float) else value
+            for keyword in dict.fromkeys(
+                (f"{action.dest}={value!r}", f"{action.dest}={value}", f"{action.dest}={shown}")
+            ):
+                text = text.replace(keyword, f"{action.option_strings[-1]} {shown}")
+    return text

@@ -91,6 +91,50 @@ def ratio_of(
     return Estimate(ratio, min(low, ratio), max(high, ratio))
 
 
+def with_unpaired(of_pairs: Estimate, pairs: list[Array], others: list[Array], q: float, level: float) -> Estimate:
+    """The ratio of whole runs of which only some requests are paired, as in a stratified sample.
+
+    The pairs give their own error. That of the others is how far the ratio moves if their level is off by its error.
+    """
+    error = _level_error(pairs, others, level) / max(sum(len(rest) > 0 for rest in others), 1)
+
+    def ratio(shift: float) -> float:
+        before, after = (
+            Series(np.r_[pairs[at], others[at] * math.exp(shift * sign)]) for at, sign in enumerate((-1, 1))
+        )
+        return after.quantile(q) / before.quantile(q)
+
+    value, half = ratio(0), math.log(of_pairs.high / of_pairs.low) / 2
+    low, high = (math.hypot(half, math.log(ratio(sign * error) / value)) for sign in (-1, 1))
+    return Estimate(value, value * math.exp(-low), value * math.exp(high))
+
+
+def _level_error(pairs: list[Array], others: list[Array], level: float) -> float:
+    """Of the log ratio of the two sides' other requests.
+
+    Where only one side has those, the pairs are a stretch of its run, and may differ from the rest as any does.
+    """
+    longer = max(others, key=len)
+    if min(map(len, others)) < 2 * BLOCKS <= len(longer):
+        stretches = np.log(Series(longer).blocks(max(len(longer) // len(pairs[0]), BLOCKS), 0.5) + 1e-9)
+        usual = mean_interval(stretches, level)
+        return (usual.high - usual.value) * math.sqrt(len(stretches) + 1)
+    before, after = (
+        [Series(rest if len(rest) >= 2 * BLOCKS else np.r_[paired, rest])]
+        for paired, rest in zip(pairs, others, strict=True)
+    )
+    apart = ratio_of(before, after, 0.5, Noise(), level)
+    return math.log(apart.high / apart.low) / 2
+
+
+def ratio_beyond_doubt(before: Array, after: Array, value: float) -> Estimate:
+    """For too few requests to measure noise: an interval only if the two sides lie far apart."""
+    if min(len(before), len(after)) < BLOCKS + 1 or not min(before.min(), after.min()) > 0:
+        return Estimate(value)
+    low, high = after.min() / before.max(), after.max() / before.min()
+    return Estimate(value, float(low), float(high)) if low > 1.5 or high < 1 / 1.5 else Estimate(value)
+
+
 def _persistence(series: Array) -> float:
     """The correlation of each value with the next, or 0 if that is negative."""
     centred = series - series.mean()

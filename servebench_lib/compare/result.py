@@ -15,6 +15,9 @@ from ..core.stats import BLOCKS, Array
 from ..pipeline.budget import Budget
 from ..pipeline.causes import PARTS
 from ..readers.server_logs import Servers
+from ..readers.settings import shown
+from .changes import STRAGGLERS
+from .confounds import CACHE, CUT_SHORT, OUTPUTS
 from .noise import Noise
 from .sides import Runs, Side
 from .verdict import Overall, overall
@@ -34,6 +37,8 @@ class Comparison(Result):
         causes: Those of KV time that each side's runs show.
         ttft: The mean of each phase that timestamps bound, over all requests.
         paired: How many requests were found in both runs, and `paired_by` by which key.
+        warmer: The side, 0 or 1, that found much more in the prefix cache, as `cut_short` is the one that holds only
+            some of the other's requests.
         parts: The mean of each part of the two budgets, and its change with a 95% interval.
         settings: The servers' settings that differ.
         budgets: Those of each side's runs, as `servers` has their logs.
@@ -49,6 +54,9 @@ class Comparison(Result):
     paired: int = 0
     paired_by: str | None = None
     closed_loop: bool = False
+    warmer: int | None = None
+    cut_short: int | None = None
+    prompts_grew_by: int = 0
     causes: tuple[list[str], list[str]] = ([], [])
     differing: list[str] = field(default_factory=list)
     parts: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
@@ -71,6 +79,11 @@ class Comparison(Result):
         return self.overall.inconclusive
 
     @property
+    def comparable(self) -> bool:
+        """False if one side's warmer prefix cache accounts for what moved."""
+        return CACHE not in set(self.changes["explained_by"])
+
+    @property
     def parts_show_it(self) -> bool:
         """Whether there are `parts`, and the verdict rests on TTFT or a phase of it."""
         metrics = {row["metric"] for row in self.overall.deciding[:1]}
@@ -85,11 +98,13 @@ class Comparison(Result):
         return {
             "verdict": self.verdict,
             "inconclusive": self.inconclusive,
+            "comparable": self.comparable,
             "longer_by": self.overall.longer_by,
             "min_change": self.min_change,
             "paired": self.paired,
             "paired_by": self.paired_by,
             "closed_loop": self.closed_loop,
+            "prompts_grew_by": self.prompts_grew_by,
             "changes": self.changes,
             "inverse_ratios": 1
             / self.changes[["ratio", "ratio_high", "ratio_low"]].set_axis(["ratio", "low", "high"], axis=1),
@@ -143,29 +158,33 @@ def _units(side: list[pd.DataFrame], column: str, blocks: int) -> Array:
 
 def differing_settings(before: Sequence[Servers], after: Sequence[Servers]) -> pd.DataFrame:
     """Of the servers and settings that both sides logged. One that varies within a side is shown as a list."""
-    was, became = (_settings(side) for side in (before, after))
-    rows = [
-        (*key, *(values if values[1:] else values[0] for values in (was[key], became[key])))
-        for key in was
-        if key in became and was[key] != became[key]
-    ]
+
+    def side(runs: list[list[Any]]) -> Any:
+        return list(map(shown, runs)) if runs[1:] else shown(runs[0])
+
+    was, became = _settings(before), _settings(after)
+    rows = [(*key, side(was[key]), side(became[key])) for key in was if key in became and was[key] != became[key]]
     return pd.DataFrame(rows, columns=["server", "name", "baseline", "candidate"], dtype=object)
 
 
-def _settings(side: Sequence[Servers]) -> dict[tuple[str, str], list[object]]:
-    found: dict[tuple[str, str], list[object]] = {}
+def _settings(side: Sequence[Servers]) -> dict[tuple[str, str], list[list[Any]]]:
+    """For each server and setting, the hosts' values in each run that differs."""
+    found: dict[tuple[str, str], list[list[Any]]] = {}
     for servers in side:
-        for server, settings in servers.settings.items():
-            for name, value in settings.items():
-                if value not in (values := found.setdefault((server, name), [])):
-                    values.append(value)
+        for server, settings in servers.started_with.items():
+            for name, values in settings.items():
+                if (values := sorted(values, key=lambda value: str(getattr(value, "digest", value)))) not in (
+                    runs := found.setdefault((server, name), [])
+                ):
+                    runs.append(values)
     return found
 
 
 class Gate(NamedTuple):
-    worse: bool
+    """`fails` says why a CI job should, or is empty."""
+
+    fails: str
     unsure: bool
-    judged: bool
 
     @classmethod
     def of(cls, comparisons: Sequence[Comparison], only: Sequence[str] | None) -> Self:
@@ -174,11 +193,24 @@ class Gate(NamedTuple):
         unsure = [c.inconclusive for c in comparisons]
         if only:
             rows = pd.concat(tables)
-            if unknown := set(only) - {*rows["metric"], *rows["measure"]}:
+            if unknown := set(only) - {*rows["metric"], *rows["measure"], *STRAGGLERS}:
                 raise InputError(
                     f"--only {', '.join(sorted(unknown))}: these runs have {', '.join(rows['measure'].unique())}"
                 )
             tables = [table[table["metric"].isin(only) | table["measure"].isin(only)] for table in tables]
             unsure = [overall(t).inconclusive or any(t["inconclusive"] & t["measure"].isin(only)) for t in tables]
-        verdicts = pd.concat(tables)["verdict"]
-        return cls(bool((verdicts == "worse").any()), any(unsure), bool((verdicts != "too_few").any()))
+        outage = any((c.changes.query("metric == 'failed'")["candidate"] == 1).any() for c in comparisons)
+        reasons = ("every request failed" if outage else _why_it_fails(table, named=bool(only)) for table in tables)
+        return cls(next(filter(None, reasons), ""), any(unsure))
+
+
+def _why_it_fails(changes: pd.DataFrame, *, named: bool) -> str:
+    """Longer outputs are no fault, unless the measure that they move was `named`. Longer prompts still slow users."""
+    excused = changes["explained_by"].isin([] if named else [OUTPUTS, CUT_SHORT])
+    if len(worse := changes[(changes["verdict"] == "worse") & ~excused]):
+        return f"{worse['measure'].iloc[0]} is worse"
+    if CACHE in set(changes["explained_by"]):
+        return "the runs are not comparable"
+    judged = changes[changes["verdict"] != "too_few"]
+    shown = (named and len(judged)) or (judged["stat"] == "p50").any() or (judged["verdict"] == "better").any()
+    return "" if shown else "nothing could be judged"

@@ -6,14 +6,16 @@ from typing import Any
 import pandas as pd
 
 from ..core.findings import Findings
-from ..core.percentiles import metric_name
+from ..core.outliers import outliers_in
+from ..core.percentiles import all_gaps, metric_name
 from ..core.source import accounting
 from ..core.stats import Estimate
-from ..core.words import capitalised, in_words, number, percent, seconds, times, with_interval
+from ..core.words import capitalised, counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import CAUSE_NAMES, PARTS
 from ..pipeline.wording import time_name
 from ..readers.server_logs import Servers
 from .changes import HEADLINES, RATES, has_answers
+from .confounds import INPUTS
 from .result import Comparison
 from .sides import SIDES
 from .verdict import Row, differing_input, standing
@@ -25,11 +27,27 @@ VERDICTS = {
     "unsure": "cannot tell",
     "too_few": "too few to judge",
 }
-LEADING = ("verdict", "side_by_side", "silent", "closed_loop", "lengths", "survivors", "moved", "settings", "paired")
+LEADING = (
+    "verdict",
+    "side_by_side",
+    "silent",
+    "cache",
+    "cut_short",
+    "outliers",
+    "freezes",
+    "closed_loop",
+    "lengths",
+    "survivors",
+    "moved",
+    "settings",
+    "paired",
+)
 _NAMES = {
     "throughput": "requests a second",
     "output_tokens": "output tokens a second",
     "failed": "the share that failed",
+    "stuck": "the share of requests that were stuck",
+    "frozen": "the share of streams that froze",
 }
 _MOST_SETTINGS, _WORTH_NAMING, _FELL, _MAY_BE_WORSE = 8, 0.03, 0.93, 1.5
 
@@ -48,6 +66,10 @@ def comparison_findings(c: Comparison) -> Findings:
         verdict=verdict(c),
         side_by_side=_side_by_side(c),
         silent=_silent(c),
+        cache=_cache(c) if c.verdict in ("better", "worse") or c.comparable else "",
+        cut_short=_cut_short(c),
+        outliers=_outliers(c),
+        freezes=_freezes(c),
         closed_loop=_closed_loop(c),
         lengths=_lengths(c),
         survivors="Times are of successful requests only, which flatters the side that failed more."
@@ -55,7 +77,7 @@ def comparison_findings(c: Comparison) -> Findings:
         else "",
         moved=_moved(c),
         settings=_settings(c),
-        paired=f"The runs replay one workload, so ratios are of {c.paired:,} requests paired by {c.paired_by}."
+        paired=f"The runs replay one workload, so {c.paired:,} requests are paired by {c.paired_by}."
         if c.paired
         else "",
         **logs,
@@ -75,11 +97,11 @@ def row_name(row: Row) -> str:
 
 
 def row_verdict(row: Row) -> str:
-    return VERDICTS[standing(row)]
+    return f"follows {row['explained_by']}" if row["explained_by"] else VERDICTS[standing(row)]
 
 
 def _word(row: Row) -> Any:
-    return number if row["metric"] in RATES else percent if row["metric"] == "failed" else seconds
+    return number if row["metric"] in RATES else percent if row["stat"] == "share" else seconds
 
 
 def _change(row: Row) -> str:
@@ -92,10 +114,10 @@ def _change(row: Row) -> str:
 
 def _range(ratio: Estimate, row: Row) -> str:
     """A ratio as people say it, such as "1.95 times slower; 1.3 to 2.9" or "a ratio of 0.88 to 1.03"."""
-    if ratio.low > 1 and math.isfinite(ratio.high):
+    if ratio.low > 1.005 and math.isfinite(ratio.high):
         way = "as high" if row["metric"] in _NAMES else "slower"
         return f"{number(ratio.value)} times {way}; {number(ratio.low)} to {number(ratio.high)}"
-    if 0 < ratio.low <= ratio.high < 1:
+    if 0 < ratio.low <= ratio.high < 0.995:
         way = "lower" if row["metric"] in _NAMES else "faster"
         return f"{number(1 / ratio.value)} times {way}; {number(1 / ratio.high)} to {number(1 / ratio.low)}"
     return f"a ratio of {number(ratio.low)} to {number(ratio.high)}"
@@ -107,6 +129,12 @@ def is_leading(row: Row) -> bool:
 
 def verdict(c: Comparison) -> str:
     verdict, inconclusive, deciding, _ = c.overall
+    if not c.comparable and verdict not in ("better", "worse"):
+        return f"The runs are not comparable. {_cache(c)}"
+    if deciding and deciding[0]["metric"] == "failed" and deciding[0]["candidate"] == 1:
+        return (
+            f"The candidate is worse: every request failed, against {percent(deciding[0]['baseline'])} in the baseline."
+        )
     if verdict == "too_few":
         return "No verdict: these files hold too few requests, or only summaries, to measure noise."
     if verdict != "no_difference":
@@ -114,7 +142,7 @@ def verdict(c: Comparison) -> str:
     if not inconclusive:
         measures = in_words([row_name(row) for row in deciding])
         return f"No difference: a change of more than {percent(c.min_change)} is ruled out in {measures}."
-    if not deciding[0]["inconclusive"] or c.changes["verdict"].isin(["better", "worse"]).any():
+    if not deciding[0]["inconclusive"] or INPUTS in set(c.changes["explained_by"]):
         return "These runs cannot tell whether the change helped: what moved may only follow their different lengths."
     longer = (
         f" It would take runs about {number(c.overall.longer_by)} times as long." if c.overall.longer_by > 0 else ""
@@ -143,19 +171,55 @@ def _silent(c: Comparison) -> str:
     return f"The {SIDES[silent]} has no answer on record, so all its requests count as failed. Is it only a workload?"
 
 
+def _cache(c: Comparison) -> str:
+    if c.warmer is None:
+        return ""
+    sign = "the prompts are the same, and its TTFT does not grow with their length"
+    if c.mix["cached_share"].notna().all():
+        sign = f"the cached share goes {_from_to(c, 'cached_share', percent)}"
+    return (
+        f"The {SIDES[c.warmer]} ran on a warmer prefix cache: {sign}. That says nothing of the engine's speed; "
+        "to measure that, reset the cache before each run."
+    )
+
+
+def _cut_short(c: Comparison) -> str:
+    if c.cut_short is None:
+        return ""
+    shorter, longer = c.mix["requests"][[c.cut_short, 1 - c.cut_short]]
+    return f"The {SIDES[c.cut_short]} is the same workload cut short, with {shorter:,} of the {longer:,} requests."
+
+
+def _outliers(c: Comparison) -> str:
+    found = [(name, outliers_in(run)) for name, side in zip(SIDES, c.sides, strict=True) for run in side]
+    return " ".join(f"In the {name}, {text}." for name, texts in found for text in texts)
+
+
+def _freezes(c: Comparison) -> str:
+    if not c.changes.query("metric == 'frozen'")["verdict"].isin(["better", "worse"]).any():
+        return ""
+    before, after = (seconds(max(all_gaps(run).max(initial=0) for run in side)) for side in c.sides)
+    return f"The longest gap between tokens went from {before} to {after}."
+
+
 def _measures(c: Comparison) -> dict[str, str]:
     """All that the verdict's own sentence leaves out."""
     said = {(row["metric"], row["stat"]) for row in c.overall.deciding[:1]}
     rows = [row for row in c.changes.to_dict("records") if (row["metric"], row["stat"]) not in said]
-    found = dict.fromkeys(("worse", "better", "same", "unsure", "too_few"), "")
+    found = dict.fromkeys(("worse", "better", "explained", "same", "unsure", "too_few"), "")
     if c.verdict == "too_few":
         return found
     for verdict in ("worse", "better"):
-        if chosen := [row for row in rows if row["verdict"] == verdict]:
+        if chosen := [row for row in rows if row["verdict"] == verdict and not row["explained_by"]]:
             detailed = [row for row in chosen if is_leading(row)] or chosen[:2]
             others = in_words([row_name(row) for row in chosen if row not in detailed])
             found[verdict] = f"{verdict.capitalize()}: {'; '.join(map(_change, detailed))}."
             found[verdict] += f" Also {verdict}: {others}." if others else ""
+    explained = c.changes.query("explained_by != ''").groupby("explained_by", sort=False)
+    found["explained"] = " ".join(
+        f"Moved only with {reason}: {in_words([row_name(row) for row in moved.to_dict('records')])}."
+        for reason, moved in explained
+    )
     for topic, verdict in (("same", "no_difference"), ("unsure", "unsure")):
         if chosen := [row for row in rows if is_leading(row) and standing(row) == verdict]:
             found[topic] = f"{capitalised(VERDICTS[verdict])}: {'; '.join(map(_change, chosen))}."
@@ -192,7 +256,9 @@ def _moved(c: Comparison) -> str:
     sentences = []
     if own:
         way = "got slower" if c.parts["change_s"][own[0]] > 0 else "got faster"
-        sentences.append(f"The work itself {way}: on average, {in_words(list(map(went, own)))}.")
+        other_work = c.warmer is not None or c.prompts_grew_by or differing_input(c.differing)
+        opening = "With other work to do," if other_work else f"The work itself {way}:"
+        sentences.append(f"{opening} on average, {in_words(list(map(went, own)))}.")
     if others:
         sentences.append(f"{'Besides' if own else 'On average'}, {in_words(list(map(went, others[:3])))}.")
     if largest not in moved and abs(c.parts["change_s"][largest]) > _WORTH_NAMING * c.parts["baseline_s"].sum():
@@ -221,6 +287,8 @@ def _settings(c: Comparison) -> str:
 
 def _setting(row: Row) -> str:
     before, after = row["baseline"], row["candidate"]
+    if before == after:  # neither may be shown
+        return f"{row['name']} differs"
     if isinstance(before, bool) and isinstance(after, bool):
         return f"{row['name']} went {'on' if after else 'off'}"
     return f"{row['name']} went from {'unset' if before is None else before} to {'unset' if after is None else after}"
@@ -244,6 +312,11 @@ def _closed_loop(c: Comparison) -> str:
 
 def _lengths(c: Comparison) -> str:
     sentences = []
+    if grew := c.prompts_grew_by:
+        sentences.append(
+            f"Every prompt {'grew' if grew > 0 else 'shrank'} by {counted(abs(grew), 'token')}, as with another chat "
+            "template. A few tokens can cross a padding or chunk size, so the engine may be the same."
+        )
     if key := differing_input(c.differing):
         sentences.append(
             f"Input lengths differ: {'the median' if key == 'input_p50' else 'p90'} goes {_from_to(c, key)} tokens."
@@ -266,7 +339,7 @@ def _mix(c: Comparison) -> str:
     cached = f", and the cached share {_from_to(c, 'cached_share', percent)}"
     if c.mix["cached_share"].isna().any():
         cached = "; the cached share is unknown on at least one side"
-    alike = "differ" if differing_input(c.differing) else "are alike"
+    alike = "differ" if differing_input(c.differing) or c.prompts_grew_by else "are alike"
     text = f"Input lengths {alike}: the median goes {_from_to(c, 'input_p50')} tokens{cached}."
     if c.paired:
         return text

@@ -50,11 +50,3 @@ def require_positive(**arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and not 0 < value < float("inf"):
             raise InputError(f"{name}={value!r}: must be a finite number above zero")
-
-
-def require_new(*paths: Path, overwrite: bool) -> None:
-    for path in paths:
-        if path.exists() and not overwrite:
-            error = ExistsError(f"{path}: exists already; choose another name, or set {Option.OVERWRITE}")
-            error.path = path
-            raise error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, require_positive
+from .inputs import note_inputs
 
 DEFAULT_MODEL = "K2-Horizon-375B-A23B"
 Config = dict[str, Any]
@@ -32,7 +33,7 @@ _UNDERSTOOD = {
     "layer_types",
     "layers_block_type",
     "mlp_layer_types",
-    "mtp_layers_block_type",
+    "attn_type_list",
     "hybrid_override_pattern",
     "linear_attn_config",
     "full_attention_interval",
@@ -87,6 +88,7 @@ def model_shape(model: ModelLike = DEFAULT_MODEL) -> ModelShape:
     if str(model).lower() in PRESETS:
         return PRESETS[str(model).lower()]
     path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    note_inputs(path)
     try:
         config = json.loads(path.read_bytes())
         name = path.resolve().parent.name if path.name == "config.json" else path.stem
@@ -175,6 +177,8 @@ def _kinds(config: Config, layers: int) -> list[str] | None:
     """None if the config does not say that layers differ."""
     if kinds := _listed_kinds(config):
         return kinds
+    if types := config.get("attn_type_list"):  # MiniMax's
+        return [{0: "linear_attention", 1: "full_attention"}.get(kind, f"attention type {kind}") for kind in types]
     if config.get("compress_ratios"):
         return ["full_attention"] * layers
     if linear := config.get("linear_attn_config"):
@@ -198,6 +202,7 @@ def _unknown_keys(config: Config, *, planned: bool) -> list[str]:
         isinstance(window, int) and window >= (_first(config, "max_position_embeddings") or window + 1)
     )
     keys = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
+    keys = [key for key in keys if not key.startswith("mtp_")]  # the draft layers' cache is not transferred
     keys = [key for key in keys if not (unused and key == "sliding_window")]
     return [key for key in keys if _OF_THE_CACHE.search(key) or (not planned and _OF_A_FIXED_STATE.search(key))]
 

@@ -23,9 +23,14 @@ def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
 
 
+def first_chunk_tokens(requests: pd.DataFrame) -> "pd.Series[float] | float":
+    return requests["first_chunk_tokens"].astype(float).fillna(1) if "first_chunk_tokens" in requests else 1
+
+
 def time_per_token(requests: pd.DataFrame) -> "pd.Series[float]":
-    """Gaps between chunks are not gaps between tokens, so this divides by the token count."""
-    return requests["decode_s"] / (requests["output_length"] - 1).where(requests["output_length"] > 1)
+    """Decode time over the tokens that came after the first chunk."""
+    tokens = requests["output_length"] - first_chunk_tokens(requests)
+    return requests["decode_s"] / tokens.where((tokens > 0) & (requests["decode_s"] > 0))
 
 
 def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
@@ -40,12 +45,12 @@ def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
 
 def latency_rows(requests: pd.DataFrame, metric: str, *columns: str) -> pd.DataFrame:
     """The rows behind `latencies`: these columns, whether each is `ok`, and its `time_s`."""
-    needed = ["decode_s", "output_length"] if metric == "tpot" else [f"{metric}_s"]
-    rows = in_time_order(requests, "outcome", *needed, *columns)
+    requests = requests.assign(tpot_s=time_per_token(requests)) if metric == "tpot" else requests
+    rows = in_time_order(requests, "outcome", f"{metric}_s", *columns)
     if Source.of(requests).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]
     ok = (rows["outcome"] == "ok").to_numpy()
-    values = (time_per_token(rows) if metric == "tpot" else rows[f"{metric}_s"]).to_numpy()
+    values = rows[f"{metric}_s"].to_numpy()
     known = ~np.isnan(values)
     timed = (ok & known).any() or (metric == "e2e" and not ok.any())
     return rows[list(columns)].assign(ok=ok, time_s=np.where(ok, values, np.inf))[(known | ~ok) & timed]
@@ -85,9 +90,18 @@ def estimates(table: pd.DataFrame, metric: str) -> dict[str, Estimate]:
 def token_gaps(requests: pd.DataFrame) -> tuple[Array, Array]:
     """Each request's median gap between tokens, and its longest gap. NaN where `gaps_s` does not show them."""
     found = np.full((2, len(requests)), np.nan)
+    later = (requests["output_length"] - first_chunk_tokens(requests)).to_numpy()
     for row, gaps in enumerate(requests.get("gaps_s", ())):
         if isinstance(gaps, list | np.ndarray) and len(gaps):
             found[:, row] = np.median(gaps), np.max(gaps)
-            if len(gaps) < 0.9 * (requests["output_length"].iat[row] - 1):  # they are gaps between chunks
+            if len(gaps) < 0.9 * later[row]:  # they are gaps between chunks
                 found[0, row] = np.nan
     return found[0], found[1]
+
+
+def all_gaps(requests: pd.DataFrame) -> Array:
+    """Between the chunks of all streams, in time order."""
+    if "gaps_s" not in requests:
+        return np.empty(0)
+    lists = [gaps for gaps in in_time_order(requests, "gaps_s")["gaps_s"] if isinstance(gaps, list | np.ndarray)]
+    return np.concatenate([np.empty(0), *lists])

@@ -43,6 +43,7 @@ class Source(Stored):
     warnings: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # those warnings that cannot change an answer
     derived: list[str] = field(default_factory=list)  # timestamps computed rather than logged
+    estimated: list[str] = field(default_factory=list)  # fields that a router predicted, and no engine reported
     synthetic: bool = False
     narrowed: bool = False
     selection: str = ""  # what it was narrowed to, in words
@@ -127,5 +128,8 @@ def accounting(table: pd.DataFrame, records: dict[str, Any] | None = None) -> Fi
         records=f"{source.label}, read as {source.format}: {records['read']:,} records, "
         f"{records['used']:,} used. Skipped: {skipped}.",
         derived=f"Derived from logged durations: {', '.join(source.derived)}." if source.derived else "",
+        estimated=f"{', '.join(source.estimated)} is the router's estimate; the engine may have had less in its cache."
+        if source.estimated
+        else "",
         **{f"warning_{number}": f"Warning: {warning}." for number, warning in enumerate(source.warnings)},
     )

@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from .errors import InputError, require_new
+from .errors import InputError
+from .inputs import require_new
 from .source import Source, Stored
 from .table import TEXTS
 from .values import TEXT
@@ -124,7 +125,7 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     saved = Source.of(table)
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
     source.synthetic, source.summary, source.remarks = saved.synthetic, saved.summary, saved.remarks
-    source.interrupted, source.absent = saved.interrupted, saved.absent
+    source.interrupted, source.absent, source.estimated = saved.interrupted, saved.absent, saved.estimated
 
 
 def _restore(table: pd.DataFrame, path: str) -> None:

@@ -92,6 +92,11 @@ def is_success(requests: pd.DataFrame) -> Array:
     return (requests["skip_reason"].isna() & (requests["outcome"] == "ok")).to_numpy()
 
 
+def is_outlier(requests: pd.DataFrame) -> Array:
+    """Whether each row is one that fits and rates leave out; see `outliers`."""
+    return requests["outlier"].notna().to_numpy() if "outlier" in requests else np.zeros(len(requests), bool)
+
+
 def succeeded(requests: pd.DataFrame) -> pd.DataFrame:
     """The used rows that every figure of time is about. Failures are counted beside them."""
     return requests[is_success(requests)]
@@ -240,6 +245,7 @@ def transfer_skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
     offloaded, unit = requests["offloaded"].to_numpy(), unit_of(requests)
     faults = {"not offloaded" if offloaded.any() else "with no offload on record": ~offloaded}
     faults["unfinished or failed"] = (requests["outcome"] != "ok").to_numpy()
+    faults["outlier"] = is_outlier(requests)
     for name in STAMPS:
         missing = requests[name].isna().to_numpy()
         if name in ("t_prefill_done", "t_first_token") or not missing[offloaded].all():

@@ -1,17 +1,22 @@
 """From a reader's raw columns to the request table, with every repair on record."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from . import table as t
+from .chunks import add_first_chunks
 from .errors import Option
 from .outcomes import add_outcomes
-from .pieces import join_pieces
+from .outliers import mark_outliers
+from .restarts import join_pieces
 from .source import Source
 from .table import UNLABELLED
 from .values import TEXT, first_bad, to_numbers, to_seconds, to_text
+from .words import seconds
 
 _OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
 _TRUE = ["true", "1", "yes"]
@@ -40,6 +45,7 @@ def tidy(
         rows["synthetic"] = np.r_[_is_true(pd.Series(marks)), False][labels]
         source.synthetic |= bool(rows["synthetic"].any())
     _read_numbers(rows, source, time_unit)
+    _read_lists(rows)
     if not trusted:
         _check_resolution(rows, source)
     rows = _drop_duplicates(rows, source)
@@ -51,6 +57,7 @@ def tidy(
     said_failed = add_outcomes(rows, source, raw.columns)
     if "skip_reason" not in raw:  # faulty timestamps are no reason to overlook a failure
         rows["skip_reason"] = rows["skip_reason"].mask(said_failed) if said_failed.any() else rows["skip_reason"]
+    add_first_chunks(rows, source)
     source.derived = [name for name in source.derived if name in rows and rows[name].notna().any()]
     _add_offloaded(rows, source, offload_class)
     if skip_first_s:
@@ -58,6 +65,11 @@ def tidy(
         if not skip_first_s > 0 or (len(rows) and start.isna().all()):
             raise source.error(f"skip_first_s={skip_first_s}: needs timestamps and a positive number")
         t.skip(rows, start < start.min() + skip_first_s, f"in the first {skip_first_s:g} s")
+        if len(rows) and start.max() < start.min() + skip_first_s:
+            span = seconds(start.max() - start.min())
+            raise source.error(f"skip_first_s={skip_first_s} removes every request: all start within {span}")
+    if not trusted:
+        mark_outliers(rows, source)
     ours = [*t.TEXTS, "offloaded", "outcome", "skip_reason", *t.COUNTS, *t.STAMPS, *t.PHASES]
     rows = rows[ours + [name for name in rows.columns if name not in ours]]
     return source.attach(rows.reset_index(drop=True))
@@ -87,6 +99,20 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
     if units:
         source.remark(f"epoch timestamps in {', '.join(sorted(units))} were converted to s")
     _blank_unset_stamps(rows, source)
+
+
+def _read_lists(rows: pd.DataFrame) -> None:
+    """A CSV file holds a list as its text. Any that is no list stays as it is, for whatever needs it to refuse."""
+
+    def parsed(cell: Any) -> Any:
+        with suppress(ValueError, RecursionError):
+            if isinstance(cell, str) and cell.startswith("["):
+                return json.loads(cell.replace("'", '"'))
+        return cell
+
+    for name in ("hash_ids", "gaps_s"):
+        if name in rows and rows[name].dtype == TEXT:
+            rows[name] = rows[name].astype(object).map(parsed)
 
 
 def _blank_unset_stamps(rows: pd.DataFrame, source: Source) -> None:
@@ -166,7 +192,7 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
             source.warnings.append(f"{where} is before an earlier timestamp ({early.sum():,} such)")
         disordered |= early
         latest = np.fmax(latest, rows[name].to_numpy())
-    t.skip(rows, disordered, "timestamps out of order")
+    t.skip(rows, disordered, "stamps out of order")
     for name, (after, before) in t.EXTRA_STAMPS.items():
         if name in rows:
             outside = (rows[name] < rows[after]) | (rows[name] > rows[before])

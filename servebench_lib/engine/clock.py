@@ -40,7 +40,7 @@ class Job:
     tokens: float  # its context: the prompt, and after a preemption the output so far
     uncomputed: float  # of those
     steps: int  # still to decode, as of its last admission
-    reserved: float  # KV tokens, on an engine whose memory does not grow
+    reserved: float  # KV tokens, on an engine whose memory does not grow; 0 if it counts towards no limit
     prefill_factor: float
     prefill_worker: int
     decode_worker: int

@@ -72,7 +72,8 @@ class Scheduler:
         engine = self.engine
         needed = job.tokens + 1 + self._decoding if self._grows else job.reserved
         needed -= self._cache.lookup(job.blocks)[1] if self._cache else 0
-        if self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens):
+        full = self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens)
+        if full and job.reserved:
             return False
         self.hold(job)
         return True
@@ -86,7 +87,7 @@ class Scheduler:
             job.uncomputed = job.uncomputed and max(job.tokens - cache.lookup(job.blocks)[0], 1)
             self._held -= cache.acquire(job.blocks)
         job.has_memory, job.held = True, tokens
-        self._slots, self._held = self._slots + 1, self._held + tokens
+        self._slots, self._held = self._slots + bool(job.reserved), self._held + tokens
 
     def _schedule(self, visible_from: float) -> None:
         """Form the next batch, of the requests that came by `visible_from`, and run it until it has to change."""
@@ -212,7 +213,7 @@ class Scheduler:
             job.held += made * self._grows
             self._decoding, self._context = self._decoding - 1, self._context - job.tokens
         del self.running[job]
-        job.has_memory, self._slots = False, self._slots - 1
+        job.has_memory, self._slots = False, self._slots - bool(job.reserved)
         self._held -= job.held - (self._cache.release(job.blocks) if self._cache else 0)
 
     def _preempt(self, job: Job) -> None:

@@ -14,6 +14,10 @@ from .prefix_cache import PrefixCache
 from .scheduler import Scheduler
 from .system import Pool, System, Workload
 
+_CHANCE = (
+    2.5  # an instance's relative variance of work times its requests: about 1.3 under random routing, and a margin
+)
+
 
 class Timestamps(NamedTuple):
     """Seconds from the start, with an element a request. `prefill_done` is NaN for one that was not offloaded."""
@@ -22,7 +26,7 @@ class Timestamps(NamedTuple):
     prefill_done: Array
     first: Array
     done: Array
-    work_s: dict[str, float]  # for each limited resource, how long its busiest instance would need, fully used
+    work_s: dict[str, float]  # for each limited resource, how long its busiest instance would need, chance aside
     preemptions: int
 
 
@@ -176,7 +180,7 @@ class _Simulation:
         elif self.link.waits_for_local_prefill and self.prefilling_locally[job.decode_worker]:
             self.unnoticed[job.decode_worker].append(job)
         else:
-            self.join_batch(job)
+            self.clock.after(self.link.poll_s and -self.clock.now % self.link.poll_s, self.join_batch, job)
 
     def join_batch(self, job: Job) -> None:
         if not self.link.waits_for_step:
@@ -200,7 +204,7 @@ class _Simulation:
             "max_num_seqs": [engine.slot_s / limits.max_num_seqs for engine in engines],
             "kv_cache": [engine.token_s / limits.kv_cache_tokens for engine in engines],
         }
-        return {name: max(seconds) for name, seconds in work.items() if any(seconds)}
+        return {name: _busiest(seconds, len(self.jobs)) for name, seconds in work.items() if any(seconds)}
 
 
 def _jobs(system: System, workload: Workload) -> list[Job]:
@@ -209,7 +213,7 @@ def _jobs(system: System, workload: Workload) -> list[Job]:
         workload.prompt,
         np.maximum(workload.uncached, 1),
         workload.steps,
-        reserved * (workload.offloaded | system.local_memory),
+        np.maximum(reserved, 1) * (workload.offloaded | system.local_memory),
         workload.prefill_factor,
         workload.prefill_worker,
         workload.decode_worker,
@@ -219,6 +223,13 @@ def _jobs(system: System, workload: Workload) -> list[Job]:
     for job, blocks in zip(jobs, () if workload.blocks is None else workload.blocks, strict=False):
         job.blocks = blocks
     return jobs
+
+
+def _busiest(work_s: list[float], requests: int) -> float:
+    """Shrunk towards the mean by as much as chance explains of the differences, which a longer run would even out."""
+    mean = float(np.mean(work_s))
+    by_chance = _CHANCE * mean**2 * len(work_s) / requests
+    return mean + (max(work_s) - mean) * max(1 - by_chance / (float(np.var(work_s)) or 1), 0)
 
 
 def _nothing(_: Job) -> None:

@@ -78,6 +78,7 @@ class Link:
     reserves_first: bool = True  # decode memory is granted before the transfer, not after it
     waits_for_step: bool = True  # a decode worker notices a transfer only between steps
     waits_for_local_prefill: bool = False  # and not while `System.local_prefill` works for it
+    poll_s: float = 0.0  # and only at ticks this far apart
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class System:
     Attributes:
         decode: The engines that decode. They also prefill the requests that are not offloaded.
         local_prefill: Prefills those requests instead, beside each decode worker, so that its steps are not held up.
-        local_memory: Whether they then count towards its KV memory.
+        local_memory: Whether they then count towards its KV memory and its sequence cap.
         overhead_s: Before an engine has a request, as in the HTTP server and the tokeniser. Nothing queues there.
     """
 

@@ -16,6 +16,7 @@ from ..core.stats import Estimate, alike, line, share_interval
 from ..core.table import KV_PARTS, Unit, all_cached, transfer_skip_reasons, transfer_table, used
 from ..pipeline.budget import Budget
 from ..pipeline.diagnosis import Diagnosis
+from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import regression, wording
 from .wording import diagnose
 
@@ -76,9 +77,11 @@ def analyse(
     bin_edges: Sequence[float] | None = None,
     extremes: int = 5,
     model: ModelLike | None = None,
-    kv_value_bytes: float = 2.0,
+    kv_value_bytes: float | None = None,
     link_gbps: float | None = None,
     kv_bytes_per_token: float | None = None,
+    logs: Logs = (),
+    utc_offset_h: float = 0.0,
 ) -> Analysis:
     """Everything about the offloaded requests' KV time: the tables, the diagnosis and their readings.
 
@@ -89,9 +92,11 @@ def analyse(
         bin_edges: The edges of the input-length bins; see `cv_bins`.
         extremes: How many of the slowest and the fastest transfers to list.
         model: A preset or a config.json, which gives KV bytes a token and so GB/s.
-        kv_value_bytes: Bytes a KV value. That is a server flag, so the config cannot say.
+        kv_value_bytes: Bytes a KV value. By default, what the servers' logs say, or else 2.
         link_gbps: The link's rate in gigabits a second, to judge the measured rate by.
         kv_bytes_per_token: KV bytes a token, if you know them. It overrides `model`.
+        logs: The servers' logs, as for `load_logs`. Logs in the run's folder count too.
+        utc_offset_h: How many hours the logs' clock is ahead of UTC.
 
     Returns:
         The analysis. In a notebook it shows as its leading sentences.
@@ -103,6 +108,8 @@ def analyse(
         ['low', 'high']
     """
     require_positive(split_s=split_s, extremes=extremes, link_gbps=link_gbps)
+    table = requests.pipeline.requests if isinstance(requests, Budget) else requests
+    kv_value_bytes = kv_value_bytes_of(table, kv_value_bytes, logs, utc_offset_h)
     per_token, shape = token_bytes(model, kv_value_bytes, kv_bytes_per_token)
     diagnosis = diagnose(requests)
     requests, unit = diagnosis.pipeline.requests, diagnosis.unit
@@ -137,7 +144,18 @@ def analyse(
     )
     counted = accounting(requests, records)
     found = counted | _worded(analysis, requests, shape)
-    lead = ["nothing", "blind", "cause", "whole_run", "cost", "second_cause", "follows", "parts", "memory_wait"]
+    lead = [
+        "nothing",
+        "blind",
+        "cause",
+        "whole_run",
+        "cost",
+        "second_cause",
+        "stuck",
+        "follows",
+        "parts",
+        "memory_wait",
+    ]
     lead += ["unfinished", *(["rate"] if link_gbps or model or kv_bytes_per_token else []), "next", *counted]
     return replace(analysis, findings=found, summary=found.on(*lead))
 
@@ -149,7 +167,7 @@ def _worded(analysis: Analysis, requests: pd.DataFrame, shape: ModelShape | None
         unfinished=wording.unfinished(facts, unit),
         parts=wording.parts(facts),
         memory_wait=wording.memory_wait(facts),
-        fit=wording.fit(analysis.fit, facts, unit),
+        fit=wording.fit(analysis.fit, facts, diagnosis),
         cached=wording.cached(analysis.fit, facts, diagnosis),
         split=wording.split(analysis.split, facts, unit),
         bins=wording.bins(analysis.bins, unit),

@@ -214,7 +214,7 @@ def plot_evidence(ax: Axes, diagnosis: Diagnosis) -> f.Chart:
         chart = _bunched_ends(ax, source, stage, diagnosis)
     elif source and isinstance(stage, Step):
         chart = _waits_in_steps(ax, source, stage, diagnosis)
-    elif source and isinstance(stage, Transfer) and stage.cause:
+    elif source and isinstance(stage, Transfer) and stage.cause and not stage.computes:
         chart = _concurrency(ax, source, stage, diagnosis)
     elif source and isinstance(stage, Memory):
         chart = _memory_held(ax, source, stage, diagnosis)
@@ -281,7 +281,13 @@ def _own_times(ax: Axes, regime: Regime, diagnosis: Diagnosis) -> f.Chart:
         )
     for index, (_, group) in enumerate(data.sort_values("size").groupby("cost_factor")):
         ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
-    shape = f"steps of {link.block:,.0f} {diagnosis.unit.name}" if link.block else "its line"
+    shape = (
+        f"steps of {link.block:,.0f} {diagnosis.unit.name}"
+        if link.block
+        else "its curve"
+        if link.computes
+        else "its line"
+    )
     title = f"{capitalised(quantity)} stays within about {percent(fit.scatter)} of {shape}"
     if fit.poor or fit.scatter > POOR_SCATTER:
         title = f"{capitalised(quantity)} scatters widely about its fitted cost"
@@ -320,7 +326,10 @@ def _concurrency(ax: Axes, regime: Regime, stage: Transfer, diagnosis: Diagnosis
 
 def _memory_held(ax: Axes, regime: Regime, memory: Memory, diagnosis: Diagnosis) -> f.Chart:
     """The mark of memory: waits begin where the demand on a worker passes one level."""
-    interval, unit = regime.interval, diagnosis.unit
+    interval, unit = (
+        regime.interval,
+        replace(diagnosis.unit, name="sequences", per=1) if memory.slots else diagnosis.unit,
+    )
     service_s = regime.model.server.costs(interval.rows) + regime.model.server.delay_s
     columns = {"demand": memory.demand(interval) / unit.per, "wait_s": interval.duration - service_s}
     data = _points(diagnosis, regime, columns)
@@ -329,7 +338,8 @@ def _memory_held(ax: Axes, regime: Regime, memory: Memory, diagnosis: Diagnosis)
         ax.scatter(rows["demand"], rows["wait_s"], s=16, color=colour, alpha=0.8, label=label)
     ax.axvline(memory.capacity / unit.per, color=f.INK, linestyle="--", linewidth=1.4, label="fitted capacity")
     title = f"Waits begin once a decode worker is asked for {number(float(f'{memory.capacity:.3g}'))} {unit.name}"
-    x = f"held or asked for on its worker, itself included ({'thousand tokens' if unit is TOKENS else 'GB'})"
+    counted_in = "sequences" if memory.slots else "thousand tokens" if unit is TOKENS else "GB"
+    x = f"held or asked for on its worker, itself included ({counted_in})"
     return f.Chart(title, x, "time beyond its own cost (s)", data=data)
 
 

@@ -17,7 +17,7 @@ from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from ..pipeline.causes import CAUSES
 
 KNOWN_CAUSES = [cause for cause in CAUSES if cause != "too_few"]
-_STEP_OVER_COPY = 6
+_STEP_OVER_COPY, _SLOTS = 6, 2
 _TICK_S = 1e-6  # a step so short that it only counts out each request's own decode time
 
 
@@ -99,14 +99,19 @@ def synthetic_dump(
         "serial_link": {"sharing": "fcfs"},
         "blocks": {"block_tokens": block_tokens},
         "slow_worker": {"slow": {(None, 1): slow_factor}},
+        "polling": {"poll_s": 100 * s_per_1k},
+        "recompute": {"sharing": "fcfs"},
         "unexplained": {"setup_s": 0.0, "fixed_s": setup_s},
     }
     if cause == "unexplained":
         copy_noise *= rng.lognormal(0.5, 0.7, n)
+    if cause == "recompute":
+        copy_noise *= (1 + tokens / 48_500) / 2.2
     tick_s = step_s if link.waits_for_step else _TICK_S
     engine = Engine(
         StepCost(tick_s), kv_cache_tokens=capacity_tokens if cause == "decode_memory" else inf, memory="prompt"
     )
+    engine = replace(engine, max_num_seqs=_SLOTS) if cause == "decode_slots" else engine
     order = prefill_done.argsort()
     workload = Workload.of(
         prefill_done,

@@ -14,7 +14,7 @@ from ..core.errors import require_positive
 from ..core.findings import Findings
 from ..core.words import percent, seconds, times
 from ..pipeline.diagnosis import Diagnosis
-from ..pipeline.wording import AT_BEST, PAST_SATURATION
+from ..pipeline.wording import PAST_SATURATION
 
 _KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
 _UNCHANGED = "simulated, no change"
@@ -91,7 +91,8 @@ def what_if(
     baseline = _baseline(diagnosis)
     rows = _rows(baseline, scenarios)
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
-    table["at_best"] = [row.get("at_best", False) for row in rows]
+    table["only_if"] = [row.get("only_if", "") for row in rows]
+    table["at_best"] = table["only_if"] != ""
     return KvWhatIf(table, _findings(table, baseline), diagnosis.label, diagnosis.n)
 
 
@@ -116,7 +117,7 @@ def _rows(baseline: Baseline, scenarios: dict[str, Levers]) -> list[dict[str, An
         row = {key: after[key][0] for key in _KEYS} | {"kv_p50_low_s": low, "kv_p50_high_s": high}
         row |= {f"kv_{at}_ratio": after[f"kv_{at}_s"][0] / before[f"kv_{at}_s"][0] for at in ("p50", "p99")}
         saturates_at = math.nan if baseline.clients else levers.traffic / utilisation
-        return row | {"saturates_at": saturates_at, "utilisation": utilisation, "at_best": at_best(model, levers)}
+        return row | {"saturates_at": saturates_at, "utilisation": utilisation, "only_if": at_best(model, levers)}
 
     rows = [{"scenario": "the dump"} | {key: seen[key] for key in _KEYS}, {"scenario": _UNCHANGED} | numbers(Levers())]
     for name, levers in scenarios.items():
@@ -167,7 +168,7 @@ def _scenario(row: dict[Any, Any], unchanged: dict[Any, Any], baseline: Baseline
     if not math.isnan(row["ttft_p50_s"]):
         text += f" Median TTFT goes from {seconds(unchanged['ttft_p50_s'])} to {seconds(row['ttft_p50_s'])}."
     if row["at_best"]:
-        text += f" {AT_BEST}"
+        text += f" That is at best, and holds only if {row['only_if']}."
     if row["utilisation"] >= 1 and not baseline.clients:
         text += f" {PAST_SATURATION}"
     return text

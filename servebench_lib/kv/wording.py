@@ -18,10 +18,12 @@ from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
 from ..pipeline.causes import CAUSE_NAMES, CAUSES
 from ..pipeline.diagnosis import NOT_SIZE, Diagnosis, diagnosis_of
-from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentences, what_to_log
+from ..pipeline.run import DECODE_WORKER
+from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentences, stuck_request, what_to_log
+from ..pipeline.worker_names import pipeline_of
 from .regression import BinCounts
 
-_MOSTLY_FIXED = 0.5
+_MOSTLY_FIXED, _WAITS_THAT_COUNT = 0.5, 0.05
 PART_NAMES = {
     "proxy_gap_s": "the proxy's own gap",
     "kv_wait_s": "the wait before the transfer",
@@ -52,7 +54,7 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
         >>> sb.kv.diagnose(requests).cause
         'shared_link'
     """
-    pipeline = requests.pipeline if isinstance(requests, Budget) else Pipeline(requests)
+    pipeline = requests.pipeline if isinstance(requests, Budget) else pipeline_of(requests)
     requests = pipeline.requests
     if rows_removed(requests):
         warnings.warn(ROWS_REMOVED, DataWarning, stacklevel=2)
@@ -64,6 +66,7 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
         whole_run=_whole_run(requests, d),
         cost=_cost(d),
         second_cause=_others(d),
+        stuck=stuck_request(pipeline, pipeline.kv_seconds(pipeline.covered, "part")["unexplained"]) if d.shares else "",
         follows="" if d.cause == "unexplained" else follows(d.follows),
         steps=f"Smooth or stepwise? {_steps(d)}" if d.shares else "",
         crowding=_crowding(d) if d.shares else "",
@@ -96,11 +99,11 @@ def _evidence(d: Diagnosis) -> str:
     if d.cause == "too_few":
         return f"The reason: {d.doubt}."
     if d.cause == "unexplained":
-        tried = [CAUSE_NAMES[cause] for cause in d.scores["model"] if cause != "size"]
-        ruled_out = f"Ruled out as the whole story: {in_words(['size', *tried])}."
-        return " ".join(filter(None, [f"The reason: {d.doubt}.", follows(d.follows), ruled_out]))
+        return " ".join(filter(None, [f"The reason: {d.doubt}.", follows(d.follows), _tested(d)]))
     if d.cause == "size":
         text = f"Transfers scatter {percent(d.scatter)} about a line, and no wait that was tested matters."
+        if doubt := d.pipeline.link_doubt:
+            text += f" It is far slower than prefill, and {doubt}."
         if d.overlapping < 0.1:
             text += f" With {percent(d.overlapping)} of transfers overlapping, contention had little chance to show."
         return text
@@ -110,6 +113,14 @@ def _evidence(d: Diagnosis) -> str:
     if d.cause != "decode_step" and not math.isnan(d.slope.value) and d.scatter < 0.3:
         text += f" Allowing for it, transfers scatter {percent(d.scatter)} about their cost."
     return text
+
+
+def _tested(d: Diagnosis) -> str:
+    """A cause that acts on each worker can be tested only if the workers are named."""
+    if not d.pipeline.run.named(DECODE_WORKER):
+        return "With no worker names, waits for a worker, for its memory or for its link remain possible."
+    absent = [cause for cause in d.scores["model"] if cause != "size" and cause not in d.shares]
+    return f"No sign was found of {in_words([CAUSE_NAMES[cause] for cause in absent])}." if absent else ""
 
 
 def _others(d: Diagnosis) -> str:
@@ -205,13 +216,19 @@ def memory_wait(facts: dict[str, Any]) -> str:
     )
 
 
-def fit(line: dict[str, Estimate], facts: dict[str, Any], unit: Unit) -> str:
+def fit(line: dict[str, Estimate], facts: dict[str, Any], diagnosis: Diagnosis) -> str:
+    unit = diagnosis.unit
     if math.isnan(line["r2"].value) or facts["one_size"]:
         return "No line can be fitted: that takes three transfers that differ in size and time."
     text = (
         f"Least squares of KV time on {unit.noun} gives R² {with_interval(line['r2'], '{:.3f}'.format)}, "
         f"{with_interval(line['slope'], seconds)} per {unit.per_words}"
     )
+    if 1 - diagnosis.shares.get("size", Estimate(1)).value > _WAITS_THAT_COUNT:
+        setup = "" if math.isnan(diagnosis.setup_s.value) else f" Setup is {with_interval(diagnosis.setup_s, seconds)}."
+        return (
+            f"{text}. Its intercept of {seconds(line['setup_s'].value)} holds waiting, so it is no setup cost.{setup}"
+        )
     if not 0 <= facts["setup_share"] <= 1:
         return f"{text}. Its intercept is below zero or above the median KV time, so it is no setup cost."
     return (
@@ -310,9 +327,11 @@ def rate(facts: dict[str, Any], alone: Estimate, shape: ModelShape | None) -> st
             f"{text} A rate above the link's is a measuring error ({facts['faster_than_link']:,} transfers show one): "
             "check the bytes a token, and whether sending starts before t_prefill_done."
         )
+    if alone.high < 0.05 * limit and facts["kv_parts"].get("kv_copy_s"):
+        return f"{text} So steady a rate so far below the link's points to a slow path, such as TCP in place of RDMA."
     if alone.high < 0.05 * limit:
         return (
-            f"{text} So steady a rate so far below the link's points to a fallback to a slow path, "
-            "such as TCP in place of RDMA."
+            f"{text} So far below the link's rate, the time is either a slow path, such as TCP in place of RDMA, or no "
+            "transfer at all, such as tokenising again on the decode side. t_copy_start and t_copy_end tell them apart."
         )
     return text

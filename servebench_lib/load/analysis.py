@@ -11,10 +11,11 @@ from ..core import percentiles as core_percentiles
 from ..core.errors import InputError, require_positive
 from ..core.pieces import completion_rates
 from ..core.source import Source
-from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
-from ..core.table import in_time_order
+from ..core.stats import BLOCKS, Array, Estimate, binomial_interval, mean_interval, share_interval
+from ..core.table import in_time_order, used
 from .measurement import LoadRun
 
+_LEAST_IN_QUARTER = 10
 METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}
 
 
@@ -48,17 +49,14 @@ def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.9
     """
     samples = {metric: latencies(calls, metric) for metric in METRICS}
     if "gaps_s" in calls:
-        samples["gap"] = (gaps := _gaps(calls), gaps)
+        samples["gap"] = (gaps := core_percentiles.all_gaps(calls), gaps)
     return core_percentiles.percentile_table(samples.items(), quantiles)
-
-
-def _gaps(calls: pd.DataFrame) -> Array:
-    lists = [gaps for gaps in in_time_order(calls, "gaps_s")["gaps_s"] if isinstance(gaps, list | np.ndarray)]
-    return np.concatenate([np.empty(0), *lists])
 
 
 def throughput(calls: pd.DataFrame) -> Estimate:
     """Successful calls a second, of all clients together, from the first due to the last done.
+
+    Of calls that were measured at a `rate`, it is that of the steady part, without the wait for the last answers.
 
     Args:
         calls: Measured calls, or any request table.
@@ -73,12 +71,33 @@ def throughput(calls: pd.DataFrame) -> Estimate:
         >>> rate.low < rate.value < rate.high
         True
     """
-    rates = completion_rates(calls)
+    rates = _rates(calls)
     return (
         mean_interval(rates).clipped(0)
         if len(rates)
         else Estimate(Source.of(calls).summary.get("request_throughput", math.nan))
     )
+
+
+def backlog_growth(calls: pd.DataFrame) -> float:
+    """The seconds that an open loop's latency gains each second: the offered rate over the served one, less one.
+
+    It is taken from the quickest calls of the first and the last quarter, which a passing queue leaves alone.
+    """
+    rows = in_time_order(calls, "t_proxy_recv", "e2e_s", "outcome").dropna().query("outcome == 'ok'")
+    if (quarter := len(rows) // 4) < _LEAST_IN_QUARTER:
+        return 0.0
+    (began, before_s), (ended, after_s) = (part.iloc[:, :2].quantile(0.1) for part in (rows[:quarter], rows[-quarter:]))
+    return float((after_s - before_s) / (ended - began)) if ended > began and after_s > 1.2 * before_s else 0.0
+
+
+def _rates(calls: pd.DataFrame, counted: "pd.Series[bool] | bool" = True) -> Array:
+    """Successes a second, in blocks of the run."""
+    if not (rate := LoadRun.of(calls).rate) or not len(rows := used(calls)):
+        return completion_rates(calls, counted)
+    good = in_time_order(calls.assign(good=(calls["outcome"] == "ok") & counted), "good")["good"].to_numpy()
+    served: Array = np.array([block.mean() for block in np.array_split(good, min(BLOCKS, len(rows)))]) * rate
+    return served / (1 + backlog_growth(calls))
 
 
 def attainment(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estimate:
@@ -98,7 +117,7 @@ def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estima
     successes = latencies(calls, metric)[0]
     if not len(successes):
         return Estimate(0.0 if len(latencies(calls, metric)[1]) else math.nan)
-    if metric != "tpot" and len(rates := completion_rates(calls, calls[f"{metric}_s"] <= slo_s)):
+    if metric != "tpot" and len(rates := _rates(calls, calls[f"{metric}_s"] <= slo_s)):
         return mean_interval(rates).clipped(0)
     return Estimate(throughput(calls).value * float(np.mean(successes <= slo_s)))
 

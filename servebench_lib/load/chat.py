@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from ..core.errors import InputError
 from .calls import NoItems, Usage, stop
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 _DRAIN_S = 2.0
+_TELLING_PART, _LONGEST_ERROR = 6, 2000  # characters of a key, and of an error's text
 
 
 @asynccontextmanager
@@ -28,10 +30,14 @@ async def openai_chat(
 
     A delta with only a role is no item, and a reasoning delta is one. Token counts come from the
     server's usage report, because a chunk can hold several tokens. `body` adds request fields.
+    The key is masked in any error that echoes it.
     """
     import httpx
     from httpx_sse import EventSource
 
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):  # or the HTTP library's error would quote it
+        raise InputError("api_key: holds a character that a header cannot")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     tls, idle, clients = (httpx.create_ssl_context(), list[httpx.AsyncClient](), list[httpx.AsyncClient]())
     draining: set[asyncio.Task[None]] = set()
@@ -56,8 +62,8 @@ async def openai_chat(
         idle.append(client)
 
     async def chat(prompt: str) -> AsyncIterator[Any]:
-        request = {"model": model, "messages": [{"role": "user", "content": prompt}], **(body or {})}
-        request |= {"stream": True, "stream_options": {"include_usage": True}}
+        request: dict[str, Any] = {"model": model, "messages": [{"role": "user", "content": prompt}], **(body or {})}
+        request |= {"stream": True, "stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
         client, response = borrow(), None
         try:
             response = await client.send(client.build_request("POST", "/chat/completions", json=request), stream=True)
@@ -69,7 +75,8 @@ async def openai_chat(
             events = EventSource(response).aiter_sse()
             async for item in _items(events):
                 yield item
-        except BaseException:
+        except BaseException as error:
+            error.args = tuple(_masked(each, api_key) if isinstance(each, str) else each for each in error.args)
             if response:
                 await response.aclose()
             idle.append(client)
@@ -83,6 +90,14 @@ async def openai_chat(
         await stop(list(draining))
         for client in clients:
             await client.aclose()
+
+
+def _masked(text: str, key: str) -> str:
+    """Pieces of the key count too, since a server may cut it short or escape some of it."""
+    text, size = text[:_LONGEST_ERROR], min(len(key), _TELLING_PART)
+    pieces = (start for start in range(len(text) - size + 1) if text[start : start + size] in key)
+    hidden = {at for start in pieces for at in range(start, start + size)}
+    return "".join("*" if at in hidden else letter for at, letter in enumerate(text))
 
 
 async def _items(events: AsyncIterator[ServerSentEvent]) -> AsyncIterator[Any]:

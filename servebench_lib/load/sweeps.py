@@ -5,14 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
 from ..core.source import Source, Stored
 from ..core.stats import quantile_interval
+from ..core.table import succeeded
 from . import analysis, measurement
 from .measurement import LoadRun, keep
+
+_OVERLOAD = 0.02  # of the rate: a backlog that grows this fast will miss any SLO
+_STEADY_AFTER, _LASTS = 3, 20  # a call's times: before a run shows anything, and that a run takes by default
+_LEAST_S, _MOST_S = 10.0, 600.0
 
 
 @dataclass
@@ -28,7 +32,8 @@ def slo_table(
 ) -> pd.DataFrame:
     """A row a run, by offered rate, with its verdict on the SLO: `meets`, `misses` or `unsure`.
 
-    The runs may be measured calls or benchmark results. Failures count as infinitely slow.
+    The runs may be measured calls or benchmark results. Failures count as infinitely slow, and a
+    backlog that keeps growing misses the SLO even if the run ended before it showed.
     """
     if not 0 < quantile < 1:
         raise InputError(f"quantile={quantile}: must be between 0 and 1")
@@ -36,10 +41,10 @@ def slo_table(
     for calls in runs:
         values, about = analysis.latencies(calls, metric)[1], LoadRun.of(calls)
         tail, rate = quantile_interval(values, quantile), analysis.throughput(calls).value
-        first, *_, last = np.array_split(values, 4)
-        # Latency that keeps climbing is a backlog, even while it is still under the SLO.
-        climbing = len(last) >= 10 and np.sort(last)[len(last) // 10] > max(3 * np.median(first), slo_s / 4)
-        verdict = "misses" if tail.low > slo_s else "meets" if tail.high <= slo_s and not climbing else "unsure"
+        growth, span_s = analysis.backlog_growth(calls), calls["t_proxy_recv"].max() - calls["t_proxy_recv"].min()
+        unsteady = growth > _OVERLOAD / 4 or span_s < _STEADY_AFTER * calls["e2e_s"].quantile(0.5) * bool(about.rate)
+        verdict = "meets" if tail.high <= slo_s and not unsteady else "unsure"
+        verdict = "misses" if tail.low > slo_s or growth > _OVERLOAD else verdict
         rows.append(
             (
                 about.rate or rate,
@@ -77,7 +82,7 @@ async def sweep(
     slo_s: float,
     quantile: float = 0.99,
     metric: str = "e2e",
-    duration_s: float = 10.0,
+    duration_s: float | None = None,
     refine: int = 2,
     timeout_s: float | None = None,
     max_in_flight: int = 10_000,
@@ -99,7 +104,7 @@ async def sweep(
         slo_s: The SLO.
         quantile: The percentile that must meet it, from 0 to 1.
         metric: "e2e", "ttft" or "tpot".
-        duration_s: How long to run at each rate.
+        duration_s: How long to run at each rate. By default, 10 s or 20 times a call's latency if that is longer.
         refine: How many times to bisect.
         timeout_s: A call that has not ended this long after it was due has timed out.
         max_in_flight: In an open loop, further calls wait for a slot, which counts as latency.
@@ -122,6 +127,7 @@ async def sweep(
     """
     require_positive(slo_s=slo_s, **{f"rates[{i}]": rate for i, rate in enumerate(rates)})
     runs: list[pd.DataFrame] = []
+    lasts_s = _LEAST_S if duration_s is None else duration_s
 
     def table() -> pd.DataFrame:
         return slo_table(runs, slo_s=slo_s, quantile=quantile, metric=metric)
@@ -133,7 +139,7 @@ async def sweep(
                 args,
                 rate=rate,
                 arrivals=arrivals,
-                duration_s=duration_s,
+                duration_s=lasts_s,
                 timeout_s=timeout_s,
                 max_in_flight=max_in_flight,
                 check=check,
@@ -148,6 +154,12 @@ async def sweep(
         for rate in sorted(rates):
             if table()["verdict"].tolist()[-2:] != ["misses"] * 2:
                 await run(rate)
+            if duration_s is None and len(runs) == 1:  # the lightest load shows how long a call takes
+                needed_s = min(_LASTS * float(succeeded(runs[0])["e2e_s"].quantile(0.25)), _MOST_S)
+                if needed_s > lasts_s:
+                    lasts_s = needed_s
+                    runs.clear()
+                    await run(rate)
         for _ in range(refine):
             so_far = table()
             best = highest_rate(so_far)

@@ -87,6 +87,4 @@ def sweep_findings(table: pd.DataFrame) -> Findings:
     if bound:
         text += f" At {', '.join(map(number, bound))} the client itself was lagging, so the server may do better."
     rates = {"highest_rate": best, "lowest_miss": missed, "unsure_rates": unsure, "client_bound_rates": bound}
-    return Findings.of(
-        asdict(slo) | rates, sweep=f"{text} Near saturation, a longer run can build a backlog that these did not."
-    )
+    return Findings.of(asdict(slo) | rates, sweep=text)

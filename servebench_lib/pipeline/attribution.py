@@ -11,9 +11,11 @@ import pandas as pd
 
 from ..core.source import Source
 from ..core.stats import Array
-from ..core.table import identities, is_success
+from ..core.table import identities, is_outlier, is_success
 from .causes import PARTS, TPOT_PARTS
 from .colocated import DEFAULT_BUDGET, EngineFit, delays_decoding, fit_engine, prefills_elsewhere
+from .covariates import columns_followed
+from .decode import Poll
 from .link import Transfer
 from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
@@ -21,10 +23,13 @@ from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
 from .selection import Regime, fit_interval, sample
 from .stage import Stage
 from .steps import Batches, StepFit, fit_steps
-from .thresholds import MIN_REQUESTS
+from .thresholds import MIN_REQUESTS, WORTH_NAMING
 from .traffic import Traffic
 
 Scope = Literal["ttft", "kv"]
+_PREFILL_FIELDS = ("t_proxy_recv", "t_prefill_start", "t_prefill_done", "prefill_worker")
+_KV_FIELDS = ("decode_worker", "t_copy_start", "t_copy_end", "t_done", "output_length")
+_FAR_SLOWER = 3  # times prefill. Nobody would offload over such a link, so it is as likely that it is none
 
 
 class Charge(NamedTuple):
@@ -66,10 +71,10 @@ class Pipeline:
     def __init__(self, requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> None:
         self.ran_with = dict(ran_with or {})
         self.requests, self.run, self.succeeded = requests, Run.of(requests), is_success(requests)
-        only_kv = requests["ttft_s"][self.succeeded].isna().all() and requests["kv_s"].notna().any()
+        only_kv = requests["ttft_s"][self.succeeded].isna().all() and requests["kv_s"][self.succeeded].notna().any()
         self.scope: Scope = "kv" if only_kv else "ttft"
         self.total_s = requests[f"{self.scope}_s"].to_numpy(float)
-        timed = self.succeeded & (self.total_s >= 0)
+        timed = self.succeeded & (self.total_s >= 0) & ~is_outlier(requests)
         self.covered = timed & self.run.offloaded if (timed & self.run.offloaded).any() else timed
         self.client_only = not np.isfinite(self.run.prefill_done[self.covered]).any()
 
@@ -114,7 +119,7 @@ class Pipeline:
         run, covered = self.run, self.covered
         start, end = np.fmax(run.sent, run.received), run.first if self.client_only else run.prefill_done
         if not (timed := bool(np.isfinite(start[covered]).any())):
-            start, end = np.zeros(len(run)), self.total_s
+            start, end = np.zeros(len(run)), self.total_s - run.held_s
         passing = run.offloaded if run.offloaded[covered].any() else np.ones(len(run), bool)
         interval = interval_of(
             run, "sent", "first" if self.client_only else "prefill_done", start, end, passing, covered
@@ -126,7 +131,15 @@ class Pipeline:
     def kv(self) -> list[tuple[Interval, list[Regime]]]:
         """KV time, cut at the timestamps of the transfer."""
         scored = self.succeeded & self.run.offloaded & (self.run.first >= self.run.prefill_done)
-        return [(each, fit_interval(each)) for each in kv_intervals(self.run, scored)] if scored.any() else []
+        return [(each, self._fitted(each)) for each in kv_intervals(self.run, scored)] if scored.any() else []
+
+    def _fitted(self, interval: Interval) -> list[Regime]:
+        """An evenly spread wait that follows one of the user's own columns is no polling."""
+        regimes = fit_interval(interval)
+        polls = [regime for regime in regimes if any(isinstance(stage, Poll) for stage in regime.model.waits)]
+        return (
+            fit_interval(replace(interval, may_poll=False)) if len(columns_followed(self.requests, polls)) else regimes
+        )
 
     @cached_property
     def local_prefill(self) -> Fit | None:
@@ -154,9 +167,47 @@ class Pipeline:
         """The usual model of the interval that holds the KV transfer."""
         return next((regime for regime in self.kv_regimes if regime.interval.holds_copy), None)
 
+    @cached_property
+    def limit(self) -> str | None:
+        """What the engine, or each decode worker, ran out of: "max_num_seqs", "kv_cache", or None for neither."""
+        if self.engine or self.client_only:
+            return self.engine.limit if self.engine else None
+        limits = {"decode_slots": "max_num_seqs", "decode_memory": "kv_cache"}
+        effects = effects_of(self.kv_regimes, self.total_s[self.covered].sum() or 1)
+        return next(
+            (limits[e.stage.cause] for e in effects if e.stage.cause in limits and e.share >= WORTH_NAMING), None
+        )
+
+    @cached_property
+    def link_shown(self) -> bool:
+        """Whether anything shows that a transfer's cost is spent on a link, and not in other work on the prompt."""
+        regime = self.copy_regime
+        if regime is None or regime.interval.known_as or "t_first_token" in Source.of(self.requests).derived:
+            return True  # the engine itself timed the transfer
+        link = regime.model.server
+        assert isinstance(link, Transfer)
+        queued = any(stage.cause in ("shared_link", "serial_link") for stage in regime.model.stages)
+        return not link.computes and bool(queued or link.block or link.slow)
+
+    @cached_property
+    def link_doubt(self) -> str:
+        """Why that cost may well not be a link's, if so."""
+        if self.link_shown or not (regime := self.copy_regime):
+            return ""
+        if getattr(regime.model.server, "computes", False):
+            return "KV time grows faster than length, as computing does and a transfer does not"
+        copy_s, prefill_s = (self.seconds[part].sum() for part in ("copy", "prefill"))
+        if copy_s > _FAR_SLOWER * prefill_s > 0 and not regime.fit.poor:
+            return (
+                "timestamps cannot tell a very slow link from work on the decode side, such as tokenising again; "
+                "log t_copy_start and t_copy_end"
+            )
+        return ""
+
     def charges(self) -> Iterator[Charge]:
         if self.scope == "ttft":
             yield _stamped("queue", self.run.sent - self.run.received)
+            yield Charge("queue", held := np.flatnonzero(self.run.held_s), self.run.held_s[held])
             yield from _engine_charges(self.engine) if self.engine else self._prefill_charges()
         yield from self.kv_charges()
 
@@ -203,6 +254,12 @@ class Pipeline:
     def kv_seconds(self, rows: Array, by: Literal["part", "cause"]) -> dict[str, Array]:
         """The KV time of these rows. By cause, the proxy's gap is `unexplained`."""
         return _summed(self.kv_charges(), by, np.where(rows, self.run.first - self.run.prefill_done, np.nan))
+
+    def fields_to_log(self, *, in_kv: bool) -> list[str]:
+        """Up to three fields that the file lacks, for KV time or for the time before it."""
+        size = [] if self.run.size[self.covered].any() else ["input_length"]
+        wanted = [*size, *(_KV_FIELDS if in_kv else _PREFILL_FIELDS)]
+        return [name for name in wanted if name not in self.requests or self.requests[name].isna().all()][:3]
 
     def _prefill_charges(self) -> Iterator[Charge]:
         """The fit's split stands only for the requests whose start of prefill was not logged."""
@@ -257,7 +314,9 @@ def _engine_charges(fit: EngineFit) -> Iterator[Charge]:
 def _kv_charges(regime: Regime) -> list[Charge]:
     interval, server, (service_s, waits, rest_s) = regime.interval, regime.model.server, regime.seconds
     found = [(stage.part, "size" if stage.is_cost else stage.cause, seconds) for stage, seconds in waits.items()]
-    if isinstance(server, Transfer):
+    if isinstance(server, Transfer) and server.computes:
+        found.append(("worker_wait", "recompute", service_s))
+    elif isinstance(server, Transfer):
         # The first decode step lies inside the fixed cost.
         step_s = np.minimum(np.minimum(interval.rows.step_s, server.fixed_s), service_s) * (interval.closes == "first")
         copy_s = service_s + rest_s * (interval.known_as == "copy")

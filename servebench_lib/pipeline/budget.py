@@ -12,12 +12,13 @@ import pandas as pd
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import queue_share
+from ..core.table import is_outlier, queue_share
 from .attribution import Effect, Pipeline, Scope, effects_of
 from .causes import PARTS, TPOT_PARTS
-from .covariates import columns_followed, fields_to_log
+from .covariates import columns_followed
 from .settings import SETTINGS
 from .thresholds import WORTH_NAMING
+from .worker_names import pipeline_of
 
 _MOST_EPISODES = 3
 _LEAST_REQUESTS, _LEAST_SHARE = 10, 0.08
@@ -104,8 +105,8 @@ class Budget(Result):
 
     @property
     def limit(self) -> str | None:
-        """What requests waited for, in a run of one engine: "max_num_seqs", "kv_cache", or None for neither."""
-        return self.pipeline.engine.limit if self.pipeline.engine else None
+        """What requests waited for: "max_num_seqs", "kv_cache", or None for neither."""
+        return self.pipeline.limit
 
     @property
     def engine(self) -> dict[str, Any] | None:
@@ -129,7 +130,7 @@ class Budget(Result):
     @cached_property
     def left_out(self) -> int:
         """Requests that failed or have no first token, and so are not in the budget."""
-        asked = self.pipeline.requests["skip_reason"].isna().to_numpy()
+        asked = self.pipeline.requests["skip_reason"].isna().to_numpy() & ~is_outlier(self.pipeline.requests)
         return int((asked & (self.pipeline.run.offloaded | (not self.offloaded_only))).sum()) - len(self.requests)
 
     @cached_property
@@ -144,7 +145,7 @@ class Budget(Result):
         """Fields that the file lacks and that would settle what is unexplained."""
         pipeline = self.pipeline
         in_kv_s = -1 if self.client_only else pipeline.kv_seconds(pipeline.covered, "part")["unexplained"].sum()
-        return fields_to_log(pipeline, in_kv=self.covers == "kv" or in_kv_s >= self.requests["unexplained_s"].sum() / 2)
+        return pipeline.fields_to_log(in_kv=self.covers == "kv" or in_kv_s >= self.requests["unexplained_s"].sum() / 2)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench explain --json`."""
@@ -181,7 +182,7 @@ class Budget(Result):
 
 def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Budget:
     """The budget, still without its `findings`."""
-    pipeline = Pipeline(requests, ran_with)
+    pipeline = pipeline_of(requests, ran_with)
     start = pipeline.identities["start_s"].to_numpy()
     rows = np.flatnonzero(pipeline.covered)
     rows = rows[start[rows].argsort(kind="stable")]

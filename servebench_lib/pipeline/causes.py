@@ -20,7 +20,7 @@ class Cause(NamedTuple):
 
 
 PARTS = {
-    "queue": Part("time in the client or proxy"),
+    "queue": Part("time outside the engine"),
     "prefill_wait": Part("waiting for prefill", "prefill", "when prefill starts"),
     "prefill": Part("prefill itself", "", "when prefill starts"),
     "slot_wait": Part("waiting for a sequence slot", "the sequence cap", "when each request is first scheduled"),
@@ -59,6 +59,21 @@ CAUSES = {
         "decode memory",
         "Transfers wait for decode memory",
         "rerun with more decode memory, and log when each request gets its blocks",
+    ),
+    "decode_slots": Cause(
+        "the sequence cap",
+        "Transfers wait for a sequence slot on their decode worker",
+        "rerun with a higher sequence cap on the decode workers",
+    ),
+    "recompute": Cause(
+        "computing the prompt again",
+        "KV time looks like computing the prompt again, not like a transfer",
+        "look for failed transfers in the decode worker's log, and log t_copy_start and t_copy_end",
+    ),
+    "polling": Cause(
+        "polling",
+        "Finished transfers wait for the decode worker's next poll",
+        "shorten the polling interval or the scheduler's pass, and log t_copy_end",
     ),
     "decode_step": Cause(
         "the decode step",

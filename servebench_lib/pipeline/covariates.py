@@ -1,4 +1,4 @@
-"""What no stage explains: the user's own columns that it follows, and the fields that would settle it."""
+"""The user's own columns, and those of them that the time which no stage explains follows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,6 @@ import pandas as pd
 
 from ..core.stats import Array, jackknife, rank_correlation
 from ..core.table import FIELDS, KV_PARTS, PHASES, STAMPS
-from .attribution import Pipeline
 from .selection import Regime
 
 _OURS = {
@@ -20,17 +19,25 @@ _OURS = {
     "error",
     "decode_alloc_wait_s",
     "gaps_s",
+    "client_slot_wait_s",
+    "server_queue_s",
+    "server_ttft_s",
+    "first_chunk_tokens",
+    "retracted",
+    "outlier",
     "hash_ids",
 }
 _LEAST_CORRELATION = 0.3
 _MOST_LEVELS = 64
-_PREFILL_FIELDS = ("t_proxy_recv", "t_prefill_start", "t_prefill_done", "prefill_worker")
-_KV_FIELDS = ("decode_worker", "t_copy_start", "t_copy_end", "t_done", "output_length")
+
+
+def own_columns(requests: pd.DataFrame) -> list[Any]:
+    return [name for name in requests.columns if name not in _OURS and not str(name).endswith("_original")]
 
 
 def columns_followed(requests: pd.DataFrame, regimes: list[Regime]) -> pd.DataFrame:
     """A row for each of the user's columns that goes with the time that a model leaves over, strongest first."""
-    names = [name for name in requests.columns if name not in _OURS and not str(name).endswith("_original")]
+    names = own_columns(requests)
     found = []
     for regime in regimes if names else ():
         fit = regime.search.best
@@ -66,10 +73,3 @@ def _as_numbers(rows: pd.DataFrame, names: list[Any], residual: Array) -> Iterat
             means = pd.Series(ranks).groupby([labels, half]).mean()
             others = means.reindex(pd.MultiIndex.from_arrays([labels, 1 - half])).to_numpy(float)
             yield name, others, str(pd.Series(ranks).groupby(labels).mean().idxmax())
-
-
-def fields_to_log(pipeline: Pipeline, *, in_kv: bool) -> list[str]:
-    """Up to three fields that the file lacks, for KV time or for the time before it."""
-    size = [] if pipeline.run.size[pipeline.covered].any() else ["input_length"]
-    wanted, requests = [*size, *(_KV_FIELDS if in_kv else _PREFILL_FIELDS)], pipeline.requests
-    return [name for name in wanted if name not in requests or requests[name].isna().all()][:3]

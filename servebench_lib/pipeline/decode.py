@@ -1,4 +1,4 @@
-"""The decode worker: waits for its memory, for its step in progress, for prompts that it prefills, and stalls."""
+"""The decode worker: waits for memory, a slot, its step, its next poll or a prompt that it prefills, and stalls."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -7,32 +7,47 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..core.stats import Array
+from ..core.stats import BLOCKS, Array, alike, line
 from ..core.words import number, percent, seconds
 from . import queues
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
 from .stage import Stage
+from .thresholds import SMALL_SAMPLE
 
 # Of the most that a worker held while decoding. Copies in progress hold more; shared prefixes count twice in it.
 _MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
+_FLAT = 2.35  # the middle 96% over the middle half: 1.92 for an even spread, and 3.04 for a normal one
 _NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)
 
 
 @dataclass(frozen=True)
 class Memory(Stage):
-    """Engines differ in whether output tokens, and requests served in place, count towards `capacity`."""
+    """Engines differ in whether output tokens, and requests served in place, count towards `capacity`.
 
-    part = "memory_wait"
-    cause = "decode_memory"
-    parameters = 1.5
+    With `slots`, it is a cap on sequences instead, and each request takes one.
+    """
+
     capacity: float
     holds_output: bool = False
     holds_in_place: bool = False
+    slots: bool = False
+
+    @property
+    def part(self) -> str:
+        return "slot_wait" if self.slots else "memory_wait"
+
+    @property
+    def cause(self) -> str:
+        return "decode_slots" if self.slots else "decode_memory"
+
+    @property
+    def parameters(self) -> float:
+        return 1.5
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
-        """A worker that runs short fills up, so its capacity is just above the most that it ever held."""
+        """A worker that runs short fills up, so its capacity is just above the most that it held, odd moments aside."""
         interval = best.interval
         if interval.is_prefill or not (interval.rows.done > interval.rows.first).any():
             return
@@ -41,32 +56,42 @@ class Memory(Stage):
             (False, True)[: 1 + interval.rows.output.any()],
             (False, True)[: 1 + bool(len(interval.in_place))],
         )
-        for holds in product(outputs, in_place):
-            form = cls(0, *holds)
-            worker, amount = form._holders(interval.rows, interval.in_place)
-            done = form._joined(interval.done, interval.in_place.done)
+        forms = [cls(0, *holds) for holds in product(outputs, in_place)]
+        # At one size a slot is just an amount of memory, and a whole fleet's memory evens out into a number of slots.
+        if interval.rows.named(DECODE_WORKER) and not alike(interval.rows.size + interval.rows.output):
+            forms += [cls(0, holds_in_place=holds, slots=True) for holds in in_place]
+        for form in forms:
+            worker, amount = form.holders(interval.rows, interval.in_place)
+            done = form.joined(interval.done, interval.in_place.done)
             decoding, asking = (
-                queues.peak_held(form._joined(since, interval.in_place.first), done, worker, amount)
+                queues.levels_held(form.joined(since, interval.in_place.first), done, worker, amount)
                 for since in (np.fmax(interval.rows.first, interval.end), interval.start)
             )
-            for after_copy in orders if asking > decoding else ():
-                yield from (replace(form, capacity=decoding * k, after_copy=after_copy) for k in _MARGINS[after_copy])
+            most, nearly = max(decoding.max(), amount.max()), np.quantile(decoding, 0.985, method="lower")
+            for after_copy in orders if asking.max() > nearly else ():
+                levels = (
+                    [most * k for k in ((1,) if form.slots else _MARGINS[after_copy])] if asking.max() > most else []
+                )
+                levels += [nearly * (1 if form.slots else _MARGINS[after_copy][0])] if nearly < 0.95 * most else []
+                yield from (replace(form, capacity=level, after_copy=after_copy) for level in levels)
         for current in best.model.waits:
-            if isinstance(current, cls):
+            if isinstance(current, cls) and not current.slots:
                 yield from (replace(current, capacity=current.capacity * factor) for factor in _NEARBY)
 
     @property
     def form(self) -> str:
-        return f"capacity {self.capacity:,.0f}" + (", after the transfer" if self.after_copy else "")
+        return f"{'slots' if self.slots else 'capacity'} {self.capacity:,.0f}" + (
+            ", after the transfer" if self.after_copy else ""
+        )
 
     @property
     def open_ended(self) -> bool:
         return self.after_copy
 
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
-        worker, amount = self._holders(interval.rows, interval.in_place)
-        asked = self._joined(interval.end if self.after_copy else ready, interval.in_place.received)
-        done = self._joined(interval.done, interval.in_place.done)
+        worker, amount = self.holders(interval.rows, interval.in_place)
+        asked = self.joined(interval.end if self.after_copy else ready, interval.in_place.received)
+        done = self.joined(interval.done, interval.in_place.done)
         room, worker = queues.room_times(asked, done, worker, amount, self.capacity)[: len(ready)], worker[: len(ready)]
         if self.after_copy:
             # Requests that one release admits end in any order, so each counts as waiting for that release.
@@ -76,14 +101,14 @@ class Memory(Stage):
         return np.full(len(ready), -np.inf), room
 
     def amounts(self, rows: Run) -> Array:
-        amounts: Array = rows.size + rows.output * self.holds_output
+        amounts: Array = np.ones(len(rows)) if self.slots else rows.size + rows.output * self.holds_output
         return amounts
 
     def demand(self, interval: Interval) -> Array:
         """What each request's worker holds or has been asked for as it asks, itself included."""
-        worker, amount = self._holders(interval.rows, interval.in_place)
-        asked = self._joined(interval.start, interval.in_place.received)
-        offsets = queues.worker_offsets(worker, done := self._joined(interval.done, interval.in_place.done))
+        worker, amount = self.holders(interval.rows, interval.in_place)
+        asked = self.joined(interval.start, interval.in_place.received)
+        offsets = queues.worker_offsets(worker, done := self.joined(interval.done, interval.in_place.done))
         order = np.r_[asked + offsets, done + offsets].argsort(kind="stable")
         demand: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()][: len(interval.start)]
         return demand
@@ -93,23 +118,30 @@ class Memory(Stage):
 
     def finding(self, run: Run) -> str:
         when = "once copied, " if self.after_copy else ""
+        if self.slots:
+            return f"A decode worker runs at most {self.capacity:,.0f} sequences, and requests wait until one finishes."
         return (
             f"A decode worker has room for about {number(float(f'{self.capacity:.3g}'))} {run.unit.name}, "
             f"and {when}requests wait until others finish and free it."
         )
 
-    def _joined(self, ours: Array, in_place: Array) -> Array:
+    def caveats(self, run: Run) -> list[str]:
+        one_size = alike((run.size + run.output)[run.offloaded])
+        return ["With requests of one size, a cap on sequences looks the same; check its setting."] if one_size else []
+
+    def joined(self, ours: Array, in_place: Array) -> Array:
         return np.concatenate([ours, in_place]) if self.holds_in_place else ours
 
-    def _holders(self, rows: Run, in_place: Run) -> tuple[Array, Array]:
+    def holders(self, rows: Run, in_place: Run) -> tuple[Array, Array]:
         """The worker of each request that takes memory, and how much it takes."""
         amounts = self.amounts(rows), self.amounts(in_place)
-        return self._joined(rows.workers[DECODE_WORKER], in_place.workers[DECODE_WORKER]), self._joined(*amounts)
+        return self.joined(rows.workers[DECODE_WORKER], in_place.workers[DECODE_WORKER]), self.joined(*amounts)
 
 
 @dataclass(frozen=True)
 class EarlySetup(Stage):
-    part, is_cost = "copy", True
+    part = "copy"
+    is_cost = True
     cause = None
     setup_s: float
 
@@ -165,6 +197,50 @@ class Step(Stage):
 
 
 @dataclass(frozen=True)
+class Poll(Stage):
+    """A worker that looks for finished transfers on a timer, or once in a long pass, whether it has work or not."""
+
+    part = "worker_wait"
+    cause = "polling"
+    parameters = 2
+    period_s: float
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        """Such a wait is spread evenly, all through the run. Jitter has tails, and so has a wait for others."""
+        interval, observed = best.interval, best.observed
+        if interval.is_prefill or interval.known_as == "copy" or not interval.may_poll or best.n < SMALL_SAMPLE / 2:
+            return
+        if observed.sum() < best.n / 2:
+            return
+        size, time_s = interval.rows.size[observed], (best.service.seconds + best.bounds.lag / 2)[observed]
+        slope = 0 if interval.is_wait or alike(size) else np.nan_to_num(line(size, time_s)[1])
+        lowest, low, high, highest = np.quantile(wait_s := time_s - slope * size, [0.02, 0.25, 0.75, 0.98])
+        steady = np.ptp([block.mean() for block in np.array_split(wait_s, BLOCKS)]) < (high - low) * 2 / 3
+        even = steady and highest - lowest < _FLAT * (high - low) and high - low > np.median(interval.rows.step_s)
+        # A spread on top of a large floor may be a fixed cost that varies, unless transfers are noticed together.
+        if even and (lowest < high - low or bunching(interval, observed).significant):
+            periods = np.array([0.9, 1, 1.1]) * 2 * (high - low)
+            yield from (cls(period_s, after_copy=interval.holds_copy) for period_s in periods.tolist())
+
+    @property
+    def form(self) -> str:
+        return f"every {seconds(self.period_s)}"
+
+    def lag(self, interval: Interval) -> Array:
+        return np.full(len(interval.start), self.period_s)
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {"period_s": self.period_s}
+
+    def finding(self, run: Run) -> str:
+        return (
+            f"A finished transfer waits evenly from nothing to about {seconds(self.period_s)}, whatever the load: "
+            "the worker looks for it on a timer, or once a scheduler pass."
+        )
+
+
+@dataclass(frozen=True)
 class InPlacePrefill(Stage):
     """The dump shows these prefills itself: from arrival to first token of the requests served in place."""
 
@@ -209,7 +285,8 @@ class Bunching(NamedTuple):
 class Stall(Stage):
     """Freed memory and in-place prefills bunch ends too, so a stall is blamed only for what they leave."""
 
-    part, last_resort = "worker_wait", True
+    part = "worker_wait"
+    last_resort = True
     cause = "worker_stall"
     stall_s: float
     bunching: Bunching = field(default_factory=Bunching)

@@ -9,20 +9,23 @@ import pandas as pd
 
 from ..core.findings import Findings, Result
 from ..core.source import Source
-from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation, share_interval
+from ..core.stats import Array, Estimate, alike, jackknife, line, share_interval
 from ..core.table import Unit, transfer_skip_reasons
 from .attribution import Effect, Pipeline, effects_of
 from .causes import CAUSES
 from .costs import Regression
-from .covariates import columns_followed, fields_to_log
+from .covariates import columns_followed
 from .decode import EarlySetup, Memory, Stall, bunching
 from .link import Transfer, no_steps_from
 from .regression import Fit, Stages, fit_model
+from .run import DECODE_WORKER
 from .selection import Regime, Search, with_stage
 from .stage import Stage
 from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
+from .unnamed import crowding
 
 NOT_SIZE = "the time hardly follows size"
+_NO_SIGN = {"recompute": "time does not curve upwards with length", "polling": "no wait is spread evenly"}
 _KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
 
 
@@ -107,7 +110,7 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     """The diagnosis, still without its `findings`."""
     rows = transfer_skip_reasons(pipeline.requests).isna().to_numpy()
     few = f"it takes at least {MIN_REQUESTS} transfers that take some time"
-    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=few, to_log=fields_to_log(pipeline, in_kv=True))
+    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=few, to_log=pipeline.fields_to_log(in_kv=True))
     if result.n < MIN_REQUESTS or (regime := pipeline.copy_regime) is None:
         return result
     kv_s, seconds = pipeline.run.first - pipeline.run.prefill_done, pipeline.kv_seconds(rows, "cause")
@@ -119,12 +122,13 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
         shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
         effects=effects_of(pipeline.kv_regimes, kv_s[rows].sum()),
     )
-    best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part")["copy"]
+    best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
     cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())
     outliers = int((seconds["unexplained"] > kv_s / 3).sum())
     if doubt := _doubt(result, cause, regime, outliers):
         return replace(result, cause=doubt[0], doubt=doubt[1], setup_s=Estimate(), slope=Estimate())
-    costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate()} if best.poor else {}
+    no_line = best.poor or link_of(best).computes
+    costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate(), "fixed_share": math.nan} if no_line else {}
     return _with_form(replace(result, cause=cause, doubt=None, **costs), regime)
 
 
@@ -144,7 +148,7 @@ def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
         scores=_scores(pipeline.kv_regimes),
         scatter=best.scatter,
         fixed_share=np.nan if best.poor else setup_s.value / max(typical_s, 1e-12),
-        crowding=_crowding(regime.search.plain),
+        crowding=crowding(regime.search.plain, regime.search.plain.interval.scored),
         overlapping=float(np.mean(interval.start[1:] < np.maximum.accumulate(interval.end)[:-1])),
         follows=columns_followed(pipeline.requests, pipeline.kv_regimes),
     )
@@ -159,7 +163,9 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
         result,
         worker=slow.name(result.pipeline.run) if slow else None,
         block=round(link.block) if link.block else None,
-        capacity=next((round(stage.capacity) for stage in stages if isinstance(stage, Memory)), None),
+        capacity=next(
+            (round(stage.capacity) for stage in stages if isinstance(stage, Memory) and not stage.slots), None
+        ),
         travels=_travels(regime.search),
         no_steps_from=None if link.block or best.poor else no_steps_from(best, link.moved(best.interval.rows)),
     )
@@ -168,7 +174,7 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
 def _largest(result: Diagnosis, link: Transfer, copy_share: float) -> str:
     """Any other trouble comes before size, but the step only if it outweighs the transfer: every run has both."""
     share = {cause: estimate.value for cause, estimate in result.shares.items()}
-    first_step = max(share["size"] - copy_share, 0)  # which lies inside the uncontended cost
+    first_step = max(share.get("size", 0) - copy_share, 0)  # which lies inside the uncontended cost
     least = {
         "slow_worker": 0.0,
         "decode_step": max(copy_share - first_step, WORTH_NAMING),
@@ -251,10 +257,17 @@ def _scores(regimes: list[Regime]) -> pd.DataFrame:
             form = f"{found.ends:.0%} of ends bunch, against {found.expected:.0%} expected"
             if "worker_stall" not in fits or stall:
                 rows.append({"model": "worker_stall", "form": form, "gain": math.inf if stall else math.nan})
-            if "decode_memory" not in fits and (regime.interval.rows.done > regime.interval.rows.first).any():
+            if (
+                "decode_memory" not in fits
+                and "decode_slots" not in fits
+                and (regime.interval.rows.done > regime.interval.rows.first).any()
+            ):
                 rows.append({"model": "decode_memory", "form": "no wait would have lowered a worker's peak"})
             if regime.interval.rows.roles and "slow_worker" not in fits:
                 rows.append({"model": "slow_worker", "form": "no worker stands out"})
+            if "decode_slots" not in fits and regime.interval.rows.named(DECODE_WORKER):
+                rows.append({"model": "decode_slots", "form": "no worker stays at a number of sequences"})
+            rows += [{"model": cause, "form": form} for cause, form in _NO_SIGN.items() if cause not in fits]
     table = pd.DataFrame(rows, columns=["model", "scatter", "r2", "late_share", "form", "gain"])
     table = table.sort_values("gain", ascending=False).drop_duplicates("model", ignore_index=True)
     return table.assign(gain=table["gain"].replace(math.inf, math.nan))
@@ -294,24 +307,10 @@ def _costs(fit: Fit, per: float) -> tuple[Estimate, Estimate]:
     delay_s = link.delay_s + sum(stage.setup_s for stage in fit.model.waits if isinstance(stage, EarlySetup))
 
     def refit(design: Array, service_s: Array, weight: Array) -> Array:
-        return np.asarray(Regression.vague(design, service_s, weight).solve() * [1, per] + [delay_s, 0])
+        return np.asarray(Regression.vague(design, service_s, weight).solve()[:2] * [1, per] + [delay_s, 0])
 
     setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in jackknife(refit, design, service_s, weight, blocks=8))
     if link.delay_s:  # the refits reuse the delay, which rests on the transfers that nothing held up
         free = np.mean(fit.waits[link][observed] < 0.01 * fit.interval.duration[observed])
         setup_s = setup_s.widened(1 / math.sqrt(max(float(free), 0.05)))
     return Estimate() if alike(design[:, 1]) else setup_s.clipped(0), slope.clipped(0)
-
-
-def _crowding(plain: Fit) -> Estimate:
-    """Rank correlation of a transfer's slowness with the size of the others that start near it.
-
-    Counting the transfers that it overlaps would be biased: a slow one overlaps more.
-    """
-    interval, size = plain.interval, plain.interval.rows.size
-    window_s, total = 2 * np.median(interval.duration[interval.scored]), np.r_[0, size.cumsum()]
-    nearby = (
-        total[interval.start.searchsorted(interval.start + window_s)]
-        - total[interval.start.searchsorted(interval.start - window_s)]
-    )
-    return jackknife(rank_correlation, (nearby - size)[interval.scored], plain.ratio[interval.scored])[0].clipped(-1, 1)

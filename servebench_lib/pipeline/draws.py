@@ -15,7 +15,7 @@ from ..engine.simulation import simulate
 from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from .attribution import Pipeline
 from .colocated import DEFAULT_BUDGET, EngineFit, in_engine
-from .decode import EarlySetup, InPlacePrefill, Memory, Step
+from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Step
 from .link import LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, split
@@ -82,7 +82,7 @@ class StagedDraws:
         self._copy = None if pipeline.client_only else pipeline.copy_regime
         self._regimes = [] if pipeline.client_only else [regime for regime in pipeline.kv_regimes if regime.usual]
         self._memory, self._overlap = self._stage(Memory), 0.0
-        self.known = {"kv_cache_tokens": "inferred"} if self._memory else {}
+        self.known = {"max_num_seqs" if self._memory.slots else "kv_cache_tokens": "inferred"} if self._memory else {}
         self.known |= dict.fromkeys(pipeline.ran_with, "given")
         self.tuned_on = np.zeros(len(self._rows), bool)
         self._queue = self._prefill and _queue_of(self._prefill)
@@ -137,7 +137,9 @@ class StagedDraws:
             stalls = self._stage(InPlacePrefill) is not None
             engine = Engine(drawn.cost, drawn.free_tokens, max_num_batched_tokens=inf if stalls else DEFAULT_BUDGET)
             steps = decode_s / _picked(fit.predicted_s, fit.batches.rows, rows, fit.batches.step_s)
-        if memory:
+        if memory and memory.slots:
+            engine = replace(engine, max_num_seqs=round(memory.capacity))
+        elif memory:
             engine = replace(engine, kv_cache_tokens=memory.capacity * _error(rng, _CAPACITY_ERROR))
         engine = replace(engine, memory="prompt" if memory and not memory.holds_output else "prompt and output")
         engine = replace(engine, **{k: v for k, v in self._pipeline.ran_with.items() if k != "scheduler"})
@@ -156,6 +158,7 @@ class StagedDraws:
         fields: dict[str, Any] = {
             "handshake_s": setup.setup_s if setup else 0.0,
             "reserves_first": not (self._memory and self._memory.after_copy),
+            "poll_s": poll.period_s if (poll := self._stage(Poll)) else 0.0,
             "waits_for_step": self._stage(Step) is not None,
             "waits_for_local_prefill": self._stage(InPlacePrefill) is not None,
         }
@@ -166,6 +169,8 @@ class StagedDraws:
         sharing = "fcfs" if queue or link.sharing == "random order" else link.sharing
         fields |= {"sharing": sharing, "per": queue.per if queue else link.per, "slow": _slow(link, rows)}
         fields |= {"sends_cached": not link.uncached, "block_tokens": link.block or 1}
+        if link.computes:  # the simulator's link is linear, so each request's cost is its factor
+            return Link(link.delay_s, 1.0, **fields), factor * link.costs(rows)
         return Link(link.delay_s, link.cost[0], link.cost[1], **fields), factor
 
     def _between_s(self) -> Array:

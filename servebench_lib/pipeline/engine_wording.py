@@ -1,8 +1,11 @@
 """Time per token, the cost of a step and the limit that a run reached, in words."""
 
+from typing import Any
+
 import pandas as pd
 
 from ..core.findings import Findings
+from ..core.percentiles import all_gaps
 from ..core.stats import Estimate
 from ..core.words import capitalised, in_words, percent, seconds, with_interval
 from .budget import Budget
@@ -28,9 +31,10 @@ def engine_findings(budget: Budget) -> Findings:
     fit = budget.pipeline.engine
     most = {"most_running": fit.occupancy.running.max(), "most_kv_tokens": fit.occupancy.tokens.max()} if fit else {}
     run = budget.pipeline.run
-    gaps = {
+    gaps: dict[str, Any] = {
         "typical_gap_s": pd.Series(run.typical_gap_s).median(),
         "longest_gap_s": pd.Series(run.longest_gap_s).median(),
+        "p99_gap_s": pd.Series(all_gaps(budget.pipeline.requests)).quantile(0.99),
     }
     return Findings.of(
         most | gaps | {"step_scatter": steps.scatter},
@@ -109,10 +113,10 @@ def _step(steps: StepFit) -> str:
     return f"{text}. Requests' times per token scatter by {percent(steps.scatter)} about that fit."
 
 
-def _gaps(typical_gap_s: float, longest_gap_s: float) -> str:
+def _gaps(typical_gap_s: float, longest_gap_s: float, p99_gap_s: float) -> str:
     if not longest_gap_s > _FREEZE * typical_gap_s:
         return ""
     return (
         f"Streams pause: the median request's longest gap between tokens is {seconds(longest_gap_s)}, "
-        f"against its usual {seconds(typical_gap_s)}."
+        f"against its usual {seconds(typical_gap_s)}. Of all gaps, p99 is {seconds(p99_gap_s)}."
     )

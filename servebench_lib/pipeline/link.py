@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ..core.stats import Array
+from ..core.stats import Array, alike, rank_correlation
 from ..core.words import seconds, times
 from . import queues
+from .costs import Regression
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
-from .stage import Server, Stage
-from .thresholds import POOR_SCATTER, SLOW_WORKER
+from .stage import Server, Service, Stage
+from .thresholds import MIN_REQUESTS, POOR_SCATTER, SLOW_WORKER
 
+_QUADRATIC_SHARE, _FOLLOWS_SIZE = 0.15, 0.7
 _ROUND_SIZES = np.unique(
     np.r_[
         np.outer([1, 1.5], 2.0 ** np.arange(4, 40)).ravel(),
@@ -119,10 +121,14 @@ def _misfits(fit: Fit, moved: Array, blocks: Array) -> Array:
 
 @dataclass(frozen=True)
 class Transfer(Server):
-    part, own_part = "link_wait", "copy"
     uncached: bool = False  # cached prefixes do not travel
     block: float | None = None
     slow: SlowWorkers | None = None
+    computes: bool = False  # its cost has attention's term, so the time is the decode worker's and not a link's
+
+    @property
+    def part(self) -> str:
+        return "worker_wait" if self.computes else "link_wait"
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
@@ -140,17 +146,21 @@ class Transfer(Server):
             yield replace(link, uncached=not link.uncached)
         yield replace(link, slow=slow_workers(best, link.moved(rows)))
         yield replace(link, block=None)
+        if link.computes or _curves_up(best, link):
+            yield replace(link, computes=not link.computes)
         if link.block is None and not best.poor:
             yield from (replace(link, block=block) for block in best_blocks(best, link.moved(rows)))
 
     @property
     def cause(self) -> str | None:
+        if self.computes:
+            return "recompute"
         return {"none": None, "processor sharing": "shared_link"}.get(self.sharing, "serial_link")
 
     @property
     def parameters(self) -> float:
         blocks = 0 if self.block is None else 0.7 if np.log2(self.block) % 1 == 0 else 2.3
-        return super().parameters + blocks + 0.5 * self.uncached + (self.slow is not None)
+        return super().parameters + blocks + 0.5 * self.uncached + (self.slow is not None) + 3 * self.computes
 
     @property
     def form(self) -> str:
@@ -159,6 +169,7 @@ class Transfer(Server):
             f"a slow {self.slow.role if self.slow else ''}": self.slow,
             f"blocks of {self.block or 0:,.0f}": self.block,
             "uncached tokens": self.uncached,
+            "quadratic in length": self.computes,
         }
         return ", ".join(words for words, applies in forms.items() if applies)
 
@@ -166,6 +177,13 @@ class Transfer(Server):
         """In a large fleet, a sample holds too few of each worker's transfers."""
         slow = slow_workers(whole, self.moved(whole.interval.rows))
         return replace(self, slow=slow) if slow and slow != self.slow else None
+
+    def is_credible(self, interval: Interval, service: Service, observed: Array) -> bool:
+        """Behind any bottleneck ends come evenly, which passes for one link. Only a real one makes them follow size."""
+        size = self.moved(interval.rows)[observed]
+        if self.sharing == "fcfs" or interval.rows.named(DECODE_WORKER) or alike(size):
+            return True
+        return rank_correlation(size, service.seconds[observed]) > _FOLLOWS_SIZE
 
     def moved(self, rows: Run) -> Array:
         size = rows.uncached if self.uncached else rows.size
@@ -180,7 +198,7 @@ class Transfer(Server):
     def design(self, rows: Run) -> Array:
         design = np.ones((len(rows), 2))
         design[:, 1] = self.moved(rows) * (self.slow.of(rows) if self.slow else 1)
-        return design
+        return np.column_stack([design, rows.size * design[:, 1]]) if self.computes else design
 
     def numbers(self, run: Run) -> dict[str, Any]:
         names = [run.names[self.slow.role][worker] for worker in self.slow.workers] if self.slow else []
@@ -188,6 +206,9 @@ class Transfer(Server):
         return super().numbers(run) | {"uncached": self.uncached, "block": self.block, "slow": slow}
 
     def finding(self, run: Run) -> str:
+        if self.computes:
+            queued = " Requests queue for that work." if self.sharing != "none" else ""
+            return f"KV time grows faster than length, as attention does and no transfer would.{queued}"
         link = f"one link per {self.per}" if self.per else "one link"
         if self.sharing == "processor sharing":
             return f"Transfers in flight split {link} between them."
@@ -196,9 +217,8 @@ class Transfer(Server):
     def caveats(self, run: Run) -> list[str]:
         if self.cause == "serial_link" and self.per == DECODE_WORKER:
             return ["While such a link is busy, a wait for decode memory ahead of it does not show."]
-        return (
-            ["With no workers to tell apart, several links may pass for one."] if self.cause and not run.roles else []
-        )
+        unnamed = self.cause and not self.computes and not run.roles
+        return ["With no workers to tell apart, several links may pass for one."] if unnamed else []
 
     def marks(self, run: Run) -> dict[str, str]:
         found = {"blocks": f"Cost rises in steps of {self.block:,.0f} {run.unit.name}."} if self.block else {}
@@ -265,9 +285,19 @@ def _delay_s(best: Fit, link: Transfer, shortest_s: float) -> float:
     return float(min(grid, key=misfit))
 
 
+def _curves_up(best: Fit, link: Transfer) -> bool:
+    """Whether a fair share of the transfers' own time goes with the square of their length."""
+    size = link.moved(best.interval.rows)[rows := best.observed & ~best.late & (best.service.seconds > 0)]
+    if best.poor or best.interval.known_as or len(size) < MIN_REQUESTS or alike(size):
+        return False
+    time_s, design = best.service.seconds[rows], np.column_stack([np.ones(len(size)), size, size**2])
+    cost = Regression.vague(design, time_s, best.predicted[rows] ** -2).solve()
+    return bool(cost[2] * design[:, 2].sum() > _QUADRATIC_SHARE * time_s.sum())
+
+
 @dataclass(frozen=True)
 class Handover(Server):
-    part = own_part = "worker_wait"
+    part = "worker_wait"
     cause = None
 
     @classmethod

@@ -32,6 +32,7 @@ class Model:
         workers: By role, those that the run names or that its queue behaves like.
         colocated: Whether each request was served by one engine.
         fits_local: Whether enough requests were served in place, beside offloaded ones, to fit that route.
+        link_shown: As `Pipeline` has it, with `link_doubt`.
     """
 
     draws: list[Draw]
@@ -50,6 +51,8 @@ class Model:
     routing: dict[str, tuple[Routing, float]]
     colocated: bool
     fits_local: bool
+    link_shown: bool
+    link_doubt: str
 
     @classmethod
     def of(cls, pipeline: Pipeline, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
@@ -85,11 +88,13 @@ class Model:
             shares={part: float(weight @ each[at] / (weight @ total_s or 1)) for part, each in seconds.items()},
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
-            limit=engine.limit if engine else None,
+            limit=pipeline.limit,
             workers=source.workers,
             routing={role: traffic.routing(role, rows.offloaded | pipeline.client_only) for role in source.workers},
             colocated=engine is not None,
             fits_local=pipeline.local_prefill is not None,
+            link_shown=pipeline.link_shown,
+            link_doubt=pipeline.link_doubt,
         )
 
     @property

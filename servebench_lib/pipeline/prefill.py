@@ -19,7 +19,7 @@ _SAME_BATCH = 0.02  # of a short prefill: ends this close together left in one b
 class Prefill(Server):
     """`with_copy` is for a client's timestamps, between which all of a request's own cost lies."""
 
-    part, own_part = "prefill_wait", "prefill"
+    part = "prefill_wait"
     cause = None
     with_copy: bool = False
     batch_tokens: float | None = None  # prompts that wait together are prefilled together, up to this many tokens

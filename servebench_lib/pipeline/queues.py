@@ -78,11 +78,16 @@ def latest_earlier_ends(end: Array, worker: Array, servers: int) -> Array:
     return np.array(free)
 
 
-def peak_held(start: Array, end: Array, worker: Array, amount: Array) -> float:
-    """The most that any worker held at once, each request counting from start to end."""
+def levels_held(start: Array, end: Array, worker: Array, amount: Array) -> Array:
+    """What its worker held just after each request's start, each counting from start to end."""
     offsets = worker_offsets(worker, start, end)
     order = np.concatenate([end + offsets, start + offsets]).argsort(kind="stable")
-    return float(max(np.concatenate([-amount, amount])[order].cumsum().max(), amount.max()))
+    levels: Array = np.concatenate([-amount, amount])[order].cumsum()[order >= len(end)]
+    return levels
+
+
+def peak_held(start: Array, end: Array, worker: Array, amount: Array) -> float:
+    return float(max(levels_held(start, end, worker, amount).max(), amount.max()))
 
 
 def latest_before(events: Array, worker: Array, moments: Array, moment_worker: Array) -> Array:

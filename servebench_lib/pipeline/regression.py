@@ -174,6 +174,8 @@ class Fit:
         if self.poor or waited.sum() < 3:
             return False
         if stage is self.model.server:
+            if not self.model.server.is_credible(self.interval, self.service, self.observed):
+                return False
             # A queue behind outliers only passes on a delay that something else caused.
             service_s = np.maximum(self.service.seconds, 0)[scored]
             if np.minimum(service_s, (self.predicted + 2 * self.spread)[scored]).sum() < SUPPORT * service_s.sum():

@@ -9,6 +9,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.findings import Findings, Result
 from ..core.stats import Array
+from ..core.table import is_outlier
 from ..core.words import in_words, percent, seconds
 from .attribution import Pipeline
 from .budget import Budget
@@ -72,6 +73,8 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
             if named.any()
             else "no such request"
         )
+        if request_id is not None and len(odd := pipeline.requests[named & is_outlier(pipeline.requests)]):
+            cause = f"it is an outlier ({odd['outlier'].iloc[0]}), and no fit explains it"
         which = "the slowest request" if request_id is None else f"request_id={request_id!r}"
         raise InputError(f"{which} in {budget.label}: {cause}")
     row = int(chosen[pipeline.total_s[chosen].argmax()])

@@ -8,19 +8,20 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from ..core.percentiles import token_gaps
+from ..core.percentiles import first_chunk_tokens, time_per_token, token_gaps
 from ..core.stats import Array, t_density
-from ..core.table import Unit, all_cached, start_times, unit_of
+from ..core.table import Unit, all_cached, is_outlier, start_times, unit_of
 from .queues import in_flight, untouched
 
 PREFILL_WORKER, DECODE_WORKER, PAIR = "prefill worker", "decode worker", "pair"
 UNNAMED = "unnamed"
+_USUAL_STEP_S = 0.025  # where a file has no output lengths to show it
 _STEPS_TO_AVERAGE = 16  # a shorter reply says little about its worker's step
 
 
 @dataclass(frozen=True)
 class Run:
-    """An element a request. Times are seconds from the first request, and NaN where missing."""
+    """An element a request. Times are seconds from the first request, and NaN where missing or an outlier's."""
 
     position: Array  # in the table
     offloaded: Array
@@ -31,7 +32,8 @@ class Run:
     handed: Array  # to the decode worker
     copy_start: Array
     copy_end: Array
-    first: Array
+    first: Array  # when its first token was made
+    held_s: Array  # from then until the first chunk was sent
     done: Array
     size: Array
     uncached: Array
@@ -47,8 +49,14 @@ class Run:
     def of(cls, requests: pd.DataFrame) -> Self:
         origin, unit = pd.Series(start_times(requests)).min(), unit_of(requests)
 
+        outlier, tpot_s = is_outlier(requests), time_per_token(requests)
+        held_s = (
+            (tpot_s * (first_chunk_tokens(requests) - 1)).fillna(0).clip(upper=requests["ttft_s"].fillna(0)).to_numpy()
+        )
+
         def stamp(name: str) -> Array:
-            return requests[name].to_numpy(float) - origin if name in requests else np.full(len(requests), np.nan)
+            times = requests[name].to_numpy(float) - origin if name in requests else np.nan
+            return np.where(outlier, np.nan, times)
 
         size = requests[unit.column].fillna(0).to_numpy(float)
         cached = 0 if all_cached(requests) else requests["cache_hit"].fillna(0).to_numpy(float)
@@ -64,12 +72,13 @@ class Run:
             handed=np.fmax(stamp("t_decode_sent"), stamp("t_prefill_done")),
             copy_start=stamp("t_copy_start"),
             copy_end=stamp("t_copy_end"),
-            first=stamp("t_first_token"),
+            first=stamp("t_first_token") - held_s,
+            held_s=held_s,
             done=stamp("t_done"),
             size=size,
             uncached=size - cached,
             output=requests["output_length"].fillna(0).to_numpy(float),
-            step_s=_steps(requests),
+            step_s=_steps(tpot_s.mask(outlier), requests["output_length"] - 1),
             typical_gap_s=gaps[0],
             longest_gap_s=gaps[1],
             workers=workers,
@@ -124,12 +133,10 @@ def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[s
     return codes, names
 
 
-def _steps(requests: pd.DataFrame) -> Array:
-    """Decode time over output length, borrowed from a neighbour for short replies; 0 if unknown."""
-    steps = requests["output_length"] - 1
+def _steps(tpot_s: "pd.Series[float]", steps: "pd.Series[float]") -> Array:
+    """The time per token, borrowed from a neighbour for short replies; 0 if unknown."""
     enough = steps >= min(_STEPS_TO_AVERAGE, max(steps.max(), 1))
-    step_s = (requests["decode_s"] / steps.where(enough)).ffill().bfill()
-    return step_s.fillna(0).to_numpy(float)
+    return tpot_s.where(enough).ffill().bfill().fillna(0).to_numpy(float)
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,7 @@ class Interval:
     scored: Array
     in_place: Run
     timed: bool = True  # False for a file with durations only: every request starts at zero
+    may_poll: bool = True
 
     @property
     def is_prefill(self) -> bool:
@@ -182,7 +190,11 @@ class Interval:
     @cached_property
     def reaction_s(self) -> Array:
         """How long after its release a request may still end: the step in progress, then its own."""
-        reaction: Array = 2.5 * self.rows.step_s + max(0.003 * float(np.median(self.duration)), 1e-6)
+        usual_s = float(np.median(self.duration))
+        step_s = (
+            self.rows.step_s if self.rows.step_s.any() else np.full(len(self.rows), min(_USUAL_STEP_S, usual_s / 50))
+        )
+        reaction: Array = 2.5 * step_s + max(0.003 * usual_s, 1e-6)
         return reaction
 
     @cached_property

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from ..core.stats import Array
-from .decode import EarlySetup, InPlacePrefill, Memory, Stall, Step
+from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Stall, Step
 from .link import Handover, LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, Split, Stages, fit_model, split
 from .run import Interval
 from .stage import Server, Stage
 from .thresholds import MIN_REQUESTS
+from .unnamed import unnamed_waits
 
 # In the order in which a request meets them. The `candidates` of each are its forms worth scoring, given the best fit.
-STAGES = (Prefill, EarlySetup, Memory, LinkQueue, Transfer, InPlacePrefill, Step, Stall, Handover)
+STAGES = (Prefill, EarlySetup, Memory, LinkQueue, Transfer, InPlacePrefill, Step, Poll, Handover)
 _SWEEPS = 4
 _QUICK_ROUNDS, _FINALISTS = 5, 3
 _HOPELESS = 0.5  # loss a request, by which a quick reading may trail the best and still be finished
@@ -43,7 +44,7 @@ def search(interval: Interval) -> Search:
     plain = _best_of(interval, [Stages(plain_server(interval))], tried)
     refuted: set[Hashable] = set()
     server = type(plain.model.server)
-    waits = [kind for kind in STAGES if not kind.last_resort and not issubclass(kind, Server)]
+    waits = [kind for kind in STAGES if not issubclass(kind, Server)]
     while True:
         best = _descend(plain, [*waits, server], tried, refuted)
         if best.bounds.waits:  # a wait before the server, found first, can stand in for the server's own queue
@@ -153,16 +154,15 @@ def fit_interval(interval: Interval) -> list[Regime]:
 def _fit_one(interval: Interval) -> Regime:
     found = search(sample(interval))
     fit, model = found.best, found.best.model
-    for kind in (kind for kind in STAGES if kind.last_resort):
-        for stage in kind.candidates(found.best):
-            model = with_stage(model, stage)
     if fit.interval is not interval:
         fit = fit_model(interval, model, rounds=8, mixture=fit.mixture)
     if isinstance(model.server, Transfer) and (server := model.server.revised(fit)):
         revised = fit_model(interval, with_stage(model, server), rounds=8, mixture=fit.mixture)
         if revised.loss < fit.loss - 2 * np.log(fit.n):
-            fit, model = revised, revised.model
-    fit = replace(fit, model=model)
+            fit = revised
+    service_s, _, rest_s = split(fit)
+    last_resorts: list[Stage] = [*unnamed_waits(fit, service_s, rest_s)] or [*Stall.candidates(found.best)]
+    fit = replace(fit, model=Stages(fit.model.server, (*fit.model.waits, *last_resorts)))
     return Regime(found, fit, split(fit), interval.scored)
 
 

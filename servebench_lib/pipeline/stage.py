@@ -18,10 +18,14 @@ from .run import Interval, Run
 class Stage(ABC):
     """One way in which requests are held up. It overrides one of `blocked`, `lag` and `explained_s`."""
 
-    part: ClassVar[str]  # of the budget, which its waits go to
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
     is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
     after_copy: bool = field(default=False, kw_only=True)  # it follows the transfer, within the same interval
+
+    @property
+    @abstractmethod
+    def part(self) -> str:
+        """Of the budget, which its waits go to."""
 
     @property
     @abstractmethod
@@ -95,7 +99,6 @@ class Service(NamedTuple):
 class Server(Stage):
     """The stage at which a request pays a cost of its own. Each interval has exactly one."""
 
-    own_part: ClassVar[str]
     sharing: Literal["none", "processor sharing", "fcfs", "random order"] = "none"
     per: str | None = None  # the role whose workers each have a queue
     servers: int = 1  # on each serial queue
@@ -130,6 +133,10 @@ class Server(Stage):
 
     def unqueued(self) -> Self:
         return replace(self, sharing="none", per=None, servers=1, delay_s=0.0)
+
+    def is_credible(self, interval: Interval, service: Service, observed: Array) -> bool:
+        """Whether the service times that its queue leaves could be this kind of work's."""
+        return True
 
     def queued_forms(self, interval: Interval, roles: list[str | None], *, censored: Array) -> Iterator[Self]:
         """This server with each queueing discipline, for each role on whose workers requests met at all."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ..core.errors import require_new
+from ..core.inputs import require_new
 from ..core.stats import Array
 from .attribution import Pipeline
 from .budget import Budget

@@ -83,8 +83,8 @@ def think_times(start: Array, done: Array, clients: int) -> Array:
 def closed_loop_of(start: Array, done: Array, stated: float | None) -> tuple[int, ClientsFrom]:
     """How many clients wait for their answers, or 0, and what shows that. `stated` is a benchmark's own limit."""
     most = round(queues.peak_held(start, done, np.zeros(len(start), int), np.ones(len(start))))
-    if stated == most:  # a limit that was never reached held nothing back
-        return most, "file"
+    if stated and stated <= most:  # a limit that was never reached held nothing back
+        return int(stated), "file"
     return (most, "arrivals") if _looks_closed(start, done, most) else (0, "")
 
 

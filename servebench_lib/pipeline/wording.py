@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings
 from ..core.source import accounting
-from ..core.stats import Estimate
+from ..core.stats import Array, Estimate
 from ..core.table import queue_share, rows_removed
 from ..core.words import capitalised, in_words, number, percent, seconds, with_interval
 from ..readers.server_logs import Logs, load_logs
-from .attribution import Effect
+from .attribution import Effect, Pipeline
 from .budget import Budget, budget_of
 from .causes import PARTS
 from .engine_wording import engine_findings
@@ -20,9 +21,20 @@ from .run import Run
 from .settings import checked_settings
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 
-_TOPICS = ("verdict", "episodes", "parts", "slowest", "stages", "basis", "unexplained", "follows", "blind", "left_out")
+_TOPICS = (
+    "verdict",
+    "episodes",
+    "parts",
+    "slowest",
+    "stages",
+    "basis",
+    "unexplained",
+    "stuck",
+    "follows",
+    "blind",
+    "left_out",
+)
 TIME_NAMES = {"ttft": "TTFT", "kv": "KV time"}
-AT_BEST = "That is at best: the transfers all have one size, so a setup cost that would stay does not show."
 PAST_SATURATION = "That is past saturation: the backlog grows for as long as the run lasts."
 ROWS_REMOVED = (
     "Rows were removed after loading, so the overlap may be incomplete and the fit wrong. Select with narrow() instead."
@@ -51,16 +63,22 @@ def explain(
         >>> sb.explain(sb.load_requests(sb.sample("one_server.csv"))).limit
         'max_num_seqs'
     """
-    settings, found = checked_settings(ran_with or {}), accounting(requests)
+    settings, found = checked_settings(ran_with or {}), Findings()
     if logs or requests["t_prefill_done"].isna().all():
         [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
         settings = servers.engine_limits(max(requests["decode_worker"].nunique(), 1)) | settings
         found |= servers.findings
     budget = budget_of(requests, settings)
-    return replace(budget, findings=_findings(budget) | engine_findings(budget) | found)
+    return replace(
+        budget, findings=_findings(budget) | engine_findings(budget) | accounting(budget.pipeline.requests) | found
+    )
 
 
 def part_name(budget: Budget, part: str) -> str:
+    if part == "copy" and budget.pipeline.link_doubt:
+        return "the transfer or decode-side work"
+    if part == "worker_wait" and any(effect.stage.cause == "recompute" for effect in budget.effects):
+        return "computing on the decode worker"
     return "the request's own cost" if part == "prefill" and budget.client_only else PARTS[part].name
 
 
@@ -89,6 +107,7 @@ def _findings(budget: Budget) -> Findings:
         stages=stages(budget),
         basis=_basis(budget),
         unexplained=_unexplained(budget),
+        stuck=stuck_request(budget.pipeline, budget.pipeline.seconds["unexplained"]),
         follows=follows(budget.follows),
         blind=ROWS_REMOVED if rows_removed(budget.pipeline.requests) else "",
         left_out=_left_out(budget),
@@ -209,6 +228,15 @@ def _unexplained(budget: Budget) -> str:
     if len(budget.requests) < MIN_REQUESTS:
         text += f" Fitting the stages takes at least {MIN_REQUESTS} requests."
     return f"{text} {what_to_log(budget.to_log)}"
+
+
+def stuck_request(pipeline: Pipeline, unexplained_s: Array) -> str:
+    """Names the request that holds most of the unexplained time, if it is far beyond any usual wait."""
+    row = int(unexplained_s.argmax())
+    if unexplained_s[row] < max(unexplained_s.sum() / 2, 3 * np.median(pipeline.total_s[pipeline.covered])):
+        return ""
+    name, total = pipeline.identities["request_id"].iloc[row], seconds(pipeline.total_s[row])
+    return f"Request {name} was stuck: nothing explains {seconds(unexplained_s[row])} of its {total}."
 
 
 def what_to_log(fields: list[str]) -> str:

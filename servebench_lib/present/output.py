@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core.errors import InputError, require_new
+from ..core.errors import InputError
 from ..core.findings import FIGURE_TYPE, NO_MATH, Findings, Result, table_html, table_text
+from ..core.inputs import require_new
 from .figures import chart_of, style
 
 if TYPE_CHECKING:

@@ -10,15 +10,20 @@ import pandas as pd
 
 from ..core import table
 from ..core.errors import DataWarning, Option
+from ..core.inputs import note_inputs
+from ..core.percentiles import time_per_token
+from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.tidy import tidy
+from ..core.words import seconds
 from .files import MAX_BYTES, read_bytes
 from .folders import run_files
-from .format import Files
+from .format import Files, Format
 from .formats import FORMATS
 from .server_logs import load_logs
 
 __all__ = ["load_logs", "load_requests", "reading_options"]
+_SAMPLE, _LONG_TTFT_S, _LONG_TOKEN_S, _LONG_REQUEST_S = 10_000, 20, 2, 300
 
 
 def load_requests(
@@ -55,13 +60,16 @@ def load_requests(
     source, fields = Source(str(path)), dict(fields or {})
     if (place := Path(path).expanduser().absolute()).is_dir() or source.generic_name:
         source.folder = str(place if place.is_dir() else place.parent)
-    raw = table.rename_fields(_read(source, fields, run, max_bytes), fields, source)
+    found, files = _open(source, fields, run, time_unit, max_bytes)
+    raw = table.rename_fields(found.read(files), fields, source)
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(
             f"no timestamps among the fields found ({table.listing(raw.columns)}); map yours "
             f"onto {', '.join(table.STAMPS)} with {Option.FIELDS}"
         )
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
+    if found.any_unit and time_unit is None:
+        _require_seconds(requests, source)
     for warning in source.warnings:
         warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
     return requests
@@ -84,15 +92,33 @@ def reading_options(
     }
 
 
-def _read(source: Source, fields: dict[str, str], run: int | None, max_bytes: int) -> pd.DataFrame:
+def _open(
+    source: Source, fields: dict[str, str], run: int | None, time_unit: str | None, max_bytes: int
+) -> tuple[Format, Files]:
     contents: dict[Path, bytes] = {}
     for file in run_files(source.path):  # the limit is on the whole run
+        note_inputs(file)
         contents[file] = read_bytes(file, source, max_bytes, sum(map(len, contents.values())))
     if len(contents) == 1:
         source.path = str(next(iter(contents)))
     headings = [*(name for known in FORMATS for name in known.headings), *fields.values()]
-    files = Files(contents, source, headings, fields, run)
+    files = Files(contents, source, headings, fields, run, time_unit)
     found = next(known for known in FORMATS if known.matches(files))
     if run is not None and not found.has_runs:
         source.warnings.append(f"run={run} was not used, since this is no benchmark result")
-    return found.read(files)
+    if time_unit not in (None, "s") and not found.any_unit:
+        raise source.error(f"time_unit={time_unit!r} cannot apply: this format has units of its own")
+    return found, files
+
+
+def _require_seconds(requests: pd.DataFrame, source: Source) -> None:
+    """A monotonic clock in a smaller unit looks like seconds, but for times that no server takes."""
+    first_s = float(requests["ttft_s"].fillna(requests["kv_s"]).head(_SAMPLE).quantile(0.5))
+    if first_s > _LONG_TTFT_S and pd.Series(table.start_times(requests)).max() < EPOCH_S:
+        token_s = time_per_token(requests.head(_SAMPLE)).quantile(0.5)
+        whole_s = requests["e2e_s"].fillna(first_s).head(_SAMPLE).quantile(0.5)
+        if token_s > _LONG_TOKEN_S or (pd.isna(token_s) and whole_s > _LONG_REQUEST_S):
+            raise source.error(
+                f"read as seconds, the timestamps make the median first token take {seconds(first_s)}. "
+                f"Are they ms, us or ns, or really s? Give the unit with {Option.TIME_UNIT}"
+            )

@@ -11,6 +11,7 @@ from typing import Any
 
 from xopen import xopen
 
+from ..core.errors import InputError
 from ..core.source import Source
 
 MAX_BYTES, MAX_FIELDS, MAX_ROWS, MAX_CELLS = 2_000_000_000, 1_000, 20_000_000, 200_000_000
@@ -40,6 +41,14 @@ def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: 
         data = content.getvalue()
     encoding = json.detect_encoding(data)
     return data if encoding == "utf-8" else data.decode(encoding, errors="replace").encode()
+
+
+def peek(path: Path) -> bytes:
+    """The content of a file that nobody asked for, to see what it is. Empty if it cannot be read."""
+    try:
+        return read_bytes(path, Source(str(path)))
+    except InputError:
+        return b""
 
 
 def _decompressed(data: bytes, source: Source) -> Iterator[bytes]:

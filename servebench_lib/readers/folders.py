@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..core.source import Source
 from ..core.table import listing
-from .files import MAX_BYTES, read_bytes
+from .files import peek
 from .formats import FORMATS
 
 _SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl")
@@ -55,7 +55,7 @@ def dumps_under(folder: Path, depth: int = 3) -> list[Path]:
 
 
 def _is_marked(file: Path) -> bool:
-    content = read_bytes(file, Source(str(file))) if file.stat().st_size <= MAX_BYTES else b""
+    content = peek(file)
     return any(mark in content for known in FORMATS for mark in known.marks)
 
 

@@ -20,8 +20,8 @@ _OF_ONE_RECORD = {"ttfts", "completed", "lifecycle_events"}  # a benchmark's run
 _ENGINES = "docs/get-a-dump.md lists what is read"
 _NOT_READ = {
     rb"\APK\x03\x04": "a zip archive or Excel workbook; unpack it or save the sheet as CSV",
-    rb" batch, #": "an SGLang log without request time stats; give it to `servebench balance`, or start the servers "
-    "with --enable-request-time-stats-logging",
+    rb" batch, #|server_args=": "an SGLang log without request time stats; give it to `servebench balance`, or start "
+    "the servers with --enable-request-time-stats-logging",
     rb"(?m)^# (HELP|TYPE) \w+": "a Prometheus scrape, which has totals but no requests; use the engine's per-request "
     f"records or a benchmark's detailed result ({_ENGINES})",
     rb"Avg prompt throughput|KV Transfer metrics|vLLM API server": "a vLLM server log, which has averages but no "
@@ -38,6 +38,7 @@ class Files:
     headings: Collection[str]  # by which a CSV file's header is found
     mapped: Collection[str]  # our fields that the user maps onto the file's
     run: int | None
+    time_unit: str | None
 
     def has_log_line(self, *marks: bytes) -> bool:
         """A log can open with a JSON line, so only a JSON list is spared the search."""
@@ -71,6 +72,7 @@ class Files:
             within = _records_within(content, self.headings, source) if content else None
             return read_json(data, source) if within is None else within
         _refuse_if_known(data, source)
+        _refuse_text_before_json(data, source)
         source.format = "CSV"
         return read_csv(data, source, self.headings)
 
@@ -82,6 +84,7 @@ class Format(NamedTuple):
     read: Callable[[Files], pd.DataFrame]
     marks: tuple[bytes, ...] = ()  # in a run's folder, all files that hold one of these are read together
     headings: tuple[str, ...] = ()  # of its CSV form
+    any_unit: bool = False  # its timestamps may be in any unit, which `time_unit` gives
     has_runs: bool = False  # one file can hold several, and `run` picks one
 
 
@@ -95,6 +98,14 @@ def _refuse_if_known(data: bytes, source: Source) -> None:
     for pattern, what in _NOT_READ.items():
         if re.search(pattern, data):
             raise source.error(what)
+
+
+def _refuse_text_before_json(data: bytes, source: Source) -> None:
+    lines = data[:4096].splitlines(keepends=True)
+    if any(line.startswith((b"[", b"{")) and _is_json(b"".join(lines[at:])) for at, line in enumerate(lines)):
+        number, first = next((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        quoted = first.decode(errors="replace").strip()[:40]
+        raise source.error(f"line {number} is not JSON, though JSON follows: {quoted!r}; keep only the JSON")
 
 
 def _single_object(data: bytes) -> dict[str, Any] | None:

@@ -128,7 +128,8 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
                 position = resume
                 continue
             if not at_end or not (records or start > _FIRST_CHUNK_BYTES):
-                cause = "the file is cut off inside its first record" if at_end else error.msg
+                found = text[error.pos :][:40].partition("\n")[0]
+                cause = "the file is cut off inside its first record" if at_end else f"{error.msg}, found {found!r}"
                 raise source.error(f"line {line}, column {error.colno}: bad JSON: {cause}") from None
             source.drop("cut off mid-write")
             source.warnings.append(f"the file is cut off in line {line}; its last record is lost")

@@ -2,27 +2,45 @@
 
 import io
 import json
+import math
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pybase64
 
 from ..core.errors import DataWarning, Option
+from ..core.inputs import note_inputs
 from ..core.models import ModelShape
 from ..core.source import Source
 from ..core.stats import Array
 from .files import read_bytes
 
-_NPY = b"\x93NUMPY"
+_NPY, _NPY_BASE64 = b"\x93NUMPY", "k05VTVBZ"
+_NOT_CAPTURED = "no routing was captured: every row repeats one id. Is the server set to return routed experts?"
+_REPEATS, _LEAST_BITS = 8, 48  # with this much choice, real tokens hardly ever agree in every layer
 
 
-def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> Array:
-    """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or a reply of SGLang or vLLM."""
+def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> tuple[Array, str]:
+    """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or a reply of SGLang or vLLM.
+
+    Also gives how a reply sent them: as "int32" in base64, as "npy" in base64, or as "lists".
+    """
     content, source = _read(ids)
-    return _ids(content, shape, source)
+    found = _ids(content, shape, source)
+    _filler(found, shape, source)
+    if isinstance(content, np.ndarray):
+        return found, "int32"
+    sent = _holder(content, source)["routed_experts"]
+    return found, "lists" if isinstance(sent, list) else "npy" if sent.startswith(_NPY_BASE64) else "int32"
+
+
+def holds_routing(data: bytes) -> bool:
+    return data.startswith(_NPY) or b'"routed_experts"' in data or b'"logical_count"' in data
 
 
 def load_expert_counts(
@@ -39,9 +57,10 @@ def load_expert_counts(
         content = content["logical_count"]
     elif not isinstance(content, np.ndarray) or (shape and content.ndim == 3):
         if shape is None:
-            raise source.error("no logical_count in it; to count routed-expert ids, give the model")
+            _require_captured(content, source)
+            raise source.error(f"no logical_count in it; to count routed-expert ids, give {Option.MODEL}")
         ids = _ids(content, shape, source)
-        content = _counted(ids, shape, source)
+        content = _counted(ids, _cached_tokens(content, ids), shape, source)
     elif _looks_like_ids(content):
         raise source.error(f"these look like routed-expert ids, not load counts; to count them, give {Option.MODEL}")
     try:
@@ -55,15 +74,53 @@ def load_expert_counts(
     return table, layers, source
 
 
-def _counted(ids: Array, shape: ModelShape, source: Source) -> Array:
-    """A token never picks one expert twice, so a row that repeats one id is filler."""
-    filler = (ids == ids[..., :1]).all(axis=2) & (shape.top_k > 1)
+def _counted(ids: Array, cached: int, shape: ModelShape, source: Source) -> Array:
+    """Of the tokens that were computed. A cached prefix puts no load on any expert, and its rows may hold anything."""
+    if cached:
+        source.warnings.append(f"the {cached:,} rows of the cached prefix were left out")
+    filler = _filler(ids := ids[cached:], shape, source)
     routed = np.ones(shape.layers, bool)
     routed[list(shape.dense_layers)] = False
     if count := int((filler & (ids[..., 0] >= 0))[:, routed].sum()):
-        source.warnings.append(f"{count:,} rows repeat one expert id, as zero-filled prompt rows do, and were left out")
+        source.warnings.append(f"{count:,} rows repeat one expert id or each other, as filler does, and were left out")
     ids = np.where((filler | ~routed)[..., None], -1, ids)
     return np.array([np.bincount(layer[layer >= 0], minlength=shape.experts) for layer in ids.swapaxes(0, 1)])
+
+
+def _filler(ids: Array, shape: ModelShape, source: Source) -> Array:
+    """For each token and layer, whether its row is no routing. It is an error if none is.
+
+    A token never picks one expert twice, nor the same in every layer, and a prefix of real tokens does not repeat.
+    """
+    filler: Array = (ids == ids[..., :1]).all(axis=2) & (shape.top_k > 1)
+    routed = np.delete(ids, shape.dense_layers, axis=1).reshape(len(ids), -1)
+    if routed.shape[1] * math.log2(shape.experts) >= _LEAST_BITS:
+        keys = pd.Series(routed @ np.random.default_rng(0).integers(1 << 40, size=routed.shape[1]))
+        filler[: np.argmin(keys.map(keys.value_counts()).to_numpy() >= _REPEATS)] = True
+        filler[(routed == routed[:, :1]).all(axis=1)] = True
+    if filler.all() or ids.max() <= 0:
+        raise source.error(_NOT_CAPTURED)
+    return filler
+
+
+def _cached_tokens(content: Any, ids: Array) -> int:
+    """As the reply gives them, if its rows begin with the prompt's first token."""
+    if isinstance(content, np.ndarray):
+        return 0
+    reply = content[0] if isinstance(content, list) else content
+    usage: dict[str, Any] = next((reply[key] for key in ("meta_info", "usage") if isinstance(reply.get(key), dict)), {})
+    cached = usage.get("cached_tokens") or (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    whole = len(ids) + 1 >= (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
+    return cached if isinstance(cached, int) and whole and 0 < cached < len(ids) else 0
+
+
+def _require_captured(content: Any, source: Source) -> None:
+    """All zeros show without knowing the model."""
+    ids = np.ones(1)
+    with suppress(TypeError, ValueError, EOFError):
+        ids = decoded_ids(_holder(content, source)["routed_experts"], ModelShape("", 1, top_k=1))
+    if not ids.any():
+        raise source.error(_NOT_CAPTURED)
 
 
 def _looks_like_ids(content: Array) -> bool:
@@ -81,6 +138,7 @@ def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:
     if isinstance(given, np.ndarray):
         return given, Source("array")
     source = Source(str(given))
+    note_inputs(given)
     data = read_bytes(Path(given), source)
     try:
         return np.load(io.BytesIO(data)) if data.startswith(_NPY) else json.loads(data), source
@@ -91,35 +149,34 @@ def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:
         ) from None
 
 
-def _from_reply(content: Any, shape: ModelShape, source: Source) -> Array:
+def _holder(content: Any, source: Source) -> dict[str, Any]:
     """SGLang sends bare int32, in `meta_info` or `sglext`. vLLM sends a `.npy` file, on the choice."""
-    replies = content if isinstance(content, list) else [content]
-    reply = replies[0] if replies and isinstance(replies[0], dict) else {}
+    reply = next(iter(content), None) if isinstance(content, list) else content
+    reply = reply if isinstance(reply, dict) else {}
     choices = reply["choices"] if isinstance(reply.get("choices"), list) else []
-    holders = [
-        place
-        for owner in (reply, *choices[:1])
-        if isinstance(owner, dict)
-        for place in (owner, owner.get("meta_info"), owner.get("sglext"))
-    ]
-    found = [
-        holder["routed_experts"] for holder in holders if isinstance(holder, dict) and holder.get("routed_experts")
-    ]
-    if not found:
-        raise source.error(
-            "no routed_experts in it: not in meta_info or sglext, as SGLang sends, nor on the choice, as vLLM does"
-        )
-    if len(replies) > 1 or len(choices) > 1:
+    for owner in (each for each in (reply, *choices[:1]) if isinstance(each, dict)):
+        for holder in (owner, owner.get("meta_info"), owner.get("sglext")):
+            if isinstance(holder, dict) and holder.get("routed_experts"):
+                return holder
+    raise source.error(
+        "no routed_experts in it: not in meta_info or sglext, as SGLang sends, nor on the choice, as vLLM does"
+    )
+
+
+def _from_reply(content: Any, shape: ModelShape, source: Source) -> Array:
+    own = _holder(content, source)["routed_experts"]
+    reply, *others = content if isinstance(content, list) else [content]
+    if others or (isinstance(reply.get("choices"), list) and reply["choices"][1:]):
         source.warnings.append("it holds several replies, and only the first was read")
         warnings.warn(f"{source.path}: {source.warnings[-1]}", DataWarning, stacklevel=2)
-    parts = [reply["prompt_routed_experts"], found[0]] if reply.get("prompt_routed_experts") else found[:1]
+    parts = [reply["prompt_routed_experts"], own] if reply.get("prompt_routed_experts") else [own]
     try:
-        return np.concatenate([_decoded(part, shape) for part in parts])
+        return np.concatenate([decoded_ids(part, shape) for part in parts])
     except (TypeError, ValueError, EOFError, MemoryError) as error:
         raise source.error(f"its routed_experts cannot be read: {error}") from None
 
 
-def _decoded(value: Any, shape: ModelShape) -> Array:
+def decoded_ids(value: Any, shape: ModelShape) -> Array:
     if isinstance(value, list):
         return np.array(value)
     raw, row = pybase64.b64decode(value, validate=True), (shape.layers, shape.top_k)

@@ -14,13 +14,14 @@ import pandas as pd
 
 from ..core.errors import DataWarning, InputError, Option
 from ..core.findings import Findings
+from ..core.inputs import note_inputs
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.table import STAMPS
 from . import sglang_log
-from .files import MAX_BYTES, log_lines, read_bytes
+from .files import log_lines, peek, read_bytes
 from .folders import is_data
-from .sglang_log import parse_settings
+from .settings import parse_settings, shown
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _START = re.compile(sglang_log.STAMP + r"server_args=(?P<settings>.*)")
@@ -43,14 +44,17 @@ class Servers:
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
-        """For each server, those that it had been started with. One in which its hosts differ reads "a or b"."""
-
-        def one(values: list[Any]) -> Any:
-            return " or ".join(sorted(map(str, values))) if values[1:] else values[0]
-
+        """For each server, those that it had been started with, as they may be shown."""
         return {
-            server: {name: one(each) for name, each in known.items()} for server, known in self.started_with.items()
+            server: {name: shown(each) for name, each in known.items()} for server, known in self.started_with.items()
         }
+
+    @property
+    def kv_value_bytes(self) -> float | None:
+        """The size of a value in the KV cache, if all servers that state one agree."""
+        types = [str(each) for known in self.started_with.values() for each in known.get("kv_cache_dtype", ())]
+        bits = {int(found[0]) for each in types if (found := re.search(r"\d+", each))}
+        return bits.pop() / 8 if len(bits) == 1 else None
 
     def engine_limits(self, engines: int) -> dict[str, Any]:
         """Those of a unified server, under vLLM's names, if its data-parallel ranks show as this many `engines`."""
@@ -104,8 +108,14 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     beside = [_logs_beside(run) for run in runs]
     found, spans = [Servers() for _ in runs], [_span(run) for run in runs]
     for path in dict.fromkeys([*given, *(path for paths in beside for path in paths)]):
-        log = _read(path, utc_offset_h * 3600)
         offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
+        try:
+            log = _read(path, utc_offset_h * 3600)
+        except InputError as error:
+            if path in given:
+                raise
+            found[offered[0]].warnings.append(f"{error}, so it was not used")
+            continue
         overlapped = [index for index in offered if log.since <= spans[index][1] and spans[index][0] <= log.until]
         for index in overlapped:
             _add(found[index], log, *spans[index])
@@ -122,13 +132,20 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     return found
 
 
+def kv_value_bytes_of(requests: pd.DataFrame, given: float | None, logs: Logs, utc_offset_h: float) -> float:
+    """As given, or as the servers' `kv_cache_dtype` says, or else 2."""
+    if given is not None:
+        return given
+    return load_logs([requests], logs, utc_offset_h=utc_offset_h)[0].kv_value_bytes or 2.0
+
+
 def _span(run: pd.DataFrame) -> tuple[float, float]:
     since, until = run[list(STAMPS)].min().min(), run[list(STAMPS)].max().max()
     return (since, until) if since > EPOCH_S else (math.nan, math.nan)
 
 
 def _is_log(data: bytes) -> bool:
-    return sglang_log.matches(data) or b"] server_args=" in data
+    return sglang_log.matches(data) or b" server_args=" in data
 
 
 def _logs_beside(run: pd.DataFrame) -> list[Path]:
@@ -139,15 +156,16 @@ def _logs_beside(run: pd.DataFrame) -> list[Path]:
         for file in sorted(files)
         if file.is_file() and not is_data(file) and re.search(r"log|out|err|txt", file.name)
     )
-    return [file for file in texts if file.stat().st_size <= MAX_BYTES and _is_log(read_bytes(file, Source(str(file))))]
+    return [file for file in texts if _is_log(peek(file))]
 
 
 def _read(path: Path, offset_s: float) -> _Log:
     source = Source(str(path))
+    note_inputs(path)
     data, starts = read_bytes(path, source), []
     for number, line in log_lines(data, "server_args="):
         if match := _START.search(line):
-            at_s = sglang_log.epoch_s([match["time"]], source)[0] - offset_s
+            at_s = sglang_log.epoch_s([match["time"]], source, offset_s)[0]
             try:
                 starts.append((at_s, parse_settings(match["settings"])))
             except ValueError:
@@ -155,18 +173,18 @@ def _read(path: Path, offset_s: float) -> _Log:
                 source.warnings.append(f"the settings in line {number} are cut off or damaged")
     for _, line in log_lines(data, "max_total_num_tokens="):  # what a start came to, once memory was measured
         if match := _LIMITS.search(line):
-            at_s = sglang_log.epoch_s([match["time"]], source)[0] - offset_s
+            at_s = sglang_log.epoch_s([match["time"]], source, offset_s)[0]
             if settings := next((each for began_s, each in reversed(starts) if began_s <= at_s), None):
                 settings |= {
                     "max_total_num_tokens": int(match["tokens"]),
                     "max_running_requests_per_rank": int(match["cap"]),
                 }
-    lines = sglang_log.batch_lines(data, source, ranked=False)
-    lines = lines.assign(time_s=lines["time_s"] - offset_s, log=str(path)).drop(columns="tokens")
+    lines = sglang_log.batch_lines(data, source, ranked=False, offset_s=offset_s)
+    lines = lines.assign(log=str(path)).drop(columns="tokens")
     if lines.empty and not starts:
         raise source.error("not an SGLang server's log: it has no server_args, Prefill batch or Decode batch line")
     last = re.findall(sglang_log.STAMP, data[-100_000:].decode(errors="replace"))[-1:]
-    ends = sglang_log.epoch_s([stamp for stamp, _ in last], source) - offset_s
+    ends = sglang_log.epoch_s([stamp for stamp, _ in last], source, offset_s)
     times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
     return _Log(path, starts, lines, min(times), max(times), [f"{path}: {text}" for text in source.warnings])
 

@@ -1,6 +1,7 @@
 """Tables as spreadsheets and data frames save them: CSV and Parquet."""
 
 import io
+import itertools
 import math
 from collections.abc import Collection
 from itertools import product
@@ -21,8 +22,13 @@ _HEADER_WITHIN_LINES = 30
 
 def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFrame:
     """Every cell as text. The header is the first line that names most of the `known` fields."""
-    lines = list(io.StringIO(decode(data, source), newline=""))
+    count = max(data.count(b"\n"), data.count(b"\r")) - 1
+    check_size(count, 1, source)
+    text = io.StringIO(decode(data, source), newline="")
+    lines = list(itertools.islice(text, _HEADER_WITHIN_LINES))
     start, delimiter, width = _header(lines, {field_name(name) for name in known}, source)
+    check_size(count, width, source)
+    lines += text
     if start:
         source.remark(f"{start} line(s) above the header were passed over")
     if len(lines) > start + 1 and lines[-1].count(delimiter) < width - 1 and not lines[-1].endswith(("\n", "\r")):
@@ -30,7 +36,6 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
         source.warnings.append(f"the file is cut off in line {len(lines)}")
         lines.pop()
     widest = max(line.count(delimiter) for line in lines[start:]) + 1
-    check_size(len(lines), width, source)
     try:
         rows = _cells("".join(lines[start:]), delimiter, range(max(widest, width)))
     except pd.errors.ParserError as error:
@@ -67,7 +72,7 @@ def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str
     def score(at: tuple[int, str]) -> int:
         return sum(field_name(cell.strip('" \r\n')) in known for cell in lines[at[0]].split(at[1]))
 
-    start, delimiter = max(product(range(min(len(lines), _HEADER_WITHIN_LINES)), ",;\t|"), key=score)
+    start, delimiter = max(product(range(len(lines)), ",;\t|"), key=score)
     if not score((start, delimiter)):
         raise source.error(
             "not JSON, Parquet or a known log, and not CSV with a known field; the first line holds "

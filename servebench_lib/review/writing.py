@@ -17,6 +17,7 @@ import psutil
 
 from ..core.bundled import sample
 from ..core.errors import InputError
+from ..core.inputs import note_inputs, require_no_input
 from ..core.store import provenance
 from ..readers import load_requests, reading_options
 from ..readers.folders import MANIFEST, review_files, run_files
@@ -74,6 +75,8 @@ def write_review(
     chosen = chapters.choose(paths, include, given, own, transfers=any(timed) or not dumps)
     used = {chapter.name: chapters.defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
     inputs = _inputs(chosen, used)
+    note_inputs(*inputs, *(chapter.file for chapter in chosen))
+    require_no_input(*(target / name for name in _CONTENTS))  # before the notebooks take their time
     with draft_folder(target) as draft:
         small = sum(file.stat().st_size for file in inputs) < _SIDE_BY_SIDE_BYTES
         execute.run_all(chosen, draft, side_by_side=small)
@@ -145,9 +148,10 @@ def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
     """Replace the earlier report's own files. Others in the way are renamed, and returned."""
     files = {f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()}
     (draft / MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
+    require_no_input(*(target / name for name in files), *(ours := _untouched(target)))
     for name in files:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-    ours, kept = _untouched(target), []
+    kept = []
     for name in (*files, MANIFEST):
         old = target / name
         if old.exists() and old not in ours:

@@ -2,12 +2,12 @@
 
 import base64
 import ctypes
-import io
 import json
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,13 @@ import zstandard
 from ..core.errors import InputError
 from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
 from ..core.stats import Array
+from ..readers.routing import decoded_ids
 from .frame import narrowest, pack, pack_buffer, unpack
-from .payload import Sample, flat_bytes, from_body, moe_shape, to_body
+from .payload import Sample, encode_routing, flat_bytes, from_body, moe_shape, to_body
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
 BUFFER, PACKED = "frame-buffer", "frame-packed"
-VARIATIONS = ("stdlib-json-base64", "orjson-narrow", "orjson-no-dense", "frame-checksum", "frame-widened")
+VARIATIONS = ("stdlib-json-base64", "orjson-narrow", "orjson-no-dense", "frame-checksum", "frame-narrow")
 
 
 @dataclass(frozen=True)
@@ -43,23 +44,23 @@ def stdlib_dumps(body: Any) -> bytes:
     return json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
-def default_codecs(model: ModelLike = DEFAULT_MODEL) -> list[Codec]:
-    """Today's codec first, then one change at a time."""
+def default_codecs(model: ModelLike = DEFAULT_MODEL, *, today: str = "int32") -> list[Codec]:
+    """Today's codec first, whose ids travel as "int32", "npy" or "lists". Then one change at a time."""
     shape = moe_shape(model)
-    frame = Codec(SHIPPED, _frame, _unframe)
+    frame, narrow = Codec(SHIPPED, _frame, _unframe), partial(_unframe, widen=False)
     return [
-        _int32_json(TODAY, shape, stdlib_dumps, json.loads, pybase64),
-        _int32_json("stdlib-json-base64", shape, stdlib_dumps, json.loads, base64),
-        _int32_json("orjson", shape, orjson.dumps, orjson.loads, pybase64),
+        _json(TODAY, shape, today, stdlib_dumps, json.loads),
+        _stdlib_base64(shape),
+        _json("orjson", shape, today, orjson.dumps, orjson.loads),
         _narrow_json("orjson-narrow", shape, ()),
         *([_narrow_json("orjson-no-dense", shape, shape.dense_layers)] if shape.dense_layers else []),
-        _vllm_npy(shape),
+        _json(PEER, shape, "npy", orjson.dumps, orjson.loads),
         Codec("msgpack", _msgpack, _unmsgpack),
         frame,
-        replace(frame, name=BUFFER, encode=lambda sample: pack_buffer(*_contents(sample))),
+        Codec(BUFFER, lambda sample: pack_buffer(*_contents(sample)), narrow),
         replace(frame, name=PACKED, encode=lambda sample: pack_buffer(*_contents(sample), bits=True)),
         replace(frame, name="frame-checksum", encode=lambda sample: _frame(sample, checksum=True)),
-        replace(frame, name="frame-widened", decode=lambda data: _unframe(data, widen=True)),
+        replace(frame, name="frame-narrow", decode=narrow),
         Codec(
             COMPRESSED,
             lambda sample: zstandard.compress(_frame(sample), 1),
@@ -104,19 +105,26 @@ def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
     return ", ".join(failed)
 
 
-def _int32_json(
-    name: str, shape: ModelShape, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any], b64: Any
+def _json(
+    name: str, shape: ModelShape, encoding: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
 ) -> Codec:
-    def encode(sample: Sample) -> bytes:
-        routed = b64.b64encode(flat_bytes(sample.routing, "<i4")).decode() if b64 is base64 else None
-        return dumps(to_body(sample, routed))
-
     def decode(data: bytes) -> Sample:
         body = loads(data)
-        raw = b64.b64decode(body["sample"]["rollout_routed_experts"], validate=b64 is pybase64)
+        return from_body(body, decoded_ids(body["sample"]["rollout_routed_experts"], shape))
+
+    return Codec(name, lambda sample: dumps(to_body(sample, encode_routing(sample.routing, encoding, shape))), decode)
+
+
+def _stdlib_base64(shape: ModelShape) -> Codec:
+    def encode(sample: Sample) -> bytes:
+        return stdlib_dumps(to_body(sample, base64.b64encode(flat_bytes(sample.routing, "<i4")).decode()))
+
+    def decode(data: bytes) -> Sample:
+        body = json.loads(data)
+        raw = base64.b64decode(body["sample"]["rollout_routed_experts"])
         return from_body(body, np.frombuffer(raw, "<i4").reshape(-1, shape.layers, shape.top_k))
 
-    return Codec(name, encode, decode)
+    return Codec("stdlib-json-base64", encode, decode)
 
 
 def _narrow_json(name: str, shape: ModelShape, dropped: tuple[int, ...]) -> Codec:
@@ -137,21 +145,6 @@ def _narrow_json(name: str, shape: ModelShape, dropped: tuple[int, ...]) -> Code
         return from_body(body, ids)
 
     return Codec(name, encode, decode, dropped)
-
-
-def _vllm_npy(shape: ModelShape) -> Codec:
-    def encode(sample: Sample) -> bytes:
-        # vLLM takes the type from the expert count; a signed one is used here only to keep -1.
-        dtype = np.int16 if sample.routing.min() < 0 else np.uint8 if shape.experts <= 256 else np.uint16
-        file = io.BytesIO()
-        np.save(file, sample.routing.astype(dtype))
-        return orjson.dumps(to_body(sample, pybase64.b64encode_as_string(file.getbuffer())))
-
-    def decode(data: bytes) -> Sample:
-        body = orjson.loads(data)
-        return from_body(body, np.load(io.BytesIO(_routed_bytes(body))))
-
-    return Codec(PEER, encode, decode)
 
 
 def _routed_bytes(body: dict[str, Any]) -> bytes:
@@ -178,7 +171,7 @@ def _contents(sample: Sample) -> tuple[dict[str, Array], dict[str, Any]]:
     return sample.arrays(), {"session_id": sample.session_id, "metadata": sample.metadata}
 
 
-def _unframe(data: bytes, widen: bool = False) -> Sample:
+def _unframe(data: bytes, widen: bool = True) -> Sample:
     arrays, extras = unpack(data, widen=widen)
     return Sample(**(arrays | extras))
 

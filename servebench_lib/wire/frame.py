@@ -101,13 +101,13 @@ def pack_buffer(
     return _pack(arrays, metadata, checksum, bits, lambda size: np.empty(size, np.uint8).data)
 
 
-def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tuple[dict[str, NDArray[Any]], Any]:
+def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tuple[dict[str, NDArray[Any]], Any]:
     """Read a frame. Its structure and lengths are checked before any array is touched.
 
     Args:
         frame: What `pack` or `pack_buffer` gave.
-        widen: Give copies in the original types. Otherwise they are read-only and in the narrow types, on which
-            arithmetic can wrap.
+        widen: Give copies in the sender's types. False is quicker, and gives read-only arrays in the narrow types, on
+            which arithmetic can wrap.
 
     Returns:
         The arrays by name, and the metadata.
@@ -118,7 +118,7 @@ def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = False) -> tup
     Example:
         >>> arrays, metadata = unpack(pack({"ids": [1, 2]}, {"turn": 1}))
         >>> arrays["ids"], metadata
-        (array([1, 2], dtype=uint8), {'turn': 1})
+        (array([1, 2]), {'turn': 1})
     """
     data = memoryview(frame).cast("B").toreadonly()
     if len(data) < _PREFIX.size:

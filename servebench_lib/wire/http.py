@@ -54,7 +54,7 @@ def time_http(
             ).result()
         finally:
             stop.set()
-    return describe(rows, shape, routing, tokens=tokens, repeats=repeats, seed=seed, **behaviour)
+    return describe(rows, shape, routing, tokens=tokens, repeats=repeats, seed=seed, sent_as="int32", **behaviour)
 
 
 async def _fetch_all(

@@ -1,11 +1,13 @@
 """The merged-sample body of Rollout Routing Replay: its arrays, its JSON form and its size."""
 
+import io
 import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import orjson
 import pandas as pd
 import pybase64
 
@@ -15,6 +17,7 @@ from ..core.stats import Array
 from ..readers.routing import load_routing
 
 Routing = str | os.PathLike[str] | Array
+ENCODINGS = {"int32": "base64 of int32", "npy": "base64 of a narrow .npy file", "lists": "nested JSON lists"}
 _ENVELOPE_BYTES = 152  # the body with its lists and its routing string empty
 _LOG_PROB_BYTES = 19.645  # the mean printed length of the negative of exponential(0.3)
 
@@ -85,7 +88,28 @@ def build_sample(
 
 def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
     """The user's ids, or None if `routing` names a generator."""
-    return load_routing(routing, shape) if routing_kind(routing) == "own" else None
+    return load_routing(routing, shape)[0] if routing_kind(routing) == "own" else None
+
+
+def sent_as(routing: Routing, shape: ModelShape) -> str:
+    """Which of `ENCODINGS` is today's: that of the user's reply, or else SGLang's."""
+    return (
+        load_routing(routing, shape)[1]
+        if isinstance(routing, str | os.PathLike) and routing_kind(routing) == "own"
+        else "int32"
+    )
+
+
+def encode_routing(ids: Array, encoding: str, shape: ModelShape) -> str | list[Any]:
+    if encoding == "lists":
+        return list(ids.tolist())
+    if encoding == "int32":
+        return pybase64.b64encode_as_string(flat_bytes(ids, "<i4"))
+    # vLLM takes the type from the expert count; a signed one is used here only to keep -1.
+    np.save(
+        file := io.BytesIO(), ids.astype(np.int16 if ids.min() < 0 else np.uint8 if shape.experts <= 256 else np.uint16)
+    )
+    return pybase64.b64encode_as_string(file.getbuffer())
 
 
 def routing_kind(routing: Routing) -> str:
@@ -116,12 +140,12 @@ def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array
     return ids
 
 
-def to_body(sample: Sample, routed: str | None = None) -> dict[str, Any]:
+def to_body(sample: Sample, routed: str | list[Any] | None = None) -> dict[str, Any]:
     """The body that carries a sample today, as Python objects ready for `json.dumps`.
 
     Args:
         sample: What `build_sample` gave.
-        routed: The routing as text. By default, base64 of int32.
+        routed: The routing as it travels. By default, base64 of int32.
 
     Returns:
         The body.
@@ -156,13 +180,16 @@ def flat_bytes(array: Array, dtype: Any) -> memoryview:
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
-def field_sizes(tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fraction: float = 0.5) -> pd.DataFrame:
+def field_sizes(
+    tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fraction: float = 0.5, routing: Routing = "uniform"
+) -> pd.DataFrame:
     """The bytes of each field in today's body, without building it.
 
     Args:
         tokens: The trajectory's length.
         model: A preset or a config.json.
         policy_fraction: The share of the tokens that have a log-prob.
+        routing: As for `build_sample`. Of a server's reply, the ids are sized as it sent them.
 
     Returns:
         A row a field. Token ids and log-probs are printed in decimal, so their sizes are expected values, not
@@ -176,7 +203,7 @@ def field_sizes(tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fractio
     shape, policy = moe_shape(model), _policy_tokens(tokens, policy_fraction)
     digits = 1 + sum(max(0, 1 - 10**power / shape.vocabulary) for power in range(1, 12))
     rows = [
-        ("rollout_routed_experts", 4 * math.ceil(routing_ids(tokens, shape) * 4 / 3), True),
+        ("rollout_routed_experts", *_routing_bytes(tokens, shape, routing)),
         ("tokens", round(tokens * (digits + 1)) - 1, False),
         ("rollout_log_probs", max(0, round(policy * (_LOG_PROB_BYTES + 1)) - 1), False),
         ("loss_mask", 2 * tokens - 1, True),
@@ -188,3 +215,13 @@ def field_sizes(tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fractio
 
 def routing_ids(tokens: int, shape: ModelShape) -> int:
     return (tokens - 1) * shape.layers * shape.top_k
+
+
+def _routing_bytes(tokens: int, shape: ModelShape, routing: Routing) -> tuple[int, bool]:
+    """And whether that is exact, and not scaled from the reply's own length."""
+    if routing_kind(routing) == "own":
+        ids, encoding = load_routing(routing, shape)
+        if encoding != "int32":
+            sent = orjson.dumps(encode_routing(ids := ids[: tokens - 1], encoding, shape))
+            return round((len(sent) - 2 * (encoding == "npy")) * (tokens - 1) / len(ids)), len(ids) == tokens - 1
+    return 4 * math.ceil(routing_ids(tokens, shape) * 4 / 3), True

@@ -34,7 +34,7 @@ def make_app() -> FastAPI:
 
     @app.post("/sample")
     async def set_sample(request: Request) -> None:
-        arrays, shape = unpack(await request.body(), widen=True)
+        arrays, shape = unpack(await request.body())
         state.sample = Sample(arrays["tokens"], arrays["loss_mask"], arrays["log_probs"], arrays["routing"])
         state.codecs = {codec.name: codec for codec in default_codecs(ModelShape(**shape))}
 

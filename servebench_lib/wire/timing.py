@@ -20,7 +20,19 @@ from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
 from ..core.store import Provenance, load_table, provenance, save_table
 from ..core.watch import progress_bar
 from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
-from .payload import Routing, Sample, build_sample, field_sizes, moe_shape, own_ids, routing_ids, routing_kind, to_body
+from .payload import (
+    Routing,
+    Sample,
+    build_sample,
+    encode_routing,
+    field_sizes,
+    moe_shape,
+    own_ids,
+    routing_ids,
+    routing_kind,
+    sent_as,
+    to_body,
+)
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
 _QUICK_S, _MOST_TRIES = 0.005, 5
@@ -33,6 +45,7 @@ class Measurement(Provenance):
 
     model: str = ""
     routing: str = ""  # "uniform", "skewed" or "own"
+    sent_as: str = "int32"  # today, as a key of `ENCODINGS`
     repeats: int = 0
     seed: int = 0
     tokens: int | None = None
@@ -58,6 +71,7 @@ def require_memory(tokens: int, shape: ModelShape, bodies: int = _BODIES_IN_MEMO
 
 
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
+    settings.setdefault("sent_as", sent_as(routing, shape))
     about = Measurement(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
     return about.attach(pd.DataFrame(rows))
 
@@ -76,7 +90,8 @@ def time_paths(
     shape, warmups = moe_shape(model), 2
     require_positive(repeats=repeats)
     require_memory(tokens, shape)
-    body = to_body(build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing))
+    sample = build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
+    body = to_body(sample, routed := encode_routing(sample.routing, sent_as(routing, shape), shape))
     data = stdlib_dumps(body)
     paths: dict[str, Callable[[], Any]] = {
         "server, stdlib": partial(stdlib_dumps, body),
@@ -107,7 +122,7 @@ def time_paths(
         repeats=repeats,
         seed=seed,
         body_bytes=len(data),
-        routing_bytes=len(body["sample"]["rollout_routed_experts"]),
+        routing_bytes=len(routed if isinstance(routed, str) else orjson.dumps(routed)),
         uint8_bytes=routing_ids(tokens, shape),
     )
 
@@ -151,7 +166,7 @@ def time_codecs(
         True
     """
     shape = moe_shape(model)
-    codecs = default_codecs(shape) if codecs is None else codecs
+    codecs = default_codecs(shape, today=sent_as(routing, shape)) if codecs is None else codecs
     if not len(tokens) or not codecs or len({codec.name for codec in codecs}) < len(codecs):
         raise InputError("a sweep needs token counts, and codecs with different names")
     require_positive(repeats=repeats)

@@ -13,6 +13,7 @@ from ..core.words import number, percent, seconds, times, with_interval
 from . import costs
 from .codecs import PACKED, PEER, SHIPPED, TODAY
 from .http import DEFAULT_JSON, IN_THREAD
+from .payload import ENCODINGS
 from .timing import Measurement
 
 IDS = {"uniform": "synthetic, uniform ids", "skewed": "synthetic, skewed ids", "own": "your ids in a synthetic body"}
@@ -63,7 +64,10 @@ def _setup(about: Measurement) -> str:
     if not about.model:
         return "These are several measurements joined, with synthetic payloads."
     versions = ", ".join(f"{name} {about.versions[name]}" for name in ("python", "numpy", "orjson", "pybase64"))
-    return f"Payloads are {IDS[about.routing]} for {about.model}. Measured on {about.machine}, with {versions}."
+    return (
+        f"Payloads are {IDS[about.routing]} for {about.model}, today sent as {ENCODINGS[about.sent_as]}. "
+        f"Measured on {about.machine}, with {versions}."
+    )
 
 
 def _paths(paths: pd.DataFrame | None) -> Findings:
@@ -194,7 +198,8 @@ def _http(http: pd.DataFrame | None) -> Findings:
     ]
     return Findings.of(
         {"http": table, "http_settings": about.to_dict()},
-        http=f"Measured over HTTP on loopback at {about.tokens:,} tokens: {timed} (medians of {about.repeats}).",
+        http=f"Measured over HTTP on loopback at {about.tokens:,} tokens, with ids as base64 of int32: "
+        f"{timed} (medians of {about.repeats}).",
         thread=f"Parsing and decoding in a thread {verdict}: the client's longest stall is still {stalls[0]} over "
         f"the runs, against {stalls[1]} on the loop.",
         fastapi=f"FastAPI {about.versions['fastapi']} sends a returned model through {route}, and a "

@@ -80,3 +80,24 @@ def test_a_long_step_is_not_drawn_as_idle():
     moments = np.r_[np.arange(20) * 0.02, 0.4 + np.arange(20) * 0.01]
     loads = pd.DataFrame(5, moments, range(2))
     assert (chart_of(b.plot_loads(RankLoads(loads, loads))).data[[0, 1]] == 5).all(axis=None)
+
+
+def test_filler_rows_are_not_routing(write):
+    ids = np.argsort(np.random.default_rng(0).random((300, 32, 8)))[..., :2]
+    clean, stale = (
+        sb.balance.expert_balance(ids, ep_size=8, model="mixtral-8x7b"),
+        np.tile(ids[:4, :, ::-1], (50, 1, 1)),
+    )
+    cached = {"meta_info": {"cached_tokens": 9, "routed_experts": np.r_[ids[:9], ids].tolist()}}
+    for given in (np.r_[stale, ids], write(cached)):
+        assert sb.balance.expert_balance(given, ep_size=8, model="mixtral-8x7b").equals(clean)
+    with pytest.raises(sb.InputError, match="no routing was captured"):
+        sb.wire.build_sample(100, "mixtral-8x7b", routing=ids * 0)
+
+
+def test_a_rollout_is_held_by_its_longest_reply():
+    replies = [("a", 100), ("a", 1000), ("b", 100), ("b", 500)]
+    start = {"input_length": 9, "t_proxy_recv": 0, "t_first_token": 0}
+    rows = [start | {"decode_worker": worker, "output_length": n, "t_done": n / 50} for worker, n in replies]
+    found = sb.balance.loads_from_requests(table(rows)).findings
+    assert found.numbers.rollout_idle_share == 0.25 and "no router helps" in found["rollout"]

@@ -63,6 +63,7 @@ REQUEST = st.tuples(st.integers(0, 15), st.integers(0, 15), st.integers(0, 20), 
     st.none() | st.integers(0, 60),
     st.sampled_from([0, 0.25, 3]),
 )
+@pytest.mark.long
 def test_it_equals_a_plain_implementation(requests, ranks, capacity, stop, max_steps, gap):
     rows = [
         {"input_length": p + q, "prefix_length": p, "output_length": out, "group": group, "arrival_s": i * gap}

@@ -103,9 +103,10 @@ def test_explain_ranks_the_levers_and_a_flag_asks_for_one(cli):
 @pytest.mark.parametrize("flags", [("--prefill-workers", 0), ("--traffic", "nan"), ("--closed-loop", -1)])
 def test_a_meaningless_lever_is_an_error(cli, flags):
     status, _, error = cli("explain", sb.sample(), *flags)
-    assert status == 2 and flags[0][2:].replace("-", "_") in error
+    assert status == 2 and flags[0] in error
 
 
+@pytest.mark.long
 def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
     system = replace(troubled(5, ("link",)), transfers=250)
     goal = {"slo_ttft_s": 1.2 * budget_of(system).time["p90_s"], "traffic": 2, "progress": False}

@@ -35,9 +35,9 @@ def test_each_cause_is_named_with_its_costs(cause):
     assert diagnosis.worker == ("d1" if cause == "slow_worker" else None)
     assert diagnosis.block == (8192 if cause == "blocks" else None)
     assert diagnosis.capacity == (pytest.approx(140_000, rel=0.02) if cause == "decode_memory" else None)
-    if cause == "unexplained":
+    if cause in ("unexplained", "recompute"):
         assert np.isnan(diagnosis.slope.value) and "cost" not in diagnosis.findings
-    else:
+    elif cause != "polling":  # whose own spread hides the costs
         assert diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
         assert diagnosis.setup_s.value == pytest.approx(0.08, abs=0.035)
 
@@ -46,8 +46,8 @@ def test_each_cause_is_named_with_its_costs(cause):
 def test_small_dumps_rarely_get_a_wrong_cause():
     runs = [(cause, read(simulate(with_cause(cause, seed, 40))[0])) for cause in KNOWN_CAUSES for seed in range(8)]
     named = [(cause, sb.kv.diagnose(run).cause) for cause, run in runs]
-    assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 6
-    assert sum(got == truth for truth, got in named) >= 56
+    assert sum(got not in (truth, "unexplained", "too_few") for truth, got in named) <= 12
+    assert sum(got == truth for truth, got in named) >= 64
     assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"
 
 

@@ -7,7 +7,7 @@ import pytest
 from servebench_lib import load
 
 
-async def against(chunks, calls=1, status="200 OK", linger_s=0):
+async def against(chunks, calls=1, status="200 OK", linger_s=0, **options):
     """A loopback server that answers only once all `calls` are connected."""
     everyone = asyncio.Barrier(calls)
 
@@ -20,7 +20,7 @@ async def against(chunks, calls=1, status="200 OK", linger_s=0):
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0, backlog=512) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-        async with load.openai_chat(url, "m") as chat:
+        async with load.openai_chat(url, "m", **options) as chat:
             return await load.measure(chat, "hi", times=[0] * calls, timeout_s=60, warmup_s=0, progress=False)
 
 
@@ -79,3 +79,10 @@ def test_a_call_that_blocks_times_out_and_stalls_the_client():
 
     calls = asyncio.run(load.measure(blocks_once, [], calls_per_client=8, timeout_s=0.4, warmup_s=0, progress=False))
     assert calls["outcome"][2] == "timeout" and calls.attrs["load"]["client_bound"]
+
+
+@pytest.mark.parametrize("status", ["200 OK", "401 Unauthorized"])
+def test_an_error_that_echoes_the_key_is_masked(status):
+    echoed = [{"error": {"message": "bad key sk-topsecret123, or sk-topsecr..."}}]
+    [error] = asyncio.run(against(echoed, status=status, api_key="sk-topsecret123"))["error"]
+    assert "bad key" in error and "topsec" not in error

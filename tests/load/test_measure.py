@@ -143,3 +143,15 @@ def test_the_helpers_check_answers():
         run(load.measure_latency_ms(echo, 1, 1, check=lambda answer: answer > 1))
     assert len(run(load.measure_latency_ms(echo, 1, None, check=False))) == 10
     assert len(run(load.measure_latency_ms(echo, {"a": np.ones(3)}, {"a": np.ones(3)}))) == 10
+
+
+def test_overload_misses_however_slow_a_call_is():
+    slots = asyncio.Semaphore(40)
+
+    async def two_seconds(_):
+        async with slots:
+            await asyncio.sleep(2)
+
+    table = run(load.sweep(two_seconds, rates=[16, 22], slo_s=4, quantile=0.9, refine=0, **QUIET))
+    assert table["verdict"].tolist() == ["meets", "misses"]
+    assert table["throughput"].tolist() == pytest.approx([16, 20], rel=0.05)

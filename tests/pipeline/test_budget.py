@@ -53,13 +53,13 @@ def test_memory_before_or_after_the_copy(copy_first):
     assert ("once copied" in diagnosis.findings["cause"]) == copy_first
 
 
-def test_without_names_the_workers_are_counted_and_memory_stays_unexplained():
+def test_without_names_the_workers_are_counted_and_memory_is_found():
     dump, seconds = simulate(System(prefill_s_per_1k=0.09, capacity=150_000), named=False)
     budget, truth = sb.explain(read(dump)), true_shares(seconds)
     assert "for 3 workers" in budget.findings["stages"]
     assert budget.parts["share"]["prefill_wait"] == pytest.approx(truth["prefill_wait"], abs=0.01)
-    assert budget.parts["share"]["unexplained"] == pytest.approx(truth["memory_wait"], abs=0.05)
-    assert budget.to_log[0] == "decode_worker" and "t_done" not in budget.findings["unexplained"]
+    assert budget.parts["share"]["memory_wait"] == pytest.approx(truth["memory_wait"], abs=0.05)
+    assert budget.to_log[0] == "decode_worker" and sb.capacity.what_if(budget, decode_memory=2).made == []
 
 
 def test_a_clients_stamps_are_enough_for_the_prefill_queue():

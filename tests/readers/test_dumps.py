@@ -175,7 +175,7 @@ def test_a_saved_table_comes_back_with_its_accounting(write, tmp_path):
     for back in (sb.load_table(path), sb.load_requests(path)):
         pd.testing.assert_frame_equal(back, requests)
         assert count_records(back) == count_records(requests)
-    with pytest.raises(sb.InputError, match="exists already"):
+    with pytest.raises(sb.InputError, match="is an input"):
         sb.save_table(requests, path)
     requests.attrs["servebench_format_version"] = 2
     with pytest.raises(sb.InputError, match="newer servebench"):

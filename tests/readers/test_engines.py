@@ -24,7 +24,8 @@ def offloaded(cause="size", n=400):
 
 
 @pytest.mark.parametrize("engine", WRITERS)
-@pytest.mark.parametrize("cause", KNOWN_CAUSES)
+# These writers log all of KV time as the transfer, which rules out the other causes.
+@pytest.mark.parametrize("cause", [cause for cause in KNOWN_CAUSES if cause not in ("polling", "recompute")])
 def test_a_rewritten_dump_keeps_its_cause(tmp_path, engine, cause):
     requests = sb.load_requests(WRITERS[engine](offloaded(cause), tmp_path))
     if (engine, cause) == ("trtllm", "decode_step"):  # with no output lengths, steps show only as ends that bunch

@@ -89,6 +89,7 @@ def test_every_shape_gives_the_same_table(write, shape):
 
 
 @pytest.mark.parametrize("newline", ["", "\n"])
+@pytest.mark.long
 def test_a_line_torn_anywhere_is_counted(write, newline):
     torn = json.dumps(record(9))
     for end in range(1, len(torn)):
@@ -118,6 +119,7 @@ def test_what_is_not_read_says_what_would_be(write, content, message):
         sb.load_requests(write(content))
 
 
+@pytest.mark.long
 def test_limits_are_named(write, monkeypatch):
     spread = lines({"t_done": i, f"step_{i // 40}": 1, "pad": "x" * 150} for i in range(50_000))
     wide = ",".join(["t_done", *map(str, range(1500))]) + "\n" + ",".join("1" * 1501) + "\n"

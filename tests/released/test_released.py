@@ -47,6 +47,7 @@ def test_the_flags_that_the_docs_show_exist():
 
 @pytest.mark.filterwarnings("error:no topic")
 @pytest.mark.parametrize("number", range(7))
+@pytest.mark.long
 def test_a_released_notebook_runs(number, tmp_path):
     shutil.unpack_archive(HERE / "68285db/notebooks.tar.xz", tmp_path)
     [path] = tmp_path.glob(f"0{number}_*.ipynb")

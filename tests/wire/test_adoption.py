@@ -78,12 +78,21 @@ def test_the_replies_of_sglang_and_vllm(write):
         {"choices": [{"routed_experts": npy}]},
         {"choices": [{"routed_experts": ids[5:].tolist()}], "prompt_routed_experts": ids[:5].tolist()},
     ):
-        assert np.array_equal(load_routing(write(reply), shape), ids)
+        assert np.array_equal(load_routing(write(reply), shape)[0], ids)
     for reply in ({"choices": [{"routed_experts": None}]}, {"choices": [{"routed_experts": npy[:400]}]}, [3]):
         with pytest.raises(sb.InputError, match="routed_experts"):
-            load_routing(write(reply), shape)
+            load_routing(write(reply), shape)[0]
 
 
 def test_ids_without_the_dense_layers():
     ids = sb.wire.build_sample(9, "deepseek-v3", routing="skewed").routing
-    assert np.array_equal(load_routing(ids[:, 3:], sb.model_shape("deepseek-v3")), ids)
+    assert np.array_equal(load_routing(ids[:, 3:], sb.model_shape("deepseek-v3"))[0], ids)
+
+
+def test_today_is_what_the_reply_shows(cli, write):
+    ids = sb.wire.build_sample(97, "mixtral-8x7b", routing="skewed").routing.tolist()
+    flags = "--model", "mixtral-8x7b", "--tokens", 97, "--repeats", 1, "--json"
+    out = cli("wire", "--routing", write({"choices": [{"routed_experts": ids}]}), *flags)[1]
+    today = next(codec for codec in out["codecs"] if codec["name"] == "stdlib-json")
+    assert out["routing_bytes"] == len(str(ids).replace(" ", "")) == out["fields"][0]["bytes"]
+    assert today["bytes"] == out["body_bytes"]

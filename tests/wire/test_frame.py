@@ -43,8 +43,8 @@ def test_any_array_comes_back(array):
 )
 def test_the_type_follows_the_range_even_late_in_a_large_array(ids, dtype):
     array = np.r_[np.zeros(200_000, np.int32), ids]
-    back = unpack(pack({"a": array}))[0]["a"]
-    assert back.dtype == dtype and np.array_equal(back, array)
+    back = unpack(frame := pack({"a": array}), widen=False)[0]["a"]
+    assert back.dtype == dtype and np.array_equal(back, array) and unpack(frame)[0]["a"].dtype == array.dtype
 
 
 def test_every_truncation_and_any_flipped_byte_is_refused():

@@ -2,14 +2,14 @@
 
 from ...core.table import FIELDS
 from ..format import Format
-from . import aiperf, bench, distserve, dynamo, sglang, traces, trtllm
+from . import aiperf, bench, distserve, dynamo, sglang, sglang_requests, traces, trtllm
 
 # Records that have our field names, or that the user maps onto them: `breakdown.json` and its like.
-_PLAIN = Format(lambda files: True, lambda files: files.records, headings=FIELDS)
+_PLAIN = Format(lambda files: True, lambda files: files.records, headings=FIELDS, any_unit=True)
 
 FORMATS = [
-    sglang.TIME_STATS,
-    sglang.REQUEST_LOG,
+    sglang.FORMAT,
+    sglang_requests.FORMAT,
     bench.FORMAT,
     aiperf.FORMAT,
     distserve.FORMAT,

@@ -34,7 +34,7 @@ def read(files: Files) -> pd.DataFrame:
     start, latency = stamp("request_start_ns"), duration_s("request_latency")
     due = stamp("credit_issued_ns").clip(upper=start)  # from then it waited in the client
     faults = [dig(records, "metadata", "was_cancelled").eq(True), dig(records, "error").notna(), latency.isna()]
-    return pd.DataFrame(
+    rows = pd.DataFrame(
         {
             "request_id": dig(records, "metadata", "x_request_id"),
             "outcome": np.select(faults, ["cancelled", "error", "unfinished"], "ok"),
@@ -50,6 +50,13 @@ def read(files: Files) -> pd.DataFrame:
             "turn_index": dig(records, "metadata", "turn_index"),
         }
     )
+    gaps = dig(records, "metrics", "inter_chunk_latency", "value")
+    per_s = dig(records, "metrics", "inter_chunk_latency", "unit").map(TIME_UNITS).fillna(1e3)
+    try:
+        gaps_s = [np.array(each or (), float, ndmin=1) / unit for each, unit in zip(gaps, per_s, strict=True)]
+    except (TypeError, ValueError):
+        raise source.error("inter_chunk_latency must hold a list of numbers for each request") from None
+    return rows.assign(gaps_s=pd.Series(gaps_s, rows.index, object)) if gaps.notna().any() else rows
 
 
 FORMAT = Format(matches, read)

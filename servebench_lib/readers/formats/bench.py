@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import Option
+from ...core.source import Source
 from ...core.values import numbers
 from ..format import Files, Format
 
+_EXTRAS = {"queue_times": "client_slot_wait_s", "server_queue_times": "server_queue_s", "server_ttfts": "server_ttft_s"}
 _ARRAYS = {
     "input_lens": "input_length",
     "output_lens": "output_length",
@@ -17,7 +19,7 @@ _ARRAYS = {
     "start_times": "t_proxy_recv",
     "ttfts": "ttft_s",
     "latencies": "e2e_s",
-    "queue_times": "queue_s",
+    **_EXTRAS,
 }
 _STATISTIC = re.compile(r"(mean|median|p\d+)_(ttft|tpot|e2el|e2e_latency)_ms")
 
@@ -50,7 +52,7 @@ def read(files: Files) -> pd.DataFrame:
     lists = pd.DataFrame(arrays, dtype=object)
     rows = pd.DataFrame(
         {name: numbers(lists[key], source, key) for key, name in _ARRAYS.items() if key in lists}
-    ).reindex(columns=list(_ARRAYS.values()))
+    ).reindex(columns=[*_ARRAYS.values(), "t_prefill_sent", "t_first_token"])
     if "itls" in lists:
         try:
             rows["gaps_s"] = pd.Series([np.array(gaps or (), float, ndmin=1) for gaps in lists["itls"]], dtype=object)
@@ -62,17 +64,55 @@ def read(files: Files) -> pd.DataFrame:
     rows["outcome"] = np.where(failed, "error", "ok")
     rows.loc[failed, ["ttft_s", "e2e_s"]] = np.nan
     rows["decode_s"] = rows["e2e_s"] - rows["ttft_s"]
-    if (rows["queue_s"] > 0).any():  # the file's own times start once the client has a free slot
-        if "start_times" in lists:
-            rows["t_prefill_sent"] = rows["t_proxy_recv"]
-        rows["t_proxy_recv"] -= rows["queue_s"].fillna(0)
-        rows[["ttft_s", "e2e_s"]] = rows[["ttft_s", "e2e_s"]].add(rows["queue_s"].fillna(0), axis="index")
-        source.warnings.append("times count from when a request was due, so they include the client's own queue")
     if "start_times" in lists:
         source.derived = ["t_first_token", "t_done"]
         rows["t_first_token"] = rows["t_proxy_recv"] + rows["ttft_s"]
         rows["t_done"] = rows["t_proxy_recv"] + rows["e2e_s"]
-    return rows if (rows["queue_s"] > 0).any() else rows.drop(columns="queue_s")
+    _count_real_outputs(rows, result, source)
+    _add_slot_waits(rows, result, source)
+    _add_server_times(rows, source)
+    return rows.drop(columns=[name for name in (*_EXTRAS.values(), "t_prefill_sent") if rows[name].isna().all()])
+
+
+def _count_real_outputs(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:
+    """Without a usage report, SGLang's benchmark gives the cap as a reply's length, also where it stopped earlier."""
+    real, ok = result.get("total_output_tokens_retokenized"), rows["outcome"] == "ok"
+    stated = rows["output_length"][ok].sum()
+    if result.get("backend") in ("sglang", "sglang-native") or not (isinstance(real, int) and 0 < real < 0.9 * stated):
+        return
+    chunks = rows["gaps_s"].map(len) + 1 if "gaps_s" in rows else pd.Series(np.nan, rows.index)
+    if not chunks[ok].sum() >= 0.9 * stated:  # otherwise all were made, and only their text is shorter
+        rows["output_length"] = (chunks * max(real / (chunks[ok].sum() or np.nan), 1)).round().where(ok)
+        source.summary = {key: value for key, value in source.summary.items() if not key.startswith(("tpot", "output"))}
+        source.warnings.append(
+            f"output_lens holds the cap, since the replies have {real:,} tokens and not {stated:,.0f}; "
+            "lengths were taken from the chunks instead"
+        )
+
+
+def _add_slot_waits(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:
+    """The file's times start once the client has a free slot. Only on a schedule would a user have felt that wait."""
+    wait_s = rows["client_slot_wait_s"].fillna(0)
+    due = rows["t_proxy_recv"] - wait_s
+    all_at_once = (
+        str(result.get("request_rate")).lower().startswith("inf") or due.max() - due.min() < wait_s.max() / 100
+    )
+    if all_at_once or not wait_s.any():
+        return
+    rows["t_prefill_sent"], rows["t_proxy_recv"], rows["queue_s"] = rows["t_proxy_recv"], due, wait_s
+    rows[["ttft_s", "e2e_s"]] = rows[["ttft_s", "e2e_s"]].add(wait_s, axis="index")
+    if wait_s[rows["ttft_s"].notna()].sum() > 0.02 * rows["ttft_s"].sum():
+        source.warnings.append("times count from when a request was due, so they include the client's own queue")
+
+
+def _add_server_times(rows: pd.DataFrame, source: Source) -> None:
+    """The engine's TTFT runs from being scheduled. What it and the engine's queue leave is spent outside."""
+    if rows["t_first_token"].notna().any() and (own_s := rows["server_ttft_s"].where(rows["server_ttft_s"] > 0)).any():
+        sent = rows["t_prefill_sent"].fillna(rows["t_proxy_recv"])
+        rows["t_prefill_start"] = (rows["t_first_token"] - own_s).clip(lower=sent)
+        rows["t_prefill_sent"] = (rows["t_prefill_start"] - rows["server_queue_s"]).clip(lower=sent).fillna(sent)
+        rows["queue_s"] = rows["t_prefill_sent"] - rows["t_proxy_recv"]
+        source.derived = ["t_prefill_sent", "t_prefill_start", *source.derived]
 
 
 def _summary(result: dict[Any, Any]) -> dict[str, float]:

@@ -67,6 +67,8 @@ def read(files: Files) -> pd.DataFrame:
             "this trace has no timings, as Dynamo 1.3 writes by default, so it was read as a workload; "
             "1.6.1 writes them for every request"
         )
+    if _field(records, "request", "cached_tokens").fillna(0).astype(bool).any():
+        source.estimated = ["cache_hit"]
     return pd.DataFrame(
         {
             "request_id": _field(records, "request", "request_id"),

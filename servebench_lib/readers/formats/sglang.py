@@ -1,7 +1,7 @@
-"""SGLang's per-request log lines: its time stats, joined on the bootstrap room, and its request log."""
+"""SGLang's request time stats, with prefill's and decode's lines joined on the bootstrap room."""
 
-import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,18 @@ import pandas as pd
 from ...core.source import Source
 from ..files import log_lines
 from ..format import Files, Format
+from ..settings import parse_settings
+from ..sglang_log import STAMP
+from . import sglang_times
 
 MARKS = (b"ReqTimeStats(", b"Req Time Stats(")
 _LINE = re.compile(r"Req ?Time ?Stats\((?P<head>.*?type=\w+[^)]*)\):(?P<body>.*)")
 _HEAD = re.compile(r"(\w[\w ]*)=([^,]*)")
 _BODY = re.compile(r"(\w+)[=(](-?\d+(?:\.\d+)?)")
 _RANK = re.compile(r"\[[^\]]* (DP\d+)[^\]]*\]")
+_LOGGED = re.compile(STAMP)
 _WAITS = ("bootstrap_queue_duration", "prealloc_queue_duration")
 _LONGEST_MS = 6 * 3600e3  # beyond this, an older version subtracted an unset timestamp
-_CLOCKS_AGREE_S = 0.005
-_LEAST_OVERLAP_S = 0.05  # any less can be the two servers noticing the same event a step apart
-_FINISHED = '"request.finished"'
 
 
 def _is_time_stats(files: Files) -> bool:
@@ -36,6 +37,10 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
     if not parsed:
         raise source.error("no complete request time stats line of a real request")
     lines = pd.DataFrame(parsed)
+    logged = pd.to_datetime(lines["logged"], format="ISO8601", errors="coerce")
+    lines["logged"] = (logged - pd.Timestamp(0)).dt.total_seconds()
+    lines["chunk_tokens"] = pd.to_numeric(lines["chunk_tokens"], errors="coerce")
+    lines["overshoot_s"] = sglang_times.overshoot_s(lines)
     repeated = lines.duplicated(["room", "type"])
     source.drop("duplicate line", int(repeated.sum()))
     prefill, decode, unified = (
@@ -44,8 +49,11 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
     )
     prefill, decode = prefill.align(decode, join="outer", axis="index")
     aborted = prefill["aborted"].eq(True) | decode["aborted"].eq(True)
-    _remove_overlap(prefill, decode, source)
-    _share_one_clock(prefill, decode, source)
+    sglang_times.undo_unified_retractions(unified, source)
+    sglang_times.remove_overlap(prefill, decode, source)
+    sglang_times.share_one_clock(prefill, decode, source)
+    sglang_times.undo_decode_retractions(prefill, decode, source)
+    sglang_times.add_send_times(prefill, source)
     joined = prefill["start"].notna() & decode["start"].notna()
     timed = prefill["send_s"].notna()
     if unpaired := (~joined & ~aborted).sum():
@@ -54,12 +62,6 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
         )
     if untimed := (joined & ~timed).sum():
         source.warnings.append(f"{untimed:,} prefill lines have no transfer_speed, so no KV time")
-    if timed.any():
-        source.warnings.append(
-            "the transfer's time is transfer_total / transfer_speed, which for most backends covers "
-            "only the last chunk, so KV time may be understated and rates may exceed the link's"
-        )
-    sending = prefill["end"] - prefill["send_s"]
     first = decode["running"].clip(lower=prefill["end"])
     either = decode.combine_first(prefill)
     offloaded = pd.DataFrame(
@@ -75,13 +77,14 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
             "decode_worker": decode["worker"],
             "t_proxy_recv": prefill["start"].fillna(decode["start"]).fillna(prefill["entered"]),
             "t_prefill_sent": prefill["start"],
-            "t_prefill_start": prefill["running"].clip(upper=sending.clip(lower=prefill["start"])),
-            "t_prefill_done": sending.clip(lower=prefill["start"]),
-            "t_copy_start": sending.clip(lower=prefill["start"]),
+            "t_prefill_start": prefill["running"].clip(upper=prefill["done"]),
+            "t_prefill_done": prefill["done"],
+            "t_copy_start": prefill["sending"],
             "t_copy_end": prefill["end"].where(timed),
             "t_first_token": first,
             "t_done": decode["end"].clip(lower=first),
             "decode_alloc_wait_s": decode["alloc_wait_s"],
+            "retracted": decode["retracted"],
         }
     )
     in_place = unified.rename(
@@ -102,7 +105,7 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
 
 
 def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
-    rows = []
+    rows, settings = [], _settings_by_line(data)
     for number, line in log_lines(data, "Stats("):
         if not any(mark.decode() in line for mark in MARKS):
             continue
@@ -120,10 +123,14 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
         elif head.get("rid", "").startswith("HEALTH_CHECK") or _is_warm_up(room, head):
             source.drop("health check or warm-up")
         else:
-            rank = _RANK.search(line)
+            rank, logged = _RANK.search(line), _LOGGED.search(line)
+            started_with: dict[str, Any] = next((each for at, each in reversed(settings) if at < number), {})
             rows.append(
                 {
                     "file": file,
+                    "logged": logged and logged["time"].replace(",", ".").rstrip("Z"),
+                    "backend": started_with.get("disaggregation_transfer_backend"),
+                    "chunk_tokens": started_with.get("chunked_prefill_size"),
                     "rank": rank[1] if rank else "",
                     "room": f"{file}:{number}" if room == "None" else room,
                     "wall_clock": "entry_time" in body,
@@ -135,6 +142,14 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
                 }
             )
     return rows
+
+
+def _settings_by_line(data: bytes) -> list[tuple[int, dict[str, Any]]]:
+    found = []
+    for number, line in log_lines(data, "server_args="):
+        with suppress(ValueError):
+            found.append((number, parse_settings(line.partition("server_args=")[2])))
+    return found
 
 
 def _is_warm_up(room: str, head: dict[str, str]) -> bool:
@@ -157,6 +172,7 @@ def _moments(start: float, body: dict[str, float]) -> dict[str, float]:
         "queued_until": running if body.get("queue_duration", 0) >= 0 else np.nan,
         "received": received,
         "running": running,
+        "forward_s": body["forward_duration"] / 1e3,
         "end": running + body["forward_duration"] / 1e3,
         "send_s": mebibytes / 1024 / speed,
         "kv_bytes": np.round(mebibytes * 2**20),
@@ -170,80 +186,4 @@ def _name_workers(lines: pd.DataFrame) -> pd.DataFrame:
     return lines.assign(worker=(lines["file"] + "/" + lines["rank"]).str.rstrip("/"))
 
 
-def _remove_overlap(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
-    """An optimistic prefill runs during its bootstrap. It shows as decode waiting less than prefill then took."""
-    overlap_s = (prefill["after_wait_s"] - decode["after_wait_s"]).clip(upper=prefill["wait_s"])
-    overlap_s = overlap_s.where(overlap_s > _LEAST_OVERLAP_S, 0)
-    if overlap_s.any():
-        for name in ("running", "end"):
-            prefill[name] -= overlap_s
-        source.warnings.append(
-            f"in {(overlap_s > 0).sum():,} requests prefill began during bootstrap (optimistic prefill)"
-        )
-
-
-def _share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
-    """Move every log onto the first prefill log's clock, through the requests they share."""
-    gaps = pd.DataFrame(
-        {
-            "prefill": "prefill:" + prefill["file"],
-            "decode": "decode:" + decode["file"],
-            "start": decode["start"] - prefill["start"],
-            "end": decode["received"] - prefill["end"],
-            "wall": prefill["wall_clock"].eq(True) & decode["wall_clock"].eq(True),
-        }
-    ).dropna()
-    pairs = sorted(gaps.groupby(["prefill", "decode"]), key=lambda pair: -len(pair[1]))
-    links = [(str(p), str(d), _clock_offset(shared)) for (p, d), shared in pairs]
-    ahead: dict[str, float] = {}
-    while links:
-        reached = [link for link in links if link[0] in ahead or link[1] in ahead]
-        if ahead and not reached:
-            source.warnings.append("some logs share no request, so their clocks were not aligned")
-        p, d, offset = (reached or links)[0]
-        links.remove((p, d, offset))
-        ahead.setdefault(p, ahead.get(d, offset) - offset)
-        ahead.setdefault(d, ahead[p] + offset)
-    for role, lines in (("prefill", prefill), ("decode", decode)):
-        shift = (f"{role}:" + lines["file"]).map(ahead).astype(float).fillna(0)
-        for name in ("entered", "start", "received", "running", "end"):
-            lines[name] -= shift
-    if moved := [f"{log} by {-offset:+.3f} s" for log, offset in ahead.items() if offset]:
-        source.warnings.append(
-            f"the hosts' clocks differ; moved {', '.join(moved)}. The shift is estimated from "
-            "shared requests, and any error in it goes into the setup cost"
-        )
-
-
-def _clock_offset(gaps: pd.DataFrame) -> float:
-    """Decode has the KV just after prefill has sent it, and both get a request together."""
-    offset = float(gaps["end"].quantile(0.02))
-    if gaps["start"].quantile(0.75) - gaps["start"].quantile(0.25) < 2 * _CLOCKS_AGREE_S:
-        offset = min(offset, float(gaps["start"].median()))
-    return 0.0 if gaps["wall"].all() and abs(offset) < _CLOCKS_AGREE_S else offset
-
-
-TIME_STATS = Format(_is_time_stats, _read_time_stats, marks=MARKS)
-
-
-def _is_request_log(files: Files) -> bool:
-    return files.has_log_line(_FINISHED.encode())
-
-
-def _read_request_log(files: Files) -> pd.DataFrame:
-    source, rows = files.source, []
-    source.format = "SGLang request log"
-    for number, line in (found for data in files.contents.values() for found in log_lines(data, _FINISHED)):
-        try:
-            event = json.loads(line[line.index("{") :])
-            if event.get("event") == "request.finished":
-                info = event["out"]["meta_info"]
-                rows.append((event.get("rid"), info["prompt_tokens"], info["completion_tokens"]))
-        except (ValueError, KeyError, TypeError, RecursionError):
-            if not source.dropped:
-                source.warnings.append(f"line {number} is cut off or has no token counts")
-            source.drop("unreadable request.finished line")
-    return pd.DataFrame(rows, columns=["request_id", "input_length", "output_length"])
-
-
-REQUEST_LOG = Format(_is_request_log, _read_request_log)
+FORMAT = Format(_is_time_stats, _read_time_stats, marks=MARKS)

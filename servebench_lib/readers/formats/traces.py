@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from ...core.errors import Option
 from ...core.table import STAMPS, field_name
 from ...core.values import numbers
 from ..format import Files, Format
@@ -18,7 +19,7 @@ def _read_azure(files: Files) -> pd.DataFrame:
     return files.records.rename(columns=lambda name: _AZURE_FIELDS.get(field_name(name), name))
 
 
-AZURE = Format(_is_azure, _read_azure, headings=tuple(_AZURE_FIELDS))
+AZURE = Format(_is_azure, _read_azure, headings=tuple(_AZURE_FIELDS), any_unit=True)
 
 
 def _is_mooncake(files: Files) -> bool:
@@ -27,8 +28,19 @@ def _is_mooncake(files: Files) -> bool:
 
 
 def _read_mooncake(files: Files) -> pd.DataFrame:
-    files.source.format = "Mooncake trace (timestamps in ms)"
-    return files.records.assign(t_proxy_recv=numbers(files.records["timestamp"], files.source, "timestamp") / 1e3)
+    """Mooncake counts whole milliseconds. Others, such as Qwen-Bailian's, give the same fields in seconds."""
+    times = numbers(files.records["timestamp"], files.source, "timestamp")
+    unit = files.time_unit or ("s" if _in_seconds(times.dropna()) else "ms")
+    files.source.format = f"Mooncake trace (timestamps in {unit})"
+    if unit == "s" and not files.time_unit:
+        files.source.remark(f"the timestamps were read as seconds; if they are not, give {Option.TIME_UNIT}")
+    return files.records.assign(t_proxy_recv=times / 1e3 if unit == "ms" and not files.time_unit else times)
 
 
-MOONCAKE = Format(_is_mooncake, _read_mooncake)
+def _in_seconds(times: "pd.Series[float]") -> bool:
+    """Epoch seconds, or times that as milliseconds would make an implausible rate."""
+    most_per_s, span_ms = 50 if (times % 1).any() else 1000, times.max() - times.min()
+    return bool(1e9 < times.min() < 4e9 or (len(times) >= 10 and 0 < most_per_s * span_ms / 1e3 < len(times) - 1))
+
+
+MOONCAKE = Format(_is_mooncake, _read_mooncake, any_unit=True)

@@ -1,0 +1,204 @@
+"""Waits in a fleet whose workers are not named, found by coincidences in time.
+
+A transfer that waited for a busy worker ends just after *some* in-place prefill does. One that waited for memory ends
+its own cost after *some* request is done, and one that queued for a link its own cost after *some* other transfer. The
+delayed transfers are fitted, by EM, as a mixture of these and of chance, whose rate shifted timestamps give. A shared
+link leaves no such mark. It shows as a delay in proportion to size, which grows with the traffic nearby.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation
+from ..core.words import percent
+from .regression import Fit
+from .run import DECODE_WORKER, Interval, Run
+from .stage import Stage
+from .thresholds import MIN_REQUESTS, WORTH_NAMING
+
+_EVIDENCE = 9.0  # in log-likelihood over chance: about four standard errors, since several windows are tried
+_MOSTLY = 0.85  # of the delay, beyond which the rest is within this estimate's error
+_LAGS_S = np.geomspace(0.002, 0.25, 8)
+_SHIFTS, _NEIGHBOURS = np.array([-3.5, -2.5, -1.5, 1.5, 2.5, 3.5]), 10
+_PARTS = {"worker_stall": "worker_wait", "decode_memory": "memory_wait"}
+_MARKS = {
+    "worker_stall": "just after some worker finishes a prefill in place",
+    "decode_memory": "when they would if another request's end had freed their memory or slot",
+    "serial_link": "their own cost after another transfer does, as in a queue for a link",
+}
+
+
+@dataclass(frozen=True)
+class UnnamedWait(Stage):
+    """`of_rest` is each request's share of what the stages before this one left unexplained."""
+
+    last_resort = True
+
+    kind: str
+    marked: float  # the share of the delayed transfers that bear its mark, beyond chance
+    of_rest: Array = field(compare=False, repr=False)
+
+    @property
+    def part(self) -> str:
+        return _PARTS.get(self.kind, "link_wait")
+
+    @property
+    def cause(self) -> str:
+        return self.kind
+
+    def explained_s(self, interval: Interval, unexplained: Array) -> Array:
+        explained: Array = unexplained * self.of_rest
+        return explained
+
+    def numbers(self, run: Run) -> dict[str, Any]:
+        return {"coincide": self.marked}
+
+    def finding(self, run: Run) -> str:
+        if self.kind == "shared_link":
+            return "Delays grow in proportion to size and with the traffic nearby, as on links that transfers share."
+        return f"Beyond chance, {percent(self.marked)} of the delayed transfers end {_MARKS[self.kind]}."
+
+    def caveats(self, run: Run) -> list[str]:
+        return ["With no worker names, that share is rough; log decode_worker."]
+
+
+class _Mark(NamedTuple):
+    """A cause, and for each delayed transfer the likelihood of its end under that cause, over chance."""
+
+    cause: str
+    after_copy: bool
+    ratio: Array
+
+
+def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait]:
+    """In the order in which they take their share of `rest_s`: those after the transfer first."""
+    interval = fit.interval
+    delayed = interval.scored & (rest_s > 0.3 * service_s) & (rest_s > 0)
+    if interval.is_prefill or interval.known_as == "copy" or interval.rows.named(DECODE_WORKER):
+        return []
+    if delayed.sum() < MIN_REQUESTS or rest_s[interval.scored].sum() < WORTH_NAMING * interval.duration.sum():
+        return []
+    marks = _supported(list(_marks(fit, service_s, delayed)))
+    weights = _mixture([mark.ratio for mark in marks], int(delayed.sum()))[0]
+    blame = np.zeros((len(weights), len(rest_s)))
+    blame[:, delayed] = weights
+    found, left_s, open_rows = [], rest_s * interval.scored, interval.scored.astype(float)
+    for mark, blamed in zip(marks, blame[1:], strict=True):
+        if mark.after_copy:
+            # Whether a transfer ends up blocked says nothing of its earlier waits, so the others show what those are.
+            open_rows = np.maximum(open_rows - blamed, 1e-9)
+            of_rest = blamed * max(1 - np.average(left_s, weights=open_rows) / np.average(left_s, weights=blamed), 0)
+        else:
+            # One that bears the mark waited for nothing after this, so it shows how long the others waited here.
+            share = np.average(left_s, weights=blamed) / np.average(left_s, weights=open_rows * delayed)
+            of_rest = np.full(len(left_s), 1.0 if share > _MOSTLY or mark.cause == "serial_link" else share)
+        found.append(UnnamedWait(mark.cause, blamed[delayed].mean(), of_rest, after_copy=mark.after_copy))
+        left_s = left_s * (1 - of_rest) + 1e-12
+    if interval.holds_copy and (share := _proportional(fit, service_s, left_s, open_rows > 0.5)):
+        found.append(UnnamedWait("shared_link", np.nan, np.full(len(rest_s), share)))
+    return found
+
+
+def _marks(fit: Fit, service_s: Array, delayed: Array) -> Iterator[_Mark]:
+    """Each cause in the window that fits it best. Those after the transfer come first, the latest of them leading."""
+    interval, end = fit.interval, fit.interval.end[delayed]
+    done = np.r_[interval.rows.done, interval.in_place.done]
+    just_after = [(end - lag_s, end + 1e-6) for lag_s in _LAGS_S]
+    if interval.closes == "first":
+        yield _best("worker_stall", True, interval.in_place.first, just_after)
+    yield _best("decode_memory", interval.closes == "first", done, just_after)
+    if interval.holds_copy:
+        cost_s, setup_s = service_s[delayed], fit.model.server.fixed_s
+        windows = [
+            (end - cost_s * (scale + width) + early_s, np.minimum(end - cost_s * (scale - width) + early_s, end - 1e-6))
+            for scale, width, early_s in product((1, 1.15, 1.3) if fit.poor else (1,), (0.05, 0.1, 0.2), (0, setup_s))
+        ]
+        yield _best("decode_memory", False, done, windows)
+        yield _best("serial_link", False, interval.end, windows, own=end)
+    elif interval.closes == "copy_start":
+        yield _best("serial_link", False, interval.rows.copy_end, just_after)
+
+
+def _best(
+    cause: str, after_copy: bool, events: Array, windows: Iterable[tuple[Array, Array]], own: Array | None = None
+) -> _Mark:
+    events = np.sort(events[np.isfinite(events)])
+    ratios = [_over_chance(events, since, until, own) for since, until in windows]
+    return _Mark(cause, after_copy, max(ratios, key=lambda ratio: _mixture([ratio], len(ratio))[1]))
+
+
+def _over_chance(events: Array, since: Array, until: Array, own: Array | None) -> Array:
+    """The events in each window, over the number that windows beside it and the rate nearby lead one to expect."""
+    if len(events) <= 2 * _NEIGHBOURS:
+        return np.ones(len(since))
+    width = np.maximum(until - since, 1e-9)
+
+    def count(shift: Array | float) -> Array:
+        inside: Array = events.searchsorted(until + shift) - events.searchsorted(since + shift)
+        return np.maximum(inside - (0 if own is None else (since + shift <= own) & (own < until + shift)), 0)
+
+    at = np.clip(events.searchsorted(until), _NEIGHBOURS, len(events) - 1 - _NEIGHBOURS)
+    expected = width * 2 * _NEIGHBOURS / np.maximum(events[at + _NEIGHBOURS] - events[at - _NEIGHBOURS], width)
+    beside = np.mean([count(shift * width).sum() for shift in _SHIFTS])
+    ratio: Array = count(0) / (expected * max(beside / expected.sum(), 1))
+    return ratio
+
+
+def _mixture(ratios: list[Array], count: int) -> tuple[Array, float]:
+    """Each transfer's posterior for chance and for each mark, a row each, and the log-likelihood over chance alone."""
+    likelihood = np.array([np.ones(count), *ratios])
+    shares = np.full((len(likelihood), 1), 1 / len(likelihood))
+    for _ in range(40):
+        total = (shares * likelihood).sum(axis=0)
+        posterior = shares * likelihood / total
+        shares = np.maximum(posterior.mean(axis=1, keepdims=True), 1e-9)
+    return posterior, float(np.log(total).sum())
+
+
+def _supported(marks: list[_Mark]) -> list[_Mark]:
+    """Without those that the mixture does about as well without, the weakest going first."""
+
+    def score(chosen: list[_Mark]) -> float:
+        return _mixture([mark.ratio for mark in chosen], count)[1]
+
+    count = len(marks[0].ratio)
+    while marks:
+        fewer = max(([*marks[:at], *marks[at + 1 :]] for at in range(len(marks))), key=score)
+        if score(marks) - score(fewer) > _EVIDENCE:
+            break
+        marks = fewer
+    return marks
+
+
+def _proportional(fit: Fit, service_s: Array, left_s: Array, rows: Array) -> float:
+    """The share of the delay that goes with a transfer's own cost, if it also goes with the traffic nearby."""
+    cost_s, delay_s = service_s[rows], left_s[rows]
+    if (
+        rows.sum() < 2 * MIN_REQUESTS
+        or alike(fit.interval.rows.size[rows])
+        or delay_s.sum() < WORTH_NAMING * cost_s.sum()
+    ):
+        return 0.0
+    if not crowding(fit, fit.interval.scored).value > max(0.15, 3.5 / np.sqrt(fit.n)):
+        return 0.0
+    share = np.nan_to_num(line(cost_s, delay_s)[1]) * cost_s.mean() / delay_s.mean()
+    error = delay_s.std() / delay_s.mean() / (cost_s.std() / cost_s.mean()) / np.sqrt(rows.sum())
+    return 0.0 if share < max(3 * error, 0.5) else 1.0 if share > 1 - 2 * error else float(share)
+
+
+def crowding(fit: Fit, rows: Array) -> Estimate:
+    """Rank correlation of a transfer's slowness with the size of the others that start near it.
+
+    Counting the transfers that it overlaps would be biased: a slow one overlaps more.
+    """
+    interval, size = fit.interval, fit.interval.rows.size
+    window_s, total = 2 * np.median(interval.duration[interval.scored]), np.r_[0, size.cumsum()]
+    nearby = (
+        total[interval.start.searchsorted(interval.start + window_s)]
+        - total[interval.start.searchsorted(interval.start - window_s)]
+    )
+    return jackknife(rank_correlation, (nearby - size)[rows], fit.ratio[rows])[0].clipped(-1, 1)
