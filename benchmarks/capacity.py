@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from plain_engine import Server, serve, traffic
 from seeded import parse_with_seeds
 from system import System, read, simulate, troubled
 
@@ -65,17 +66,42 @@ def predictions(seed: int) -> list[dict[str, Any]]:
 
 def planned(seed: int) -> dict[str, Any]:
     system, rng = troubled(seed), np.random.default_rng(seed)
-    budget, traffic = sb.explain(read(simulate(system)[0])), float(rng.choice([1.25, 1.5, 2]))
+    budget, factor = sb.explain(read(simulate(system)[0])), float(rng.choice([1.25, 1.5, 2]))
     slo_s, started = budget.time["p90_s"] * rng.uniform(0.6, 1.5), time.perf_counter()
-    plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=traffic, progress=False)
+    plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=factor, progress=False)
     row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
     for option in plan.options.head(1).to_dict("records"):
-        row["first option meets the SLO within 20%"] = (
-            true_ttft_s(changed(system, traffic=traffic, **option), 0.9) <= 1.2 * slo_s
-        )
+        deployed = changed(system, traffic=factor, **option)
+        row["first option meets the SLO within 20%"] = true_ttft_s(deployed, 0.9) <= 1.2 * slo_s
     if plan.max_traffic.value > 0:
         at_limit_s = true_ttft_s(changed(system, traffic=plan.max_traffic.value), 0.9)
         row["p90 at max_traffic is within 20% of the SLO"] = abs(at_limit_s / slo_s - 1) <= 0.2
+    return row
+
+
+def planned_replicas(seed: int) -> dict[str, Any]:
+    """A plan from a short run of one server, tried for ten times as long on other requests."""
+    rng = np.random.default_rng([seed, 4])
+    costs = np.array([0.015, 1e-4, 1e-7, 6e-5]) * rng.lognormal(0, 0.4, 4)
+    server = Server(*costs, max_num_seqs=int(rng.choice([32, 64, 256])), noise=0.05)
+    lengths, per_s = {"prompt": rng.uniform(200, 1200), "output": rng.uniform(50, 150)}, rng.uniform(2, 6)
+    settings = {name: getattr(server, name) for name in ("max_num_seqs", "max_num_batched_tokens")}
+    budget = sb.explain(read(serve(server, traffic(400, per_s, seed, **lengths), seed=seed)), ran_with=settings)
+    slos = {"slo_ttft_s": rng.uniform(0.4, 2), "slo_tpot_s": float(costs[0] * rng.uniform(1.8, 4))}
+    factor, started = float(rng.choice([2, 3, 5])), time.perf_counter()
+    plan = sb.capacity.plan(budget, **slos, traffic=factor, progress=False)
+    row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
+
+    def excess(deployed: Server) -> float:
+        run = read(serve(deployed, traffic(4000, per_s * factor, seed + 10_000, **lengths)))
+        times = run["ttft_s"], run["decode_s"] / (run["output_length"] - 1)
+        return max(each.quantile(0.9) / slo_s for each, slo_s in zip(times, slos.values(), strict=True))
+
+    for option in plan.options.head(1).to_dict("records"):
+        deployed = replace(server, **{name: int(option[name]) for name in ("replicas", *settings)})
+        row["first option meets both SLOs within 20%"] = excess(deployed) <= 1.2
+        fewer = replace(deployed, replicas=deployed.replicas - 1)
+        row["a replica fewer would have met them"] = bool(fewer.replicas and excess(fewer) <= 1)
     return row
 
 
@@ -85,4 +111,6 @@ if __name__ == "__main__":
         cases = pd.DataFrame(row for rows in pool.map(predictions, seeds) for row in rows)
         table = pd.concat([cases, cases.assign(lever="all")]).groupby("lever", sort=False)
         print(table.mean().assign(error=table["error"].median(), cases=table.size()).round(3).to_string())
-        print(pd.DataFrame(pool.map(planned, seeds)).astype(float).agg(["count", "mean", "max"]).T.round(3).to_string())
+        for plans in (planned, planned_replicas):
+            table = pd.DataFrame(pool.map(plans, seeds)).astype(float)
+            print(table.agg(["count", "mean", "max"]).T.round(3).to_string())

@@ -1,11 +1,13 @@
 """Predict each real one-server run in a folder from a lighter one of its family, beside "nothing changes".
 
 Files are named FAMILY_r8, FAMILY_rate8 (requests a second) or FAMILY_c8 (clients), with _rep1 and so on for repeats.
+With --plans, a heavier run's p90 time per token is the SLO of a plan from the lighter one, which should find its rate.
 The limit that is found is printed for every file, whatever its name.
 """
 
 import argparse
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -61,6 +63,19 @@ def predicted(case: tuple[dict[str, Any], list[dict[str, Any]]]) -> list[dict[st
     return rows
 
 
+def planned(case: tuple[dict[str, Any], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    (run, heavier), rows = case, []
+    budget = sb.explain(sb.load_requests(run["path"]))
+    for real in heavier if run["kind"] != "c" else ():
+        started = time.perf_counter()
+        most = sb.capacity.plan(budget, slo_tpot_s=real["tpot_p90_s"], progress=False).max_traffic
+        ratio, low, high = most.scaled(run["load"] / real["load"])
+        row = {"family": run["family"], "from": run["load"], "to": real["load"], "ratio": ratio, "low": low}
+        row |= {"within 1.35×": 1 / 1.35 <= ratio <= 1.35, "the low end is safe": not low > 1.1}
+        rows.append(row | {"interval holds": low <= 1 <= high, "seconds": time.perf_counter() - started})
+    return rows
+
+
 def limit(path: Path) -> dict[str, Any]:
     try:
         found = sb.explain(sb.load_requests(path)).to_dict()
@@ -80,11 +95,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--each", action="store_true", help="also print predicted over real for each pair")
+    parser.add_argument("--plans", action="store_true", help="also plan for each pair")
     args = parser.parse_args()
     warnings.simplefilter("ignore", sb.DataWarning)
     with ProcessPoolExecutor() as pool:
         limits = pd.DataFrame(filter(None, pool.map(limit, sorted(args.folder.iterdir()))))
-        table = pd.DataFrame(row for rows in pool.map(predicted, pairs(loads(args.folder))) for row in rows)
+        cases = list(pairs(loads(args.folder)))
+        table = pd.DataFrame(row for rows in pool.map(predicted, cases) for row in rows)
+        plans = pd.DataFrame(row for rows in pool.map(planned, cases if args.plans else ()) for row in rows)
     reached = limits.dropna(subset="limit")[["file", "limit", "max_num_seqs", "kv_cache_tokens"]]
     print(
         f"{len(reached)} of {len(limits)} runs reached a limit",
@@ -95,3 +113,9 @@ if __name__ == "__main__":
         print("Median error; in brackets, that of saying that nothing changes")
         print(table.groupby("family").apply(errors, include_groups=False).to_string())
         print(table.drop(columns=table.filter(like="unchanged")).round(2).to_string() if args.each else "")
+
+    if len(plans):
+        print("Plans: the rate found over the real one")
+        means = plans.drop(columns=["from", "to"]).groupby("family").mean()
+        print(means.assign(pairs=plans.groupby("family").size()).round(2).to_string())
+        print(plans.round(2).to_string() if args.each else "")

@@ -6,6 +6,7 @@ from ..core.lazy import exports
 
 if TYPE_CHECKING:
     from .experts import expert_balance as expert_balance
+    from .fitted import fitted_step_time as fitted_step_time
     from .lockstep import StepTime as StepTime
     from .measured import loads_from_log as loads_from_log, loads_from_requests as loads_from_requests
     from .metrics import (

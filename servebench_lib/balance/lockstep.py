@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.stats import Array
+from ..core.words import in_words
 from .routers import Loads, Request, Router, round_robin
 
 NEVER = 1 << 62
@@ -40,6 +41,7 @@ class Rank:
         self.residencies: list[Residency] = []
         self.next_step = NEVER
         self.offset = self.queued_tokens = 0
+        self.started = -1, 0  # the last step at which requests started, and their tokens
         self._groups: dict[int, list[RankRequest]] = {}
         self._shared = 0  # prefix tokens that the running requests need not hold twice
         self._endings: list[tuple[int, int]] = []
@@ -104,6 +106,7 @@ class Rank:
                 least = job.floor
             limit = free if free > least else least - 1
         self._least_floor = least
+        self.started = step, sum(job.length for job in started) + self.started[1] * (self.started[0] == step)
         for job in started:
             self.queue.remove(job)
             self.queued_tokens -= job.length
@@ -128,17 +131,32 @@ class Rank:
 
 @dataclass(frozen=True)
 class StepTime:
-    """A step lasts `base_s`, plus `per_token_s` for each token on the most loaded rank."""
+    """A step lasts `base_s`, plus the others for each token, sequence and new prompt token on the slowest rank."""
 
     base_s: float = 0.015
     per_token_s: float = 2.5e-8
+    per_sequence_s: float = 0.0
+    per_prefill_token_s: float = 0.0
 
     def __post_init__(self) -> None:
-        if not (self.base_s > 0 and self.per_token_s >= 0):
-            raise InputError(f"{self}: base_s must be above zero and per_token_s not below it")
+        if not (self.base_s > 0 and min(self.per_token_s, self.per_sequence_s, self.per_prefill_token_s) >= 0):
+            raise InputError(f"{self}: base_s must be above zero and no other cost below it")
 
     def __str__(self) -> str:
-        return f"{self.base_s * 1e3:g} ms plus {self.per_token_s * 1e9:g} ms per million tokens on the fullest rank"
+        costs = {
+            "ms per million tokens": self.per_token_s * 1e9,
+            "ms per 100 sequences": self.per_sequence_s * 1e5,
+            "ms per 1,000 prompt tokens": self.per_prefill_token_s * 1e6,
+        }
+        added = [f"{cost:.4g} {unit}" for index, (unit, cost) in enumerate(costs.items()) if cost or not index]
+        return f"{self.base_s * 1e3:.4g} ms plus {in_words(added)} on the fullest rank"
+
+    def of(self, tokens: Array, running: Array, prefilled: Array | float) -> Array:
+        """Each step's time, from arrays with a row a step and a column a rank."""
+        if not (self.per_sequence_s or self.per_prefill_token_s):
+            return np.asarray(self.base_s + self.per_token_s * tokens.max(axis=1))
+        added = self.per_token_s * tokens + self.per_sequence_s * running + self.per_prefill_token_s * prefilled
+        return np.asarray(self.base_s + added.max(axis=1))
 
 
 def token_steps(length: Any, steps: Any) -> Any:
@@ -264,7 +282,10 @@ def run_timed(
             span = min(span, int((arrivals[sent] - now) / step_time.base_s) + 1)
         offsets, sizes = np.array([(rank.offset, len(rank.running)) for rank in ranks]).T
         tokens = offsets + np.arange(step, step + span)[:, None] * sizes
-        finish = now + (step_time.base_s + step_time.per_token_s * tokens.max(axis=1)).cumsum()
+        prefilled: Any = 0
+        if step_time.per_prefill_token_s:
+            prefilled = np.outer(np.arange(span) == 0, [rank.started[1] * (rank.started[0] == step) for rank in ranks])
+        finish = now + step_time.of(tokens, sizes, prefilled).cumsum()
         if sent < n:
             span = min(span, int(finish.searchsorted(arrivals[sent])) + 1)
         ends += finish[:span].tolist()

@@ -32,6 +32,7 @@ _MEASURES = {  # each with its unit on an axis, and its wording
     "wait_mean_s": ("mean waiting time", " (s)", seconds),
     "wait_p99_s": ("p99 waiting time", " (s)", seconds),
     "tokens_per_s": ("tokens a second", "", number),
+    "tpot_mean_s": ("mean time per token", " (s)", seconds),
 }
 
 
@@ -118,8 +119,9 @@ def plot_routers(ax: Axes, sweep: pd.DataFrame | None, *, measure: str = "token_
     if choice.router != choice.baseline:
         was, became = word(means[choice.baseline]), word(means[choice.router])
         title = f"Simulated {load_words(choice)}: {choice.router} takes {quantity} from {was} to {became}"
+    costs = "Costs are fitted." if choice.settings.step_per_prefill_token_s else "Prefill is not simulated."
     note = (
-        f"Bars are 95% intervals for the gap to {choice.baseline}. Prefill is not simulated. "
+        f"Bars are 95% intervals for the gap to {choice.baseline}. {costs} "
         f"n = {sweep['seed'].nunique()} stretches of {SweepSettings.of(sweep).label}"
     )
     return f.Chart(

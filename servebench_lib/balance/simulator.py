@@ -137,8 +137,8 @@ def _collect(
     """Fill in every step from the stretches during which each request ran."""
     request, first, last, offset, finished = runs.T
     finished, last = (finished == 1) & (last <= steps), np.minimum(last, steps)
-    filled = fill_steps(Stretches(placed[request], first, last, offset, finished), steps, ranks, recorders)
-    lasts = step_time.base_s + step_time.per_token_s * filled.fullest
+    filled = fill_steps(Stretches(placed[request], first, last, offset, finished), steps, ranks, step_time, recorders)
+    lasts = filled.lasts_s
     ends = lasts.cumsum() if ends is None else ends
     n, begins = len(placed), ends - lasts
     done = np.full(n, np.nan)
@@ -162,6 +162,7 @@ def _collect(
             "evictions": int(evictions.sum()),
             "duration_s": span_s,
             "tokens_per_s": float((last - first).sum() / span_s),
+            "tpot_mean_s": float(running_s.sum() / ((last - first).sum() or np.nan)),
             "wait_mean_s": float(waits.mean()),
             "wait_p99_s": float(np.quantile(waits, 0.99)),
             "latency_mean_s": float(table["latency_s"].mean()),
@@ -200,7 +201,7 @@ class Stretches(NamedTuple):
 class Steps(NamedTuple):
     """Three figures of every step, and the loads of every step or, past four million cells, of every `every`th."""
 
-    fullest: Array  # the tokens on the fullest rank, while the step runs
+    lasts_s: Array
     batch_mean_max: Array
     tokens_mean_max: Array
     every: int
@@ -208,7 +209,9 @@ class Steps(NamedTuple):
     tokens: Array
 
 
-def fill_steps(ran: Stretches, steps: int, ranks: int, recorders: Sequence[MetricRecorder]) -> Steps:
+def fill_steps(
+    ran: Stretches, steps: int, ranks: int, step_time: StepTime, recorders: Sequence[MetricRecorder]
+) -> Steps:
     every, ones = max(1, -(-steps * ranks // _KEPT_CELLS)), np.ones(len(ran.rank))
     # Recorders look after a step, when requests have grown and the finished ones have left.
     totals = (
@@ -218,6 +221,7 @@ def fill_steps(ran: Stretches, steps: int, ranks: int, recorders: Sequence[Metri
     )
     nothing = np.zeros((0, ranks), np.int64)
     pieces, begin = [(np.zeros(0), np.zeros((0, 2)), np.zeros((0, 2)), nothing, nothing)], 0
+    prompts = _totals(ran, ran.first + 1, ran.offset + ran.first, steps, ranks)
     for running, running_offsets, batch, offsets in zip(*totals, strict=True):
         clock = begin + np.arange(len(batch))[:, None]
         tokens, kept = offsets + (clock + 1) * batch, clock[:, 0] % every == 0
@@ -225,11 +229,13 @@ def fill_steps(ran: Stretches, steps: int, ranks: int, recorders: Sequence[Metri
             for recorder in recorders:
                 recorder.on_step_end(step, list(map(RankState, range(ranks), *row)))
         spreads = (np.column_stack(mean_and_max(loads)) for loads in (batch, tokens))
-        fullest = (running_offsets + clock * running).max(axis=1)
-        pieces.append((fullest, next(spreads), next(spreads), batch[kept], tokens[kept]))
+        lasts_s = step_time.of(
+            running_offsets + clock * running, running, next(prompts) if step_time.per_prefill_token_s else 0
+        )
+        pieces.append((lasts_s, next(spreads), next(spreads), batch[kept], tokens[kept]))
         begin += len(batch)
-    fullest, batch_mean_max, tokens_mean_max, batch, tokens = map(np.concatenate, zip(*pieces, strict=True))
-    return Steps(fullest, batch_mean_max, tokens_mean_max, every, batch, tokens)
+    lasts_s, batch_mean_max, tokens_mean_max, batch, tokens = map(np.concatenate, zip(*pieces, strict=True))
+    return Steps(lasts_s, batch_mean_max, tokens_mean_max, every, batch, tokens)
 
 
 def _totals(ran: Stretches, until: Array, weights: Array, steps: int, ranks: int) -> Iterator[Array]:

@@ -23,7 +23,7 @@ from .workloads import as_workload
 MEASURES = {
     "token_balance": f"{ATTENTION}_work_weighted",
     "batch_balance": f"{BATCH}_work_weighted",
-    **{name: name for name in ("tokens_per_s", "wait_mean_s", "wait_p99_s", "latency_mean_s")},
+    **{name: name for name in ("tokens_per_s", "tpot_mean_s", "wait_mean_s", "wait_p99_s", "latency_mean_s")},
 }
 _WORTH_A_CHANGE = 0.01
 
@@ -36,6 +36,8 @@ class SweepSettings(Stored):
     report_age_s: float
     step_base_s: float | None = None
     step_per_token_s: float | None = None
+    step_per_sequence_s: float | None = None
+    step_per_prefill_token_s: float | None = None
 
 
 def paced(
@@ -63,7 +65,11 @@ def paced(
 def _full_load_s(work: pd.DataFrame, ranks: int, max_total_tokens: int, step_time: StepTime) -> float:
     """How long always-full ranks would take over this work."""
     demand = np.sum(token_steps(work["input_length"].to_numpy(), np.maximum(work["output_length"].to_numpy(), 1)))
-    return float(demand * (step_time.base_s + step_time.per_token_s * max_total_tokens) / (ranks * max_total_tokens))
+    own_s = (
+        step_time.per_sequence_s * work["output_length"].sum()
+        + step_time.per_prefill_token_s * work["input_length"].sum()
+    )
+    return float(demand * (step_time.base_s / max_total_tokens + step_time.per_token_s) + own_s) / ranks
 
 
 def sweep_routers(
@@ -156,6 +162,11 @@ def _run_case(
     return rows
 
 
+def _measures(sweep: pd.DataFrame) -> list[str]:
+    """A saved sweep may lack some."""
+    return [name for name in MEASURES if name in sweep]
+
+
 def leading(sweep: pd.DataFrame) -> pd.DataFrame:
     """The cases that a recommendation is for: those at the trace's own rate, or else all."""
     return sweep[sweep["own_rate"]] if "own_rate" in sweep else sweep
@@ -163,7 +174,7 @@ def leading(sweep: pd.DataFrame) -> pd.DataFrame:
 
 def router_table(sweep: pd.DataFrame) -> pd.DataFrame:
     """Each router's means over the `leading` cases."""
-    return leading(sweep).groupby("router", sort=False)[list(MEASURES)].mean().reset_index()
+    return leading(sweep).groupby("router", sort=False)[_measures(sweep)].mean().reset_index()
 
 
 @dataclass(frozen=True)
@@ -193,7 +204,7 @@ def choose_router(sweep: pd.DataFrame) -> Choice:
     """
     sweep = leading(sweep)
     wide, baseline = (
-        sweep.pivot(index=["seed", "ranks", "load"], columns="router", values=list(MEASURES)),
+        sweep.pivot(index=["seed", "ranks", "load"], columns="router", values=_measures(sweep)),
         sweep["router"].iloc[0],
     )
 

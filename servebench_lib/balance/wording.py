@@ -10,7 +10,7 @@ from ..core.findings import Findings
 from ..core.models import ModelLike
 from ..core.source import Source, accounting
 from ..core.table import succeeded
-from ..core.words import in_words, percent, seconds, times, with_interval
+from ..core.words import in_words, number, percent, seconds, times, with_interval
 from .experts import ExpertLayout, expert_balance
 from .lockstep import StepTime
 from .measured import RankLoads, loads_from_log, loads_from_requests
@@ -91,7 +91,7 @@ def study(
             report_age_s=report_age_s,
             own_rate=True,
         )
-        found |= _left_out(requests, measured) or recommend(sweep)
+        found |= _left_out(requests, measured, step_time) or recommend(sweep)
         example = paced(
             work[:_EXAMPLE_REQUESTS],
             load=max(loads),
@@ -114,11 +114,12 @@ def study(
     return Study(found, summary, measured, simulated, sweep, means, layers)
 
 
-def _left_out(requests: pd.DataFrame, measured: RankLoads | None) -> Findings:
+def _left_out(requests: pd.DataFrame, measured: RankLoads | None, step_time: StepTime) -> Findings:
     """Why no router is recommended, if the trouble lies where the simulation has nothing."""
     rows = succeeded(requests)[["ttft_s", "e2e_s"]].dropna() if "ttft_s" in requests else pd.DataFrame()
     share = rows["ttft_s"].sum() / rows["e2e_s"].sum() if rows.any(axis=None) else 0.0
     reason = f"{percent(share)} of end-to-end time comes before the first token" if share > _MOST_BEFORE_DECODE else ""
+    reason = "" if step_time.per_prefill_token_s else reason
     reason = "the measured ranks are prefill ranks" if measured and measured.of_prefill else reason
     if measured and getattr(measured.notes.numbers, "one_reply_sets_the_end", False):
         return Findings.of({}, router="No router is recommended: none would end the batch before its longest reply.")
@@ -158,7 +159,9 @@ def recommend(sweep: pd.DataFrame) -> Findings:
         router=_router(choice),
         loads=_by_load(by_load),
         model=f"The simulation assumes {about.max_total_tokens:,} tokens a rank, load reports "
-        f"{seconds(about.report_age_s)} old, and a step of {about.step_time}; prefill takes no time. "
+        f"{seconds(about.report_age_s)} old, and a step of {about.step_time}"
+        + ("" if about.step_per_prefill_token_s else "; prefill takes no time")
+        + ". "
         f"Intervals are over {choice.stretches} stretches of up to {choice.stretch_requests:,} requests.",
         short=_SHORT if choice.short else "",
         oracle=oracle if ORACLE in balance else "",
@@ -186,7 +189,8 @@ def _router(choice: Choice) -> str:
         f"Simulated on {choice.settings.label} {load_words(choice)} on {in_words(list(map(str, choice.ranks)))} ranks"
     )
     if best == baseline:
-        return f"{opening}: no router is clearly better than {baseline}, so the data gives no reason to change."
+        text = f"{opening}: no router is clearly better than {baseline}, so the data gives no reason to change."
+        return text + _speed(choice, [baseline])
     means, signed = choice.means.set_index("router"), "{:+.1%}".format
     text = (
         f"{opening}: use {best}. Against {baseline}, mean latency changes by "
@@ -195,7 +199,20 @@ def _router(choice: Choice) -> str:
         f"{percent(means['token_balance'][baseline])} to {percent(means['token_balance'][best])}, and p99 waiting from "
         f"{seconds(means['wait_p99_s'][baseline])} to {seconds(means['wait_p99_s'][best])}."
     )
+    text += _speed(choice, [baseline, best])
     return f"{text} The data cannot tell it from {', '.join(choice.ties)}." if choice.ties else text
+
+
+def _speed(choice: Choice, routers: list[str]) -> str:
+    """Only with fitted costs do the times themselves mean much."""
+    if not (choice.settings.step_per_sequence_s or choice.settings.step_per_prefill_token_s):
+        return ""
+    means = choice.means.set_index("router")
+    return "".join(
+        f" With {name}, a token takes {seconds(means['tpot_mean_s'][name])} at {number(means['tokens_per_s'][name])} "
+        "tokens a second."
+        for name in routers
+    )
 
 
 def expert_findings(table: pd.DataFrame) -> Findings:

@@ -50,7 +50,12 @@ class Baseline:
         model = Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only)
         if (share := model.shares["unexplained"]) > MOST_UNEXPLAINED:
             return cls(None, f"{percent(share)} of {TIME_NAMES[covers]} is unexplained", covers)
-        baseline = cls(model, "", covers, int(pipeline.covered.sum()))
+        baseline = cls(
+            model,
+            "",
+            covers,
+            int(pipeline.covered[slice(None) if pipeline.first_run is None else pipeline.first_run].sum()),
+        )
         own, resampled = np.abs(np.log(baseline.ratios))
         if own > math.log(_OWN_WITHIN) or resampled > math.log(_RESAMPLED_WITHIN):
             return replace(baseline, declined="the simulation with nothing changed does not match the run")

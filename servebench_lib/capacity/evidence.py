@@ -1,16 +1,18 @@
 """What a run gives evidence on. Each function returns the reason to decline a prediction, or nothing."""
 
 import numpy as np
+import pandas as pd
 
 from ..core.errors import Option
 from ..core.table import rows_removed
 from ..core.words import percent
-from ..pipeline.attribution import Pipeline
+from ..pipeline.attribution import RUN_NUMBER, Pipeline
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
 from .levers import ENGINE_LEVERS, Levers
 
+_ONE_SYSTEM = 1.15
 _MAY_HIDE_A_STAGE = 0.1  # of the time
 BEFORE_THE_TRANSFER = {"prefill_speed", "prefill_workers", "offload_above"}
 _OF_THE_LINK = {"link_speed", "skip_cached", "mend_slow_worker"}
@@ -34,7 +36,20 @@ def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
     reserving_s = pipeline.measured_s.get("memory_wait", 0) * (not kv_only and not pipeline.engine)
     if reserving_s > _MAY_HIDE_A_STAGE * pipeline.total_s[pipeline.covered].sum():
         return "requests wait for decode memory before their prefill, which the simulator does not model"
-    return ""
+    return not_one_system(pipeline)
+
+
+def not_one_system(pipeline: Pipeline) -> str:
+    """Of runs that were joined: one set of costs must give each one's time per token."""
+    if (steps := pipeline.steps) is None or pipeline.first_run is None:
+        return ""
+    numbers, timed = pipeline.requests[RUN_NUMBER].to_numpy()[steps.batches.rows.position], steps.batches.timed
+    ratios = pd.Series(steps.ratio[timed]).groupby(numbers[timed] + 1).median()
+    if ratios.max() < _ONE_SYSTEM * ratios.min():
+        return ""
+    return (
+        f"run {ratios.idxmax()!s} is slower than run {ratios.idxmin()!s} at equal load, so they are not of one system"
+    )
 
 
 def out_of_reach(model: Model, levers: Levers) -> str:

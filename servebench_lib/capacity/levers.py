@@ -77,13 +77,16 @@ class Levers(NamedTuple):
         return today and max(round((self.clients or today) * self.traffic), 1)
 
 
-def changed(model: Model, levers: Levers, draw: int = 0) -> tuple[System, Workload, Array]:
-    """One of the model's draws with the levers pulled, and which of the model's requests each one now is."""
+def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> tuple[System, Workload, Array]:
+    """One of the model's draws with the levers pulled, and which of the model's requests each one now is.
+
+    Given `at_least`, the run's traffic goes on until it has that many requests.
+    """
     (system, workload), rng = model.draws[draw], np.random.default_rng(draw)
     clients = levers.clients_of(model)
     least = max(_LEAST_REQUESTS, _LEAST_A_CLIENT * clients) if clients > workload.clients else 0
-    rows = np.arange(-max(len(workload), least), 0) % len(workload)  # so that the run ends as it did
-    workload = replace(workload.take(rows), clients=clients)
+    rows = np.arange(-max(len(workload), least, at_least), 0) % len(workload)  # so that the run ends as it did
+    workload = replace(_continued(model, workload, rows, rng) if at_least else workload.take(rows), clients=clients)
     if not clients:
         workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
     if levers.offload_above is not None:
@@ -103,6 +106,23 @@ def changed(model: Model, levers: Levers, draw: int = 0) -> tuple[System, Worklo
         pool, chosen = _routed(pool, count, workload.prefill_worker, model.routing[PREFILL_WORKER], rng)
         system, workload = replace(system, prefill=pool), replace(workload, prefill_worker=chosen)
     return _with_settings(system, levers), workload, rows
+
+
+def _continued(model: Model, workload: Workload, rows: Array, rng: np.random.Generator) -> Workload:
+    """Each round keeps the run's bursts, but pairs them with other requests. Its prompts are new to the cache."""
+    longer, traffic = replace(workload.take(rows), blocks=None), model.traffic
+    if not workload.clients:
+        rounds = np.cumsum(rows == 0)
+        shifted = (rows + rng.integers(len(workload), size=rounds[-1] + 1)[rounds]) % len(workload)
+        longer = replace(longer, arrival_s=traffic.gaps_s[shifted].cumsum())
+    for role, name in ((PREFILL_WORKER, "prefill_worker"), (DECODE_WORKER, "decode_worker")):
+        chosen = getattr(longer, name)
+        counts = np.bincount(np.maximum(own := getattr(workload, name), -1) + 1)[1:]
+        # A worker's extra load by chance would not come again in every round.
+        if model.routing[role][0] == "random" and (own >= 0).any() and counts.var() < 2 * counts.mean():
+            drawn: dict[str, Any] = {name: np.where(chosen >= 0, rng.integers(len(counts), size=len(rows)), -1)}
+            longer = replace(longer, **drawn)
+    return longer
 
 
 def _with_settings(system: System, levers: Levers) -> System:

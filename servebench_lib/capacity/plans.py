@@ -1,174 +1,82 @@
-"""How much traffic a system holds within an SLO, and the smallest changes that meet one."""
+"""How much traffic a system holds within its SLOs, and what to deploy for a target."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.findings import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
-from ..core.watch import progress_bar
-from ..engine.simulation import simulate
+from ..core.watch import Tasks
 from ..pipeline.model import Model
+from ..pipeline.settings import FLAGS
+from . import deployments
 from .baseline import MODEL_ERROR, Baseline
-from .evidence import out_of_reach
-from .levers import Levers, changed
-from .outcomes import latencies, outcome, summed_up
+from .deployments import COUNTS, FACTORS, point_of
+from .levers import Levers
+from .sustained import Point, Slo, limit_of, most_traffic
 
-_LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
-FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
-_BISECTIONS = 9  # which leave about 1% between the ends
-COUNTS, _SCALES = ("prefill_workers", "decode_workers"), ("link_speed", "decode_memory")
-_JUST_PAST = 1.02
+_JUST_PAST, _MOST_OPTIONS = 1.04, 4
+_RESOURCES = {"prefill": "prefill_wait", "link": "link_wait", "kv_cache": "memory_wait", "max_num_seqs": "slot_wait"}
+_SETTINGS = ("max_num_seqs", "max_num_batched_tokens")
+_OPTION_COLUMNS = [
+    *("change", "replicas", *_SETTINGS, *COUNTS, "link_speed", "decode_memory"),
+    *("ttft_s", "ttft_low_s", "ttft_high_s", "tpot_s", "tpot_low_s", "tpot_high_s"),
+    *("gpus", "cost_per_million_tokens", "flags", "size"),
+]
 _KEYS = (
-    "slo_ttft_s",
-    "percentile",
-    "traffic",
-    "slo_assumed",
-    "gives_out",
-    "saturates_first",
-    "today",
-    "unchanged",
-    "options",
-    "best_s",
-    "tried",
-    "most_factor",
-    "untried",
-    "curve",
-    "declined",
+    *("slo_ttft_s", "slo_tpot_s", "percentile", "traffic", "slo_assumed", "gpus", "gpu_hour_price", "runs"),
+    *("gives_out", "saturates_first", "past_busiest", "cost_at_limit", "today", "today_tpot", "unchanged"),
+    *("options", "best_s", "tried", "most_factor", "untried", "declined"),
 )
-
-
-class Goal(NamedTuple):
-    model: Model
-    slo_s: float
-    q: float
-
-    def point(self, levers: Levers, draw: int = 0) -> tuple[float, float]:
-        """TTFT, and the use of the busiest resource. That is 0 for a closed loop, which builds no backlog."""
-        system, workload, rows = changed(self.model, levers, draw)
-        stamps = simulate(system, workload)
-        ttft_s = latencies(self.model, stamps, workload, rows)["ttft"][self.model.scored[rows]]
-        used = 0.0 if workload.clients else summed_up(self.model, stamps, workload, rows)["utilisation"]
-        return float(np.quantile(ttft_s, self.q)), used
-
-    def excess(self, levers: Levers, draw: int = 0) -> float:
-        """At most 1 where the SLO is met, and not only because the run ends before its backlog has grown."""
-        ttft_s, used = self.point(levers, draw)
-        return max(ttft_s / self.slo_s, used)
-
-
-def most_traffic(goal: Goal, draw: int) -> float:
-    """A closed loop holds a whole number of clients."""
-    clients = goal.model.traffic.clients
-    low, high = 1 / clients if clients else _LEAST_TRAFFIC, MOST_TRAFFIC
-    if goal.excess(Levers(), draw) <= 1:
-        low = 1
-    elif goal.excess(Levers(traffic=low), draw) <= 1:
-        high = 1
-    else:
-        return 0.0
-    for _ in range(_BISECTIONS):
-        middle = math.sqrt(low * high)
-        low, high = (middle, high) if goal.excess(Levers(traffic=middle), draw) <= 1 else (low, middle)
-    return Levers(traffic=low).clients_of(goal.model) / clients if clients else low
-
-
-def first_to_give_out(goal: Goal, limit: float) -> str | None:
-    """The busiest resource at the limit."""
-    found = outcome(goal.model, Levers(traffic=limit or 1))
-    parts = {"prefill": "prefill_wait", "link": "link_wait", "kv_cache": "memory_wait", "max_num_seqs": "slot_wait"}
-    return parts[max(parts, key=lambda name: found.get(f"used_{name}", 0))] if limit else None
-
-
-def grids_of(baseline: Baseline) -> tuple[dict[str, list[Any]], dict[str, str]]:
-    """Each lever's settings from today's upwards, and the reasons for the levers that have none."""
-    grids: dict[str, list[Any]] = {name: list(FACTORS) for name in _SCALES}
-    for name in COUNTS:
-        count = baseline.today[name] or 1
-        steps = np.geomspace(count, count * FACTORS[-1], 26)
-        grids[name] = np.unique(steps.round().astype(int)).tolist()
-    reasons = {name: baseline.declines(Levers()._replace(**{name: grid[-1]})) for name, grid in grids.items()}
-    return {name: grids[name] for name in grids if not reasons[name]}, {k: v for k, v in reasons.items() if v}
-
-
-def smallest_change(goal: Goal, start: Levers, grids: dict[str, list[Any]]) -> Levers | None:
-    """Raise whichever lever gains most for its step, then lower each wherever the SLO allows."""
-    excess = cache(goal.excess)
-
-    def levers(places: dict[str, int]) -> Levers:
-        return start._replace(**{name: grids[name][place] for name, place in places.items() if place})
-
-    def meets(places: dict[str, int]) -> bool:
-        return excess(levers(places), 0) <= 1 and excess(levers(places), 1) <= 1
-
-    def worth(step: tuple[str, int]) -> float:
-        name, place = step
-        gain = math.log(excess(levers(places), 0) / excess(levers(places | {name: place}), 0))
-        return gain / math.log(grids[name][place] / grids[name][places[name]])
-
-    places, top = dict.fromkeys(grids, 0), {name: len(grid) - 1 for name, grid in grids.items()}
-    if not meets(places) and not meets(top):
-        return None
-    while not meets(places):
-        name, place = max(((name, place + 1) for name, place in places.items() if place < top[name]), key=worth)
-        places[name] = place
-    for name in sorted(places, key=lambda name: -grids[name][places[name]] / grids[name][0]):
-        if meets(places | {name: 0}):
-            places[name] = 0
-        while places[name] and meets(places | {name: places[name] - 1}):
-            places[name] -= 1
-    return levers(places)
-
-
-class Deployment(NamedTuple):
-    """Workers are counts, or None if the run does not show them. `size` is the product of the four factors."""
-
-    change: str
-    prefill_workers: int | None
-    decode_workers: int | None
-    link_speed: float
-    decode_memory: float
-    ttft_s: float
-    ttft_low_s: float
-    ttft_high_s: float
-    size: float
+TODAY = "today's system"
 
 
 @dataclass(frozen=True)
 class Plan(Result):
-    """What `plan` found. Every TTFT is at `percentile`.
+    """What `plan` found. Every time is at `percentile`, and every rate is sustained.
 
     Attributes:
-        max_traffic: The factor of today's traffic that today's system holds within the SLO. It is 0 if no traffic
-            is light enough, and NaN if the run cannot tell.
-        gives_out: The part whose queue ends it.
-        saturates_first: Whether it ends because a resource is busy all the time, while TTFT is still within the SLO.
-        today: TTFT of the simulation of no change. `unchanged` is that of today's system at `traffic`.
-        options: A row for each way to meet the SLO at `traffic`, the smallest change first.
+        gpus: Those of one replica or worker.
+        max_traffic: The factor of today's traffic that today's system holds within the SLOs. It is 0 if no traffic
+            is light enough, and NaN if the run cannot tell. `max_requests_per_s` and the next are the same as rates.
+        gives_out: The part whose queue ends it, or "tpot" if it is the time per token.
+        saturates_first: Whether it ends because a backlog begins to grow, while the times are still within the SLOs.
+        past_busiest: The largest batch at that limit, over the largest that any run had.
+        cost_at_limit: Of a million output tokens.
+        today: TTFT at today's traffic, beside `today_tpot`. `unchanged` is that of today's system at `traffic`.
+        options: A row for each way to meet the SLOs at `traffic`: the fewest GPUs first, then the smallest change.
         best_s: TTFT with every lever of `tried` at `most_factor` times today's.
         untried: The levers that the run gives no evidence on, with the reason.
-        curve: TTFT against traffic, for today's system and for the first option.
+        curve: The times against traffic, for today's system and for the first option.
         declined: Why more traffic, or any other, cannot be predicted.
     """
 
-    slo_ttft_s: float
+    slo_ttft_s: float | None
+    slo_tpot_s: float | None
     percentile: float
     traffic: float
     baseline: Baseline
     label: str
-    slo_assumed: bool
+    slo_assumed: bool = False
+    runs: int = 1
+    gpus: float = 1
+    gpu_hour_price: float | None = None
+    scheduler: str | None = None
     max_traffic: Estimate = field(default_factory=Estimate)
+    max_requests_per_s: Estimate = field(default_factory=Estimate)
+    max_output_tokens_per_s: Estimate = field(default_factory=Estimate)
     gives_out: str | None = None
     saturates_first: bool = False
+    past_busiest: float = math.nan
+    cost_at_limit: float = math.nan
     today: Estimate = field(default_factory=Estimate)
+    today_tpot: Estimate = field(default_factory=Estimate)
     unchanged: Estimate = field(default_factory=Estimate)
-    options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(Deployment._fields)))
+    options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=_OPTION_COLUMNS))
     best_s: float = math.nan
     tried: list[str] = field(default_factory=list)
     most_factor: float = FACTORS[-1]
@@ -177,88 +85,170 @@ class Plan(Result):
     declined: str = ""
     findings: Findings = field(default_factory=Findings, repr=False)
 
+    @property
+    def slo(self) -> Slo:
+        return Slo(self.slo_ttft_s, self.slo_tpot_s, self.percentile / 100)
+
+    def cost(self, engines: float, point: Point) -> float:
+        """Of a million output tokens."""
+        an_hour = engines * self.gpus * (self.gpu_hour_price or math.nan)
+        return an_hour / 3600 / (point.output_tokens_per_s or math.nan) * 1e6
+
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench plan --json`."""
-        own = {name: getattr(self, name) for name in _KEYS}
-        ends = zip(("max_traffic", "max_traffic_low", "max_traffic_high"), self.max_traffic, strict=True)
-        return own | dict(ends) | {"replay": self.baseline.to_dict()}
+        found = {name: getattr(self, name) for name in _KEYS}
+        for name in ("max_traffic", "max_requests_per_s", "max_output_tokens_per_s"):
+            found |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(self, name), strict=True))
+        today = self.curve[self.curve["system"] == TODAY] if len(self.curve) else self.curve
+        return found | {"curve": today, "replay": self.baseline.to_dict()}
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.options.drop(columns=["change", "size"])
+        columns = ["change", "gpus", "ttft_s", "tpot_s", "cost_per_million_tokens"]
+        return self.findings, self.options[columns].dropna(axis="columns", how="all")
 
 
-def make_plan(baseline: Baseline, asked: Plan, executor: Executor | None, progress: bool) -> Plan:
-    model = baseline.model
-    assert model
-    goal, at_traffic = Goal(model, asked.slo_ttft_s, asked.percentile / 100), Levers(traffic=asked.traffic)
-    each = executor.map if executor else map
-
-    def ttft(levers: Levers) -> Estimate:
-        draws = np.array([goal.point(levers, draw)[0] for draw in range(len(model.draws))])
-        return interval_of_draws(draws, MODEL_ERROR * math.log(draws[0] / goal.point(Levers())[0]))
-
-    def tracked(task: Callable[[Any], Any], cases: list[Any], name: str) -> list[Any]:
-        with progress_bar(len(cases), name, progress and bool(cases)) as bar:
-            results = []
-            for result in each(task, cases):
-                results.append(result)
-                bar.update()
-        return results
-
-    plan = replace(asked, today=ttft(Levers()))
-    beyond = baseline.declines(Levers(traffic=2 if goal.excess(Levers()) <= 1 else 0.5))
-    if not beyond:
-        limits = tracked(partial(most_traffic, goal), list(range(len(model.draws))), "Traffic")
-        plan = replace(plan, max_traffic=_limit(limits), gives_out=first_to_give_out(goal, limits[0]))
-        if limits[0]:
-            ttft_s, used = goal.point(Levers(traffic=limits[0] * _JUST_PAST))
-            plan = replace(plan, saturates_first=used > 1 and ttft_s <= goal.slo_s)
-    if reason := baseline.declines(at_traffic):
-        return replace(plan, declined=reason)
-    grids, untried = grids_of(baseline)
-    top = at_traffic._replace(**{name: grid[-1] for name, grid in grids.items()})
-    search = partial(smallest_change, goal, at_traffic)
-    found = tracked(search, [grids], "Smallest change")
-    others = [{k: v for k, v in grids.items() if k != name} for name in grids if found[0] and name in found[0].pulled]
-    found += tracked(search, others, "Other ways")
-    options = {_option(levers, plan.baseline, ttft(levers)): levers for levers in dict.fromkeys(found) if levers}
-    ranked = sorted(options, key=lambda option: (option.size, option.ttft_s))
-    systems = {"today's system": Levers()} | {o.change: options[o] for o in ranked[:1] if o.size > 1}
+def make_plan(asked: Plan, tasks: Tasks) -> Plan:
+    """Fill in what was `asked`."""
+    baseline, model = asked.baseline, _model(asked)
+    first, today, today_tpot = _times(asked, tasks, Levers())
+    plan = replace(asked, today=today, today_tpot=today_tpot)
+    plan = replace(plan, declined=baseline.declines(Levers(traffic=2 if first.excess(plan.slo) <= 1 else 0.5)))
+    plan = plan if plan.declined else _with_limit(plan, tasks)
+    if reason := baseline.declines(at_traffic := Levers(traffic=plan.traffic)):
+        return replace(plan, declined=reason, curve=_curve(plan, tasks, {TODAY: Levers()}))
+    plan, found = (_replicas if model.colocated else _workers)(plan, tasks)
+    rows = {levers: _option(plan, tasks, levers) for levers in dict.fromkeys(found)}
+    ranked = sorted(rows, key=lambda levers: (np.nan_to_num(rows[levers]["gpus"]), rows[levers]["size"]))
+    systems = {TODAY: Levers()} | {rows[each]["change"]: each for each in ranked[:1] if rows[each]["size"] != 1}
     return replace(
         plan,
-        unchanged=ttft(at_traffic),
-        options=pd.DataFrame(ranked, columns=list(Deployment._fields)),
-        best_s=goal.point(top)[0],
-        tried=list(grids),
-        untried=untried,
-        curve=_curve(goal, systems, plan),
-        declined=beyond,
+        unchanged=today if plan.traffic == 1 else _times(plan, tasks, at_traffic)[1],
+        options=pd.DataFrame([rows[levers] for levers in ranked], columns=_OPTION_COLUMNS),
+        curve=_curve(plan, tasks, systems),
     )
 
 
-def _limit(draws: list[float]) -> Estimate:
-    if not all(draws):
-        return Estimate(draws[0], 0.0, max(draws))
-    return interval_of_draws(np.array(draws), MODEL_ERROR * math.log(draws[0]))
+def _model(plan: Plan) -> Model:
+    assert plan.baseline.model
+    return plan.baseline.model
 
 
-def _option(levers: Levers, today: Baseline, ttft: Estimate) -> Deployment:
-    prefill, decode = (getattr(levers, name) or today.today[name] for name in COUNTS)
-    size = math.prod(getattr(levers, name) / (today.today[name] or 1) for name in COUNTS if getattr(levers, name))
-    change, scales = today.describe(levers._replace(traffic=1)), (float(levers.link_speed), float(levers.decode_memory))
-    return Deployment(change, prefill, decode, *scales, *ttft, size * math.prod(scales))
+def _times(plan: Plan, tasks: Tasks, levers: Levers) -> tuple[Point, Estimate, Estimate]:
+    """The best guess, and TTFT and time per token with their intervals."""
+    model = _model(plan)
+    points = tasks.map(partial(point_of, model, levers, plan.slo.q), range(len(model.draws)))
+    error = MODEL_ERROR * math.hypot(0.5, math.log(np.fmax(points[0].most_decoding / model.most_decoding, 1)))
+    ttft, tpot = (
+        interval_of_draws(np.array(each), error) for each in zip(*((p.ttft_s, p.tpot_s) for p in points), strict=True)
+    )
+    return points[0], ttft, tpot
 
 
-def _curve(goal: Goal, systems: dict[str, Levers], plan: Plan) -> pd.DataFrame:
-    marks = [1, plan.traffic, *([plan.max_traffic.value] if plan.max_traffic.value > 0 else [])]
-    factors = np.r_[np.linspace(min(marks) / 2, max(marks) * 1.3, 8), marks]
-    if clients := goal.model.traffic.clients:
-        factors = np.maximum((factors * clients).round(), 1) / clients
-    changes = {
-        (name, factor): levers._replace(traffic=factor)
-        for name, levers in systems.items()
-        for factor in np.unique(factors).tolist()
+def capacity_of(model: Model, slo: Slo, levers: Levers, tasks: Tasks, near: float = 1.0) -> tuple[list[float], Point]:
+    """Each draw's `most_traffic`, and the system at the first of those."""
+    best = most_traffic(model, slo, levers, 0, near)
+    others = tasks.map(partial(most_traffic, model, slo, levers, near=best * 1.001 or 1), range(1, len(model.draws)))
+    return [best, *others], point_of(model, levers._replace(traffic=best or 1), slo.q)
+
+
+def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
+    model, slo = _model(plan), plan.slo
+    draws, at_limit = capacity_of(model, slo, Levers(), tasks)
+    limit = limit_of(draws, past_busiest := at_limit.most_decoding / model.most_decoding)
+    rates = (limit.scaled(rate / (draws[0] or 1)) for rate in at_limit[:2])
+    plan = replace(plan, max_traffic=limit, max_requests_per_s=next(rates), max_output_tokens_per_s=next(rates))
+    if not draws[0]:
+        return plan
+    step = max(_JUST_PAST, 1 + 1 / (draws[0] * model.traffic.clients or math.inf))
+    past = point_of(model, Levers(traffic=draws[0] * step), slo.q)
+    slow_tokens = past.tpot_s / (slo.tpot_s or math.inf) > max(past.ttft_s / (slo.ttft_s or math.inf), past.saturated)
+    busiest = max(past.used, key=past.used.__getitem__, default="")
+    return replace(
+        plan,
+        gives_out="tpot"
+        if slow_tokens
+        else _RESOURCES.get(busiest, "prefill_wait" if model.colocated else "worker_wait"),
+        saturates_first=past.saturated and at_limit.excess(slo) < 0.8,
+        past_busiest=past_busiest,
+        cost_at_limit=plan.cost(_engines(plan.baseline, Levers()), at_limit),
+    )
+
+
+def _replicas(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
+    """The fewest replicas with today's settings, and the other settings that need fewer."""
+    model, slo, today = _model(plan), plan.slo, plan.baseline.today["replicas"] or 1
+    guess = math.ceil(today * plan.traffic / (plan.max_traffic.value if plan.max_traffic.value > 0 else 1))
+    own, *others = (each._replace(traffic=plan.traffic) for each in deployments.engine_settings(model))
+    plain = deployments.fewest_replicas(model, slo, guess, own)
+    found = [plain] if plain else []
+    if not plain or plain.replicas != 1:
+        most = (plain.replicas or 1) - 1 if plain else guess * 4
+        found += filter(None, tasks.map(partial(deployments.fewest_replicas, model, slo, most, most=most), others))
+    fewest: dict[int | None, Levers] = {}
+    for levers in sorted(found, key=lambda each: (each.replicas, len(each.pulled))):
+        fewest.setdefault(levers.replicas, levers)
+    idle = own._replace(replicas=math.ceil(FACTORS[-1] * plan.traffic) * today)
+    plan = replace(plan, tried=["replicas"], best_s=math.nan if found else point_of(model, idle, slo.q).ttft_s)
+    return plan, [*list(fewest.values())[: _MOST_OPTIONS - 1], *found[:1]]
+
+
+def _workers(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
+    """The smallest change, and the smallest without each of its levers."""
+    model, start, (grids, untried) = _model(plan), Levers(traffic=plan.traffic), deployments.grids_of(plan.baseline)
+    search = partial(deployments.smallest_change, model, plan.slo, start)
+    [first] = tasks.map(search, [grids])
+    without = [{k: v for k, v in grids.items() if k != name} for name in grids if first and name in first.pulled]
+    top = start._replace(**{name: grid[-1] for name, grid in grids.items()})
+    plan = replace(plan, tried=list(grids), untried=untried, best_s=point_of(model, top, plan.slo.q).ttft_s)
+    return plan, [each for each in (first, *tasks.map(search, without)) if each]
+
+
+def _engines(baseline: Baseline, levers: Levers) -> float:
+    """Replicas, or workers of both kinds. NaN if the run does not show them all."""
+    names = ("replicas",) if baseline.today["replicas"] else COUNTS
+    return float(sum(getattr(levers, name) or baseline.today[name] or math.nan for name in names))
+
+
+def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
+    """`size` is the product of the factors by which it differs from today's system."""
+    baseline, model, today = plan.baseline, _model(plan), plan.baseline.today
+    point, ttft, tpot = _times(plan, tasks, levers)
+    engine = model.system.decode.engine
+    settings = {name: getattr(levers, name) or getattr(engine, name) for name in _SETTINGS}
+    settings = {
+        name: value for name, value in settings.items() if value < math.inf and (model.colocated or name in model.known)
     }
-    rows = [(*at, *goal.point(levers)) for at, levers in changes.items() if not out_of_reach(goal.model, levers)]
-    curve = pd.DataFrame(rows, columns=["system", "traffic", "ttft_s", "saturated"])
-    return curve.assign(saturated=curve["saturated"] > 1)
+    counts = {name: getattr(levers, name) or today[name] for name in (("replicas",) if model.colocated else COUNTS)}
+    factors = [count / (today[name] or 1) for name, count in counts.items() if count]
+    factors += [max(ratio := value / getattr(engine, name), 1 / (ratio or 0.5)) for name, value in settings.items()]
+    flags = FLAGS[plan.scheduler or "vllm"]
+    change = levers._replace(traffic=1, replicas=None if levers.replicas == today["replicas"] else levers.replicas)
+    return (
+        counts
+        | settings
+        | dict(zip(_OPTION_COLUMNS[8:14], (*ttft, *tpot), strict=True))
+        | {
+            "change": baseline.describe(change),
+            "link_speed": float(levers.link_speed),
+            "decode_memory": float(levers.decode_memory),
+            "gpus": plan.gpus * _engines(baseline, levers),
+            "cost_per_million_tokens": plan.cost(_engines(baseline, levers), point),
+            "flags": " ".join(f"{flags[name]} {value}" for name, value in settings.items()),
+            "size": math.prod(factors) * levers.link_speed * levers.decode_memory,
+        }
+    )
+
+
+def _curve(plan: Plan, tasks: Tasks, systems: dict[str, Levers]) -> pd.DataFrame:
+    model, limit = _model(plan), plan.max_traffic.value
+    cases = []
+    for name, levers in systems.items():
+        mark = plan.traffic if name != TODAY else limit if limit > 0 else 1
+        factors = np.r_[mark * np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25]), min(1, mark * 1.25)]
+        if clients := model.traffic.clients:
+            factors = np.maximum((factors * clients).round(), 1) / clients
+        pulled = (levers._replace(traffic=factor) for factor in np.unique(factors).tolist())
+        cases += [(name, each) for each in pulled if not plan.baseline.declines(each)]
+    points = tasks.map(partial(point_of, model, q=plan.slo.q), [levers for _, levers in cases])
+    rows = [(name, levers.traffic, *point[:5]) for (name, levers), point in zip(cases, points, strict=True)]
+    return pd.DataFrame(rows, columns=["system", "traffic", *Point._fields[:5]])

@@ -11,9 +11,11 @@ from ..core.words import number, seconds
 from ..pipeline.wording import TIME_NAMES
 from ..present import figures as f
 from .cache import CacheCurve
-from .plans import Plan
+from .disaggregation import Layouts
+from .plan_wording import layout_headline, options_headline, plan_headline, slo_of
+from .plans import TODAY, Plan
 from .predictions import WhatIf
-from .wording import cache_headline, plan_headline
+from .wording import cache_headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,26 +68,78 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
 
 @f.figure("plan")
 def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
-    """TTFT against traffic for today's system and for the smallest change, with the SLO."""
+    """TTFT, and time per token if it has an SLO, against the rate: for today's system and for the first option."""
     if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
         raise f.NoFigure(f"{plan.declined or 'the run gives no evidence on other traffic'}.")
-    for index, (system, points) in enumerate(plan.curve.groupby("system", sort=False)):
-        ax.plot(points["traffic"], points["ttft_s"], "o-", color=f.colour(index), label=str(system))
-    if len(past := plan.curve[plan.curve["saturated"]]):
-        ax.plot(
-            past["traffic"], past["ttft_s"], "x", color=f.INK, ms=10, label="saturated: a longer run would be slower"
-        )
-    ax.axhline(plan.slo_ttft_s, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(plan.slo_ttft_s)}")
-    ax.set_xlim(0, 1.05 * plan.curve["traffic"].max())
-    if (most := plan.max_traffic).value > 0:
-        ax.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label="today's limit (95%)")
-    f.log_axis(ax, "y")
-    x, y = (
-        f"{'clients' if plan.baseline.clients else 'traffic'} (× today's)",
-        f"p{plan.percentile:g} TTFT (s, log scale)",
+    stat, below = f"p{plan.percentile:g}", f.panel_below(ax) if plan.slo_tpot_s else None
+    today = plan.curve[plan.curve["system"] == TODAY].iloc[0]
+    offered = (
+        plan.curve["requests_per_s"]
+        if plan.baseline.clients
+        else plan.curve["traffic"] * today["requests_per_s"] / today["traffic"]
     )
-    note = f"Simulated. n = {plan.baseline.requests:,}; {plan.label}"
-    return f.Chart(plan_headline(plan), x=x, y=y, note=note, data=plan.curve)
+    curve = plan.curve.assign(offered_per_s=offered)
+    for panel, name, slo_s, unit in ((ax, "ttft_s", plan.slo_ttft_s, 1), (below, "tpot_s", plan.slo_tpot_s, 1e3)):
+        if panel is None:
+            continue
+        for index, (system, points) in enumerate(curve.groupby("system", sort=False)):
+            label = str(system) if panel is ax else ""
+            panel.plot(points["offered_per_s"], points[name] * unit, "o-", color=f.colour(index), ms=5, label=label)
+        if len(past := curve[curve["saturated"]]):
+            label = "the backlog grows" if panel is ax else ""
+            panel.plot(past["offered_per_s"], past[name] * unit, "x", color=f.INK, ms=9, label=label)
+        if slo_s:
+            panel.axhline(slo_s * unit, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(slo_s)}")
+        if (most := plan.max_requests_per_s).value > 0:
+            label = "today's limit (95%)" if panel is ax else ""
+            panel.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label=label)
+    ax.set_xlim(0, 1.05 * offered.max())
+    f.log_axis(ax, "y")
+    if below:
+        f.set_height(ax, 6.5)
+        below.set(ylabel=f"{stat} time per\ntoken (ms)", ylim=(0, None))
+    note = f"Simulated until the queue settles. n = {plan.baseline.requests:,}; {plan.label}"
+    return f.Chart(
+        plan_headline(plan), x="requests a second", y=f"{stat} TTFT (s, log)", note=note, data=curve, below=below
+    )
+
+
+@f.figure("plan-options")
+def plot_options(ax: Axes, plan: Plan) -> f.Chart:
+    """The GPUs of each way to meet the SLOs, with its times and its cost."""
+    if (options := plan.options).empty:
+        raise f.NoFigure("no option meets the SLOs.")
+    column, x = ("gpus", "GPUs") if options["gpus"].notna().all() else ("size", "size of the change (× today's)")
+    labels = [
+        f"TTFT {seconds(row['ttft_s'])}"
+        + (f", a token {seconds(row['tpot_s'])}" if row["tpot_s"] > 0 else "")
+        + (f"\n{number(cost)} a million tokens" if (cost := row["cost_per_million_tokens"]) > 0 else "")
+        for row in options.to_dict("records")
+    ]
+    _ranked_bars(ax, options["change"], options[column], labels, 0)
+    ax.locator_params(axis="x", integer=column == "gpus")
+    note = f"Simulated. The SLO is {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
+    return f.Chart(options_headline(plan), x=x, note=note, data=options)
+
+
+@f.figure("layouts")
+def plot_layouts(ax: Axes, result: Layouts) -> f.Chart:
+    """The rate that each layout of the same GPUs sustains within the SLOs."""
+    if result.declined:
+        raise f.NoFigure(f"{result.declined}.")
+    rates = result.table["requests_per_s"]
+    _ranked_bars(ax, result.table["layout"], rates, list(map(number, rates)), int(rates.argmax()))
+    note = f"Simulated from one server, with {result.link_gbps:g} Gb/s links. "
+    note += f"The SLO is {slo_of(result.plan)}. {result.plan.label}"
+    return f.Chart(layout_headline(result), x="sustained requests a second", note=note, data=result.table)
+
+
+def _ranked_bars(ax: Axes, names: pd.Series[str], values: pd.Series[float], labels: list[str], best: int) -> None:
+    f.set_height(ax, 2.6 + 0.6 * len(names))
+    bars = ax.barh(range(len(names)), values, 0.6, color=[f.BLUE if at == best else f.GREY for at in range(len(names))])
+    ax.bar_label(bars, labels, padding=6)
+    ax.set_xlim(0, (values.max() or 1) * (1.9 if max(map(len, labels)) > 10 else 1.15))
+    f.label_rows(ax, names.tolist())
 
 
 @f.figure("cache")

@@ -1,4 +1,4 @@
-"""The theme's three questions, each from its input to a result with its words."""
+"""The theme's questions, each from its input to a result with its words."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,20 @@ from dataclasses import replace
 
 import pandas as pd
 
-from ..core.errors import InputError, require_positive
+from ..core.errors import InputError, Option, require_positive
 from ..core.models import ModelLike, token_bytes
 from ..core.source import accounting
+from ..core.watch import Tasks
+from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
+from ..pipeline.settings import SCHEDULERS
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import cache, wording
 from .baseline import Baseline
+from .disaggregation import Layouts, compare_layouts
+from .evidence import cannot_simulate
 from .levers import Levers
+from .plan_wording import layout_findings, plan_findings
 from .plans import Plan, make_plan
 from .predictions import WhatIf, predict, usual_levers
 
@@ -99,28 +105,34 @@ def what_if(
 
 
 def plan(
-    budget: Budget,
+    budget: Budget | Sequence[Budget],
     *,
     slo_ttft_s: float | None = None,
+    slo_tpot_s: float | None = None,
     percentile: float = 90,
     traffic: float = 1.0,
+    gpus: float = 1,
+    gpu_hour_price: float | None = None,
     closed_loop: int | None = None,
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Plan:
-    """Find how much traffic today's system holds within an SLO, and the smallest changes that meet it.
+    """Find the rate that today's system sustains within its SLOs, and what to deploy for a target traffic.
 
     Args:
-        budget: What `explain` gave.
-        slo_ttft_s: The longest TTFT that is acceptable. By default, a tenth above today's.
-        percentile: Where the SLO applies, between 0 and 100.
+        budget: What `explain` gave. Several runs of one server are fitted together, and the first is today's traffic.
+        slo_ttft_s: The longest TTFT that is acceptable. With no SLO at all, a tenth above today's.
+        slo_tpot_s: The longest time per output token that is acceptable.
+        percentile: Where the SLOs apply, between 0 and 100.
         traffic: The factor of today's traffic that the options must hold.
+        gpus: The GPUs of one replica or worker.
+        gpu_hour_price: In any currency, for the cost of a million output tokens.
         closed_loop: How many clients the run itself had, or 0 for an open loop. By default, the run shows it.
-        executor: Runs the searches in parallel.
-        progress: Show progress bars.
+        executor: Runs the simulations in parallel.
+        progress: Show progress.
 
     Returns:
-        The most traffic, the stage that gives out first, and the options.
+        The most traffic, what gives out first, and the options.
 
     Example:
         >>> import servebench_lib as sb
@@ -128,15 +140,101 @@ def plan(
         >>> sb.capacity.plan(budget, slo_ttft_s=20, progress=False).gives_out
         'link_wait'
     """
-    require_positive(slo_ttft_s=slo_ttft_s, traffic=traffic)
+    require_positive(
+        slo_ttft_s=slo_ttft_s, slo_tpot_s=slo_tpot_s, traffic=traffic, gpus=gpus, gpu_hour_price=gpu_hour_price
+    )
     if not 1 <= percentile < 100:
         raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
-    baseline = Baseline.of(budget.pipeline, closed_loop) if budget.covers == "ttft" else _NO_TTFT
-    slo_s = slo_ttft_s or float(f"{1.1 * budget.requests['total_s'].quantile(percentile / 100):.2g}")
-    result = Plan(slo_s, percentile, traffic, baseline, budget.label, slo_ttft_s is None, declined=baseline.declined)
+    first, *others = [budget] if isinstance(budget, Budget) else budget
+    baseline = baseline_of([first, *others], closed_loop) if first.covers == "ttft" else _NO_TTFT
+    if slo_tpot_s and baseline.model and not baseline.model.has_tpot:
+        baseline = replace(baseline, declined="the run does not show what sets the time per token")
+    if assumed := slo_ttft_s is None and slo_tpot_s is None:
+        slo_ttft_s = float(f"{1.1 * first.requests['total_s'].quantile(percentile / 100):.2g}")
+    engine = first.pipeline.engine
+    result = Plan(
+        slo_ttft_s,
+        slo_tpot_s,
+        percentile,
+        traffic,
+        baseline,
+        first.label + (f" and {len(others)} more" if others else ""),
+        slo_assumed=assumed,
+        runs=1 + len(others),
+        gpus=gpus,
+        gpu_hour_price=gpu_hour_price,
+        scheduler=(engine and engine.scheduler)
+        or next((k for k, v in SCHEDULERS.items() if v in first.source.format), None),
+        declined=baseline.declined,
+    )
     if not baseline.declined:
-        result = make_plan(baseline, result, executor, progress)
-    return replace(result, findings=wording.plan_findings(result))
+        with Tasks("Simulations", executor, progress) as tasks:
+            result = make_plan(result, tasks)
+    return replace(result, findings=plan_findings(result))
+
+
+def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Baseline:
+    """Of the first run, with the costs and limits that all of them give."""
+    pipelines = [budget.pipeline for budget in budgets]
+    if reasons := [why for each in pipelines[1:] if (why := cannot_simulate(each, kv_only=False))]:
+        return Baseline(None, reasons[0], "ttft")
+    alone = len(pipelines) == 1 or cannot_simulate(pipelines[0], kv_only=False)
+    return Baseline.of(pipelines[0] if alone else Pipeline.joined(pipelines), closed_loop)
+
+
+def layouts(
+    plan: Plan,
+    *,
+    link_gbps: float,
+    model: ModelLike | None = None,
+    kv_value_bytes: float = 2,
+    kv_bytes_per_token: float | None = None,
+    replicas: int | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Layouts:
+    """From one server's run, simulate the same GPUs as replicas and split into prefill and decode workers.
+
+    Args:
+        plan: What `plan` gave. Its SLOs and prices hold here too.
+        link_gbps: The rate of each decode worker's link, in gigabits a second.
+        model: A preset or a `config.json`, for the bytes that a token's KV takes.
+        kv_value_bytes: The bytes of one KV value: 2, or 1 for fp8.
+        kv_bytes_per_token: The KV bytes of one token, instead of `model`.
+        replicas: How many engines to divide. By default those of the plan's first option, and at least two.
+        executor: Runs the simulations in parallel.
+        progress: Show progress.
+
+    Returns:
+        The sustained rate of each layout, and which serves more.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> plan = sb.capacity.plan(sb.explain(sb.load_requests(sb.sample())), slo_ttft_s=20, progress=False)
+        >>> sb.capacity.layouts(plan, link_gbps=400, model="deepseek-v3").declined
+        'it takes a run in which one engine served each request'
+    """
+    require_positive(link_gbps=link_gbps)
+    per_token, shape = token_bytes(model or None, kv_value_bytes, kv_bytes_per_token)
+    if math.isnan(per_token):
+        why = f"{shape.name}: {shape.kv_caveat or 'its KV size is not known'}" if shape else "no model is given"
+        raise InputError(
+            f"a layout needs the size of a token's KV, but {why}; give {Option.MODEL} or {Option.KV_BYTES}"
+        )
+    if _count("replicas", replicas) == 1:
+        raise InputError("replicas=1: one engine cannot be split")
+    fitted, planned = plan.baseline.model, plan.options["replicas"].dropna().tolist()[:1]
+    result = Layouts(
+        plan, int(replicas or max(2, *planned, plan.baseline.today["replicas"] or 1)), link_gbps, per_token
+    )
+    if plan.baseline.declined or not (fitted and fitted.colocated):
+        result = replace(
+            result, declined=plan.baseline.declined or "it takes a run in which one engine served each request"
+        )
+    else:
+        with Tasks("Simulations", executor, progress) as tasks:
+            result = compare_layouts(result, tasks)
+    return replace(result, findings=layout_findings(result))
 
 
 def cache_curve(

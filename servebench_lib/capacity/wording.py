@@ -1,4 +1,4 @@
-"""Predictions, plans and cache curves in words."""
+"""Predictions and cache curves in words."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,6 @@ from typing import Any
 from ..core.errors import Option
 from ..core.findings import Findings
 from ..core.models import ModelShape
-from ..core.stats import Estimate
 from ..core.words import capitalised, counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import PARTS
 from ..pipeline.model import Model
@@ -17,13 +16,12 @@ from ..pipeline.wording import PAST_SATURATION, TIME_NAMES
 from .baseline import Baseline
 from .cache import CacheCurve
 from .levers import Levers
-from .plans import MOST_TRAFFIC, Plan
 from .predictions import WhatIf, estimate_in
 
 _WORTH_SAYING, _NOTABLY_PAST = 0.02, 1.1
 
 
-def _unchanged(baseline: Baseline) -> dict[str, str]:
+def match_findings(baseline: Baseline) -> dict[str, str]:
     if not (model := baseline.model):
         return dict.fromkeys(("match", "closed_loop"), "")
     found = SimpleNamespace(**baseline.to_dict())
@@ -86,7 +84,7 @@ def what_if_findings(result: WhatIf) -> Findings:
         limits = assumed_limits(model, own, result.made[0].past_busiest)
     return Findings.of(
         result.to_dict(),
-        **_unchanged(result.baseline),
+        **match_findings(result.baseline),
         **{f"lever_{rank}": _prediction(p, result.baseline) for rank, p in enumerate(worded)},
         no_gain=f"No gain from {in_words(idle)}." if idle else "",
         declined=" ".join(refusals) if result.predictions else f"No prediction: {result.baseline.declined}.",
@@ -121,82 +119,6 @@ def _prediction(p: Any, baseline: Baseline) -> str:
     if p.utilisation >= 1 and not baseline.clients:
         sentences.append(PAST_SATURATION)
     return " ".join(sentences)
-
-
-def _lever(name: str) -> str:
-    return name.replace("_", " ")
-
-
-def slo_of(plan: Plan) -> str:
-    return f"p{plan.percentile:g} TTFT within {seconds(plan.slo_ttft_s)}"
-
-
-def plan_headline(plan: Plan) -> str:
-    most = plan.max_traffic.value
-    if math.isnan(most):
-        return f"The run cannot tell how much traffic keeps {slo_of(plan)}"
-    if most == 0:
-        return f"No traffic is light enough to keep {slo_of(plan)}"
-    amount = f"at least {times(most)}" if most > 0.98 * MOST_TRAFFIC else f"up to {times(most)}"
-    return f"Today's system keeps {slo_of(plan)} at {amount} the {'clients' if plan.baseline.clients else 'traffic'}"
-
-
-def plan_findings(plan: Plan) -> Findings:
-    untried = [f"{_lever(name)} ({reason})" for name, reason in plan.untried.items()]
-    return Findings.of(
-        plan.to_dict(),
-        max_traffic=_max_traffic(plan),
-        assumed="No SLO was given, so it is a tenth above today's TTFT."
-        if plan.slo_assumed and plan.today.value > 0
-        else "",
-        options="" if plan.baseline.declined else _options(plan),
-        untried=f"Not tried: {'; '.join(untried)}." if untried else "",
-        limits=assumed_limits(plan.baseline.model, Levers())
-        if plan.baseline.model and (plan.traffic > 1 or plan.max_traffic.value > 1)
-        else "",
-        **_unchanged(plan.baseline),
-    )
-
-
-def _max_traffic(plan: Plan) -> str:
-    if plan.baseline.declined:
-        return f"No plan: {plan.baseline.declined}."
-    most, text = plan.max_traffic, plan_headline(plan)
-    if math.isnan(most.value):
-        text += f": {plan.declined}."
-    else:
-        text += f" ({times(most.low)} to {times(most.high)})." if most.value else "."
-    if plan.gives_out:
-        text += f" What gives out first is {PARTS[plan.gives_out].resource}."
-    if plan.saturates_first:
-        text += (
-            " Beyond that limit it is busy all the time, so TTFT stays within the SLO only because the run is short."
-        )
-    return f"{text} At today's traffic, p{plan.percentile:g} is {with_interval(plan.today, seconds)}."
-
-
-def _options(plan: Plan) -> str:
-    load = "today's traffic" if plan.traffic == 1 else f"{plan.traffic:g}× the traffic"
-    if math.isnan(plan.unchanged.value):
-        return f"No options for {load}: {plan.declined}."
-    stat, options = f"p{plan.percentile:g}", plan.options.to_dict("records")
-    if not options:
-        levers = in_words(list(map(_lever, plan.tried)))
-        best = f" Even with {plan.most_factor:g}× the {levers}, {stat} is {seconds(plan.best_s)}." if levers else ""
-        return f"No change that was tried meets the SLO at {load}.{best}"
-    times_s = [Estimate(option["ttft_s"], option["ttft_low_s"], option["ttft_high_s"]) for option in options]
-    ways = [
-        f"{o['change']}, for a {stat} of {with_interval(t, seconds)}" for o, t in zip(options, times_s, strict=True)
-    ]
-    if options[0]["size"] == 1:
-        text = f"At {load}, the SLO is met with {ways[0]}."
-    else:
-        text = f"At {load}, today's system would have a {stat} of {with_interval(plan.unchanged, seconds)}."
-        text = f"{text} " if plan.traffic != 1 else ""
-        text += f"The smallest change that meets the SLO is {ways[0]}."
-    if options[0]["ttft_high_s"] > plan.slo_ttft_s:
-        text += " Its interval reaches past the SLO, so leave a margin."
-    return text + "".join(f" Another way is {way}." for way in ways[1:])
 
 
 def cache_headline(curve: CacheCurve) -> str:

@@ -72,6 +72,12 @@ def parser() -> argparse.ArgumentParser:
     add("--decode-memory", type=float, metavar="K", help="what if there were K times the decode memory")
     add("--skip-cached", action="store_const", const=True, help="what if cached prefixes were not sent")
 
+    slos = _Parser(add_help=False)
+    add = slos.add_argument
+    add("--slo-ttft", type=float, dest="slo_ttft_s", metavar="SECONDS", help="the longest TTFT allowed")
+    add("--slo-tpot", type=float, dest="slo_tpot_s", metavar="SECONDS", help="the longest time per token allowed")
+    add("--percentile", type=float, metavar="P", help="where the SLOs apply (90)")
+
     as_json = _Parser(add_help=False)
     as_json.add_argument("--json", action="store_true", help="print one JSON object")
     labels = _Parser(add_help=False)
@@ -105,7 +111,7 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(parser=added)
         return added
 
-    add = command("review", "Run the notebooks into a report.", reading, link, several, ran_with).add_argument
+    add = command("review", "Run the notebooks into a report.", reading, link, several, ran_with, slos).add_argument
     add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
     add("--notebooks", metavar="DIR", help="run your own copies, as init wrote them, in place of the bundled ones")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
@@ -142,10 +148,12 @@ def parser() -> argparse.ArgumentParser:
     add("--replicas", type=int, metavar="N", help="what if N engines shared the traffic")
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
-    purpose = "Find the traffic that fits an SLO, and the smallest changes that meet it."
-    add = command("plan", purpose, dump, reading, logs, ran_with, loop, as_json).add_argument
-    add("--slo-ttft", type=float, dest="slo_ttft_s", required=True, metavar="SECONDS", help="the longest TTFT allowed")
-    add("--percentile", type=float, metavar="P", help="where the SLO applies (90)")
+    purpose = "Find the rate that fits the SLOs, what to deploy for more, and whether to disaggregate."
+    add = command("plan", purpose, reading, link, logs, ran_with, slos, loop, as_json).add_argument
+    add("dumps", nargs="*", default=[DEFAULT_DUMP], metavar="DUMP", help="today's run, then any others of that server")
+    add("--gpus", type=float, metavar="N", help="the GPUs of one replica or worker (1)")
+    add("--gpu-hour-price", type=float, metavar="P", help="to give the cost of a million output tokens")
+    add("--replicas", type=int, metavar="N", help="with --link-gbps, the engines to split into prefill and decode")
     add("--traffic", type=float, metavar="K", help="plan for K times today's traffic (1)")
 
     add = command(
@@ -205,6 +213,7 @@ def parser() -> argparse.ArgumentParser:
         help="how stale the router's load reports are (0)",
     )
     add("--step-time", type=float, nargs=2, metavar=("BASE_S", "PER_TOKEN_S"), help="(0.015 2.5e-8)")
+    add("--costs-from", metavar="RUN", help="take the step's and prefill's costs from this run of one rank")
     add("--hash-groups", action="store_true", help="form prefix groups from Mooncake's hash_ids")
     add("--seed", type=int, metavar="N")
     add("--ep-size", type=int, metavar="N", help="read FILE as expert counts or ids, over N ranks")

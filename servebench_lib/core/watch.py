@@ -3,18 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any, Self, TextIO, TypeVar
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+T = TypeVar("T")
+
 
 def progress_bar(total: float, description: str, enabled: bool = True) -> tqdm[Any]:
-    """Progress as text on stderr, which works alike in a terminal, JupyterLab and a report."""
+    """Progress as text, which works alike in a terminal, JupyterLab and a report."""
     from tqdm import tqdm
 
     shape = "{desc}: {percentage:3.0f}%|{bar:25}| {elapsed}<{remaining}{postfix}"
-    return tqdm(total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5)
+    return tqdm(total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5, file=_screen())
+
+
+class Tasks:
+    """Runs batches of tasks, on an executor if there is one, and counts them, since their total is unknown."""
+
+    def __init__(self, description: str, executor: Executor | None, progress: bool) -> None:
+        from tqdm import tqdm
+
+        self._map = executor.map if executor else map
+        shape = "{desc}: {n} done in {elapsed}"
+        self._bar = tqdm(desc=description, disable=not progress, bar_format=shape, mininterval=0.5, file=_screen())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def map(self, task: Callable[[Any], T], cases: Iterable[Any]) -> list[T]:
+        results = []
+        for result in self._map(task, cases):
+            results.append(result)
+            self._bar.update()
+        return results
+
+
+def _screen() -> TextIO:
+    """Jupyter shows stderr in a red box. Elsewhere, stdout is for results."""
+    return sys.stdout if "ipykernel" in type(sys.stdout).__module__ else sys.stderr
 
 
 class LoopWatch:

@@ -1,7 +1,7 @@
 """Every second of every request, charged once to a part and a cause. The budget and the diagnosis are its two views."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..core.pieces import end_times
 from ..core.source import Source
 from ..core.stats import Array
-from ..core.table import identities, is_outlier, is_success
+from ..core.table import EXTRA_STAMPS, STAMPS, identities, is_outlier, is_success, start_times
 from .causes import PARTS, TPOT_PARTS
 from .colocated import DEFAULT_BUDGET, EngineFit, delays_decoding, fit_engine, prefills_elsewhere
 from .covariates import columns_followed
@@ -27,6 +28,7 @@ from .thresholds import MIN_REQUESTS, WORTH_NAMING
 from .traffic import Traffic
 
 Scope = Literal["ttft", "kv"]
+RUN_NUMBER = "servebench_run"  # a column of runs that were joined
 _PREFILL_FIELDS = ("t_proxy_recv", "t_prefill_start", "t_prefill_done", "prefill_worker")
 _KV_FIELDS = ("decode_worker", "t_copy_start", "t_copy_end", "t_done", "output_length")
 _FAR_SLOWER = 3  # times prefill. Nobody would offload over such a link, so it is as likely that it is none
@@ -78,14 +80,32 @@ class Pipeline:
         self.covered = timed & self.run.offloaded if (timed & self.run.offloaded).any() else timed
         self.client_only = not np.isfinite(self.run.prefill_done[self.covered]).any()
 
+    @classmethod
+    def joined(cls, runs: Sequence["Pipeline"]) -> "Pipeline":
+        """Several runs of one system, one after the other on one clock, so that they are fitted together."""
+        tables, clock_s = [], 0.0
+        for number, each in enumerate(runs):
+            table, start = each.requests, np.nanmin(start_times(each.requests))
+            moved = {name: table[name] - start + clock_s for name in (*STAMPS, *EXTRA_STAMPS) if name in table}
+            tables.append(table.assign(**moved, **{RUN_NUMBER: number}))
+            clock_s = np.nanmax(end_times(tables[-1])) + 1
+        source = Source.of(runs[0].requests)
+        return cls(source.attach(pd.concat(tables, ignore_index=True)), runs[0].ran_with)
+
+    @cached_property
+    def first_run(self) -> Array | None:
+        """Its rows, if several were joined."""
+        return (self.requests[RUN_NUMBER] == 0).to_numpy() if RUN_NUMBER in self.requests else None
+
     @cached_property
     def identities(self) -> pd.DataFrame:
         return identities(self.requests)
 
-    def traffic(self, closed_loop: int | None = None, *, kv_only: bool = False) -> Traffic:
+    def traffic(self, closed_loop: int | None = None, *, kv_only: bool = False, among: Array | None = None) -> Traffic:
         run = self.run
         start = np.fmax(run.sent, run.received)
         start = np.where(run.offloaded, run.handed, start) if kv_only or self.scope == "kv" else start
+        start = start if among is None else np.where(among, start, np.nan)
         return Traffic.of(run, start, Source.of(self.requests).summary.get("max_concurrency"), closed_loop)
 
     @cached_property
@@ -100,7 +120,7 @@ class Pipeline:
         """That of a run whose requests were each served by one engine. None for any other, or if too little shows."""
         if not self.client_only or (steps := self._steps_with_prefill) is None or np.isnan(self.run.received).all():
             return None
-        found = fit_engine(steps, self.traffic(), self.ran_with)
+        found = fit_engine(steps, self.traffic(0 if RUN_NUMBER in self.requests else None), self.ran_with)
         return found if self.ran_with or found.limit or not prefills_elsewhere(steps) else None
 
     @cached_property

@@ -25,6 +25,7 @@ _OURS = {
     "first_chunk_tokens",
     "retracted",
     "outlier",
+    "servebench_run",
     "hash_ids",
 }
 _LEAST_CORRELATION = 0.3

@@ -33,6 +33,7 @@ class Model:
         colocated: Whether each request was served by one engine.
         fits_local: Whether enough requests were served in place, beside offloaded ones, to fit that route.
         link_shown: As `Pipeline` has it, with `link_doubt`.
+        most_decoding: On one engine, at the busiest moment of any run that was fitted.
     """
 
     draws: list[Draw]
@@ -53,12 +54,16 @@ class Model:
     fits_local: bool
     link_shown: bool
     link_doubt: str
+    most_decoding: float
 
     @classmethod
     def of(cls, pipeline: Pipeline, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
-        """`pipeline` has a fit, and arrival times. With `kv_only`, offloaded requests begin with their transfer."""
+        """`pipeline` has a fit, and arrival times. With `kv_only`, offloaded requests begin with their transfer.
+
+        Of runs that were joined, the first gives the traffic.
+        """
         kv_only |= pipeline.scope == "kv"
-        traffic, engine = pipeline.traffic(closed_loop, kv_only=kv_only), pipeline.engine
+        traffic, engine = pipeline.traffic(closed_loop, kv_only=kv_only, among=pipeline.first_run), pipeline.engine
         rows, at = traffic.rows, traffic.rows.position
         total_s = rows.first - rows.prefill_done if kv_only else pipeline.total_s[at]
         total_s, scored = np.fmax(total_s, traffic.first - traffic.start), pipeline.covered[at]
@@ -95,6 +100,7 @@ class Model:
             fits_local=pipeline.local_prefill is not None,
             link_shown=pipeline.link_shown,
             link_doubt=pipeline.link_doubt,
+            most_decoding=pipeline.steps.batches.running.max() if pipeline.steps else np.nan,
         )
 
     @property

@@ -1,6 +1,7 @@
 """A run's traffic as a simulation takes it: the requests, whether clients waited for answers, and how it was routed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ Routing = Literal["seconds", "requests", "tokens", "round robin", "random"]  # t
 _MOST_REQUESTS, _LEAST_STRETCH, _MOST_STRETCH = 3000, 500, 20_000
 _STRETCH_OVER_IN_FLIGHT = 10
 _CLEAR_CEILING = 8  # arrivals that an open loop would have sent past the most ever in flight
+_AT_ONCE = 0.1  # of a request's time, within which all arrived
 _ROUND_ROBIN = 0.85  # the share of choices that repeat the one a round before
 _LEAST_CHOICES, _LEAST_BY_LOAD = 10, 0.3
 
@@ -48,6 +50,16 @@ class Traffic:
         arrival_s = (np.minimum(gaps_s, usual_s)[kept] if len(kept) < len(rows) else gaps_s).cumsum()
         times = start[kept], first[kept], done[kept], arrival_s, think_s[kept]
         return cls(run.take(rows[kept]), *times, clients, source if clients else "")
+
+    @cached_property
+    def gaps_s(self) -> Array:
+        """Before each arrival, without idle gaps. Requests that all came at once get Poisson ones, as served."""
+        gaps_s, lasted_s = np.diff(self.open_arrival_s), self.done.max() - self.start[0]
+        if gaps_s.sum() < _AT_ONCE * np.median(self.done - self.start):
+            gaps_s = np.random.default_rng(0).exponential(size=len(self.start))
+            return np.asarray(gaps_s * lasted_s / gaps_s.sum())
+        gaps_s = np.minimum(gaps_s, longest_usual_gap_s(self.open_arrival_s))
+        return np.insert(gaps_s, 0, gaps_s.mean())
 
     def workload(self) -> Workload:
         """With each request on the workers that it had, and at its fitted costs."""

@@ -117,7 +117,11 @@ def figure(name: str) -> Callable[[Callable[..., Chart]], Callable[..., Axes]]:
 
 def set_height(ax: Axes, inches: float) -> None:
     """Unless the axes are one part of a larger figure."""
-    if len(ax.figure.axes) == 1 and (root := ax.get_figure(root=True)) is ax.figure and root:
+    if (
+        all(ax.get_shared_x_axes().joined(ax, each) or each is ax for each in ax.figure.axes)
+        and (root := ax.get_figure(root=True)) is ax.figure
+        and root
+    ):
         root.set_figheight(inches)
 
 
@@ -199,7 +203,7 @@ def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
 
 def label_rows(ax: Axes, labels: list[str]) -> None:
     """Name the rows 0, 1, ... of a horizontal chart, from the top down."""
-    ax.set_yticks(range(len(labels)), [textwrap.fill(s, 26, max_lines=2) for s in labels])
+    ax.set_yticks(range(len(labels)), [textwrap.fill(s, 26, max_lines=3) for s in labels])
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.grid(False, axis="y")
 
