@@ -25,6 +25,7 @@ class System:
     rerun: bool = False  # the same requests, with other noise in their costs
     transfers: int = 600
     per_s: float = 0.6
+    longer: float = 1.0  # of every prompt
     noise: float = 0.1
     prefill_workers: int = 3
     decode_workers: int = 3
@@ -236,7 +237,7 @@ def simulate(system: System, *, named: bool = True) -> tuple[pd.DataFrame, pd.Da
     away = rng.permutation(count) < system.transfers
     pace = rng.lognormal(-0.125, 0.5, count // 15 + 1).repeat(15)[:count]  # bursts, with a mean of 1
     long = rng.lognormal(np.log(44_000), 0.45, count).clip(20_000, 119_000)
-    length = np.where(away, long, rng.uniform(1000, 15_000, count)).astype(int)
+    length = (np.where(away, long, rng.uniform(1000, 15_000, count)) * system.longer).astype(int)
     traffic = {
         "route_class": np.where(away, "HEAVY_OFFLOAD", "MEDIUM"),
         "input_length": length,

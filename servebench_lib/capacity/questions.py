@@ -23,6 +23,7 @@ from .levers import Levers
 from .plan_wording import layout_findings, plan_findings
 from .plans import Plan, make_plan
 from .predictions import WhatIf, predict, usual_levers
+from .sustained import Slo
 
 _MOST_COUNT, _MOST_TOKENS = 100_000, 10**10
 _NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
@@ -140,11 +141,8 @@ def plan(
         >>> sb.capacity.plan(budget, slo_ttft_s=20, progress=False).gives_out
         'link_wait'
     """
-    require_positive(
-        slo_ttft_s=slo_ttft_s, slo_tpot_s=slo_tpot_s, traffic=traffic, gpus=gpus, gpu_hour_price=gpu_hour_price
-    )
-    if not 1 <= percentile < 100:
-        raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
+    require_positive(traffic=traffic, gpus=gpus, gpu_hour_price=gpu_hour_price)
+    Slo.checked(slo_ttft_s, slo_tpot_s, percentile)
     first, *others = [budget] if isinstance(budget, Budget) else budget
     baseline = baseline_of([first, *others], closed_loop) if first.covers == "ttft" else _NO_TTFT
     if slo_tpot_s and baseline.model and not baseline.model.has_tpot:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.errors import InputError, require_positive
 from ..core.stats import Array, Estimate, interval_of_draws
 from ..engine.simulation import Timestamps, simulate
 from ..pipeline.model import Model
@@ -26,6 +27,13 @@ class Slo(NamedTuple):
     ttft_s: float | None
     tpot_s: float | None
     q: float
+
+    @classmethod
+    def checked(cls, ttft_s: float | None, tpot_s: float | None, percentile: float) -> "Slo":
+        require_positive(slo_ttft_s=ttft_s, slo_tpot_s=tpot_s, percentile=percentile)
+        if not 1 <= percentile < 100:
+            raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
+        return cls(ttft_s, tpot_s, percentile / 100)
 
 
 class Point(NamedTuple):

@@ -78,8 +78,10 @@ def parser() -> argparse.ArgumentParser:
     add("--slo-tpot", type=float, dest="slo_tpot_s", metavar="SECONDS", help="the longest time per token allowed")
     add("--percentile", type=float, metavar="P", help="where the SLOs apply (90)")
 
-    as_json = _Parser(add_help=False)
-    as_json.add_argument("--json", action="store_true", help="print one JSON object")
+    output = _Parser(add_help=False)
+    output.add_argument("--json", action="store_true", help="print one JSON object")
+    output.add_argument("--figure", metavar="STEM", help="write the main figure as STEM.png, .svg, .pdf and .csv")
+    output.add_argument("--overwrite", action="store_true", help="replace that figure if it exists")
     labels = _Parser(add_help=False)
     labels.add_argument("--label", action="append", dest="labels", metavar="NAME", help="name each run in turn")
     logs = _Parser(add_help=False)
@@ -135,7 +137,7 @@ def parser() -> argparse.ArgumentParser:
     )
 
     purpose = "Say where TTFT and time per token go, and what would help."
-    add = command("explain", purpose, dump, reading, logs, ran_with, levers, loop, as_json).add_argument
+    add = command("explain", purpose, dump, reading, logs, ran_with, levers, loop, output).add_argument
     add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
     add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")
     add("--prefill-speed", type=float, metavar="K", help="what if prefill were K times as fast")
@@ -149,7 +151,7 @@ def parser() -> argparse.ArgumentParser:
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
     purpose = "Find the rate that fits the SLOs, what to deploy for more, and whether to disaggregate."
-    add = command("plan", purpose, reading, link, logs, ran_with, slos, loop, as_json).add_argument
+    add = command("plan", purpose, reading, link, logs, ran_with, slos, loop, output).add_argument
     add("dumps", nargs="*", default=[DEFAULT_DUMP], metavar="DUMP", help="today's run, then any others of that server")
     add("--gpus", type=float, metavar="N", help="the GPUs of one replica or worker (1)")
     add("--gpu-hour-price", type=float, metavar="P", help="to give the cost of a million output tokens")
@@ -157,33 +159,32 @@ def parser() -> argparse.ArgumentParser:
     add("--traffic", type=float, metavar="K", help="plan for K times today's traffic (1)")
 
     add = command(
-        "cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, logs, as_json
+        "cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, logs, output
     ).add_argument
     add("trace", metavar="TRACE", help="a Mooncake or Dynamo trace with block hashes")
     add("--capacity", type=_numbers, dest="capacities", metavar="TOKENS", help="sizes to report, such as 1e6,5e7")
     add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
 
     add = command(
-        "kv", "Analyse KV transfer and name its cause.", dump, reading, link, logs, levers, as_json
+        "kv", "Analyse KV transfer and name its cause.", dump, reading, link, logs, levers, output
     ).add_argument
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
     add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
 
-    add = command("compare", "Say whether a change helped.", reading, link, several, as_json).add_argument
+    add = command("compare", "Say whether a change helped.", reading, link, several, output).add_argument
     add("dumps", nargs="+", metavar="DUMP", help="the baseline, then each candidate")
     add("--fail-if-worse", action="store_true", help="exit with 1 if a measure is worse, or none can be judged")
+    add("--fail-if-system-worse", action="store_true", help="the same, unless only the workload changed")
     add("--fail-if-unsure", action="store_true", help="also if the runs cannot tell")
     add("--only", type=_names, metavar="METRICS", help="gate on these alone, such as ttft,kv:p50")
     add("--min-change", type=float, metavar="SHARE", help="the least change that counts (0.05)")
 
     add = command(
-        "runs", "Summarise many dumps, a row each, and say where they changed.", reading, labels, as_json
+        "runs", "Say where many dumps changed, or chart them as a sweep.", reading, labels, logs, slos, output
     ).add_argument
     add("paths", nargs="+", metavar="PATH", help="a folder of runs, a glob, or several runs")
-    add("--figure", metavar="STEM", help="write the trend as STEM.png, .svg, .pdf and .csv")
-    add("--overwrite", action="store_true", help="replace that figure if it exists")
 
-    add = command("wire", "Time a routing payload's codecs.", as_json).add_argument
+    add = command("wire", "Time a routing payload's codecs.", output).add_argument
     add("--tokens", type=int, default=58_000, metavar="N", help="the trajectory's length (58000)")
     add("--model", action="append", metavar="PRESET_OR_CONFIG", help=f"({DEFAULT_MODEL}); several give a bill for each")
     add("--turns", type=int, metavar="N", help="give the bill for a rollout of N turns (30, with several models)")
@@ -193,7 +194,7 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=int, metavar="N")
     add("--sizes-only", action="store_true", help="give the sizes and build nothing")
 
-    add = command("balance", "Simulate a workload, or measure a log or expert counts.", reading, as_json).add_argument
+    add = command("balance", "Simulate a workload, or measure a log or expert counts.", reading, output).add_argument
     add("file", metavar="FILE")
     add("--ranks", type=int, metavar="N", help="data-parallel ranks")
     add("--max-total-tokens", type=int, metavar="N", help="KV capacity a rank; without it, balance is measured")

@@ -1,14 +1,13 @@
-"""What a comparison holds, the parts and settings that differ in it, and what a CI gate asks of it."""
+"""What a comparison holds, and the parts and settings that differ in it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError
 from ..core.findings import Findings, Result
 from ..core.source import count_records
 from ..core.stats import BLOCKS, Array
@@ -16,13 +15,13 @@ from ..pipeline.budget import Budget
 from ..pipeline.causes import PARTS
 from ..readers.server_logs import Servers
 from ..readers.settings import shown
-from .changes import STRAGGLERS
-from .confounds import CACHE, CUT_SHORT, OUTPUTS
+from .confounds import CACHE
 from .noise import Noise
 from .sides import Runs, Side
-from .verdict import Overall, overall
+from .split import Split
+from .verdict import Overall
 
-OWN_COSTS = ("prefill", "copy")
+_WORTH_NAMING = 0.03  # of the mean time, for a part's change
 _FLOOR = 0.02  # of the mean time, added to each part so that one near zero has a ratio
 _PART_COLUMNS = ["part", "baseline_s", "candidate_s", "change_s", "low_s", "high_s"]
 
@@ -41,6 +40,8 @@ class Comparison(Result):
             some of the other's requests.
         parts: The mean of each part of the two budgets, and its change with a 95% interval.
         settings: The servers' settings that differ.
+        split: What differs in the workload and in the system, and how much of the change comes from each.
+        names: Those of the two sides, for a reader.
         budgets: Those of each side's runs, as `servers` has their logs.
     """
 
@@ -50,6 +51,8 @@ class Comparison(Result):
     findings: Findings
     sides: tuple[Side, Side] = field(repr=False)
     overall: Overall = field(default=Overall("too_few", True, [], []), repr=False)
+    split: Split = field(default_factory=Split, repr=False)
+    names: tuple[str, str] = ("the baseline", "the candidate")
     min_change: float = 0.05
     paired: int = 0
     paired_by: str | None = None
@@ -66,12 +69,17 @@ class Comparison(Result):
 
     @property
     def label(self) -> str:
-        return " against ".join(self.mix["runs"][::-1])
+        return " against ".join(self.names[::-1])
 
     @property
     def verdict(self) -> str:
         """One for the whole comparison: "better", "worse", "no_difference" or "too_few"."""
         return self.overall.verdict
+
+    @property
+    def changed(self) -> list[str]:
+        """Holds "workload", "system", both or neither."""
+        return self.split.changed
 
     @property
     def inconclusive(self) -> bool:
@@ -89,16 +97,13 @@ class Comparison(Result):
         metrics = {row["metric"] for row in self.overall.deciding[:1]}
         return bool(len(self.parts) and metrics & {"ttft", "queue", "prefill", "kv"})
 
-    @property
-    def own_costs(self) -> pd.DataFrame:
-        return self.parts[self.parts.index.isin(OWN_COSTS)]
-
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench compare --json`."""
         return {
             "verdict": self.verdict,
             "inconclusive": self.inconclusive,
             "comparable": self.comparable,
+            **self.split.to_dict(),
             "longer_by": self.overall.longer_by,
             "min_change": self.min_change,
             "paired": self.paired,
@@ -151,6 +156,13 @@ def moved_parts(before: Sequence[Budget], after: Sequence[Budget], runs: Runs) -
     return pd.DataFrame(rows, columns=_PART_COLUMNS).set_index("part")
 
 
+def clearly_moved(parts: pd.DataFrame) -> list[str]:
+    """Those of `moved_parts` whose change is beyond noise and large enough to matter, the largest first."""
+    clear = parts[(parts["low_s"] > 0) | (parts["high_s"] < 0)]
+    shares = clear["change_s"].abs().sort_values(ascending=False) / parts["baseline_s"].sum()
+    return [str(part) for part, share in shares.items() if share > _WORTH_NAMING * (5 if part == "unexplained" else 1)]
+
+
 def _units(side: list[pd.DataFrame], column: str, blocks: int) -> Array:
     seconds = [table[column].to_numpy() for table in side]
     return np.array([unit.mean() for unit in (seconds if len(side) > 1 else np.array_split(seconds[0], blocks))])
@@ -178,39 +190,3 @@ def _settings(side: Sequence[Servers]) -> dict[tuple[str, str], list[list[Any]]]
                 ):
                     runs.append(values)
     return found
-
-
-class Gate(NamedTuple):
-    """`fails` says why a CI job should, or is empty."""
-
-    fails: str
-    unsure: bool
-
-    @classmethod
-    def of(cls, comparisons: Sequence[Comparison], only: Sequence[str] | None) -> Self:
-        """`only` names metrics, or measures such as "kv:p50". A measure that is named must itself be settled."""
-        tables = [c.changes.assign(measure=c.changes["metric"] + ":" + c.changes["stat"]) for c in comparisons]
-        unsure = [c.inconclusive for c in comparisons]
-        if only:
-            rows = pd.concat(tables)
-            if unknown := set(only) - {*rows["metric"], *rows["measure"], *STRAGGLERS}:
-                raise InputError(
-                    f"--only {', '.join(sorted(unknown))}: these runs have {', '.join(rows['measure'].unique())}"
-                )
-            tables = [table[table["metric"].isin(only) | table["measure"].isin(only)] for table in tables]
-            unsure = [overall(t).inconclusive or any(t["inconclusive"] & t["measure"].isin(only)) for t in tables]
-        outage = any((c.changes.query("metric == 'failed'")["candidate"] == 1).any() for c in comparisons)
-        reasons = ("every request failed" if outage else _why_it_fails(table, named=bool(only)) for table in tables)
-        return cls(next(filter(None, reasons), ""), any(unsure))
-
-
-def _why_it_fails(changes: pd.DataFrame, *, named: bool) -> str:
-    """Longer outputs are no fault, unless the measure that they move was `named`. Longer prompts still slow users."""
-    excused = changes["explained_by"].isin([] if named else [OUTPUTS, CUT_SHORT])
-    if len(worse := changes[(changes["verdict"] == "worse") & ~excused]):
-        return f"{worse['measure'].iloc[0]} is worse"
-    if CACHE in set(changes["explained_by"]):
-        return "the runs are not comparable"
-    judged = changes[changes["verdict"] != "too_few"]
-    shown = (named and len(judged)) or (judged["stat"] == "p50").any() or (judged["verdict"] == "better").any()
-    return "" if shown else "nothing could be judged"

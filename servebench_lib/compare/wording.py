@@ -16,8 +16,9 @@ from ..pipeline.wording import time_name
 from ..readers.server_logs import Servers
 from .changes import HEADLINES, RATES, has_answers
 from .confounds import INPUTS
-from .result import Comparison
+from .result import Comparison, clearly_moved
 from .sides import SIDES
+from .split_wording import split_findings, what_changed
 from .verdict import Row, differing_input, standing
 
 VERDICTS = {
@@ -29,6 +30,7 @@ VERDICTS = {
 }
 LEADING = (
     "verdict",
+    "split",
     "side_by_side",
     "silent",
     "cache",
@@ -38,8 +40,9 @@ LEADING = (
     "closed_loop",
     "lengths",
     "survivors",
-    "moved",
     "settings",
+    "costs",
+    "moved",
     "paired",
 )
 _NAMES = {
@@ -64,6 +67,7 @@ def comparison_findings(c: Comparison) -> Findings:
     return Findings.of(
         c.to_dict() | vars(logs.numbers),
         verdict=verdict(c),
+        **split_findings(c.split),
         side_by_side=_side_by_side(c),
         silent=_silent(c),
         cache=_cache(c) if c.verdict in ("better", "worse") or c.comparable else "",
@@ -128,26 +132,43 @@ def is_leading(row: Row) -> bool:
 
 
 def verdict(c: Comparison) -> str:
+    """The verdict, the two files, what moved, and whether the workload or the system changed."""
     verdict, inconclusive, deciding, _ = c.overall
+    changed = what_changed(c.split)
     if not c.comparable and verdict not in ("better", "worse"):
-        return f"The runs are not comparable. {_cache(c)}"
+        return f"The runs are not comparable ({c.label}). {_cache(c)}"
     if deciding and deciding[0]["metric"] == "failed" and deciding[0]["candidate"] == 1:
-        return (
-            f"The candidate is worse: every request failed, against {percent(deciding[0]['baseline'])} in the baseline."
-        )
+        before = percent(deciding[0]["baseline"])
+        return f"The candidate is worse ({c.label}): every request failed, against {before} in the baseline."
     if verdict == "too_few":
-        return "No verdict: these files hold too few requests, or only summaries, to measure noise."
+        return f"No verdict ({c.label}): these files hold too few requests, or only summaries, to measure noise."
     if verdict != "no_difference":
-        return f"The candidate is {verdict}: {_change(deciding[0])}{_but(c)}."
+        return f"The candidate is {verdict} ({c.label}): {_leading_part(c)}{what_moved(c)}{_but(c)}; {changed}."
+    also = f"; {changed}" if c.changed else ""
     if not inconclusive:
         measures = in_words([row_name(row) for row in deciding])
-        return f"No difference: a change of more than {percent(c.min_change)} is ruled out in {measures}."
+        return f"No difference ({c.label}): a change over {percent(c.min_change)} is ruled out in {measures}{also}."
+    opening = f"These runs cannot tell whether {'latency moved' if c.changed else 'the change helped'} ({c.label})"
     if not deciding[0]["inconclusive"] or INPUTS in set(c.changes["explained_by"]):
-        return "These runs cannot tell whether the change helped: what moved may only follow their different lengths."
-    longer = (
-        f" It would take runs about {number(c.overall.longer_by)} times as long." if c.overall.longer_by > 0 else ""
-    )
-    return f"These runs cannot tell whether the change helped: {_change(deciding[0])}.{longer}"
+        return f"{opening}: what moved may only follow their different lengths{also}."
+    longer = f" It would take runs about {number(c.overall.longer_by)} times as long."
+    return f"{opening}: {_change(deciding[0])}; {changed}.{longer if c.overall.longer_by > 0 else ''}"
+
+
+def what_moved(c: Comparison) -> str:
+    """The measure that decides a verdict of better or worse."""
+    return _change(c.overall.deciding[0])
+
+
+def _leading_part(c: Comparison) -> str:
+    """The one that moved most, if that is the way that the verdict went."""
+    moved = [part for part in clearly_moved(c.parts) if (c.parts["change_s"][part] > 0) == (c.verdict == "worse")]
+    return f"{_went(c, moved[0])} on average, and " if moved and c.parts_show_it else ""
+
+
+def _went(c: Comparison, part: str) -> str:
+    was, became = (seconds(c.parts[f"{side}_s"][part]) for side in SIDES)
+    return f"{part_name(c, part)} went from {was} to {became}"
 
 
 def _but(c: Comparison) -> str:
@@ -234,39 +255,18 @@ def part_name(c: Comparison, part: str) -> str:
     return PARTS[part].name
 
 
-def clearly_moved(c: Comparison) -> list[str]:
-    """The parts whose change is beyond noise and large enough to matter, the largest first."""
-    parts = c.parts[(c.parts["low_s"] > 0) | (c.parts["high_s"] < 0)]
-    shares = parts["change_s"].abs().sort_values(ascending=False) / c.parts["baseline_s"].sum()
-    return [str(part) for part, share in shares.items() if share > _WORTH_NAMING * (5 if part == "unexplained" else 1)]
-
-
 def _moved(c: Comparison) -> str:
     if c.parts.empty:
         return ""
-
-    def went(part: str) -> str:
-        was, became = (seconds(c.parts[f"{side}_s"][part]) for side in SIDES)
-        return f"{part_name(c, part)} went from {was} to {became}"
-
-    budget, moved = c.budgets[0][0], clearly_moved(c)
-    whose = "the offloaded requests' " if budget.offloaded_only else ""
-    own = [part for part in moved if part in c.own_costs.index]
-    others, largest = [part for part in moved if part not in own], str(c.parts["change_s"].abs().idxmax())
-    sentences = []
-    if own:
-        way = "got slower" if c.parts["change_s"][own[0]] > 0 else "got faster"
-        other_work = c.warmer is not None or c.prompts_grew_by or differing_input(c.differing)
-        opening = "With other work to do," if other_work else f"The work itself {way}:"
-        sentences.append(f"{opening} on average, {in_words(list(map(went, own)))}.")
-    if others:
-        sentences.append(f"{'Besides' if own else 'On average'}, {in_words(list(map(went, others[:3])))}.")
-    if largest not in moved and abs(c.parts["change_s"][largest]) > _WORTH_NAMING * c.parts["baseline_s"].sum():
-        sentences.append(f"{capitalised(went(largest))}, but that could be noise.")
+    budget, moved, largest = c.budgets[0][0], clearly_moved(c.parts), str(c.parts["change_s"].abs().idxmax())
+    whose = ("the offloaded requests' " if budget.offloaded_only else "") + f"mean {time_name(budget)}"
+    sentences = [f"In {whose}, {in_words([_went(c, part) for part in moved[:3]])}."]
     if not moved:
-        sentences.insert(0, f"No part of {whose}{time_name(budget)} clearly moved.")
+        sentences = [f"No part of {whose} clearly moved."]
+    if largest not in moved and abs(c.parts["change_s"][largest]) > _WORTH_NAMING * c.parts["baseline_s"].sum():
+        sentences.append(f"{capitalised(_went(c, largest))}, but that could be noise.")
     if moved and c.parts.loc["unexplained", ["baseline_s", "candidate_s"]].max() > c.parts["change_s"].abs().max():
-        sentences.append("More than that is unexplained, so the split is uncertain.")
+        sentences.append("More than that is unexplained, so the parts are uncertain.")
     return " ".join(sentences)
 
 
@@ -301,7 +301,7 @@ def _from_to(c: Comparison, column: str, word: Any = number) -> str:
 def _closed_loop(c: Comparison) -> str:
     before, after = c.mix["arrivals_per_s"]
     ttft = c.changes.query("metric == 'ttft' and stat == 'p50'")
-    if not (after < _FELL * before and (ttft["ratio"] < 1).any()):
+    if not (after < _FELL * before and (ttft["ratio"] < 1).any()) or c.changed == ["workload"]:
         return ""
     clients = "The clients wait for their answers, so their" if c.closed_loop else "The"
     return (
@@ -352,10 +352,6 @@ def _load(c: Comparison) -> str:
     text = f"Arrivals go {_from_to(c, 'arrivals_per_s')} a second."
     if c.mix["in_flight"].notna().all():
         text += f" Requests in flight go {_from_to(c, 'in_flight')}."
-    if "arrivals_per_s" in c.differing:
-        text += (
-            " The load differs, as a cause or, with a closed-loop client, as an effect; nothing here corrects for it."
-        )
     return text
 
 

@@ -17,7 +17,7 @@ Routing = Literal["seconds", "requests", "tokens", "round robin", "random"]  # t
 _MOST_REQUESTS, _LEAST_STRETCH, _MOST_STRETCH = 3000, 500, 20_000
 _STRETCH_OVER_IN_FLIGHT = 10
 _CLEAR_CEILING = 8  # arrivals that an open loop would have sent past the most ever in flight
-_AT_ONCE = 0.1  # of a request's time, within which all arrived
+AT_ONCE = 0.1  # of a request's time, within which all arrived
 _ROUND_ROBIN = 0.85  # the share of choices that repeat the one a round before
 _LEAST_CHOICES, _LEAST_BY_LOAD = 10, 0.3
 
@@ -55,7 +55,7 @@ class Traffic:
     def gaps_s(self) -> Array:
         """Before each arrival, without idle gaps. Requests that all came at once get Poisson ones, as served."""
         gaps_s, lasted_s = np.diff(self.open_arrival_s), self.done.max() - self.start[0]
-        if gaps_s.sum() < _AT_ONCE * np.median(self.done - self.start):
+        if gaps_s.sum() < AT_ONCE * np.median(self.done - self.start):
             gaps_s = np.random.default_rng(0).exponential(size=len(self.start))
             return np.asarray(gaps_s * lasted_s / gaps_s.sum())
         gaps_s = np.minimum(gaps_s, longest_usual_gap_s(self.open_arrival_s))

@@ -125,11 +125,11 @@ def set_height(ax: Axes, inches: float) -> None:
         root.set_figheight(inches)
 
 
-def panel_below(ax: Axes) -> Axes:
-    """Give the lower half of these axes' room to a second panel with the same x axis."""
+def panel_below(ax: Axes, share: float = 0.5) -> Axes:
+    """Give the lower `share` of these axes' room to a second panel with the same x axis."""
     spec = ax.get_subplotspec()
     assert spec
-    halves = spec.subgridspec(2, 1)
+    halves = spec.subgridspec(2, 1, height_ratios=(1 - share, share))
     ax.set_subplotspec(halves[0])
     ax.tick_params(labelbottom=False)
     return ax.figure.add_subplot(halves[1], sharex=ax)

@@ -118,8 +118,8 @@ def _add_server_times(rows: pd.DataFrame, source: Source) -> None:
 def _summary(result: dict[Any, Any]) -> dict[str, float]:
     """The run's own totals under our names, such as `ttft_p50` (seconds)."""
     values = {key: float(v) for key, v in result.items() if isinstance(v, int | float)}
-    kept = ("duration", "completed", "request_throughput", "output_throughput", "max_concurrency")
-    summary = {key: values[key] for key in kept if key in values}
+    kept = ("duration", "completed", "request_throughput", "output_throughput", "max_concurrency", "request_rate")
+    summary = {key: values[key] for key in kept if np.isfinite(values.get(key, np.nan))}
     if values.get("num_prompts") and "completed" in values:
         summary["failed_share"] = 1 - values["completed"] / values["num_prompts"]
     for key, value in values.items():
