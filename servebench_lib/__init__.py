@@ -22,15 +22,18 @@ if TYPE_CHECKING:
         wire as wire,
     )
     from .core.bundled import sample as sample
+    from .core.columns import narrow as narrow
     from .core.errors import DataWarning as DataWarning, InputError as InputError
     from .core.findings import Findings as Findings
     from .core.models import ModelShape as ModelShape, model_shape as model_shape
-    from .core.source import accounting as accounting
+    from .core.source import accounting as accounting, label as label
     from .core.stats import Estimate as Estimate
     from .core.store import load_table as load_table, save_table as save_table
-    from .core.table import narrow as narrow, used as used
+    from .core.table import used as used
+    from .parameters import check_parameters as check_parameters
     from .pipeline import explain as explain, explain_request as explain_request
     from .present.output import save_figure as save_figure, show as show
+    from .present.theme import set_theme as set_theme
     from .readers import load_logs as load_logs, load_requests as load_requests, reading_options as reading_options
     from .summary import summarise as summarise
 else:

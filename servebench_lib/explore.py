@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import html
+import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,14 +16,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from . import kv, overview, pipeline
+from .core.columns import narrow, own_columns
 from .core.errors import DataWarning, ExistsError, InputError
 from .core.findings import NO_MATH, Findings, html_list, table_html
 from .core.source import Source
-from .core.table import identified, narrow, start_times, used
+from .core.table import identified, start_times, used
 from .pipeline import Budget, explain_request, plot_request
+from .pipeline.attribution import Pipeline
+from .pipeline.budget import budget_from
+from .pipeline.wording import worded
+from .pipeline.worker_names import pipeline_of
 from .present import figures
-from .present.output import close, png, save_figure
-from .readers import load_requests
+from .present.output import close, hover_layer, png, save_figure
+from .readers import load_requests, opens
 from .readers.folders import dumps_under
 
 if TYPE_CHECKING:
@@ -30,43 +37,40 @@ if TYPE_CHECKING:
 
 __all__ = ["kv_explorer", "overview_explorer"]
 
-_ONE_REQUEST, _SLOWEST = "one request", 30
+_ONE_REQUEST, _SLOWEST, _MOST_LISTED = "one request", 30, 60
 
 
-def overview_explorer(requests: pd.DataFrame, *, reading: Mapping[str, Any] | None = None) -> Any:
-    """The overview's figures under widgets. Other dumps are loaded with the options `reading`."""
+def overview_explorer(requests: pd.DataFrame | Budget, *, reading: Mapping[str, Any] | None = None) -> Any:
+    """The overview's figures under widgets, of a table or its budget. Other dumps are loaded with `reading`."""
 
-    def view(selected: pd.DataFrame) -> Seen:
-        budget = pipeline.explain(selected)
+    def view(budget: Budget) -> Seen:
+        selected = budget.pipeline.requests
         plots = {
             "budget": partial(pipeline.plot_budget, budget),
             "budget over time": partial(pipeline.plot_over_time, budget),
-            "phases": partial(overview.plot_phases, selected),
-            "TTFT": partial(overview.plot_ttft, selected),
+            "time per token": partial(pipeline.plot_time_per_token, budget),
+            "phases": partial(overview.plot_phases, selected, by=budget.by),
+            "TTFT": partial(overview.plot_ttft, selected, by=budget.by),
             "timeline": partial(overview.plot_timeline, selected),
         }
-        return Seen(budget.findings | overview.findings(selected), plots, lambda: budget)
+        return Seen(worded(budget).findings | overview.findings(selected), plots)
 
     return Explorer(requests, view, dict(reading or {})).box
 
 
 def kv_explorer(
-    requests: pd.DataFrame, *, reading: Mapping[str, Any] | None = None, settings: Mapping[str, Any] | None = None
+    requests: pd.DataFrame | Budget,
+    *,
+    reading: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Any:
     """The KV figures under widgets, analysed with the options `settings`."""
 
-    def view(selected: pd.DataFrame) -> Seen:
-        analysis = kv.analyse(selected, **(settings or {}))
-        plots = {
-            "evidence": partial(kv.plot_evidence, analysis.diagnosis),
-            "causes": partial(kv.plot_causes, analysis.diagnosis),
-            "cost": partial(kv.plot_cost, analysis.diagnosis),
-            "fit": partial(kv.plot_fit, analysis),
-            "tail": partial(kv.plot_tail, analysis),
-            "bins": partial(kv.plot_bins, analysis),
-            "payoff": partial(kv.plot_payoff, analysis),
-        }
-        return Seen(analysis.summary, plots, partial(pipeline.explain, selected))
+    def view(budget: Budget) -> Seen:
+        options: dict[str, Any] = {**(settings or {}), "by": budget.by}
+        analysis = kv.analyse(budget, **options)
+        names = ("evidence", "causes", "cost", "fit", "tail", "bins", "payoff")
+        return Seen(analysis.summary, {name: partial(getattr(kv, f"plot_{name}"), analysis) for name in names})
 
     return Explorer(requests, view, dict(reading or {})).box
 
@@ -76,30 +80,38 @@ class Seen(NamedTuple):
 
     findings: Findings
     plots: Mapping[str, Callable[[], Axes]]
-    budget: Callable[[], Budget]
 
 
 class Explorer:
-    def __init__(self, requests: pd.DataFrame, view: Callable[[pd.DataFrame], Seen], reading: dict[str, Any]) -> None:
+    """A dump is fitted once, and each selection is a view of that fit."""
+
+    def __init__(self, run: pd.DataFrame | Budget, view: Callable[[Budget], Seen], reading: dict[str, Any]) -> None:
         import ipywidgets as w
 
         self._view, self._reading, self._quiet = view, reading, False
-        self._requests: pd.DataFrame | None = None
+        self._whole: Pipeline | None = None
+        fitted = run.pipeline if isinstance(run, Budget) else pipeline_of(run)
         self._seen: Seen | None = None
         self._ax: Axes | None = None
         wide = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
         half = wide | {"layout": {"width": "47%"}}
-        self._own_path = path = Source.of(requests).path
+        self._own_path = path = Source.of(fitted.requests).path
         here = Path.cwd().parent if Path.cwd().name == "notebooks" else Path.cwd()
         nearby = {str(file.relative_to(here)): str(file) for file in dumps_under(here)}
         beside = [str(file) for file in dumps_under(Path(path).parent.absolute(), depth=0)]
         nearby |= {file: file for file in beside if file not in nearby.values()}
+        readable = (item for item in nearby.items() if opens(Path(item[1]), reading.get("fields")))
+        nearby = dict(itertools.islice(readable, _MOST_LISTED))
         self.found = w.Dropdown(options=nearby, value=None, description="Dumps nearby", **half)
         self.dump = w.Combobox(
             value=path, options=list(nearby.values()), description="Dump", continuous_update=False, **half
         )
         self.classes = w.SelectMultiple(description="Route class", rows=4, **half)
         self.workers = w.SelectMultiple(description="Worker", rows=4, **half)
+        self.where = w.Text(
+            placeholder="tenant=a, input_length=1000..5000", description="Where", continuous_update=False, **half
+        )
+        self.by = w.Dropdown(description="By", **half)
         self.window = w.IntRangeSlider(description="Time (s)", continuous_update=False, **wide)
         self.length = w.IntRangeSlider(description="Input length", continuous_update=False, **wide)
         self.figure = w.Dropdown(description="Figure", **half)
@@ -110,25 +122,28 @@ class Explorer:
         self.overwrite = w.Checkbox(description="Overwrite", indent=False, layout={"width": "8em"})
         self.export, self.reset = w.Button(description="Export figure"), w.Button(description="Select all")
         self.scope, self.status, self.detail, self.text = w.HTML(), w.HTML(), w.HTML(), w.HTML()
-        self.image = w.Image(format="png", layout={"max_width": "900px", "width": "100%"})
+        one_cell = {"grid_area": "1 / 1", "width": "100%", "margin": "0"}
+        self.image, self.points = w.Image(format="png", layout=one_cell), w.HTML(layout=one_cell)
+        picture = w.Box([self.image, self.points], layout={"display": "grid", "max_width": "900px"})
         rows = [
             [self.found, self.dump],
             [self.classes, self.workers],
+            [self.where, self.by],
             [self.window],
             [self.length],
             [self.figure, self.request],
             [self.stem, self.overwrite, self.export, self.reset],
         ]
-        self.box = w.VBox([self.scope, *map(w.HBox, rows), self.status, self.image, self.detail, self.text])
-        self._guarded(lambda: self._open(requests))(None)
+        self.box = w.VBox([self.scope, *map(w.HBox, rows), self.status, picture, self.detail, self.text])
+        self._guarded(lambda: self._open(fitted))(None)
         self.found.observe(lambda change: setattr(self.dump, "value", change.new or self.dump.value), "value")
         self.dump.observe(self._guarded(self._load), "value")
-        for control in (self.classes, self.workers, self.window, self.length):
+        for control in (self.classes, self.workers, self.where, self.by, self.window, self.length):
             control.observe(self._guarded(self._analyse), "value")
         self.figure.observe(self._guarded(self._draw), "value")
         self.request.observe(self._guarded(self._show_request), "value")
         self.export.on_click(self._guarded(self._save))
-        self.reset.on_click(self._guarded(lambda: self._open(self._requests)))
+        self.reset.on_click(self._guarded(lambda: self._open(self._whole)))
 
     def _guarded(self, action: Callable[[], None]) -> Callable[[Any], None]:
         """A widget's callback has no cell to fail in, so its errors go to the status line."""
@@ -151,24 +166,39 @@ class Explorer:
     def _clear_figure(self) -> None:
         """Before anything that can fail, so that nothing older stays to be read or exported."""
         self._ax, self.image.value, self.image.layout.display, self.detail.value = None, b"", "none", ""
+        self.points.value = ""
+
+    def _list_the_dump(self) -> None:
+        path = os.path.abspath(os.path.expanduser(self.dump.value))
+        self.found.value = path if path in self.found.options.values() else None
 
     def _load(self) -> None:
         self._clear_figure()
-        self._requests, self._seen, self.text.value = None, None, ""
+        self._list_the_dump()
+        self._whole, self._seen, self.text.value = None, None, ""
         self.scope.value = _text("No dump is open here.")
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # shown as findings
-            self._open(load_requests(self.dump.value, **self._reading))
+            self._open(pipeline_of(load_requests(self.dump.value, **self._reading)))
 
-    def _open(self, requests: pd.DataFrame | None) -> None:
-        if requests is None:
+    def _open(self, fitted: Pipeline | None) -> None:
+        if fitted is None:
             raise InputError("no dump is open")
-        self._requests, path = requests, Source.of(requests).path
+        self._whole, requests = fitted, fitted.requests
+        path = Source.of(requests).path
+        self._list_the_dump()
         scope = f"Showing {Source.of(requests).label}. These controls change only this panel, not the page above."
         self.scope.value = _text(
             scope if path == self._own_path else f"{scope} For that, set dump = {path!r} and run all."
         )
         self.classes.value = self.workers.value = ()
-        self.request.value = ""
+        self.request.value = self.where.value = ""
+        ours = ["route_class", "prefill_worker", "decode_worker", "input_length", "output_length", "cache_hit"]
+        self.by.options = [
+            "",
+            *map(str, own_columns(requests)),
+            *(name for name in ours if requests[name].nunique() > 1),
+        ]
+        self.by.value = ""
         self.classes.options = sorted(requests["route_class"].unique())
         self.workers.options = sorted(
             pd.concat([requests["prefill_worker"], requests["decode_worker"]]).dropna().unique()
@@ -182,15 +212,16 @@ class Explorer:
     def _analyse(self) -> None:
         self._clear_figure()
         self._seen, self.text.value = None, ""
-        if self._requests is None:
+        if self._whole is None:
             raise InputError("no dump is open")
         window, length = (s.value if s.value != (0, s.max) else None for s in (self.window, self.length))
         chosen = {"route_classes": self.classes.value, "workers": self.workers.value}
-        selected = narrow(self._requests, **chosen, window_s=window, input_length=length)
+        selected = narrow(self._whole.requests, where=self.where.value, **chosen, window_s=window, input_length=length)
         self._selection = Source.of(selected).selection
         if used(selected).empty and Source.of(selected).narrowed:
             raise InputError(f"No request is in this selection ({self._selection}). Widen it, or press Select all.")
-        self._seen = self._view(selected)
+        self._budget = replace(budget_from(self._whole.view(selected)), by=self.by.value or None)
+        self._seen = self._view(self._budget)
         self.text.value = html_list(list(self._seen.findings.values()))
         self.request.options = used(identified(selected)).nlargest(_SLOWEST, ["ttft_s", "kv_s"])["request_id"].tolist()
         if not self.figure.options:
@@ -206,8 +237,8 @@ class Explorer:
         if self._seen is None:
             raise InputError("there is nothing to draw; choose a dump, or widen the selection")
         if self.figure.value == _ONE_REQUEST:
-            request = explain_request(self._seen.budget(), self.request.value.strip() or None)
-            ax, others = plot_request(request), table_html(request.waited_for) if len(request.waited_for) else ""
+            request = explain_request(self._budget, self.request.value.strip() or None)
+            ax, others = plot_request(request), table_html(request.shown()[1]) if len(request.waited_for) else ""
             self.detail.value = html_list(list(request.findings.values())) + others
         else:
             ax = self._seen.plots[self.figure.value]()
@@ -218,6 +249,7 @@ class Explorer:
         data = chart.data.assign(selection=self._selection) if self._selection else chart.data
         self._ax = figures.keep(ax, replace(chart, data=data))
         self.image.value, self.image.layout.display = png(ax), None
+        self.points.value = hover_layer(ax)
 
     def _save(self) -> None:
         if self._ax is None:

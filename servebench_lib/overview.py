@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from .core.columns import Where, groups_of, narrow
 from .core.findings import Findings
 from .core.percentiles import estimates, latencies, metric_name, percentile_table, percentiles_of
 from .core.source import Source, accounting
@@ -43,7 +44,7 @@ _NEEDS = {
 }
 __all__ = ["classes", "findings", "phases", "plot_phases", "plot_servers", "plot_timeline", "plot_ttft"]
 
-_MAX_CLASSES, _MAX_BARS = 8, 120
+_MAX_BARS = 120
 
 
 def class_names(route_class: pd.Series[str]) -> pd.Series[str]:
@@ -143,22 +144,26 @@ def _times(run: dict[str, Any], metric: str, name: str) -> str:
     if not (found := estimates(run["percentiles"], metric)):
         return ""
     median, p90 = (with_interval(found[stat], seconds) for stat in ("p50", "p90"))
+    routes = " on both routes" if 0 < run["offloaded"] < run["requests"] else ""
     count = run["percentiles"].loc[run["percentiles"]["metric"] == metric, "n"].iloc[0]
-    return f"Median {name} is {median} and p90 is {p90}, over {count:,} successful requests."
+    return f"Median {name} is {median} and p90 is {p90}, over {count:,} successful requests{routes}."
 
 
-def _by_class(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """Successes with a TTFT. Rare classes are pooled, so that figures stay readable."""
-    rows = succeeded(requests[["skip_reason", "outcome", "route_class", *columns]]).dropna(subset="ttft_s")
-    rows["route_class"] = class_names(rows["route_class"])
-    common = rows["route_class"].value_counts().index[:_MAX_CLASSES]
-    return rows.assign(route_class=rows["route_class"].where(rows["route_class"].isin(common), "others"))
+def _by_class(requests: pd.DataFrame, by: str | None, *columns: str) -> pd.DataFrame:
+    """Successes with a TTFT, with their group as `route_class`."""
+    groups = (
+        groups_of(requests, by) if by else groups_of(requests.assign(name=class_names(requests["route_class"])), "name")
+    )
+    named = requests[["skip_reason", "outcome", "offloaded", *columns]].assign(
+        route_class=(f"{by}=" if by else "") + groups.astype(str)
+    )
+    return succeeded(named).dropna(subset="ttft_s")
 
 
 @f.figure("overview-phases")
-def plot_phases(ax: Axes, requests: pd.DataFrame) -> f.Chart:
-    """Mean TTFT of each route class, split into phases. Means add up; medians would not."""
-    rows = _by_class(requests, "ttft_s", *TTFT_PARTS)
+def plot_phases(ax: Axes, requests: pd.DataFrame, *, where: Where = None, by: str | None = None) -> f.Chart:
+    """Mean TTFT of each route class, or each value of `by`, in phases. Means add up; medians would not."""
+    rows = _by_class(requests := narrow(requests, where=where), by, "ttft_s", *TTFT_PARTS)
     if rows.empty:
         raise f.NoFigure("it needs t_proxy_recv and t_first_token.")
     means = ttft_parts(rows).groupby(rows["route_class"]).mean()
@@ -178,16 +183,16 @@ def plot_phases(ax: Axes, requests: pd.DataFrame) -> f.Chart:
     title, slowest = (f"Mean TTFT is {seconds(rows['ttft_s'].mean())}", means.iloc[0].drop("unsplit", errors="ignore"))
     if slowest.sum() > 0:
         name = str(slowest.idxmax())
-        whose = "In the slowest class" if len(means) > 1 else "By the timestamps"
+        whose = f"In the slowest {'group' if by else 'class'}" if len(means) > 1 else "By the timestamps"
         title = f"{whose}, {metric_name(name)} is {percent(slowest.max() / left[0])} of TTFT"
     note = f"n = {len(rows):,}; {Source.of(requests).label}"
     return f.Chart(title, x="mean time (s)", y="", note=note, data=means.add_suffix("_s").reset_index())
 
 
 @f.figure("overview-ttft")
-def plot_ttft(ax: Axes, requests: pd.DataFrame) -> f.Chart:
-    """The tail of TTFT in each route class."""
-    rows = _by_class(identified(requests), "ttft_s", *IDENTITY)
+def plot_ttft(ax: Axes, requests: pd.DataFrame, *, where: Where = None, by: str | None = None) -> f.Chart:
+    """The tail of TTFT in each route class, or for each value of `by`."""
+    rows = _by_class(identified(requests := narrow(requests, where=where)), by, "ttft_s", *IDENTITY)
     if rows.empty:
         raise f.NoFigure("it needs t_proxy_recv and t_first_token.")
     data = f.draw_tails(
@@ -197,8 +202,10 @@ def plot_ttft(ax: Axes, requests: pd.DataFrame) -> f.Chart:
             for name, group in rows.groupby("route_class")
         },
     )
-    median, p90 = rows["ttft_s"].quantile([0.5, 0.9])
-    title = f"Median TTFT is {seconds(median)}, and one in ten waits over {seconds(p90)}"
+    some = 0 < rows["offloaded"].sum() < len(rows)  # the budget is of those alone, and so is every slide's median
+    median, p90 = rows["ttft_s"][rows["offloaded"] | (not some)].quantile([0.5, 0.9])
+    whose = " of offloaded requests" if some else ""
+    title = f"Median TTFT{whose} is {seconds(median)}, and one in ten waits over {seconds(p90)}"
     note, y = (f"n = {len(rows):,}; {Source.of(requests).label}", "share of requests at least this slow")
     return f.Chart(title, x="TTFT (s)", y=y, note=note, data=data)
 
@@ -225,6 +232,7 @@ def plot_timeline(ax: Axes, requests: pd.DataFrame) -> f.Chart:
             kind = "unsplit" if name == "ttft" else name
             colour, label = f.PHASE_COLOURS[kind], metric_name(kind)
             ax.hlines(bars.index, bars[begin], bars[end], color=colour, lw=min(220 / len(data), 12), label=label)
+    f.name_points(ax, data, data["t_first_token"].fillna(data["t_done"]), data.index)
     ax.invert_yaxis()
     ax.grid(False, axis="y")
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]

@@ -18,7 +18,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
-from servebench_lib.review.chapters import choose
+from servebench_lib.review.chapters import Inputs, choose
 from servebench_lib.review.writing import draft_folder, publish
 
 
@@ -131,7 +131,7 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_p
     assert not re.search("synthetic|demo", text) and "No router is recommended" in text
     assert max(Counter(re.findall(r"^- .*", text, re.M)).values()) == 1
     assert "KV transfer slow" not in page and "Where does the time per token go?" in page
-    assert [chapter.name for chapter in choose([], ["wire"], {}, None)] == ["02_wire_cost"]
+    assert [chapter.name for chapter in choose(Inputs(), ["wire"], {}, None)] == ["02_wire_cost"]
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,15 @@ from ..core.pieces import idle_gaps
 from ..core.source import Source, accounting, count_records
 from ..core.stats import Array, share_interval
 from ..core.table import is_outlier, listing, start_times
-from ..core.words import percent, seconds, with_interval
+from ..core.words import in_words, percent, seconds, with_interval
+from ..readers.server_logs import span_of
 from ..readers.sglang_log import ServerSize, load_batch_lines
 from . import metrics
 from .metrics import ATTENTION, BATCH
 
 _SAMPLES = 4000
 _AT_THE_START, _SETS_THE_END = 0.1, 0.85  # of a batch's time
+_NEAR_THE_CEILING, _TOKENS_TOO = 0.85, 0.8  # beyond which a router has little left to gain
 _EXPIRES_AFTER = 3  # usual gaps between one rank's lines
 
 
@@ -34,6 +36,7 @@ class RankLoads:
     notes: Findings = field(default_factory=Findings)  # on how they were measured
     simulated: bool = False
     of_prefill: bool = False
+    server: ServerSize = field(default_factory=ServerSize)  # as its log has it
 
     @property
     def summary(self) -> dict[str, float]:
@@ -41,10 +44,18 @@ class RankLoads:
 
     @property
     def findings(self) -> Findings:
-        return self.notes | _evenness(self.batch, self.tokens, self.label)
+        found = _evenness(self.batch, self.tokens, self.label)
+        return found.on("ceiling", "balance") | self.notes | found
 
 
-def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, kind: str | None = None) -> RankLoads:
+def loads_from_log(
+    path: str | os.PathLike[str],
+    *,
+    ranks: int | None = None,
+    kind: str | None = None,
+    during: pd.DataFrame | None = None,
+    utc_offset_h: float = 0.0,
+) -> RankLoads:
     """Each rank's load over time, from SGLang's batch lines.
 
     An idle rank logs nothing. So a decode line stands for the time since the rank's last line, but after a long
@@ -55,6 +66,8 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         path: The server's log.
         ranks: The number of data-parallel ranks, if the log does not say.
         kind: "decode" or "prefill". By default decode, if the log has any such lines.
+        during: A run's request table. Only the lines from its time are read.
+        utc_offset_h: How many hours the log's clock is ahead of UTC.
 
     Returns:
         The loads, with their `summary` and `findings`.
@@ -64,7 +77,7 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         >>> sb.balance.loads_from_log(sb.sample("decode_dp8.log")).tokens.shape[1]
         8
     """
-    lines = load_batch_lines(path)
+    lines = load_batch_lines(path, (math.nan, math.nan) if during is None else span_of(during), utc_offset_h * 3600)
     source, seen = Source.of(lines), int(lines["rank"].max()) + 1
     kind = kind or ("decode" if (lines["kind"] == "decode").any() else "prefill")
     if (ranks := ranks or ServerSize.of(lines).ranks) is None:
@@ -102,12 +115,16 @@ def loads_from_log(path: str | os.PathLike[str], *, ranks: int | None = None, ki
         source.attach(lines), count_records(lines, lines["kind"].where(lines["kind"] != kind) + " lines")
     )
     counts = chosen["rank"].value_counts().reindex(here, fill_value=0)
+    server = ServerSize.of(lines)
+    known = [f"the {server.router} router"] * bool(server.router)
+    known += [f"{server.max_total_tokens:,} KV tokens a rank"] if server.max_total_tokens else []
     notes |= Findings.of(
-        {"lines_a_rank": counts.tolist(), "usual_gap_s": usual_s},
+        {"lines_a_rank": counts.tolist(), "usual_gap_s": usual_s, "server": asdict(server)},
+        server=f"The server ran with {in_words(known)}." if known else "",
         method=f"Ranks wrote {counts.min():,} to {counts.max():,} {kind} lines each, about {seconds(usual_s)} apart "
         "when busy. Silence counts as idle, so work too short to be logged is missed.",
     )
-    return RankLoads(batch, tokens, source.label, notes, of_prefill=kind == "prefill")
+    return RankLoads(batch, tokens, source.label, notes, of_prefill=kind == "prefill", server=server)
 
 
 def loads_from_requests(requests: pd.DataFrame, *, ranks: int | None = None) -> RankLoads | None:
@@ -195,14 +212,21 @@ def _evenness(batch: pd.DataFrame, tokens: pd.DataFrame, label: str) -> Findings
         "batch_ceiling": ceiling,
     }
     if math.isnan(by_tokens.value):
-        return Findings.of(numbers, balance=f"{label}: no rank ever has any load.", ranks="")
+        return Findings.of(numbers, balance=f"{label}: no rank ever has any load.", ranks="", ceiling="")
     most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+    bound = (
+        f"router could do better than {percent(ceiling)} balance by requests, with {numbers['mean_running']:.3g} "
+        f"running on {ranks} ranks on average"
+    )
+    at_best = (
+        ranks > 1 and by_batch.value > _NEAR_THE_CEILING * ceiling and by_tokens.value > _TOKENS_TOO * by_batch.value
+    )
     return Findings.of(
         numbers,
+        ceiling=f"No {bound}, and the run has {percent(by_batch.value)}." if at_best else "",
         balance=f"{label}: over {ranks} ranks, work-weighted balance is {with_interval(by_tokens, percent)} by tokens "
         f"and {with_interval(by_batch, percent)} by requests. If a step lasts as long as its fullest rank, "
         f"{percent(1 - by_tokens.value)} of rank time is spent waiting.",
-        ranks=f"Rank {most} carries {percent(shares[most])} of the tokens and rank {least} {percent(shares[least])}. "
-        f"With {numbers['mean_running']:.3g} requests running on average, no router could bring the balance by "
-        f"requests above {percent(ceiling)}.",
+        ranks=f"Rank {most} carries {percent(shares[most])} of the tokens and rank {least} {percent(shares[least])}."
+        + ("" if at_best else f" No {bound}."),
     )

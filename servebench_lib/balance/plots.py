@@ -17,6 +17,7 @@ from . import metrics
 from .experts import ExpertLayout
 from .measured import RankLoads
 from .routers import ORACLE, ROUTERS
+from .simulator import Simulation
 from .sweep import SweepSettings, choose_router, leading
 from .wording import load_words
 
@@ -41,8 +42,9 @@ def _kind(loads: RankLoads) -> str:
 
 
 @f.figure("balance-loads")
-def plot_loads(ax: Axes, loads: RankLoads | None) -> f.Chart:
+def plot_loads(ax: Axes, result: RankLoads | Simulation | None) -> f.Chart:
     """Each rank's tokens over time, as a heat map."""
+    loads = result.loads if isinstance(result, Simulation) else result
     if loads is None or not loads.tokens.to_numpy().any():
         raise f.NoFigure(_NO_LOADS)
     tokens, moments = loads.tokens, loads.tokens.index.to_numpy()
@@ -66,10 +68,11 @@ def plot_loads(ax: Axes, loads: RankLoads | None) -> f.Chart:
 
 
 @f.figure("balance-distribution")
-def plot_distribution(ax: Axes, loads: RankLoads | None) -> f.Chart:
+def plot_distribution(ax: Axes, result: RankLoads | Simulation | None) -> f.Chart:
     """The distribution of balancedness over the moments that have any work."""
     import seaborn as sns
 
+    loads = result.loads if isinstance(result, Simulation) else result
     if loads is None or not loads.tokens.to_numpy().any():
         raise f.NoFigure(_NO_LOADS)
     if loads.tokens.shape[1] == 1:
@@ -111,7 +114,7 @@ def plot_routers(ax: Axes, sweep: pd.DataFrame | None, *, measure: str = "token_
     cases = data.drop_duplicates(["ranks", "load"]).to_dict("records")
     own = set(leading(sweep)["load"]) if "own_rate" in sweep else set()
     ticks = [f"{c['ranks']} ranks\n{percent(c['load'])}" + ("\n(own)" if c["load"] in own else "") for c in cases]
-    ax.set_xticks(range(len(cases)), ticks, fontsize=12 if len(cases) < 8 else 11)
+    ax.set_xticks(range(len(cases)), ticks, fontsize="small")
     ax.grid(False, axis="x")
     choice, (quantity, unit, word) = choose_router(sweep), _MEASURES[measure]
     means = choice.means.set_index("router")[measure]

@@ -118,8 +118,7 @@ def sweep_routers(
     """
     require_positive(seeds=seeds, requests_per_rank=requests_per_rank)
     work = as_workload(requests).sort_values("arrival_s", kind="stable")
-    if routers is None:  # with no groups, sticky is random again
-        routers = [name for name in ROUTERS if name != "sticky" or work["group"].notna().any()]
+    routers = usual_routers(work) if routers is None else routers
     if len(work) < seeds or len(set(map(router_name, routers))) < len(routers):
         raise InputError("a sweep needs a request for each seed, and routers with different names")
     cases, span_s = [], work["arrival_s"].max() - work["arrival_s"].min()
@@ -144,6 +143,12 @@ def sweep_routers(
             bar.update()
     settings = SweepSettings(Source.of(work).label, str(step_time), max_total_tokens, report_age_s, *astuple(step_time))
     return settings.attach(pd.DataFrame(rows))
+
+
+def usual_routers(work: pd.DataFrame, today: str | None = None) -> list[str | Router]:
+    """Today's first, if it is one of them. With no groups, sticky is random again."""
+    names = [name for name in ROUTERS if name != "sticky" or work["group"].notna().any()]
+    return [*sorted(names, key=lambda name: name != today)]
 
 
 def _run_case(

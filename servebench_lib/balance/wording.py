@@ -11,15 +11,29 @@ from ..core.models import ModelLike
 from ..core.source import Source, accounting
 from ..core.table import succeeded
 from ..core.words import in_words, number, percent, seconds, times, with_interval
+from ..readers.sglang_log import ServerSize
 from .experts import ExpertLayout, expert_balance
 from .lockstep import StepTime
 from .measured import RankLoads, loads_from_log, loads_from_requests
 from .routers import ORACLE, Router
 from .simulator import DEFAULT_STEP_TIME, simulate
-from .sweep import Choice, choices_by_load, choose_router, paced, router_table, sweep_routers
+from .sweep import Choice, choices_by_load, choose_router, paced, router_table, sweep_routers, usual_routers
 from .workloads import as_workload
 
-_TOPICS = ("balance", "method", "ranks", "router", "loads", "model", "short", "oracle", "simulated", "experts")
+_TOPICS = (
+    "ceiling",
+    "server",
+    "balance",
+    "method",
+    "ranks",
+    "router",
+    "loads",
+    "model",
+    "short",
+    "oracle",
+    "simulated",
+    "experts",
+)
 _EVIDENCE = ("router", "baseline", "latency_change", "throughput_change", "ties", "means", "own_rate", "loads", "ranks")
 _EXAMPLE_REQUESTS = 3000
 _MOST_BEFORE_DECODE = 0.25  # of end-to-end time
@@ -49,8 +63,8 @@ def study(
     *,
     log: str | os.PathLike[str] | None = None,
     experts: str | os.PathLike[str] | None = None,
-    ranks: Sequence[int] = (4, 8),
-    max_total_tokens: int = 1_000_000,
+    ranks: Sequence[int] | None = None,
+    max_total_tokens: int | None = None,
     loads: Sequence[float] = (0.3, 0.6, 0.9),
     routers: Sequence[str | Router] | None = None,
     seeds: int = 5,
@@ -59,27 +73,33 @@ def study(
     hash_groups: bool = False,
     ep_size: int = 8,
     model: ModelLike | None = None,
+    utc_offset_h: float = 0.0,
 ) -> Study:
     """Measure balance from `log` or else `requests`, sweep routers, and read expert counts.
 
-    `simulated` is one example: round robin at the largest rank count and the highest load.
+    The log is read over the time of `requests`. It gives the `ranks`, the KV size and the router to beat, which are
+    otherwise 4 and 8 ranks, a million tokens and round robin. `simulated` is one example: that router at the largest
+    rank count and the highest load.
     """
     found, measured, simulated, sweep, layers = Findings.of({}, **dict.fromkeys(_TOPICS, "")), None, None, None, None
     if requests is not None:
         counted = accounting(requests)
         found |= Findings.of({"requests": counted.numbers.records}, **{f"requests_{k}": v for k, v in counted.items()})
         measured = None if log else loads_from_requests(requests)
-    if measured := loads_from_log(log) if log else measured:
+    if measured := loads_from_log(log, during=requests, utc_offset_h=utc_offset_h) if log else measured:
         about = measured.findings
         same_records = requests is not None and not log and about.numbers.records == found.numbers.requests
-        found |= about.without(*counted) if same_records else about
+        found = about.on("ceiling") | found | (about.without(*counted) if same_records else about)
     else:
         found["balance"] = (
             "Balance was not measured: that takes an SGLang log, or requests with decode_worker, "
             "t_first_token and t_done."
         )
     if requests is not None and len(requests[["input_length", "output_length"]].dropna()) >= 10 * seeds:
-        work = as_workload(requests, hash_groups=hash_groups)
+        work, server = as_workload(requests, hash_groups=hash_groups), measured.server if measured else ServerSize()
+        ranks = ranks or ([server.ranks] if server.ranks and server.ranks > 1 else [4, 8])
+        max_total_tokens = max_total_tokens or server.max_total_tokens or 1_000_000
+        routers = routers or usual_routers(work, server.router)
         sweep = sweep_routers(
             work,
             max_total_tokens=max_total_tokens,
@@ -100,7 +120,12 @@ def study(
             step_time=step_time,
         )
         simulated = simulate(
-            example, ranks=max(ranks), max_total_tokens=max_total_tokens, arrivals="trace", step_time=step_time
+            example,
+            ranks=max(ranks),
+            max_total_tokens=max_total_tokens,
+            arrivals="trace",
+            step_time=step_time,
+            router=routers[0],
         ).loads
         simulated = replace(simulated, label=f"{simulated.label}, paced to a load of {percent(max(loads))}")
         about = simulated.findings

@@ -17,7 +17,10 @@ from .wording import assumed_limits, match_findings
 
 def slo_of(plan: Plan) -> str:
     limits = {"TTFT": plan.slo_ttft_s, "time per token": plan.slo_tpot_s}
-    return f"p{plan.percentile:g} " + in_words([f"{name} within {seconds(s)}" for name, s in limits.items() if s])
+    whose = "offloaded requests' " * plan.of_offloaded
+    return f"{whose}p{plan.percentile:g} " + in_words(
+        [f"{name} within {seconds(s)}" for name, s in limits.items() if s]
+    )
 
 
 def plan_headline(plan: Plan) -> str:
@@ -33,7 +36,6 @@ def plan_headline(plan: Plan) -> str:
 def plan_findings(plan: Plan) -> Findings:
     untried = [f"{name.replace('_', ' ')} ({reason})" for name, reason in plan.untried.items()]
     model, more = plan.baseline.model, plan.traffic > 1 or plan.max_traffic.value > 1
-    some = model is not None and model.scored.sum() < model.succeeded.sum()
     return Findings.of(
         plan.to_dict(),
         max_traffic=_max_traffic(plan),
@@ -42,7 +44,7 @@ def plan_findings(plan: Plan) -> Findings:
         else "",
         options="" if plan.baseline.declined else _options(plan),
         flags=_flags(plan),
-        population="The SLOs cover the offloaded requests only; rates count all requests." if some else "",
+        population="The SLOs cover the offloaded requests only; rates count all requests." if plan.of_offloaded else "",
         together=f"The {plan.runs} runs were fitted together, and the first is today's traffic."
         if plan.runs > 1 and model
         else "",

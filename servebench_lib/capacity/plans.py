@@ -89,6 +89,12 @@ class Plan(Result):
     def slo(self) -> Slo:
         return Slo(self.slo_ttft_s, self.slo_tpot_s, self.percentile / 100)
 
+    @property
+    def of_offloaded(self) -> bool:
+        """Whether the SLOs cover the offloaded requests alone, though there are others."""
+        model = self.baseline.model
+        return bool(model and 0 < model.traffic.rows.offloaded[model.succeeded].mean() < 1 and not model.colocated)
+
     def cost(self, engines: float, point: Point) -> float:
         """Of a million output tokens."""
         an_hour = engines * self.gpus * (self.gpu_hour_price or math.nan)
@@ -116,7 +122,10 @@ def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     plan = plan if plan.declined else _with_limit(plan, tasks)
     if reason := baseline.declines(at_traffic := Levers(traffic=plan.traffic)):
         return replace(plan, declined=reason, curve=_curve(plan, tasks, {TODAY: Levers()}))
-    plan, found = (_replicas if model.colocated else _workers)(plan, tasks)
+    if plan.max_traffic.value >= plan.traffic and (baseline.today["replicas"] or 1) == 1:
+        found = [at_traffic]  # nothing smaller is searched for, and nothing larger is needed
+    else:
+        plan, found = (_replicas if model.colocated else _workers)(plan, tasks)
     rows = {levers: _option(plan, tasks, levers) for levers in dict.fromkeys(found)}
     ranked = sorted(rows, key=lambda levers: (np.nan_to_num(rows[levers]["gpus"]), rows[levers]["size"]))
     systems = {TODAY: Levers()} | {rows[each]["change"]: each for each in ranked[:1] if rows[each]["size"] != 1}
@@ -180,6 +189,8 @@ def _replicas(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
     guess = math.ceil(today * plan.traffic / (plan.max_traffic.value if plan.max_traffic.value > 0 else 1))
     own, *others = (each._replace(traffic=plan.traffic) for each in deployments.engine_settings(model))
     plain = deployments.fewest_replicas(model, slo, guess, own)
+    if plan.max_traffic.value >= plan.traffic and (not plain or (plain.replicas or 1) > today):
+        plain = own._replace(replicas=today)
     found = [plain] if plain else []
     if not plain or plain.replicas != 1:
         most = (plain.replicas or 1) - 1 if plain else guess * 4

@@ -99,9 +99,7 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
         f.set_height(ax, 6.5)
         below.set(ylabel=f"{stat} time per\ntoken (ms)", ylim=(0, None))
     note = f"Simulated until the queue settles. n = {plan.baseline.requests:,}; {plan.label}"
-    return f.Chart(
-        plan_headline(plan), x="requests a second", y=f"{stat} TTFT (s, log)", note=note, data=curve, below=below
-    )
+    return f.Chart(plan_headline(plan), x="requests a second", y=f"{stat} TTFT (s, log)", note=note, data=curve)
 
 
 @f.figure("plan-options")

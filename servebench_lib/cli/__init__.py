@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from ..core.errors import DataWarning, InputError
-from . import commands
+from . import commands, tools
 from .arguments import as_typed, parser
-from .commands import in_flags
+from .common import in_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DataWarning)
             args = parser().parse_args(argv)
-            status: int = getattr(commands, args.command)(args) or 0
+            status: int = (vars(commands) | vars(tools))[args.command](args) or 0
             sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -49,6 +49,7 @@ def parser() -> argparse.ArgumentParser:
     add("--offload-class", metavar="NAME", help="the route_class of offloaded requests (HEAVY_OFFLOAD)")
     add("--skip-first", type=float, dest="skip_first_s", metavar="SECONDS", help="leave out a warm-up")
     add("--time-unit", choices=("s", "ms", "us", "ns"), help="for timestamps that are neither seconds nor epoch time")
+    add("--where", type=_pair, action="append", metavar="COLUMN=VALUE", help="select requests: a, a,b or 10..20")
     add("--run", type=int, metavar="N", help="which run of a benchmark file (the last)")
 
     kv_size = _Parser(add_help=False)
@@ -58,6 +59,11 @@ def parser() -> argparse.ArgumentParser:
     add("--kv-bytes-per-token", type=float, metavar="N", help="KV bytes a token, instead of --model")
     link = _Parser(add_help=False, parents=[kv_size])
     link.add_argument("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
+
+    by = _Parser(add_help=False)
+    by.add_argument("--by", metavar="COLUMN", help="also give the result for each value of this column")
+    theme = _Parser(add_help=False)
+    theme.add_argument("--theme", metavar="FILE", help="a JSON file of the figures' colours, font, font_size and size")
 
     dump = _Parser(add_help=False)
     dump.add_argument(
@@ -78,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
     add("--slo-tpot", type=float, dest="slo_tpot_s", metavar="SECONDS", help="the longest time per token allowed")
     add("--percentile", type=float, metavar="P", help="where the SLOs apply (90)")
 
-    output = _Parser(add_help=False)
+    output = _Parser(add_help=False, parents=[theme])
     output.add_argument("--json", action="store_true", help="print one JSON object")
     output.add_argument("--figure", metavar="STEM", help="write the main figure as STEM.png, .svg, .pdf and .csv")
     output.add_argument("--overwrite", action="store_true", help="replace that figure if it exists")
@@ -96,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE,...",
         help="the engine's settings in the run, such as max_num_seqs=128",
     )
-    several = _Parser(add_help=False, parents=[labels, logs])
+    several = _Parser(add_help=False, parents=[labels, logs, by])
     several.add_argument(
         "--baseline-runs",
         type=int,
@@ -113,8 +119,17 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(parser=added)
         return added
 
-    add = command("review", "Run the notebooks into a report.", reading, link, several, ran_with, slos).add_argument
-    add("dumps", nargs="*", metavar="DUMP", help=f"one path a run (default: {DEFAULT_DUMP}, or else the samples)")
+    add = command(
+        "review", "Run the notebooks into a report.", reading, link, several, ran_with, slos, theme
+    ).add_argument
+    add(
+        "dumps",
+        nargs="*",
+        metavar="DUMP",
+        help=f"one path a run, or their folder (default: {DEFAULT_DUMP}, or else the samples)",
+    )
+    add("--figure", metavar="STEM", help="also write the slide as STEM.png, .svg, .pdf and .csv")
+    add("--overwrite", action="store_true", help="replace that figure if it exists")
     add("--notebooks", metavar="DIR", help="run your own copies, as init wrote them, in place of the bundled ones")
     add("-o", "--output", default="review", metavar="DIR", help="where to write (review)")
     add(
@@ -124,7 +139,7 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         dest="include",
         metavar="NAMES",
-        help="add wire, balance, load, compare, capacity, engine or all",
+        help="add details, wire, balance, load, compare, capacity, engine or all",
     )
     add(
         "-p",
@@ -137,7 +152,7 @@ def parser() -> argparse.ArgumentParser:
     )
 
     purpose = "Say where TTFT and time per token go, and what would help."
-    add = command("explain", purpose, dump, reading, logs, ran_with, levers, loop, output).add_argument
+    add = command("explain", purpose, dump, reading, by, logs, ran_with, levers, loop, output).add_argument
     add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
     add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")
     add("--prefill-speed", type=float, metavar="K", help="what if prefill were K times as fast")
@@ -166,7 +181,7 @@ def parser() -> argparse.ArgumentParser:
     add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
 
     add = command(
-        "kv", "Analyse KV transfer and name its cause.", dump, reading, link, logs, levers, output
+        "kv", "Analyse KV transfer and name its cause.", dump, reading, by, link, logs, levers, output
     ).add_argument
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
     add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
@@ -188,13 +203,16 @@ def parser() -> argparse.ArgumentParser:
     add("--tokens", type=int, default=58_000, metavar="N", help="the trajectory's length (58000)")
     add("--model", action="append", metavar="PRESET_OR_CONFIG", help=f"({DEFAULT_MODEL}); several give a bill for each")
     add("--turns", type=int, metavar="N", help="give the bill for a rollout of N turns (30, with several models)")
-    add("--repeats", type=int, metavar="N", help="timed runs (10 for the paths, 3 for the codecs)")
+    add("--repeats", type=int, metavar="N", help="timed runs (10 for the paths, up to 3 for the codecs)")
     add("--policy-fraction", type=float, metavar="SHARE", help="tokens with a log-prob (0.5)")
     add("--routing", metavar="IDS", help="uniform, skewed, a .npy file or a reply of SGLang or vLLM")
     add("--seed", type=int, metavar="N")
+    add("--all-codecs", action="store_true", help="time every variation, and not only the main five")
     add("--sizes-only", action="store_true", help="give the sizes and build nothing")
 
-    add = command("balance", "Simulate a workload, or measure a log or expert counts.", reading, output).add_argument
+    add = command(
+        "balance", "Simulate a workload, or measure a log or expert counts.", reading, logs, output
+    ).add_argument
     add("file", metavar="FILE")
     add("--ranks", type=int, metavar="N", help="data-parallel ranks")
     add("--max-total-tokens", type=int, metavar="N", help="KV capacity a rank; without it, balance is measured")

@@ -12,14 +12,14 @@ from ..core.findings import Findings, Result
 from ..core.source import count_records
 from ..core.stats import BLOCKS, Array
 from ..pipeline.budget import Budget
-from ..pipeline.causes import PARTS
+from ..pipeline.causes import PART_NAMES, PARTS
 from ..readers.server_logs import Servers
 from ..readers.settings import shown
 from .confounds import CACHE
 from .noise import Noise
 from .sides import Runs, Side
 from .split import Split
-from .verdict import Overall
+from .verdict import Overall, row_name, row_verdict
 
 _WORTH_NAMING = 0.03  # of the mean time, for a part's change
 _FLOOR = 0.02  # of the mean time, added to each part so that one near zero has a ratio
@@ -41,6 +41,7 @@ class Comparison(Result):
         parts: The mean of each part of the two budgets, and its change with a 95% interval.
         settings: The servers' settings that differ.
         split: What differs in the workload and in the system, and how much of the change comes from each.
+        groups: The change in the median for each value of the column `by`.
         names: Those of the two sides, for a reader.
         budgets: Those of each side's runs, as `servers` has their logs.
     """
@@ -51,6 +52,7 @@ class Comparison(Result):
     findings: Findings
     sides: tuple[Side, Side] = field(repr=False)
     overall: Overall = field(default=Overall("too_few", True, [], []), repr=False)
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     split: Split = field(default_factory=Split, repr=False)
     names: tuple[str, str] = ("the baseline", "the candidate")
     min_change: float = 0.05
@@ -97,6 +99,12 @@ class Comparison(Result):
         metrics = {row["metric"] for row in self.overall.deciding[:1]}
         return bool(len(self.parts) and metrics & {"ttft", "queue", "prefill", "kv"})
 
+    @property
+    def parts_in_words(self) -> pd.DataFrame:
+        """The `parts` that took any time."""
+        parts = self.parts[self.parts[["baseline_s", "candidate_s"]].any(axis="columns")]
+        return parts.rename(index=PART_NAMES).reset_index()
+
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench compare --json`."""
         return {
@@ -113,6 +121,7 @@ class Comparison(Result):
             "changes": self.changes,
             "inverse_ratios": 1
             / self.changes[["ratio", "ratio_high", "ratio_low"]].set_axis(["ratio", "low", "high"], axis=1),
+            "groups": self.groups,
             "mix": self.mix,
             "parts": self.parts.to_dict("index"),
             "settings": self.settings,
@@ -123,7 +132,9 @@ class Comparison(Result):
         }
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.changes
+        rows = self.changes.to_dict("records")
+        table = self.changes.loc[:, "baseline":"ratio_high"].assign(verdict=list(map(row_verdict, rows)))
+        return self.findings, table.set_axis(pd.Index(map(row_name, rows), name="measure")).reset_index()
 
 
 def moved_parts(before: Sequence[Budget], after: Sequence[Budget], runs: Runs) -> pd.DataFrame:

@@ -19,18 +19,12 @@ from .confounds import INPUTS
 from .result import Comparison, clearly_moved
 from .sides import SIDES
 from .split_wording import split_findings, what_changed
-from .verdict import Row, differing_input, standing
+from .verdict import MEASURE_NAMES, VERDICTS, Row, differing_input, row_name, row_verdict, standing
 
-VERDICTS = {
-    "better": "better",
-    "worse": "worse",
-    "no_difference": "no difference",
-    "unsure": "cannot tell",
-    "too_few": "too few to judge",
-}
 LEADING = (
     "verdict",
     "split",
+    "by",
     "side_by_side",
     "silent",
     "cache",
@@ -45,13 +39,6 @@ LEADING = (
     "moved",
     "paired",
 )
-_NAMES = {
-    "throughput": "requests a second",
-    "output_tokens": "output tokens a second",
-    "failed": "the share that failed",
-    "stuck": "the share of requests that were stuck",
-    "frozen": "the share of streams that froze",
-}
 _MOST_SETTINGS, _WORTH_NAMING, _FELL, _MAY_BE_WORSE = 8, 0.03, 0.93, 1.5
 
 
@@ -69,6 +56,7 @@ def comparison_findings(c: Comparison) -> Findings:
         verdict=verdict(c),
         **split_findings(c.split),
         side_by_side=_side_by_side(c),
+        by=_by(c),
         silent=_silent(c),
         cache=_cache(c) if c.verdict in ("better", "worse") or c.comparable else "",
         cut_short=_cut_short(c),
@@ -95,15 +83,6 @@ def comparison_findings(c: Comparison) -> Findings:
     )
 
 
-def row_name(row: Row) -> str:
-    name = "end-to-end time" if row["metric"] == "e2e" else metric_name(row["metric"])
-    return _NAMES.get(row["metric"], f"{'median' if row['stat'] == 'p50' else row['stat']} {name}")
-
-
-def row_verdict(row: Row) -> str:
-    return f"follows {row['explained_by']}" if row["explained_by"] else VERDICTS[standing(row)]
-
-
 def _word(row: Row) -> Any:
     return number if row["metric"] in RATES else percent if row["stat"] == "share" else seconds
 
@@ -119,10 +98,10 @@ def _change(row: Row) -> str:
 def _range(ratio: Estimate, row: Row) -> str:
     """A ratio as people say it, such as "1.95 times slower; 1.3 to 2.9" or "a ratio of 0.88 to 1.03"."""
     if ratio.low > 1.005 and math.isfinite(ratio.high):
-        way = "as high" if row["metric"] in _NAMES else "slower"
+        way = "as high" if row["metric"] in MEASURE_NAMES else "slower"
         return f"{number(ratio.value)} times {way}; {number(ratio.low)} to {number(ratio.high)}"
     if 0 < ratio.low <= ratio.high < 0.995:
-        way = "lower" if row["metric"] in _NAMES else "faster"
+        way = "lower" if row["metric"] in MEASURE_NAMES else "faster"
         return f"{number(1 / ratio.value)} times {way}; {number(1 / ratio.high)} to {number(1 / ratio.low)}"
     return f"a ratio of {number(ratio.low)} to {number(ratio.high)}"
 
@@ -157,7 +136,9 @@ def verdict(c: Comparison) -> str:
 
 def what_moved(c: Comparison) -> str:
     """The measure that decides a verdict of better or worse."""
-    return _change(c.overall.deciding[0])
+    row = c.overall.deciding[0]
+    both_routes = row["metric"] == "ttft" and 0 < c.budgets[0][0].pipeline.run.offloaded.mean() < 1
+    return _change(row).replace(" went", " on both routes went" if both_routes else " went", 1)
 
 
 def _leading_part(c: Comparison) -> str:
@@ -182,6 +163,11 @@ def _but(c: Comparison) -> str:
 def _side_by_side(c: Comparison) -> str:
     rows = [row for row in c.changes.to_dict("records") if is_leading(row)] if c.verdict == "too_few" else []
     return f"Side by side: {'; '.join(map(_change, rows))}." if rows else ""
+
+
+def _by(c: Comparison) -> str:
+    each = [f"for {row['group']}, {_change(row)}: {row_verdict(row)}" for row in c.groups.to_dict("records")]
+    return f"{capitalised('; '.join(each))}." if each else ""
 
 
 def _silent(c: Comparison) -> str:

@@ -1,6 +1,7 @@
 """What the library raises and warns about bad input, and the options that those messages name."""
 
 from enum import Enum
+from numbers import Real
 from pathlib import Path
 
 
@@ -48,5 +49,5 @@ class DataWarning(UserWarning):
 def require_positive(**arguments: float | None) -> None:
     """Refuse any argument that is given and is not a finite number above zero."""
     for name, value in arguments.items():
-        if value is not None and not 0 < value < float("inf"):
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < float("inf")):
             raise InputError(f"{name}={value!r}: must be a finite number above zero")

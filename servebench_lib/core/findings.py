@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from .words import number
+from .words import METRIC_NAMES, heading, number
 
 MIME_TYPE = "application/vnd.servebench.findings+json"
 FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it; nowhere if the data gave none
@@ -108,7 +108,8 @@ def table_html(table: pd.DataFrame) -> str:
 def _cells(table: pd.DataFrame) -> pd.DataFrame:
     """Without the columns of workers that the file does not name."""
     unnamed = [name for name in ("prefill_worker", "decode_worker") if name in table and table[name].isna().all()]
-    return table.drop(columns=unnamed).map(_cell)
+    named = table.drop(columns=unnamed).replace({"metric": METRIC_NAMES})
+    return named.map(_cell).rename(columns=heading)
 
 
 def _cell(value: Any) -> str:

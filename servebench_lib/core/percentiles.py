@@ -8,15 +8,9 @@ import pandas as pd
 from .source import Source
 from .stats import Array, Estimate, quantile_interval
 from .table import in_time_order
+from .words import METRIC_NAMES
 
 COLUMNS = ["metric", "stat", "n", "successes_s", "low_s", "high_s", "with_failures_s", "too_few"]
-METRIC_NAMES = {
-    "kv": "KV time",
-    "ttft": "TTFT",
-    "e2e": "end to end",
-    "tpot": "time per token",
-    "unsplit": "not split by timestamps",
-}
 
 
 def metric_name(metric: str) -> str:

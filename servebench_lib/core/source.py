@@ -133,3 +133,8 @@ def accounting(table: pd.DataFrame, records: dict[str, Any] | None = None) -> Fi
         else "",
         **{f"warning_{number}": f"Warning: {warning}." for number, warning in enumerate(source.warnings)},
     )
+
+
+def label(table: pd.DataFrame) -> str:
+    """A table's short name for a figure of your own: its file, and whether it is synthetic or a selection."""
+    return Source.of(table).label

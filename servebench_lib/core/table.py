@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .source import Source, Stored
+from .source import Source
 from .stats import Array, Estimate, share_interval
 
 OFFLOAD_CLASS = "HEAVY_OFFLOAD"
@@ -155,60 +155,6 @@ def skip(requests: pd.DataFrame, rows: Any, reason: str) -> None:
     rows = np.asarray(rows) & requests["skip_reason"].isna().to_numpy()
     if rows.any():
         requests.loc[rows, "skip_reason"] = reason
-
-
-def narrow(
-    requests: pd.DataFrame,
-    *,
-    route_classes: Collection[str] = (),
-    workers: Collection[str] = (),
-    window_s: tuple[float, float] | None = None,
-    input_length: tuple[float, float] | None = None,
-) -> pd.DataFrame:
-    """Select requests, by skipping the others instead of removing them.
-
-    A fit therefore still sees every request that got in the way of the selected ones.
-
-    Args:
-        requests: A request table.
-        route_classes: Keep these classes, in any case.
-        workers: Keep the requests that one of these workers served.
-        window_s: Keep those that start in this range of seconds from the first request, ends included.
-        input_length: Keep those in this range of tokens, ends included.
-
-    Returns:
-        A copy in which the other rows have a `skip_reason`.
-
-    Example:
-        >>> import servebench_lib as sb
-        >>> requests = sb.load_requests(sb.sample())
-        >>> set(sb.used(sb.narrow(requests, workers=["d0"]))["decode_worker"])
-        {'d0'}
-    """
-    keep = np.ones(len(requests), bool)
-    route_classes, workers = ([names] if isinstance(names, str) else names for names in (route_classes, workers))
-    if route_classes:
-        keep &= requests["route_class"].isin([name.upper() for name in route_classes]).to_numpy()
-    if workers:
-        named = requests[["prefill_worker", "decode_worker"]].isin(list(workers))
-        keep &= named.any(axis="columns").to_numpy()
-    if window_s:
-        start = pd.Series(start_times(requests))
-        keep &= (start - start.min()).between(*window_s).to_numpy()
-    if input_length:
-        keep &= requests["input_length"].between(*input_length).to_numpy()
-    narrowed = requests.copy()
-    skip(narrowed, ~keep, OUTSIDE)
-    source = Source.of(requests)
-    if not keep.all():
-        ranges = ((window_s, "s"), (input_length, "tokens"))
-        chosen = [
-            *route_classes,
-            *workers,
-            *(f"{ends[0]:,.10g} to {ends[1]:,.10g} {unit}" for ends, unit in ranges if ends),
-        ]
-        source.narrowed, source.selection = True, ", ".join(filter(None, [source.selection, *chosen]))
-    return Stored.attach(source, narrowed)  # its count of rows stays that of the file
 
 
 def rename_fields(raw: pd.DataFrame, fields: Mapping[str, str], source: Source) -> pd.DataFrame:

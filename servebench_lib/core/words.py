@@ -1,9 +1,23 @@
 """Numbers and lists as they stand in sentences."""
 
 import math
+import re
+import textwrap
 from collections.abc import Callable
 
 from .stats import Estimate
+
+METRIC_NAMES = {
+    "kv": "KV time",
+    "ttft": "TTFT",
+    "e2e": "end to end",
+    "tpot": "time per token",
+    "unsplit": "not split by timestamps",
+}
+_WORDS = METRIC_NAMES | {"p50": "median", "cv": "CV", "r2": "R²", "gb": "GB", "mb": "MB", "cpu": "CPU", "gpus": "GPUs"}
+_WORDS |= {"n": "count", "slo": "SLO", "copy": "KV transfer", "min": "least", "max": "most"}
+_UNITS = {"_per_s": " a second", "_s_per_1k": " (s per 1k tokens)", "_ms_per_1k": " (ms per 1k tokens)"}
+_UNITS |= {"_s_per_gb": " (s per GB)", "_mb_per_1k": " (MB per 1k tokens)", "_s": " (s)"}
 
 
 def in_words(items: list[str]) -> str:
@@ -52,3 +66,19 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
 def capitalised(text: str) -> str:
     """Unlike `str.capitalize`, it leaves "KV" and "TTFT" as they are."""
     return text[:1].upper() + text[1:]
+
+
+def heading(column: object) -> str:
+    """A column's name in words: `ttft_p50_low_s` is "median TTFT, low (s)"."""
+    ending = next((each for each in _UNITS if f"_{column}".endswith(each)), "")
+    name = f"_{column}".removesuffix(ending)
+    name = re.sub(r"_(ttft|tpot|kv|e2e)_(p\d+)", r"_\2_\1", name)  # the statistic comes first
+    name = re.sub(r"(?<=\w)_(low|high|min|max)$", r",_\1", name)
+    words = [_WORDS.get(word.rstrip(","), word.rstrip(",")) + "," * word.endswith(",") for word in name.split("_")]
+    return (" ".join(words) + _UNITS.get(ending, "")).strip()
+
+
+def wrapped(text: str, width: int) -> str:
+    """No line ends between a number and its unit, or within "n = 12"."""
+    joined = re.sub(r"(?<=\d) (?=(m?s|GB)\b)|(?<=\bn) (?==)|(?<=\bn =) ", "\u00a0", text)
+    return textwrap.fill(joined, width, break_on_hyphens=False).replace("\u00a0", " ")

@@ -7,11 +7,9 @@ from ..core.lazy import exports
 if TYPE_CHECKING:
     from ..pipeline.causes import CAUSE_NAMES as CAUSE_NAMES
     from .analysis import analyse as analyse
+    from .cause_plots import plot_causes as plot_causes, plot_cost as plot_cost, plot_evidence as plot_evidence
     from .plots import (
         plot_bins as plot_bins,
-        plot_causes as plot_causes,
-        plot_cost as plot_cost,
-        plot_evidence as plot_evidence,
         plot_fit as plot_fit,
         plot_payoff as plot_payoff,
         plot_tail as plot_tail,

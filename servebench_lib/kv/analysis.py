@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..core.columns import MOST_SHOWN, Where, narrow, showable_columns
 from ..core.errors import require_positive
 from ..core.findings import Findings, Result
 from ..core.models import ModelLike, ModelShape, token_bytes
 from ..core.source import Source, accounting, count_records
 from ..core.stats import Estimate, alike, line, share_interval
-from ..core.table import KV_PARTS, Unit, all_cached, transfer_skip_reasons, transfer_table, used
-from ..pipeline.budget import Budget
+from ..core.table import KV_PARTS, Unit, all_cached, transfer_skip_reasons, used
+from ..pipeline.budget import Budget, budget_from
 from ..pipeline.diagnosis import Diagnosis
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import regression, wording
@@ -31,6 +33,7 @@ class Analysis(Result):
     records: dict[str, Any]
     transfers: pd.DataFrame = field(repr=False)
     fit: dict[str, Estimate]
+    line: pd.DataFrame = field(repr=False)  # the same, as `regress` gives it
     split: pd.DataFrame
     bins: pd.DataFrame
     slowest: pd.DataFrame
@@ -62,6 +65,7 @@ class Analysis(Result):
             "gb_per_s": self.gb_per_s.value,
             "gb_per_s_interval": self.gb_per_s[1:],
             "bins_left_out": {key: getattr(counts, key) for key in ("outside", "sparse", "from_data", "edges")},
+            "groups": self.line.reset_index(names="term") if "group" in self.line else None,
             "payoff": self.payoff,
             "facts": self.facts,
         }
@@ -73,6 +77,8 @@ class Analysis(Result):
 def analyse(
     requests: pd.DataFrame | Budget,
     *,
+    where: Where = None,
+    by: str | None = None,
     split_s: float = regression.SPLIT_S,
     bin_edges: Sequence[float] | None = None,
     extremes: int = 5,
@@ -88,6 +94,8 @@ def analyse(
     Args:
         requests: A whole request table. `narrow` selects requests without hiding those that they met. Given the
             budget of one, the run is not fitted again.
+        where: Select requests by any columns, as `narrow` does.
+        by: A column, for a line, bins and a colour for each of its values.
         split_s: The KV time that parts the low group from the high one.
         bin_edges: The edges of the input-length bins; see `cv_bins`.
         extremes: How many of the slowest and the fastest transfers to list.
@@ -111,16 +119,20 @@ def analyse(
     table = requests.pipeline.requests if isinstance(requests, Budget) else requests
     kv_value_bytes = kv_value_bytes_of(table, kv_value_bytes, logs, utc_offset_h)
     per_token, shape = token_bytes(model, kv_value_bytes, kv_bytes_per_token)
-    diagnosis = diagnose(requests)
+    if where and isinstance(requests, Budget):
+        requests = budget_from(requests.pipeline.view(narrow(table, where=where)))
+    diagnosis = diagnose(narrow(table, where=where) if where and requests is table else requests)
     requests, unit = diagnosis.pipeline.requests, diagnosis.unit
     reasons = transfer_skip_reasons(requests)
-    records, transfers = count_records(requests, reasons), transfer_table(requests, reasons)
+    records, transfers = count_records(requests, reasons), regression.transfers_of(requests, reasons, by)
     if transfers["kv_bytes"].notna().any():  # the engine's own count wins
         shape, kv_bytes_per_token = None, None
     else:
         transfers["kv_bytes"] = transfers["input_length"] * per_token
     fit, points = regression.least_squares_line(transfers, unit), regression.ttft_points(requests)
-    rate, (slowest, fastest) = _gb_per_s(transfers, diagnosis), regression.extremes(transfers, unit, extremes)
+    rate, own = _gb_per_s(transfers, diagnosis), [name for name in showable_columns(requests) if name in transfers]
+    slowest, fastest = regression.extremes(transfers, unit, extremes, own[:MOST_SHOWN])
+    grouped = partial(regression.of_groups, transfers=transfers, unit=unit, label=diagnosis.label, by=by)
     settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
     settings["kv_bytes_per_token"] = kv_bytes_per_token
     analysis = Analysis(
@@ -128,7 +140,8 @@ def analyse(
         transfers=transfers,
         fit=fit,
         split=regression.split(transfers, unit, split_s),
-        bins=regression.bins(transfers, unit, bin_edges),
+        line=grouped(partial(regression.line_table, unit=unit)),
+        bins=grouped(partial(regression.bins, unit=unit, edges=bin_edges)),
         slowest=slowest,
         fastest=fastest,
         payoff=regression.payoff(points),
@@ -148,7 +161,7 @@ def analyse(
         "nothing",
         "blind",
         "cause",
-        "whole_run",
+        "by",
         "cost",
         "second_cause",
         "stuck",
@@ -169,8 +182,9 @@ def _worded(analysis: Analysis, requests: pd.DataFrame, shape: ModelShape | None
         memory_wait=wording.memory_wait(facts),
         fit=wording.fit(analysis.fit, facts, diagnosis),
         cached=wording.cached(analysis.fit, facts, diagnosis),
+        by=wording.by(analysis.line, unit),
         split=wording.split(analysis.split, facts, unit),
-        bins=wording.bins(analysis.bins, unit),
+        bins=wording.bins(regression.of_all(analysis.bins), unit),
         payoff=wording.payoff(analysis.payoff),
         rate=wording.rate(facts, analysis.gb_per_s, shape),
         nothing="" if len(analysis.transfers) else wording.nothing(requests, Source.of(requests).format),

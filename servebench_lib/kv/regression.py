@@ -1,18 +1,21 @@
 """The classic tables of KV time against size, as plain functions of a DataFrame. They need no fitted model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..core.columns import Where, groups_of, kept_by, narrow, with_own_columns
 from ..core.errors import InputError
-from ..core.source import Stored
+from ..core.source import Source, Stored
 from ..core.stats import Array, Estimate, jackknife, line
 from ..core.table import (
+    BYTES,
     IDENTITY,
     TOKENS,
     Unit,
@@ -26,15 +29,20 @@ from ..core.table import (
 
 SPLIT_S = 1.5
 BIN_EDGES = (20_000, 35_000, 50_000, 75_000, 120_000)
-_MIN_IN_BIN = 3
+ALL = "(all)"
+_MIN_IN_BIN, _MOST_POINTS = 3, 3000
 
 
-def regress(requests: pd.DataFrame, *, uncached: bool = False) -> pd.DataFrame:
+def regress(
+    requests: pd.DataFrame, *, uncached: bool = False, where: Where = None, by: str | None = None
+) -> pd.DataFrame:
     """Least squares of KV time on input length.
 
     Args:
         requests: A request table, or any DataFrame with `input_length` and `kv_s` in time order.
         uncached: Regress on the tokens that were not cached, to see whether cached prefixes travel.
+        where: Select transfers by any columns, as `narrow` does.
+        by: A column. The rows of each of its values follow those of all transfers, under `group`.
 
     Returns:
         The rows `setup_s`, `s_per_1k` and `r2`, each with its `value` and a 95% interval from `low` to `high`.
@@ -46,19 +54,22 @@ def regress(requests: pd.DataFrame, *, uncached: bool = False) -> pd.DataFrame:
         >>> sb.kv.regress(transfers)["value"].round(3).to_dict()
         {'setup_s': 0.1, 's_per_1k': 0.2, 'r2': 1.0}
     """
-    rows, unit = _transfers(requests)
-    return pd.DataFrame(
-        least_squares_line(rows, unit, uncached=uncached).values(), index=["setup_s", unit.per_key, "r2"]
-    )
+    rows, unit, label = _transfers(requests, where, by)
+    sized = rows.assign(input_length=rows["input_length"] - rows["cache_hit"]) if uncached else rows
+    return of_groups(partial(line_table, unit=unit), sized, unit, label, by)
 
 
-def cv_bins(requests: pd.DataFrame, *, edges: Sequence[float] | None = None) -> pd.DataFrame:
+def cv_bins(
+    requests: pd.DataFrame, *, edges: Sequence[float] | None = None, where: Where = None, by: str | None = None
+) -> pd.DataFrame:
     """How much KV time per 1,000 tokens varies among transfers of a like length.
 
     Args:
         requests: A request table, or any DataFrame with `input_length` and `kv_s`.
         edges: The bins' edges in tokens. By default 20k, 35k, 50k, 75k and 120k, or the data's
             quartiles if most transfers fall outside those.
+        where: Select transfers by any columns, as `narrow` does.
+        by: A column. The rows of each of its values follow those of all transfers, under `group`.
 
     Returns:
         A row for each bin of three transfers or more: `label`, `n`, `mean_s_per_1k`, and `cv`, the
@@ -71,18 +82,69 @@ def cv_bins(requests: pd.DataFrame, *, edges: Sequence[float] | None = None) -> 
         >>> sb.kv.cv_bins(transfers).round(3).to_dict("records")
         [{'label': '20-35k', 'n': 3, 'mean_s_per_1k': 0.04, 'cv': 0.5}]
     """
-    return bins(*_transfers(requests), edges)
+    rows, unit, label = _transfers(requests, where, by)
+    return of_groups(partial(bins, unit=unit, edges=edges), rows, unit, label, by)
 
 
-def _transfers(table: pd.DataFrame) -> tuple[pd.DataFrame, Unit]:
+def _transfers(table: pd.DataFrame, where: Where, by: str | None) -> tuple[pd.DataFrame, Unit, str]:
     if "skip_reason" in table:
-        return transfer_table(table, transfer_skip_reasons(table)), unit_of(table)
+        table = narrow(table, where=where) if where else table
+        return transfers_of(table, transfer_skip_reasons(table), by), unit_of(table), Source.of(table).label
     if not {"input_length", "kv_s"} <= set(table.columns):
         raise InputError(f"requests: needs the columns input_length and kv_s; found {listing(table.columns)}")
-    rows = table[(table["input_length"] > 0) & table["kv_s"].notna()]
-    return rows.assign(
-        s_per_1k=rows["kv_s"] / rows["input_length"] * TOKENS.per, cache_hit=rows.get("cache_hit", 0)
-    ), TOKENS
+    kept, selection = kept_by(table, where)
+    rows = table[kept & (table["input_length"] > 0) & table["kv_s"].notna()]
+    rows = rows.assign(s_per_1k=rows["kv_s"] / rows["input_length"] * TOKENS.per, cache_hit=rows.get("cache_hit", 0))
+    return rows, TOKENS, ", ".join([Source.of(table).label, *selection])
+
+
+def transfers_of(requests: pd.DataFrame, reasons: "pd.Series[Any]", by: str | None) -> pd.DataFrame:
+    """The `transfer_table` with the user's own columns, and with the column `by` even if it is one of ours."""
+    table = transfer_table(requests.reset_index(drop=True), reasons)
+    places = table.index.to_numpy()
+    table = with_own_columns(table.set_axis(requests.index[places]), requests, places)
+    return (
+        table
+        if by is None or by in table or by not in requests
+        else table.assign(**{by: requests[by].to_numpy()[places]})
+    )
+
+
+@dataclass
+class Points(Stored):
+    """The transfers behind a table, or an even sample of them, so that its figure needs nothing else."""
+
+    key = "points"
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    count: int = 0
+    label: str = ""
+    by: str = ""
+
+    @property
+    def unit(self) -> Unit:
+        return BYTES if BYTES.column in self.columns else TOKENS
+
+
+def of_groups(
+    table_of: Callable[[pd.DataFrame], pd.DataFrame], transfers: pd.DataFrame, unit: Unit, label: str, by: str | None
+) -> pd.DataFrame:
+    """A table of all transfers and then of each group, which stores its `Points`."""
+    table = whole = table_of(transfers)
+    groups = groups_of(transfers, by) if by else pd.Series("", transfers.index)
+    if by:
+        tables = {ALL: whole} | {str(name): table_of(rows) for name, rows in transfers.groupby(groups, observed=True)}
+        table = pd.concat([each.assign(group=name) for name, each in tables.items()])
+        table.attrs = whole.attrs
+    points = transfers.filter([unit.column, "kv_s", *IDENTITY]).assign(
+        group=(f"{by}=" if by else "") + groups.astype(str)
+    )
+    points = points.iloc[:: -(-len(points) // _MOST_POINTS) or 1].astype(object)
+    columns = {str(name): column.where(column.notna(), None).tolist() for name, column in points.items()}
+    return Points(columns, len(transfers), label, by or "").attach(table)
+
+
+def line_table(transfers: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    return pd.DataFrame(least_squares_line(transfers, unit).values(), index=["setup_s", unit.per_key, "r2"])
 
 
 @dataclass
@@ -161,9 +223,9 @@ def _bin_label(lo: float, hi: float, unit: Unit) -> str:
     return f"{lo / scale:g}-{hi / scale:g}{suffix}"
 
 
-def extremes(transfers: pd.DataFrame, unit: Unit, count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The slowest and the fastest transfers by KV time."""
-    table = transfers[[unit.column, "kv_s", "prefill_s", unit.per_key, *IDENTITY]]
+def extremes(transfers: pd.DataFrame, unit: Unit, count: int, own: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The slowest and the fastest transfers by KV time, with these columns of the user's."""
+    table = transfers[[unit.column, "kv_s", "prefill_s", unit.per_key, *IDENTITY, *own]]
     slowest, fastest = table.nlargest(count, "kv_s"), table.nsmallest(count, "kv_s")
     return slowest.astype({unit.column: int}), fastest.astype({unit.column: int})
 
@@ -207,3 +269,8 @@ def payoff(points: pd.DataFrame) -> dict[str, Any] | None:
         "offload_wins_above": slope.value < 0,
         "slopes_differ": slope.low > 0 or slope.high < 0,
     }
+
+
+def of_all(table: pd.DataFrame) -> pd.DataFrame:
+    """A table without the rows of any groups."""
+    return table[table["group"] == ALL].drop(columns="group") if "group" in table else table

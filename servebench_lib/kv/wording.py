@@ -12,16 +12,15 @@ from ..core.findings import Findings
 from ..core.models import ModelShape
 from ..core.source import Source
 from ..core.stats import Estimate
-from ..core.table import OUTSIDE, Unit, listing, rows_removed
+from ..core.table import Unit, listing, rows_removed
 from ..core.words import in_words, number, percent, seconds, with_interval
-from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
 from ..pipeline.causes import CAUSE_NAMES, CAUSES
 from ..pipeline.diagnosis import NOT_SIZE, Diagnosis, diagnosis_of
 from ..pipeline.run import DECODE_WORKER
 from ..pipeline.wording import ROWS_REMOVED, follows, stage_sentences, stuck_request, what_to_log
 from ..pipeline.worker_names import pipeline_of
-from .regression import BinCounts
+from .regression import BinCounts, Points
 
 _MOSTLY_FIXED, _WAITS_THAT_COUNT = 0.5, 0.05
 PART_NAMES = {
@@ -63,7 +62,6 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
     found = Findings.of(
         {"diagnosis": d.to_dict()},
         cause=f"{headline(d)} (n = {d.n:,}{synthetic}). {_evidence(d)}",
-        whole_run=_whole_run(requests, d),
         cost=_cost(d),
         second_cause=_others(d),
         stuck=stuck_request(pipeline, pipeline.kv_seconds(pipeline.covered, "part")["unexplained"]) if d.shares else "",
@@ -74,19 +72,6 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
         next=_next(d),
     )
     return replace(d, findings=found)
-
-
-def _whole_run(requests: pd.DataFrame, d: Diagnosis) -> str:
-    """A cause can lie in how the selected requests differ from the others, which they alone cannot show."""
-    outside = requests["skip_reason"] == OUTSIDE
-    if not outside.any():
-        return ""
-    whole = diagnosis_of(Pipeline(requests.assign(skip_reason=requests["skip_reason"].mask(outside))))
-    if whole.cause == d.cause or whole.doubt:
-        return ""
-    which = f" ({whole.worker})" if whole.cause == "slow_worker" else ""
-    advice = f"To confirm that, {CAUSES[whole.cause].experiment}."
-    return f"That is of this selection alone. The whole run says otherwise: {headline(whole)}{which}. {advice}"
 
 
 def _mechanism(d: Diagnosis, cause: str) -> str:
@@ -235,6 +220,12 @@ def fit(line: dict[str, Estimate], facts: dict[str, Any], diagnosis: Diagnosis) 
         f"{text}, and a setup cost of {with_interval(line['setup_s'], seconds)}, which is "
         f"{percent(facts['setup_share'])} of the median KV time of {seconds(facts['median_kv_s'])}."
     )
+
+
+def by(lines: pd.DataFrame, unit: Unit) -> str:
+    slopes = lines.loc[[unit.per_key]][1:].to_dict("records")
+    each = [f"{with_interval(Estimate(r['value'], r['low'], r['high']), seconds)} for {r['group']}" for r in slopes]
+    return f"By {Points.of(lines).by}, KV time per {unit.per_words} is {in_words(each)}." if each else ""
 
 
 def cached(line: dict[str, Estimate], facts: dict[str, Any], diagnosis: Diagnosis) -> str:

@@ -24,13 +24,13 @@ _TELLING_PART, _LONGEST_ERROR = 6, 2000  # characters of a key, and of an error'
 
 @asynccontextmanager
 async def openai_chat(
-    base_url: str, model: str, *, api_key: str | None = None, body: Mapping[str, Any] | None = None
+    base_url: str, model: str, *, api_key: str | None = None, body: Mapping[str, Any] | None = None, name: str = ""
 ) -> AsyncIterator[Callable[[str], AsyncIterator[Any]]]:
     """Yield a function from a prompt to its stream of deltas. `base_url` usually ends in /v1.
 
     A delta with only a role is no item, and a reasoning delta is one. Token counts come from the
     server's usage report, because a chunk can hold several tokens. `body` adds request fields.
-    The key is masked in any error that echoes it.
+    The key is masked in any error that echoes it. Its calls are labelled `name`, or else with the model.
     """
     import httpx
     from httpx_sse import EventSource
@@ -84,6 +84,7 @@ async def openai_chat(
         draining.add(task := asyncio.create_task(give_back(client, response, events)))
         task.add_done_callback(draining.discard)
 
+    chat.__name__ = name or model
     try:
         yield chat
     finally:

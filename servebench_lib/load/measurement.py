@@ -208,6 +208,7 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
     about.client_bound = about.cpu_share > _BUSY_CPU_SHARE or max(lag_s, late_s) > max(_LEAST_LAG_S, typical_s / 4)
     about.loop_lag_max_s = max(lags_s)
     about.client_bound |= about.loop_lag_max_s > max(_LEAST_STALL_S, typical_s / 2)
+    about.client_bound &= bool((raw["outcome"] == "ok").any())  # calls that fail at once keep any loop busy
     if about.client_bound:
         source.warnings.append(
             f"the client, not the server, may be the bottleneck: its event loop used {about.cpu_share:.0%} "

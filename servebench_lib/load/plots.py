@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 
 @f.figure("load")
-def plot_latency(ax: Axes, runs: Mapping[str, pd.DataFrame], *, metric: str = "e2e") -> f.Chart:
+def plot_latency(ax: Axes, runs: Mapping[str, pd.DataFrame] | pd.DataFrame, *, metric: str = "e2e") -> f.Chart:
     """The tails of named runs. A curve that stops short of the bottom has that share of failures."""
-    metric = known_metric(metric)
+    metric, runs = known_metric(metric), {"the run": runs} if isinstance(runs, pd.DataFrame) else runs
     tables = {name: latency_rows(identified(calls), metric, *IDENTITY) for name, calls in runs.items()}
     samples = {name: rows["time_s"].to_numpy() for name, rows in tables.items() if rows["ok"].any()}
     if not samples:
@@ -56,7 +56,7 @@ def plot_calls(ax: Axes, calls: pd.DataFrame) -> f.Chart:
     for part, marker, colour, label in zip(drawn, "ox", (f.BLUE, f.RED), ("succeeded", "failed"), strict=True):
         if len(part):
             style: dict[str, Any] = {"marker": marker, "color": colour, "label": "" if ok.all() else label}
-            ax.scatter(part["due_s"], part["e2e_s"], s=18, alpha=0.7, clip_on=False, **style)
+            f.scatter(ax, part, part["due_s"], part["e2e_s"], s=18, alpha=0.7, clip_on=False, **style)
     ax.set_ylim(bottom=0)
     worst, data = rows.iloc[int(rows["e2e_s"].argmax())], pd.concat(drawn)
     title = f"The slowest call took {seconds(worst['e2e_s'])}, and was due {seconds(worst['due_s'])} into the run"

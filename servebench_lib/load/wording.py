@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict
+from textwrap import shorten
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from ..core.findings import Findings
 from ..core.source import accounting
 from ..core.stats import Estimate
+from ..core.table import used
 from ..core.words import number, percent, seconds, with_interval
 from .analysis import METRICS, performance
 from .measurement import LoadRun
@@ -21,6 +23,13 @@ def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "
     failures = ", ".join(f"{n:,} {name}" for name, n in run["failures"].items()) or "none"
     own = ", ".join(f"{key.replace('_', ' ')} {seconds(value)}" for key, value in run["own_summary"].items())
     rate = with_interval(run["throughput"])
+    errors = used(calls).query("outcome != 'ok'").reindex(columns=["error"])["error"].replace("", None).value_counts()
+    reason = shorten(str(errors.index[0]), 200) if len(errors) else ""
+    if run["calls"] and sum(run["failures"].values()) == run["calls"]:
+        silent = dict.fromkeys(("load", "throughput", *METRICS, "gap", "summary", "goodput", "closed"), "")
+        failed = f"All {run['calls']:,} calls failed: {reason or failures}"
+        return Findings.of(run, **silent, failures=f"{failed.rstrip('.')}.") | accounting(calls)
+    failures += f". The commonest error is {reason.rstrip('.')}" if reason else ""
     return accounting(calls) | Findings.of(
         run,
         load=_load(LoadRun.of(calls)),
@@ -79,6 +88,8 @@ def sweep_findings(table: pd.DataFrame) -> Findings:
     text = f"No rate tried is shown to keep {slo_words(slo)}."
     if not math.isnan(best):
         text = f"The highest rate shown to keep {slo_words(slo)} is {number(best)} calls a second."
+    if len(table) and not (table["throughput"] > 0).any():
+        text = "No call succeeded at any rate."
     text += (
         " No rate tried clearly misses it." if pd.isna(missed) else f" The lowest that misses it is {number(missed)}."
     )

@@ -1,5 +1,6 @@
 """Every second of every request, charged once to a part and a cause. The budget and the diagnosis are its two views."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -80,6 +81,22 @@ class Pipeline:
         self.covered = timed & self.run.offloaded if (timed & self.run.offloaded).any() else timed
         self.client_only = not np.isfinite(self.run.prefill_done[self.covered]).any()
 
+    def view(self, selection: pd.DataFrame) -> "Pipeline":
+        """The same fit, reporting on the rows that this narrowed table has not skipped.
+
+        Requests that were served in place are no part of a fit to offloaded ones, so those alone get their own.
+        """
+        selected = is_success(selection)
+        if not (self.covered & selected).any():
+            return Pipeline(selection, self.ran_with)
+        for fit in ("regimes", "kv", "steps", "limit", "link_doubt", "local_prefill"):
+            getattr(self, fit)
+        view = copy.copy(self)
+        for of_the_rows in ("seconds", "decode_seconds", "measured_s"):
+            vars(view).pop(of_the_rows, None)
+        view.requests, view.succeeded, view.covered = selection, selected, self.covered & selected
+        return view
+
     @classmethod
     def joined(cls, runs: Sequence["Pipeline"]) -> "Pipeline":
         """Several runs of one system, one after the other on one clock, so that they are fitted together."""
@@ -100,6 +117,31 @@ class Pipeline:
     @cached_property
     def identities(self) -> pd.DataFrame:
         return identities(self.requests)
+
+    @property
+    def in_order(self) -> Array:
+        """The covered rows, by their start."""
+        rows = np.flatnonzero(self.covered)
+        return rows[self.identities["start_s"].to_numpy()[rows].argsort(kind="stable")]
+
+    def unseen_parts(self) -> set[str]:
+        """Those that the file's fields cannot show, whether they were there or not."""
+        run, unseen = self.run, set[str]()
+        if self.scope == "kv":
+            unseen |= {"prefill_wait", "prefill"}
+        if not np.isfinite(run.sent - run.received).any():
+            unseen |= {"queue"}
+        if self.engine:
+            return unseen
+        if not self.regimes or not self.regimes[0].interval.timed:
+            return unseen | set(PARTS) - {"queue", "unexplained"}
+        if self.client_only:
+            return unseen | {"slot_wait", "memory_wait", "link_wait", "copy", "worker_wait"}
+        return (
+            unseen
+            if run.named(DECODE_WORKER) and np.isfinite(run.done).any()
+            else unseen | {"slot_wait", "memory_wait"}
+        )
 
     def traffic(self, closed_loop: int | None = None, *, kv_only: bool = False, among: Array | None = None) -> Traffic:
         run = self.run
@@ -193,7 +235,7 @@ class Pipeline:
         if self.engine or self.client_only:
             return self.engine.limit if self.engine else None
         limits = {"decode_slots": "max_num_seqs", "decode_memory": "kv_cache"}
-        effects = effects_of(self.kv_regimes, self.total_s[self.covered].sum() or 1)
+        effects = effects_of(self.kv_regimes, self.total_s * self.covered)
         return next(
             (limits[e.stage.cause] for e in effects if e.stage.cause in limits and e.share >= WORTH_NAMING), None
         )
@@ -306,10 +348,13 @@ class Pipeline:
             yield Charge("memory_wait", wait.rows, reserving_s, measured=True)
 
 
-def effects_of(regimes: list[Regime], total_s: float) -> list[Effect]:
-    """The stages that delay requests, by their share of `total_s`, largest first."""
+def effects_of(regimes: list[Regime], time_s: Array) -> list[Effect]:
+    """The stages that delay requests, largest first, by their share of the time of the rows that have a `time_s`."""
+    total_s = float(np.nansum(time_s)) or 1
     found = [
-        Effect(stage, float(seconds[regime.covers].sum()) / total_s, regime)
+        Effect(
+            stage, float(seconds[regime.covers & (time_s[regime.interval.rows.position] > 0)].sum()) / total_s, regime
+        )
         for regime in regimes
         for stage, seconds in regime.waits_s.items()
         if not stage.is_cost

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.columns import groups_of, with_own_columns
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
 from ..core.table import is_outlier, queue_share
+from ..core.words import percent, seconds, with_interval
 from .attribution import Effect, Pipeline, Scope, effects_of
-from .causes import PARTS, TPOT_PARTS
-from .covariates import columns_followed
+from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
+from .covariates import columns_followed, slowest_group
+from .episodes import find_episodes
 from .settings import SETTINGS
 from .thresholds import WORTH_NAMING
 from .worker_names import pipeline_of
 
-_MOST_EPISODES = 3
-_LEAST_REQUESTS, _LEAST_SHARE = 10, 0.08
-_SLOWER = 1.8  # times the mean of the rest
-_STANDS_OUT = 10.0  # times the excess of the run's next worst stretch
+_INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class Budget(Result):
 
     Attributes:
         pipeline: The run and its fitted stages, which the diagnosis and the what-if use too.
-        parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`.
+        parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`. One
+            that the file cannot show is not `known`: its share is 0, as its time counts under other parts.
         slowest_parts: The same for the slowest tenth of the requests.
         requests: A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`.
         time: `mean_s`, `p50_s`, `p90_s`, and the slowest tenth's `slowest_mean_s`.
         largest: The name of the largest part, or None if there is nothing to split.
-        lead: Its share less the next one's.
+        by: The column that `groups` are of.
         episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
         without_episodes: The budget of the other requests, if there are episodes.
         follows: The table's own columns that the unexplained time follows.
@@ -49,7 +50,7 @@ class Budget(Result):
     requests: pd.DataFrame = field(repr=False)
     time: dict[str, float]
     largest: str | None
-    lead: Estimate
+    by: str | None = None
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
@@ -86,7 +87,7 @@ class Budget(Result):
         rows = np.flatnonzero(sum(seconds.values()))
         parts = {f"{part}_s": each[rows] / (pipeline.run.output[rows] - 1) for part, each in seconds.items()}
         table = pipeline.identities.take(rows).assign(tpot_s=sum(parts.values()), **parts)
-        return table.sort_values("start_s", kind="stable")
+        return with_own_columns(table, pipeline.requests, rows).sort_values("start_s", kind="stable")
 
     @property
     def tpot(self) -> dict[str, float]:
@@ -98,7 +99,7 @@ class Budget(Result):
         """As `parts`, for the mean time per token. The intervals also hold what the fit cannot tell apart."""
         if not (steps := self.pipeline.steps):
             return pd.DataFrame()
-        table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), dict.fromkeys(TPOT_PARTS, "inferred"))
+        table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), _INFERRED_TPOT)
         doubt = pd.Series(steps.share_errors()).reindex(table.index, fill_value=0)
         half = np.hypot(np.fmax(table["high"] - table["share"], table["share"] - table["low"]), doubt)
         return table.assign(low=(table["share"] - half).clip(0), high=(table["share"] + half).clip(upper=1))
@@ -125,7 +126,53 @@ class Budget(Result):
 
     @cached_property
     def effects(self) -> list[Effect]:
-        return effects_of(self.pipeline.regimes, self.requests["total_s"].sum())
+        return effects_of(self.pipeline.regimes, self.pipeline.total_s * self.pipeline.covered)
+
+    @cached_property
+    def resources(self) -> dict[str, list[str]]:
+        """The parts of each resource, by its name or its only part's, with the largest share first."""
+        alike = {} if self.client_only or self.pipeline.link_doubt else RESOURCES  # an own cost may hold anything
+        found = {name: list(parts) for name, parts in alike.items()}
+        found |= {part: [part] for part in PARTS if not any(part in parts for parts in alike.values())}
+        return dict(sorted(found.items(), key=lambda item: -self.parts["share"][item[1]].sum()))
+
+    @cached_property
+    def lead(self) -> Estimate:
+        """The largest resource's share less the next one's."""
+        first, second = (
+            self.requests[[f"{p}_s" for p in parts]].sum(axis=1) for parts in [*self.resources.values()][:2]
+        )
+        ahead_s, total_s = (first - second).to_numpy(), self.requests["total_s"].to_numpy()
+        return jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s)[0]
+
+    @cached_property
+    def groups(self) -> dict[str, "Budget"]:
+        """The budget of each group of the column `by`."""
+        if self.by is None:
+            return {}
+        labels = groups_of(self.pipeline.requests, self.by).take(self.pipeline.in_order)
+        return {
+            str(label): self.among((labels == label).to_numpy()) for label in labels.drop_duplicates().sort_values()
+        }
+
+    def among(self, chosen: Array) -> "Budget":
+        """Of some of `requests`."""
+        return Budget(self.pipeline, **_summary(self.requests[chosen], self.parts[["basis", "known"]]))
+
+    @cached_property
+    def slow_group(self) -> dict[str, Any] | None:
+        """A `value` of a `column` of the user's whose requests are clearly slower, and the `part` that grows most."""
+        requests, rows = self.pipeline.requests, self.pipeline.in_order
+        if not (found := slowest_group(requests, rows, self.pipeline.total_s[rows])):
+            return None
+        own = (groups_of(requests, found[0]).take(rows) == found[1]).to_numpy()
+        slow, rest = self.among(own), self.among(~own)
+        medians = {"requests": int(own.sum()), "p50_s": slow.time["p50_s"], "others_p50_s": rest.time["p50_s"]}
+        return {
+            "column": found[0],
+            "value": found[1],
+            "part": (slow.parts["mean_s"] - rest.parts["mean_s"]).idxmax(),
+        } | medians
 
     @cached_property
     def left_out(self) -> int:
@@ -158,6 +205,11 @@ class Budget(Result):
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
             "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
             "follows": self.follows,
+            "slow_group": self.slow_group,
+            "resources": {name: self.parts["share"][parts].sum() for name, parts in self.resources.items()},
+            "selection": self.source.selection or None,
+            "by": self.by,
+            "groups": {label: group._shares() for label, group in self.groups.items()},
             "to_log": self.to_log,
             "left_out": self.left_out,
             "failed_share": self.failed_share,
@@ -177,22 +229,36 @@ class Budget(Result):
         }
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.parts.reset_index()
+        return self.findings, shown_parts(self.parts, PART_NAMES)
+
+
+def shown_parts(parts: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
+    """For a reader."""
+    if parts.empty:
+        return parts
+    shares = [with_interval(Estimate(*row), percent) for row in parts[["share", "low", "high"]].to_numpy()]
+    table = pd.DataFrame({"share": shares, "mean": parts["mean_s"].map(seconds), "basis": parts["basis"]})
+    table = table.mask(parts["high"] == 0, pd.Series({"share": "none found", "mean": "", "basis": ""}), axis=1)
+    unknown = pd.Series({"share": "unknown", "mean": "", "basis": "the file cannot show it"})
+    table = table.mask(~parts["known"], unknown, axis=1) if "known" in parts else table
+    return table.rename(index=names).reset_index()
 
 
 def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Budget:
     """The budget, still without its `findings`."""
-    pipeline = pipeline_of(requests, ran_with)
-    start = pipeline.identities["start_s"].to_numpy()
-    rows = np.flatnonzero(pipeline.covered)
-    rows = rows[start[rows].argsort(kind="stable")]
+    return budget_from(pipeline_of(requests, ran_with))
+
+
+def budget_from(pipeline: Pipeline) -> Budget:
+    rows, unseen = pipeline.in_order, pipeline.unseen_parts()
     table = pipeline.identities.take(rows).assign(total_s=pipeline.total_s[rows])
     table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in pipeline.seconds.items()})
-    basis = {
-        part: "measured" if pipeline.measured_s.get(part, -1) >= (1 - WORTH_NAMING) * seconds.sum() else "inferred"
-        for part, seconds in pipeline.seconds.items()
-    }
-    stretches, calm = find_episodes(start[rows], pipeline.total_s[rows]), np.ones(len(rows), bool)
+    table = with_own_columns(table, pipeline.requests, rows)
+    totals = pd.Series({part: seconds.sum() for part, seconds in pipeline.seconds.items()})
+    measured = pd.Series(pipeline.measured_s, totals.index, float) >= (1 - WORTH_NAMING) * totals
+    known = (totals > 0) | ~totals.index.isin(unseen)
+    basis = pd.DataFrame({"basis": measured.map({True: "measured", False: "inferred"}), "known": known})
+    stretches, calm = find_episodes(table["start_s"].to_numpy(), pipeline.total_s[rows]), np.ones(len(rows), bool)
     for stretch in stretches:
         calm[stretch] = False
     return Budget(
@@ -200,7 +266,7 @@ def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None)
         **_summary(table, basis),
         episodes=_episodes(table, stretches),
         without_episodes=Budget(pipeline, **_summary(table[calm], basis)) if stretches else None,
-        follows=columns_followed(requests, pipeline.regimes),
+        follows=columns_followed(pipeline.requests, pipeline.regimes),
     )
 
 
@@ -208,13 +274,9 @@ def _seconds(table: pd.DataFrame) -> Array:
     return table[[f"{part}_s" for part in PARTS]].to_numpy()
 
 
-def _summary(table: pd.DataFrame, basis: dict[str, str]) -> dict[str, Any]:
-    total_s, seconds = table["total_s"], _seconds(table)
-    second, first = seconds.sum(axis=0).argsort()[-2:]
-    lead, slowest = Estimate(), table[total_s >= total_s.quantile(0.9)]
-    if total_s.any():
-        ahead_s = seconds[:, first] - seconds[:, second]
-        lead = jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s.to_numpy())[0]
+def _summary(table: pd.DataFrame, basis: pd.DataFrame) -> dict[str, Any]:
+    total_s = table["total_s"]
+    slowest = table[total_s >= total_s.quantile(0.9)]
     return {
         "parts": _shares(table, basis),
         "slowest_parts": _shares(slowest, basis),
@@ -225,18 +287,15 @@ def _summary(table: pd.DataFrame, basis: dict[str, str]) -> dict[str, Any]:
             "p90_s": total_s.quantile(0.9),
             "slowest_mean_s": slowest["total_s"].mean(),
         },
-        "largest": list(PARTS)[first] if total_s.any() else None,
-        "lead": lead,
+        "largest": list(PARTS)[_seconds(table).sum(axis=0).argmax()] if total_s.any() else None,
     }
 
 
-def _shares(table: pd.DataFrame, basis: dict[str, str]) -> pd.DataFrame:
-    total_s = table["total_s"].to_numpy()
-    rows = [
-        (*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean(), basis[part])
-        for part in basis
-    ]
-    return pd.DataFrame(rows, pd.Index(list(basis), name="part"), ["share", "low", "high", "mean_s", "basis"])
+def _shares(table: pd.DataFrame, basis: pd.DataFrame) -> pd.DataFrame:
+    total_s, parts = table["total_s"].to_numpy(), basis.index.rename("part")
+    rows = [(*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean()) for part in parts]
+    shares = pd.DataFrame(rows, parts, ["share", "low", "high", "mean_s"]).join(basis)
+    return shares.assign(high=shares["high"].where(shares["known"], 1)) if "known" in shares else shares
 
 
 def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
@@ -251,57 +310,3 @@ def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
         for inside in (table.iloc[stretch] for stretch in stretches)
     ]
     return pd.DataFrame(rows, columns=["start_s", "end_s", "requests", "share", "largest"])
-
-
-def find_episodes(start: Array, seconds: Array) -> list[slice]:
-    """Short stretches that hold far more of the time than their requests and the run's own burstiness explain.
-
-    They are slices of the requests, which are in order of `start`.
-    """
-    if len(start) < 3 * _LEAST_REQUESTS or not start[-1] > start[0] or not seconds.any():
-        return []
-    rest, found = np.ones(len(start), bool), []
-    for _ in range(_MOST_EPISODES + 1):
-        found.append(stretch := _worst_stretch(start, seconds, rest))
-        rest[stretch] = False
-        if not rest.any():
-            return []
-    usual_s = float(seconds[rest].mean())
-    excess = {index: float((seconds[stretch] - usual_s).sum()) for index, stretch in enumerate(found)}
-    ranked = sorted(excess, key=excess.__getitem__, reverse=True)
-    for count in range(_MOST_EPISODES, 0, -1):
-        chosen = [found[index] for index in ranked[:count]]
-        stands_out = excess[ranked[count - 1]] > count * _STANDS_OUT * excess[ranked[count]]
-        if stands_out and all(_is_episode(start, seconds, stretch, usual_s) for stretch in chosen):
-            return sorted(chosen, key=lambda stretch: stretch.start)
-    return []
-
-
-def _is_episode(start: Array, seconds: Array, stretch: slice, usual_s: float) -> bool:
-    inside = seconds[stretch]
-    if not _LEAST_REQUESTS <= len(inside) <= len(seconds) / 2:
-        return False
-    short = np.ptp(start[stretch]) <= np.ptp(start) / 5
-    slow = min(inside.mean(), 2 * np.median(inside)) >= _SLOWER * usual_s
-    return bool(short and slow and inside.sum() >= _LEAST_SHARE * seconds.sum())
-
-
-def _worst_stretch(start: Array, seconds: Array, free: Array) -> slice:
-    """The consecutive `free` requests whose time most exceeds a level between theirs and the others'."""
-    gaps = np.diff(start, prepend=start[0]) / (np.ptp(start) / len(start))
-    idle = np.maximum(gaps - 4, 0)  # a long pause costs as much as the quick requests that it could have held
-    level_s = 1.25 * float(seconds[free].mean())
-    for _ in range(3):
-        gain = np.where(free, seconds - level_s, -seconds.sum())
-        through = (gain - idle * level_s).cumsum()
-        before = through - gain
-        last = int((through - np.minimum.accumulate(before)).argmax())
-        stretch = slice(int(before[: last + 1].argmin()), last + 1)
-        inside_s, others = float(seconds[stretch].mean()), free.copy()
-        others[stretch] = False
-        outside_s = float(seconds[others].mean()) if others.any() else 0.0
-        if not inside_s > outside_s > 0:
-            break
-        # The time at which a request is as likely inside as outside, were both exponential.
-        level_s = math.log(inside_s / outside_s) / (1 / outside_s - 1 / inside_s)
-    return stretch

@@ -1,44 +1,25 @@
-"""The user's own columns, and those of them that the time which no stage explains follows."""
+"""The user's own columns, as they go with slowness or with the time that no stage explains."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
+from ..core.columns import groups_of, showable_columns
 from ..core.stats import Array, jackknife, rank_correlation
-from ..core.table import FIELDS, KV_PARTS, PHASES, STAMPS
+from ..core.table import PHASES, STAMPS
 from .selection import Regime
+from .thresholds import MIN_REQUESTS
 
-_OURS = {
-    *FIELDS,
-    *KV_PARTS,
-    "offloaded",
-    "skip_reason",
-    "synthetic",
-    "error",
-    "decode_alloc_wait_s",
-    "gaps_s",
-    "client_slot_wait_s",
-    "server_queue_s",
-    "server_ttft_s",
-    "first_chunk_tokens",
-    "retracted",
-    "outlier",
-    "servebench_run",
-    "hash_ids",
-}
 _LEAST_CORRELATION = 0.3
-_MOST_LEVELS = 64
-
-
-def own_columns(requests: pd.DataFrame) -> list[Any]:
-    return [name for name in requests.columns if name not in _OURS and not str(name).endswith("_original")]
+_MOST_LEVELS, _FEW_LEVELS, _SLOWER = 64, 8, 1.4
 
 
 def columns_followed(requests: pd.DataFrame, regimes: list[Regime]) -> pd.DataFrame:
     """A row for each of the user's columns that goes with the time that a model leaves over, strongest first."""
-    names = own_columns(requests)
+    names = showable_columns(requests)
     found = []
     for regime in regimes if names else ():
         fit = regime.search.best
@@ -74,3 +55,22 @@ def _as_numbers(rows: pd.DataFrame, names: list[Any], residual: Array) -> Iterat
             means = pd.Series(ranks).groupby([labels, half]).mean()
             others = means.reindex(pd.MultiIndex.from_arrays([labels, 1 - half])).to_numpy(float)
             yield name, others, str(pd.Series(ranks).groupby(labels).mean().idxmax())
+
+
+def slowest_group(requests: pd.DataFrame, rows: Array, time_s: Array) -> tuple[str, str] | None:
+    """The column and the label of the user's whose requests are most clearly slower than the rest of these `rows`."""
+    found = []
+    for name in showable_columns(requests):
+        column = requests[name].take(rows)
+        if len(rows) < MIN_REQUESTS or not 1 < column.nunique() <= (
+            _FEW_LEVELS if is_numeric_dtype(column) else _MOST_LEVELS
+        ):
+            continue
+        labels = groups_of(requests, name).take(rows)
+        for label in labels.unique():
+            if min((own := (labels == label).to_numpy()).sum(), (~own).sum()) >= MIN_REQUESTS / 2:
+                rho = jackknife(rank_correlation, own.astype(float), time_s, blocks=8)[0]
+                clear = rho.low > 0 and rho.value * np.sqrt(len(rows)) > 4
+                if clear and np.median(time_s[own]) > _SLOWER * np.median(time_s[~own]):
+                    found.append((rho.value, str(name), str(label)))
+    return max(found)[1:] if found else None

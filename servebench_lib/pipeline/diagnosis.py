@@ -120,7 +120,7 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     result = replace(
         result,
         shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
-        effects=effects_of(pipeline.kv_regimes, kv_s[rows].sum()),
+        effects=effects_of(pipeline.kv_regimes, kv_s * rows),
     )
     best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
     cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())

@@ -28,15 +28,21 @@ def _shown(budget: Budget) -> list[str]:
     return [str(part) for part in budget.parts.index[largest >= 0.001]]
 
 
+def _counted(budget: Budget) -> str:
+    return f"n = {len(budget.requests):,}{' offloaded requests' * budget.offloaded_only}; {budget.label}"
+
+
 @f.figure("budget")
 def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
-    """TTFT as a bar of its parts, for all requests, for the slowest tenth, and without any episodes."""
+    """TTFT as a bar of its parts, and the same for the slowest tenth and without any episodes, or for each group."""
     if budget.largest is None:
         raise f.NoFigure(_NOTHING)
-    groups = {"all requests": budget.parts}
-    if len(budget.requests) >= MIN_REQUESTS:
-        groups["slowest tenth"] = budget.slowest_parts
-    if budget.without_episodes and budget.without_episodes.largest:
+    whose = "selected" if budget.source.narrowed else "offloaded" if budget.offloaded_only else "all"
+    groups = {f"{whose} requests": budget.parts}
+    groups |= {f"{budget.by}={label}"[:30]: group.parts for label, group in budget.groups.items()}
+    if len(budget.requests) >= MIN_REQUESTS and not budget.by:
+        groups["their slowest tenth"] = budget.slowest_parts
+    if budget.without_episodes and budget.without_episodes.largest and not budget.by:
         groups["without episodes"] = budget.without_episodes.parts
     left = np.zeros(len(groups))
     f.set_height(ax, 2.3 + 0.75 * max(len(groups), len(_shown(budget)) / 2))
@@ -54,7 +60,7 @@ def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
     ax.grid(False, axis="y")
     low, high = (percent(budget.parts[end][budget.largest]) for end in ("low", "high"))
     interval = f"The largest part's 95% interval is {low} to {high}. " if low != high else ""
-    note = f"{interval}n = {len(budget.requests):,}; {budget.label}"
+    note = f"{interval}{_counted(budget)}"
     data = pd.concat(groups, names=["requests"]).reset_index()
     return f.Chart(headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
 
@@ -92,7 +98,7 @@ def plot_over_time(ax: Axes, budget: Budget) -> f.Chart:
         f"Mean {time_name(budget)} peaks at {seconds(worst['total_s'])}, "
         f"{percent(worst[f'{leading}_s'] / worst['total_s'])} of it {part_name(budget, leading)}"
     )
-    note = f"Each bar is the requests that start within {seconds(width)}. n = {len(rows):,}; {budget.label}"
+    note = f"Each bar is the requests that start within {seconds(width)}. {_counted(budget)}"
     x, y = "time since the first request (s)", f"mean {time_name(budget)} (s)"
     return f.Chart(title, x=x, y=y, note=note, data=data)
 
@@ -151,7 +157,7 @@ def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
     labels, colours = [f"fit: {TPOT_PARTS[part]}" for part in shown], [f.TPOT_COLOURS[part] for part in shown]
     ax.stackplot(x, heights, labels=labels, colors=colours, alpha=0.6, lw=0)
     drawn, count = f.thin(data)
-    ax.scatter(drawn["running"], 1e3 * drawn["tpot_s"], s=10, color=f.INK, alpha=0.5, lw=0, label="a request")
+    f.scatter(ax, drawn, drawn["running"], 1e3 * drawn["tpot_s"], s=10, color=f.INK, alpha=0.5, lw=0, label="a request")
     ax.set_ylim(0, 1e3 * min(1.08 * data["tpot_s"].max(), 2 * data["tpot_s"].quantile(0.95)))
     above = int((1e3 * data["tpot_s"] > ax.get_ylim()[1]).sum())
     note = (f"{above:,} slower requests lie above the frame. " if above else "") + f"{count}; {budget.label}"
@@ -179,4 +185,4 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
     title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"
     note = "From the requests' timestamps, so a preempted request or a shared prefix counts in full. "
     note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {budget.label}"
-    return f.Chart(title, x="time since the first request (s)", y="requests", note=note, data=data, below=below)
+    return f.Chart(title, x="time since the first request (s)", y="requests", note=note, data=data)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.columns import with_own_columns
 from ..core.errors import InputError
 from ..core.findings import Findings, Result
 from ..core.stats import Array
@@ -13,7 +14,7 @@ from ..core.table import is_outlier
 from ..core.words import in_words, percent, seconds
 from .attribution import Pipeline
 from .budget import Budget
-from .causes import PARTS
+from .causes import PART_NAMES, PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER
 from .wording import part_name, time_name
 
@@ -42,7 +43,7 @@ class RequestBudget(Result):
     findings: Findings = field(default_factory=Findings, repr=False)
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.waited_for
+        return self.findings, self.waited_for.replace({"part": PART_NAMES})
 
 
 def explain_request(budget: Budget, request_id: str | int | None = None) -> RequestBudget:
@@ -127,6 +128,7 @@ def _in_the_way(pipeline: Pipeline, row: int, part: str) -> pd.DataFrame:
         .drop(columns="start_s")
         .assign(part=part, **{k: v[rows] for k, v in columns.items()})
     )
+    table = with_own_columns(table, pipeline.requests, rows, shown=True)
     return table.rename(columns={"input_length": run.unit.column}).sort_values("overlap_s", ascending=False)
 
 

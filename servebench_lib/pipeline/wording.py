@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.columns import Where, narrow
 from ..core.findings import Findings
 from ..core.source import accounting
 from ..core.stats import Array, Estimate
 from ..core.table import queue_share, rows_removed
-from ..core.words import capitalised, in_words, number, percent, seconds, with_interval
+from ..core.words import capitalised, counted, in_words, number, percent, seconds, with_interval
 from ..readers.server_logs import Logs, load_logs
 from .attribution import Effect, Pipeline
 from .budget import Budget, budget_of
@@ -31,6 +32,8 @@ _TOPICS = (
     "unexplained",
     "stuck",
     "follows",
+    "slow_group",
+    "by",
     "blind",
     "left_out",
 )
@@ -42,12 +45,20 @@ ROWS_REMOVED = (
 
 
 def explain(
-    requests: pd.DataFrame, *, ran_with: Mapping[str, Any] | None = None, logs: Logs = (), utc_offset_h: float = 0.0
+    requests: pd.DataFrame,
+    *,
+    where: Where = None,
+    by: str | None = None,
+    ran_with: Mapping[str, Any] | None = None,
+    logs: Logs = (),
+    utc_offset_h: float = 0.0,
 ) -> Budget:
     """Split each request's TTFT and time per token into parts: where it paid a cost of its own, and where it waited.
 
     Args:
-        requests: A whole request table. `narrow` selects requests without hiding those that they met.
+        requests: A whole request table. One that is narrowed gives a view of the whole run's fit.
+        where: Select requests by any columns, as `narrow` does.
+        by: A column, for a budget of each of its values as `groups`.
         ran_with: Any of the engine's `max_num_seqs`, `max_num_batched_tokens` and `kv_cache_tokens`, and its
             `scheduler`, "vllm" or "sglang". They override the logs, which override what the run suggests.
         logs: Paths or globs of the server's logs, to take those settings from. Logs in the run's folder count too.
@@ -68,10 +79,12 @@ def explain(
         [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
         settings = servers.engine_limits(max(requests["decode_worker"].nunique(), 1)) | settings
         found |= servers.findings
-    budget = budget_of(requests, settings)
-    return replace(
-        budget, findings=_findings(budget) | engine_findings(budget) | accounting(budget.pipeline.requests) | found
-    )
+    budget = worded(replace(budget_of(narrow(requests, where=where) if where else requests, settings), by=by))
+    return replace(budget, findings=budget.findings | found)
+
+
+def worded(budget: Budget) -> Budget:
+    return replace(budget, findings=_findings(budget) | engine_findings(budget) | accounting(budget.pipeline.requests))
 
 
 def part_name(budget: Budget, part: str) -> str:
@@ -87,12 +100,22 @@ def time_name(budget: Budget) -> str:
 
 
 def headline(budget: Budget) -> str:
+    """The resource that takes most, since one change acts on both the wait for it and its own work."""
     if budget.largest is None:
         return f"There is no {time_name(budget)} to split"
-    name, share = part_name(budget, budget.largest), budget.parts["share"][budget.largest]
-    if budget.largest == "unexplained":
-        return f"The data cannot tell where {percent(share)} of {time_name(budget)} goes"
-    return f"{capitalised(name)} is the largest part of {time_name(budget)}, at {percent(share)}"
+    resource, parts = next(iter(budget.resources.items()))
+    shares = budget.parts["share"][parts]
+    if len(parts) > 1 and shares.min() >= WORTH_NAMING:
+        waiting, work = map(percent, shares)
+        return (
+            f"{capitalised(resource)} takes {percent(shares.sum())} of {time_name(budget)}: "
+            f"{waiting} waiting for it, and {work} {part_name(budget, parts[1])}"
+        )
+    if (part := str(shares.idxmax())) == "unexplained":
+        return f"The data cannot tell where {percent(shares.max())} of {time_name(budget)} goes"
+    return (
+        f"{capitalised(part_name(budget, part))} is the largest part of {time_name(budget)}, at {percent(shares.max())}"
+    )
 
 
 def _findings(budget: Budget) -> Findings:
@@ -109,6 +132,8 @@ def _findings(budget: Budget) -> Findings:
         unexplained=_unexplained(budget),
         stuck=stuck_request(budget.pipeline, budget.pipeline.seconds["unexplained"]),
         follows=follows(budget.follows),
+        slow_group=_slow_group(budget),
+        by=_by(budget),
         blind=ROWS_REMOVED if rows_removed(budget.pipeline.requests) else "",
         left_out=_left_out(budget),
     )
@@ -148,14 +173,45 @@ def _listed(budget: Budget, parts: pd.DataFrame, most: int = 8) -> str:
 
 
 def _verdict(budget: Budget) -> str:
-    text, ranked = f"{headline(budget)}.", ranked_parts(budget.parts)
-    if len(ranked) > 1 and not budget.lead.low > 0:
-        text += f" Another run like this one could put {part_name(budget, ranked[1])} first."
-    whose = "offloaded requests" if budget.offloaded_only else "requests"
+    text = f"{headline(budget)}. {close_second(budget)}".strip()
     return (
         f"{text} Median {time_name(budget)} is {seconds(budget.time['p50_s'])} and p90 is "
-        f"{seconds(budget.time['p90_s'])}, over {len(budget.requests):,} {whose}."
+        f"{seconds(budget.time['p90_s'])}, over {population(budget)}."
     )
+
+
+def close_second(budget: Budget) -> str:
+    name, parts = [*budget.resources.items()][1]
+    if budget.lead.low > 0 or budget.parts["share"][parts].sum() < WORTH_NAMING:
+        return ""
+    return f"Another run could put {name if parts[1:] else part_name(budget, name)} first."
+
+
+def population(budget: Budget) -> str:
+    """The requests that every number of a budget is of."""
+    kinds = ["synthetic"] * budget.source.synthetic + ["offloaded"] * budget.offloaded_only
+    chosen = f" with {budget.source.selection}" if budget.source.selection else ""
+    return counted(len(budget.requests), " ".join([*kinds, "request"])) + chosen
+
+
+def _slow_group(budget: Budget) -> str:
+    if not (group := budget.slow_group) or group["column"] == budget.by:
+        return ""
+    slow, others = seconds(group["p50_s"]), seconds(group["others_p50_s"])
+    return (
+        f"Requests with {group['column']}={group['value']} are slower: their median is {slow} against {others}, "
+        f"mostly from {part_name(budget, group['part'])}."
+    )
+
+
+def _by(budget: Budget) -> str:
+    groups = [
+        f"{seconds(group.time['p50_s'])} for {label} (n = {len(group.requests):,}, "
+        f"led by {part_name(budget, group.largest)})"
+        for label, group in sorted(budget.groups.items(), key=lambda item: -item[1].time["p50_s"])
+        if group.largest
+    ]
+    return f"By {budget.by}, median {time_name(budget)} is {'; '.join(groups)}." if groups else ""
 
 
 def _slowest(budget: Budget) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.columns import own_columns, widened
 from ..core.errors import Option
 from ..core.source import Source, Stored
 from ..core.values import to_text
 from .attribution import Pipeline, effects_of
-from .covariates import own_columns
 from .thresholds import MIN_REQUESTS
 
 _MOST_TRIED, _WORTH_TRYING = 6, 0.05
@@ -17,6 +17,15 @@ _WORDS = ("decode", "worker", "inst", "host", "node", "pod", "rank", "route", "e
 
 
 def pipeline_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Pipeline:
+    """The whole run's fit, as a view of the selection if the table is narrowed."""
+    whole = widened(requests)
+    fitted = _with_names_tried(whole, ran_with)
+    if whole is requests:
+        return fitted
+    return fitted.view(fitted.requests.assign(skip_reason=requests["skip_reason"]))
+
+
+def _with_names_tried(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None) -> Pipeline:
     """If waits stay unexplained without names, each column of labels is tried as `decode_worker`.
 
     One is taken if queues on each of its values explain most of those waits, which no other grouping would.
@@ -28,8 +37,8 @@ def pipeline_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = Non
         return plain
     for name, labels in columns.items():
         tried = Pipeline(_with_workers(requests, name, labels), ran_with)
-        total_s = requests["kv_s"][tried.covered].sum()
-        waits = sum(effect.share for effect in effects_of(tried.kv_regimes, total_s) if not effect.stage.last_resort)
+        kv_s = requests["kv_s"].to_numpy() * tried.covered
+        waits = sum(effect.share for effect in effects_of(tried.kv_regimes, kv_s) if not effect.stage.last_resort)
         if _unmodelled(tried) < unexplained / 3 and waits > unexplained / 2:
             return tried
     return plain

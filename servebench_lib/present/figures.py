@@ -1,64 +1,46 @@
-"""One look for every figure. Nothing here restyles matplotlib globally."""
+"""What every plot is made of. Nothing here restyles matplotlib globally."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import re
 import textwrap
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ..core.stats import Array
-from ..core.words import number
+from ..core.table import IDENTITY
+from ..core.words import number, wrapped as wrapped
+from . import theme
+from .theme import (
+    BLUE as BLUE,
+    GREEN as GREEN,
+    GREY as GREY,
+    INK as INK,
+    ORANGE as ORANGE,
+    PALE as PALE,
+    PALETTE as PALETTE,
+    PART_COLOURS as PART_COLOURS,
+    PHASE_COLOURS as PHASE_COLOURS,
+    PINK as PINK,
+    RED as RED,
+    SKY as SKY,
+    TPOT_COLOURS as TPOT_COLOURS,
+    WINE as WINE,
+    style as style,
+    text_on as text_on,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-# Okabe and Ito's colour-blind-safe palette, with two darker additions.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
-PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, "#332288", "#999933")
-PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": RED, "decode": GREEN, "ttft": PINK, "e2e": INK, "unsplit": SKY}
-PART_COLOURS = {
-    "queue": GREY,
-    "prefill_wait": SKY,
-    "prefill": BLUE,
-    "slot_wait": "#332288",
-    "memory_wait": PINK,
-    "link_wait": ORANGE,
-    "copy": RED,
-    "worker_wait": GREEN,
-    "unexplained": "#D0D0D0",
-}
-TPOT_COLOURS = {"alone": GREEN, "batch": ORANGE, "prefill": SKY, "preempted": PINK, "unexplained": "#D0D0D0"}
 MAX_POINTS = 3000
-_STYLE: dict[Any, Any] = {
-    "figure.figsize": (10, 5.8),
-    "figure.constrained_layout.use": True,
-    "font.family": "DejaVu Sans",
-    "font.size": 13,
-    "axes.titlesize": 15,
-    "axes.titleweight": "bold",
-    "axes.titlepad": 12,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "grid.color": "#E4E4E4",
-    "xtick.major.pad": 8,
-    "ytick.major.pad": 8,
-    "legend.frameon": True,  # or a legend's marker passes for a point
-    "legend.edgecolor": "#D0D0D0",
-    "legend.fontsize": 12,
-    "lines.linewidth": 2.2,
-    "text.parse_math": False,  # a "$" in a worker's name is a dollar sign
-    "text.usetex": False,
-}
 
 
 class NoFigure(Exception):
@@ -75,105 +57,101 @@ class Chart:
     note: str = ""
     data: pd.DataFrame | None = None
     name: str = ""  # of its files; a plot gives only what tells its variants apart
-    below: Axes | None = None  # the lowest of its panels, which takes the x label and the footnote
     whole_page: bool = False  # it is saved at its own size, and not cropped to what is drawn
-
-
-def style() -> AbstractContextManager[None]:
-    import matplotlib.style
-
-    return matplotlib.style.context(["seaborn-v0_8-whitegrid", _STYLE])
 
 
 def figure(name: str) -> Callable[[Callable[..., Chart]], Callable[..., Axes]]:
     """Make a plot function of one that draws on the axes in its first argument and returns a `Chart`.
 
-    The plot function takes the other arguments and an optional `ax`, and returns the axes. If drawing raises
-    `NoFigure`, they show the reason instead.
+    The plot function takes the other arguments, an optional `ax` and a `title` in place of the finding, and returns
+    the axes. If drawing raises `NoFigure`, they show the reason instead.
     """
 
     def decorate(draw: Callable[..., Chart]) -> Callable[..., Axes]:
         @functools.wraps(draw)
-        def plot(*args: Any, ax: Axes | None = None, **options: Any) -> Axes:
-            import matplotlib.pyplot as plt
-
+        def plot(*args: Any, ax: Axes | None = None, title: str | None = None, **options: Any) -> Axes:
             with style():
-                ax = ax or plt.subplots()[1]
-                try:
-                    _label(ax, chart := draw(ax, *args, **options))
-                except NoFigure as lack:
-                    chart = Chart(str(lack))
-                    ax.set_axis_off()
-                    ax.text(0.5, 0.5, wrapped(f"No figure: {lack}", 60), ha="center", transform=ax.transAxes)
+                ax, chart = _drawn(lambda on: draw(on, *args, **options), ax, title)
             return keep(ax, replace(chart, name=f"{name}-{chart.name}" if chart.name else name))
 
         axes, *others = inspect.signature(draw).parameters.values()
-        shown = [*others, axes.replace(kind=axes.KEYWORD_ONLY, default=None)]
-        vars(plot)["__signature__"] = inspect.Signature(shown, return_annotation="Axes")  # for `help`
+        added = (
+            axes.replace(name=each, kind=axes.KEYWORD_ONLY, default=None, annotation=axes.empty)
+            for each in ("ax", "title")
+        )
+        vars(plot)["__signature__"] = inspect.Signature([*others, *added], return_annotation="Axes")  # for `help`
         return plot
 
     return decorate
 
 
+def _drawn(draw: Callable[[Axes], Chart], given: Axes | None, title: str | None) -> tuple[Axes, Chart]:
+    import matplotlib.pyplot as plt
+
+    from .layout import Fitting, Layout
+
+    ax = given or plt.subplots()[1]
+    page, layout = ax.get_figure(root=True), Layout.of(ax)
+    assert page
+    if not given or (len(page.axes) == 1 and page is ax.figure):
+        page.set_layout_engine(Fitting())
+    for text in (ax.title, ax.xaxis.label, ax.yaxis.label) if given else ():
+        text.set(parse_math=False, fontfamily=plt.rcParams["font.family"], fontsize="medium")
+    ax.tick_params(labelfontfamily=theme.current.font, labelsize=theme.current.font_size)
+    try:
+        chart = draw(ax)
+    except NoFigure as lack:
+        ax.set_axis_off()
+        ax.text(0.5, 0.5, wrapped(f"No figure: {lack}", 60), ha="center", transform=ax.transAxes)
+        return ax, Chart(str(lack))
+    if not (given or theme.current.size):
+        page.set_figheight(layout.height)
+    theme.recolour(artist for panel in layout.panels for artist in panel.findobj())
+    chart = chart if title is None else replace(chart, title=title)
+    layout.label(chart.title, chart.x, chart.y, chart.note)
+    return ax, chart
+
+
 def set_height(ax: Axes, inches: float) -> None:
-    """Unless the axes are one part of a larger figure."""
-    if (
-        all(ax.get_shared_x_axes().joined(ax, each) or each is ax for each in ax.figure.axes)
-        and (root := ax.get_figure(root=True)) is ax.figure
-        and root
-    ):
-        root.set_figheight(inches)
+    """That the chart needs. A figure whose size the user chose keeps that, and its text shrinks instead."""
+    from .layout import Layout
+
+    Layout.of(ax).height = inches
+
+
+def scatter(ax: Axes, rows: pd.DataFrame, x: pd.Series[float], y: ArrayLike, **style: Any) -> None:
+    """Points that are requests. `x` has the index of its `rows`."""
+    ax.scatter(x, y, **style)
+    name_points(ax, rows[~rows.index.duplicated()].loc[x.index], x, y)
+
+
+def name_points(ax: Axes, rows: pd.DataFrame, x: ArrayLike, y: ArrayLike) -> None:
+    """Note where each of these requests is drawn, so that an explorer can name it on hover."""
+    if "request_id" in rows:
+        points = rows.filter(list(IDENTITY)).assign(x=np.asarray(x, float), y=np.asarray(y, float))
+        vars(ax).setdefault("servebench_points", []).append(points)
+
+
+def points_of(ax: Axes) -> pd.DataFrame:
+    points: list[pd.DataFrame] = vars(ax).get("servebench_points", [pd.DataFrame(columns=[*IDENTITY, "x", "y"])])
+    return pd.concat(points)
 
 
 def panel_below(ax: Axes, share: float = 0.5) -> Axes:
     """Give the lower `share` of these axes' room to a second panel with the same x axis."""
+    from .layout import Layout
+
     spec = ax.get_subplotspec()
     assert spec
     halves = spec.subgridspec(2, 1, height_ratios=(1 - share, share))
     ax.set_subplotspec(halves[0])
     ax.tick_params(labelbottom=False)
-    return ax.figure.add_subplot(halves[1], sharex=ax)
+    Layout.of(ax).panels.append(below := ax.figure.add_subplot(halves[1], sharex=ax))
+    return below
 
 
 def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
-
-
-def text_on(background: str) -> str:
-    return "white" if background in (BLUE, RED, GREEN, INK, PART_COLOURS["slot_wait"]) else INK
-
-
-def wrapped(text: str, width: int) -> str:
-    """No line ends between a number and its unit, or within "n = 12"."""
-    joined = re.sub(r"(?<=\d) (?=(m?s|GB)\b)|(?<=\bn) (?==)|(?<=\bn =) ", "\u00a0", text)
-    return textwrap.fill(joined, width, break_on_hyphens=False).replace("\u00a0", " ")
-
-
-def _label(ax: Axes, chart: Chart) -> None:
-    """Add the finding as the title, the axis labels, a legend and a footnote."""
-    ax.set_title(wrapped(chart.title, 62), loc="left")
-    lowest = chart.below or ax
-    ax.set(ylabel=chart.y)
-    lowest.set(xlabel=chart.x)
-    # Users' names come with a leading space, since matplotlib hides labels that start with "_".
-    for panel in dict.fromkeys([ax, lowest]):
-        handles, labels = panel.get_legend_handles_labels()
-        if labels:
-            labels = [textwrap.fill(label.strip(), 24, max_lines=3) for label in labels]
-            legend = panel.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
-            for line in legend.get_lines():
-                line.set_linewidth(max(line.get_linewidth(), 2.2))
-    footnote = lowest.annotate(
-        wrapped(chart.note, 85),
-        xy=(0, 0),
-        xycoords=("axes fraction", lowest.xaxis.label),
-        xytext=(0, -8),
-        textcoords="offset points",
-        va="top",
-        fontsize=10,
-        color="#555555",
-    )
-    footnote.set_annotation_clip(False)
 
 
 def keep(ax: Axes, chart: Chart) -> Axes:
@@ -236,6 +214,7 @@ def draw_tails(
         curve = curve[curve["time_s"].between(0, np.inf, inclusive="neither")]
         shade = (colours or {}).get(label, colour(index))
         ax.step(curve["time_s"], curve["share_as_slow"], where="pre", color=shade, label=f" {label}")
+        name_points(ax, curve, curve["time_s"], curve["share_as_slow"])
         curves.append(curve)
     drawn = pd.concat(curves, ignore_index=True)
     if len(drawn):

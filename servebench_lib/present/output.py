@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import html
 import io
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,15 +17,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..core.errors import InputError
-from ..core.findings import FIGURE_TYPE, NO_MATH, Findings, Result, table_html, table_text
+from ..core.findings import FIGURE_TYPE, MIME_TYPE, NO_MATH, Findings, Result, table_html, table_text
 from ..core.inputs import require_new
-from .figures import chart_of, style
+from ..core.table import IDENTITY
+from .figures import chart_of, points_of
+from .theme import style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-DPI, _PAGE_DPI = 200, 144
+DPI, _PAGE_DPI, _PAD_INCHES = 200, 144, 0.1
 
 
 def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
@@ -74,6 +77,24 @@ def png(ax: Axes) -> bytes:
     return buffer.getvalue()
 
 
+def hover_layer(ax: Axes) -> str:
+    """An SVG to lay over `png(ax)`, in which each point that is a request has a tooltip."""
+    figure, points = ax.get_figure(root=True), points_of(ax)
+    assert figure is not None
+    box = figure.get_tightbbox().padded(_PAD_INCHES)
+    across, up = (ax.transData.transform(points[["x", "y"]].to_numpy(float)) / figure.dpi).T
+    spots = []
+    for point, x, y in zip(points.to_dict("records"), across - box.x0, box.y1 - up, strict=True):
+        words = [str(point[name]) for name in IDENTITY[:-1] if pd.notna(point.get(name))]
+        words += [f"{point['start_s']:,.1f} s in"] if pd.notna(point.get("start_s")) else []
+        if math.isfinite(x + y):
+            spots.append(
+                f'<circle cx="{x:.3f}" cy="{y:.3f}" r="0.06"><title>{html.escape(", ".join(words))}</title></circle>'
+            )
+    frame = f'viewBox="0 0 {box.width:.3f} {box.height:.3f}" width="100%" fill="transparent" class="{NO_MATH}"'
+    return f'<svg {frame} style="display: block; position: relative">{"".join(spots)}</svg>' if spots else ""
+
+
 def _base(ax: Axes, stem: str) -> Path:
     if not stem.strip():
         raise InputError("the figure needs a name, such as figures/budget")
@@ -100,7 +121,7 @@ def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
             engine.execute(figure)
         figure.set_layout_engine(None)
         try:
-            box = None if chart and chart.whole_page else figure.get_tightbbox().padded(0.1)
+            box = None if chart and chart.whole_page else figure.get_tightbbox().padded(_PAD_INCHES)
             yield partial(figure.savefig, bbox_inches=box)
         finally:
             figure.set_layout_engine(engine)
@@ -124,15 +145,16 @@ class ShownFigure:
         if chart and chart.data is None:
             close(self.ax)
             note = f'<p class="note {NO_MATH}"><em>No figure: {html.escape(chart.title)}</em></p>'
-            return {"text/html": note, "text/plain": chart.title, FIGURE_TYPE: {"file": None}}
+            return {"text/html": note, "text/plain": chart.title, FIGURE_TYPE: {"files": []}}
         return {"image/png": base64.b64encode(png(self.ax)).decode(), "text/plain": chart.title if chart else "Figure"}
 
 
-def show(*items: Axes | Findings | Result | pd.DataFrame | None) -> None:
+def show(*items: Axes | Findings | Result | pd.DataFrame | None, otherwise: str = "") -> None:
     """Display each item in turn. In a report, figures are exported as well.
 
     Args:
         *items: Figures, findings, results and tables. None and empty ones are passed over.
+        otherwise: What to say in a notebook if there is nothing else. A report leaves it out.
 
     Returns:
         Nothing.
@@ -144,15 +166,15 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | None) -> None:
     """
     from IPython.display import display
 
-    for item in items:
+    shown = [item for item in items if (len(item) if isinstance(item, pd.DataFrame | Findings) else item is not None)]
+    for item in shown:
         if isinstance(item, pd.DataFrame):
-            if len(item):
-                display({"text/html": table_html(item), "text/plain": table_text(item)}, raw=True)
-        elif isinstance(item, Findings | Result):
-            if item:
-                display(item)
+            display({"text/html": table_html(item), "text/plain": table_text(item)}, raw=True)
         elif item is not None:
-            display(ShownFigure(item))
+            display(item if isinstance(item, Findings | Result) else ShownFigure(item))
+    if otherwise and not shown:
+        note = f'<p class="{NO_MATH}"><em>{html.escape(otherwise)}</em></p>'
+        display({"text/html": note, "text/plain": otherwise, MIME_TYPE: []}, raw=True)
 
 
 def close(ax: Axes) -> None:

@@ -9,20 +9,22 @@ from typing import Any
 import pandas as pd
 
 from ..core import table
-from ..core.errors import DataWarning, Option
+from ..core.columns import Where, narrow
+from ..core.errors import DataWarning, InputError, Option
 from ..core.inputs import note_inputs
 from ..core.percentiles import time_per_token
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.tidy import tidy
 from ..core.words import seconds
-from .files import MAX_BYTES, read_bytes
+from .files import MAX_BYTES, head, read_bytes
 from .folders import run_files
 from .format import Files, Format
 from .formats import FORMATS
 from .server_logs import load_logs
 
 __all__ = ["load_logs", "load_requests", "reading_options"]
+_ENOUGH_TO_TELL, _SIGNS = 200_000, (b"par1", b"t_proxy_recv", b"t_first_token", b"ttft", b"input_len", b"guidellm")
 _SAMPLE, _LONG_TTFT_S, _LONG_TOKEN_S, _LONG_REQUEST_S = 10_000, 20, 2, 300
 
 
@@ -34,6 +36,7 @@ def load_requests(
     skip_first_s: float = 0.0,
     time_unit: str | None = None,
     run: int | None = None,
+    where: Where = None,
     max_bytes: int = MAX_BYTES,
 ) -> pd.DataFrame:
     """Read a dump, or a run's folder, into the request table.
@@ -45,6 +48,7 @@ def load_requests(
         skip_first_s: Requests that start this soon after the first are marked as skipped.
         time_unit: "s", "ms", "us" or "ns", for timestamps that are neither seconds nor epoch time.
         run: Which of a benchmark file's runs to read, counting from 1. The default is the last.
+        where: Select requests by any columns, as `narrow` does.
         max_bytes: The size limit, after unzipping.
 
     Returns:
@@ -57,22 +61,29 @@ def load_requests(
         >>> len(requests), int(requests["offloaded"].sum())
         (480, 320)
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{path!r:.80}: expected the path of one file or folder")
     source, fields = Source(str(path)), dict(fields or {})
     if (place := Path(path).expanduser().absolute()).is_dir() or source.generic_name:
         source.folder = str(place if place.is_dir() else place.parent)
-    found, files = _open(source, fields, run, time_unit, max_bytes)
-    raw = table.rename_fields(found.read(files), fields, source)
-    if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
-        raise source.error(
-            f"no timestamps among the fields found ({table.listing(raw.columns)}); map yours "
-            f"onto {', '.join(table.STAMPS)} with {Option.FIELDS}"
-        )
+    found, raw = _rows(_contents(source, max_bytes), source, fields, run, time_unit)
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
     if found.any_unit and time_unit is None:
         _require_seconds(requests, source)
     for warning in source.warnings:
         warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
-    return requests
+    return narrow(requests, where=where) if where else requests
+
+
+def opens(path: Path, fields: Mapping[str, str] | None = None) -> bool:
+    """Whether a file holds requests, by its first part. Parquet and one large JSON object cannot be judged by that."""
+    start = head(path, _ENOUGH_TO_TELL)
+    try:
+        _rows({path: start}, Source(str(path)), dict(fields or {}), None, None)
+    except InputError:
+        whole_only = start.startswith(b"PAR1") or (start.lstrip().startswith(b"{") and b"}\n{" not in start)
+        return len(start) >= _ENOUGH_TO_TELL and whole_only and any(mark in start.lower() for mark in _SIGNS)
+    return True
 
 
 def reading_options(
@@ -81,6 +92,7 @@ def reading_options(
     skip_first_s: float = 0.0,
     time_unit: str | None = None,
     run: int | None = None,
+    where: Where = None,
 ) -> dict[str, Any]:
     """The options of `load_requests` that every notebook and command takes, as its keywords."""
     return {
@@ -89,18 +101,23 @@ def reading_options(
         "skip_first_s": skip_first_s,
         "time_unit": time_unit,
         "run": run,
+        "where": where,
     }
 
 
-def _open(
-    source: Source, fields: dict[str, str], run: int | None, time_unit: str | None, max_bytes: int
-) -> tuple[Format, Files]:
+def _contents(source: Source, max_bytes: int) -> dict[Path, bytes]:
     contents: dict[Path, bytes] = {}
     for file in run_files(source.path):  # the limit is on the whole run
         note_inputs(file)
         contents[file] = read_bytes(file, source, max_bytes, sum(map(len, contents.values())))
     if len(contents) == 1:
         source.path = str(next(iter(contents)))
+    return contents
+
+
+def _rows(
+    contents: dict[Path, bytes], source: Source, fields: dict[str, str], run: int | None, time_unit: str | None
+) -> tuple[Format, pd.DataFrame]:
     headings = [*(name for known in FORMATS for name in known.headings), *fields.values()]
     files = Files(contents, source, headings, fields, run, time_unit)
     found = next(known for known in FORMATS if known.matches(files))
@@ -108,7 +125,13 @@ def _open(
         source.warnings.append(f"run={run} was not used, since this is no benchmark result")
     if time_unit not in (None, "s") and not found.any_unit:
         raise source.error(f"time_unit={time_unit!r} cannot apply: this format has units of its own")
-    return found, files
+    raw = table.rename_fields(found.read(files), fields, source)
+    if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
+        raise source.error(
+            f"no timestamps among the fields found ({table.listing(raw.columns)}); map yours "
+            f"onto {', '.join(table.STAMPS)} with {Option.FIELDS}"
+        )
+    return found, raw
 
 
 def _require_seconds(requests: pd.DataFrame, source: Source) -> None:

@@ -39,6 +39,10 @@ def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: 
         content = io.BytesIO()
         content.writelines(_decompressed(data, source))
         data = content.getvalue()
+    return _as_utf8(data)
+
+
+def _as_utf8(data: bytes) -> bytes:
     encoding = json.detect_encoding(data)
     return data if encoding == "utf-8" else data.decode(encoding, errors="replace").encode()
 
@@ -48,6 +52,15 @@ def peek(path: Path) -> bytes:
     try:
         return read_bytes(path, Source(str(path)))
     except InputError:
+        return b""
+
+
+def head(path: Path, size: int) -> bytes:
+    """As `peek`, but only about the first `size` bytes."""
+    try:
+        with xopen(path, "rb", threads=0) as stream:
+            return _as_utf8(stream.read(size))
+    except Exception:  # each compression library has its own kinds
         return b""
 
 

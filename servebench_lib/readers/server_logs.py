@@ -106,7 +106,7 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     patterns = [os.path.expanduser(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     given = [Path(path).absolute() for log in patterns for path in sorted(glob.glob(log)) or [log]]
     beside = [_logs_beside(run) for run in runs]
-    found, spans = [Servers() for _ in runs], [_span(run) for run in runs]
+    found, spans = [Servers() for _ in runs], [span_of(run) for run in runs]
     for path in dict.fromkeys([*given, *(path for paths in beside for path in paths)]):
         offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
         try:
@@ -139,7 +139,8 @@ def kv_value_bytes_of(requests: pd.DataFrame, given: float | None, logs: Logs, u
     return load_logs([requests], logs, utc_offset_h=utc_offset_h)[0].kv_value_bytes or 2.0
 
 
-def _span(run: pd.DataFrame) -> tuple[float, float]:
+def span_of(run: pd.DataFrame) -> tuple[float, float]:
+    """In epoch seconds, or NaN for a run on another clock."""
     since, until = run[list(STAMPS)].min().min(), run[list(STAMPS)].max().max()
     return (since, until) if since > EPOCH_S else (math.nan, math.nan)
 

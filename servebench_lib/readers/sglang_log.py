@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..core.errors import Option
 from ..core.inputs import note_inputs
 from ..core.source import Source, Stored
 from ..core.stats import Array
@@ -21,6 +22,7 @@ _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _QUEUED = re.compile(r"#queue-req: (\d+)")
 _TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
 _SETTING = re.compile(r"\b(dp_size|attn_dp_size|nnodes|node_rank)'?[=:] ?(\d+)")
+_ROUTER, _KV_SIZE = re.compile(rb"load_balance_method'?[=:] ?'(\w+)'"), re.compile(rb"max_total_num_tokens=(\d+)")
 _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
 
 
@@ -28,23 +30,36 @@ _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": 
 class ServerSize(Stored):
     ranks: int | None = None  # data-parallel, if the log says
     elsewhere: list[int] = field(default_factory=list)  # ranks on nodes whose logs these are not
+    router: str | None = None
+    max_total_tokens: int | None = None  # a rank
 
 
 def matches(data: bytes) -> bool:
     return _MARK.search(data) is not None
 
 
-def load_batch_lines(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`."""
+def load_batch_lines(path: str | os.PathLike[str], during: tuple[float, float], offset_s: float) -> pd.DataFrame:
+    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`.
+
+    Only the lines `during` a run count, in epoch seconds, unless that time is unknown or the log has none then.
+    """
     source = Source(str(path), "SGLang batch lines")
     note_inputs(path)
     data = read_bytes(Path(path), source)
     source.synthetic = data.startswith(b"# synthetic")
-    lines = batch_lines(data, source, ranked=True).drop(columns="queued")
+    lines = batch_lines(data, source, ranked=True, offset_s=offset_s).drop(columns="queued")
     if lines.empty:
         raise source.error("no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'")
+    seen, inside = set(lines["rank"]), lines["time_s"].between(during[0] - 1, during[1])
+    if inside.any():
+        source.drop("line from before or after the run", int((~inside).sum()))
+        lines = lines[inside].reset_index(drop=True)
+    elif during[0] > 0:
+        source.warnings.append(
+            f"no line is from the run's time, so all were used; is its clock UTC ({Option.UTC_OFFSET})?"
+        )
     lines["time_s"] = (lines["time_s"] - lines["time_s"].min()).round(6)
-    size = _server_size(data, set(lines["rank"]), source)
+    size = _server_size(data, seen, source)
     return size.attach(source.attach(lines))
 
 
@@ -96,4 +111,5 @@ def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
     elsewhere = [rank for rank in range(ranks) if rank * node_count // ranks not in nodes]
     if elsewhere:
         source.warnings.append(f"{len(elsewhere)} of the {ranks} ranks are in another node's log, and are left out")
-    return ServerSize(ranks, elsewhere)
+    routers, sizes = _ROUTER.findall(data), _KV_SIZE.findall(data)
+    return ServerSize(ranks, elsewhere, routers[-1].decode() if routers else None, int(sizes[-1]) if sizes else None)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 from nbformat import NotebookNode
@@ -25,6 +25,23 @@ NOTEBOOKS = {
 }
 _OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"], NOTEBOOKS["engine"])
 _TIMED = (NOTEBOOKS["wire"], NOTEBOOKS["load"])
+
+
+class Inputs(NamedTuple):
+    """What a review was given.
+
+    Attributes:
+        latest: The last of the dumps that can be read.
+        transfers: Whether they time KV transfers. If not, the engine's chapter takes the place of that one.
+        sweep: Whether they are runs at several loads.
+        log: A server's log that was given in place of a dump.
+    """
+
+    dumps: Sequence[str] = ()
+    latest: str = ""
+    transfers: bool = True
+    sweep: bool = False
+    log: str = ""
 
 
 @dataclass
@@ -74,48 +91,53 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
     return {ast.unparse(line.targets[0]): value(line.value) for line in lines}
 
 
-def choose(
-    dumps: Sequence[str],
-    include: Collection[str],
-    given: Mapping[str, Any],
-    own: Path | None,
-    *,
-    transfers: bool = True,
-) -> list[Chapter]:
-    """Dumps that time no KV `transfers` get the engine's chapter in place of that one.
-
-    With no dump, the samples stand in only for the chapters that were asked for.
-    """
-    if unknown := set(include) - {*NOTEBOOKS, "all"}:
-        known = ", ".join(list(NOTEBOOKS)[2:])
+def choose(inputs: Inputs, include: Collection[str], given: Mapping[str, Any], own: Path | None) -> list[Chapter]:
+    """With no dump, the samples stand in only for the chapters that were asked for."""
+    if unknown := set(include) - {*NOTEBOOKS, "all", "details"}:
+        known = ", ".join(["details", *list(NOTEBOOKS)[2:]])
         raise InputError(f"no chapter {', '.join(sorted(unknown))}; {Option.INCLUDE} takes {known} or all")
+    dumps, asked = inputs.dumps, set(NOTEBOOKS if "all" in include else include) - {"details"}
     if "compare" in include and len(dumps) == 1:
         raise InputError("a comparison needs a second dump")
-    wanted = set(NOTEBOOKS if "all" in include else include)
-    wanted |= {"overview", "kv" if transfers else "engine"} if dumps or not include or given.get("dump") else set()
+    series = len(dumps) > 2 and not given.get("baseline_runs")
+    if inputs.log and not dumps:
+        wanted = asked | {"balance"}
+    elif series:
+        wanted = asked | (set() if inputs.sweep else {"overview"})
+    else:
+        wanted = asked | (
+            {"overview", "kv" if inputs.transfers else "engine"} if dumps or not asked or given.get("dump") else set()
+        )
     wanted = wanted | {"compare"} if dumps[1:] else wanted - {"compare"} if dumps else wanted
     files = {stem: ROOT / "notebooks" / f"{stem}.ipynb" for key, stem in NOTEBOOKS.items() if key in wanted}
     chapters = [Chapter(file, _read(file)) for file in (files | _own_files(own, files)).values()]
     names = {name for chapter in chapters for name in defaults(chapter.notebook)}
-    names |= set() if transfers else set(defaults(_read(ROOT / "notebooks" / f"{NOTEBOOKS['kv']}.ipynb")))
+    names |= set(defaults(_read(ROOT / "notebooks" / f"{NOTEBOOKS['kv']}.ipynb"))) if dumps else set()
     if unknown := set(given) - names:
         raise InputError(
             f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"
         )
-    values = dict(given) | ({"dump": dumps[0], "dumps": list(dumps)} if dumps else {})
-    if dumps[1:]:
-        chapters = _of_several(chapters, dumps[-1])
+    values = ({"log": inputs.log} if inputs.log else {}) | dict(given)
+    values |= {"dump": inputs.latest if series else dumps[0], "dumps": list(dumps)} if dumps else {}
+    if series:
+        chapters.sort(key=lambda chapter: chapter.file.stem != NOTEBOOKS["compare"])
+    elif dumps[1:]:
+        chapters = _of_two(chapters, dumps[-1])
     for chapter in chapters:
         if chapter is not chapters[0] and not chapter.side:
             chapter.slide = f"summary-{chapter.name}"
-        mine = {"logs": None} if chapter.side else {}  # the comparison shows those of both sides
+        mine = (
+            {"logs": None} if chapter.side or (series and chapter is not chapters[0]) else {}
+        )  # the comparison has them
         its_own = defaults(chapter.notebook)
         chapter.parameters = {k: v for k, v in (values | mine | chapter.parameters).items() if k in its_own}
+        for cell in chapter.notebook.cells if {"all", "details"}.isdisjoint(include) else ():
+            cell.metadata.get("tags", []).extend(["lab-only"] * has_tag(cell, "details"))
     return chapters
 
 
-def _of_several(chapters: list[Chapter], candidate: str) -> list[Chapter]:
-    """The comparison, then the last candidate, then the baseline."""
+def _of_two(chapters: list[Chapter], candidate: str) -> list[Chapter]:
+    """The comparison, then the candidate, then the baseline."""
     first = [chapter for chapter in chapters if chapter.file.stem == NOTEBOOKS["compare"]]
     rest = [chapter for chapter in chapters if chapter.file.stem != NOTEBOOKS["compare"]]
     for chapter in rest:

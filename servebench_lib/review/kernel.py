@@ -11,7 +11,8 @@ from ..pipeline.budget import Budget
 from ..pipeline.trace import save_trace
 from ..present.figures import chart_of
 from ..present.output import DPI, ShownFigure, close, write_figure
-from ..summary import Summary, plot_slide
+from ..summary import plot_slide
+from ..summary.screen import Summary
 
 
 def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
@@ -32,10 +33,13 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
         chart = chart_of(shown.ax)
         if chart and chart.data is None:
             return shown._repr_mimebundle_()
-        image = write_figure(shown.ax, free_stem(prefix + (chart.name if chart else "figure")), overwrite=True)[0]
+        files = write_figure(shown.ax, free_stem(prefix + (chart.name if chart else "figure")), overwrite=True)
         close(shown.ax)
-        pixels = image.read_bytes()
-        forms = {"text/plain": chart.title if chart else "Figure", FIGURE_TYPE: {"file": f"figures/{image.name}"}}
+        pixels = files[0].read_bytes()
+        forms = {
+            "text/plain": chart.title if chart else "Figure",
+            FIGURE_TYPE: {"files": [f"figures/{file.name}" for file in files]},
+        }
         width = int.from_bytes(pixels[16:20]) * 100 // DPI  # from the PNG's header
         return forms | {"image/png": base64.b64encode(pixels).decode()}, {"image/png": {"width": width}}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 import mistune
@@ -91,13 +92,18 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
         if new := [sentence for sentence in dict.fromkeys(data[MIME_TYPE]) if sentence not in said]:
             yield Block("findings", html_list(new), "\n".join(f"- {markdown_text(sentence)}" for sentence in new))
         said.update(new)
-        if table := page.removeprefix(html_list(data[MIME_TYPE])):
+        if data[MIME_TYPE] and (table := page.removeprefix(html_list(data[MIME_TYPE]))):
             yield Block("other", table)
     elif "image/png" in data:
         image = f'<img alt="{html.escape(text)}" src="data:image/png;base64,{data["image/png"].strip()}">'
-        yield Block(
-            "figure", image, f"![{markdown_text(text)}]({data[FIGURE_TYPE]['file']})" if FIGURE_TYPE in data else ""
+        files = data.get(FIGURE_TYPE, {}).get("files", [])
+        links = " ".join(f'<a href="{quote(file)}">{Path(file).suffix[1:].upper()}</a>' for file in files)
+        linked = (
+            f'<figure><a href="{quote(files[0])}">{image}</a><figcaption>{links}</figcaption></figure>'
+            if files
+            else image
         )
+        yield Block("figure", linked, f"![{markdown_text(text)}]({files[0]})" if files else "")
     elif FIGURE_TYPE in data:
         yield Block("lack", html.escape(text))
     elif page or "image/svg+xml" in data:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,27 @@ from ..core.bundled import sample
 from ..core.errors import InputError
 from ..core.inputs import note_inputs, require_no_input
 from ..core.store import provenance
-from ..readers import load_requests, reading_options
+from ..parameters import check_parameters
+from ..readers import reading_options
 from ..readers.folders import MANIFEST, review_files, run_files
 from . import chapters, execute, page
+from .inputs import inputs_of
 
 MANIFEST_VERSION = 1
-_PATHS = ("dump", "dumps", "log", "logs", "experts", "routing", "model", "saved", "folder", "trace")
+_PATHS = (
+    "dump",
+    "dumps",
+    "log",
+    "logs",
+    "experts",
+    "routing",
+    "model",
+    "saved",
+    "folder",
+    "trace",
+    "costs_from",
+    "other_runs",
+)
 _SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns
 _NAME = re.compile(r"\.servebench-(?P<pid>\d+)-\w{8}")
 _CONTENTS = {
@@ -49,10 +64,10 @@ def write_review(
     """Run the notebooks into a report. Nothing in `folder` changes unless every notebook succeeds.
 
     Args:
-        dumps: One path a run; none means the samples. Several are compared, and the first and the last are each
-            explained.
+        dumps: One path a run, or their folder; none means the samples. Two are compared and each explained. More are a
+            trend or a sweep.
         folder: Where to write.
-        include: Any of "wire", "balance", "load", "compare", "capacity" and "engine", or "all".
+        include: Any of "details", "wire", "balance", "load", "compare", "capacity" and "engine", or "all".
         parameters: Each goes to the notebooks that have it.
         notebooks: A folder of your own notebooks, to run in place of the bundled ones.
 
@@ -64,15 +79,13 @@ def write_review(
         'report.html'
     """
     given = {k: _absolute(v) if k in _PATHS else v for k, v in (parameters or {}).items()}
-    paths = [str(Path(dump).expanduser().resolve()) for dump in dumps]
     target = Path(folder).resolve()
     if target.exists() and not target.is_dir():
         raise InputError(f"{folder}: not a folder")
     reading = {key: given[key] for key in reading_options() if key in given}
-    # Reading each dump here also fails in one line, and not in a notebook.
-    timed = [load_requests(dump, **reading)["kv_s"].notna().any() for dump in dumps]
+    check_parameters(given)
     own = None if notebooks is None else Path(notebooks).expanduser()
-    chosen = chapters.choose(paths, include, given, own, transfers=any(timed) or not dumps)
+    chosen = chapters.choose(inputs_of(dumps, reading), include, given, own)
     used = {chapter.name: chapters.defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
     inputs = _inputs(chosen, used)
     note_inputs(*inputs, *(chapter.file for chapter in chosen))
@@ -102,7 +115,8 @@ def _inputs(chosen: list[chapters.Chapter], used: dict[str, dict[str, Any]]) -> 
         values = used[chapter.name].get(key)
         for value in filter(None, values if isinstance(values, list) else [values]):
             path = (chapter.file.parent if chapter.own else Path()) / os.path.expanduser(str(value))
-            files += run_files(path) if path.is_dir() and key.startswith("dump") else [path] if path.is_file() else []
+            with suppress(InputError):  # a folder of runs may hold one that is none
+                files += run_files(path) if path.is_dir() and key.startswith("dump") else [path] * path.is_file()
     return list(dict.fromkeys(files))
 
 

@@ -3,6 +3,7 @@
 import base64
 import ctypes
 import json
+import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from .payload import Sample, encode_routing, flat_bytes, from_body, moe_shape, t
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
 BUFFER, PACKED = "frame-buffer", "frame-packed"
+MAIN = (TODAY, "orjson", PEER, "msgpack", SHIPPED)
 VARIATIONS = ("stdlib-json-base64", "orjson-narrow", "orjson-no-dense", "frame-checksum", "frame-narrow")
 
 
@@ -44,11 +46,11 @@ def stdlib_dumps(body: Any) -> bytes:
     return json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
-def default_codecs(model: ModelLike = DEFAULT_MODEL, *, today: str = "int32") -> list[Codec]:
-    """Today's codec first, whose ids travel as "int32", "npy" or "lists". Then one change at a time."""
+def default_codecs(model: ModelLike = DEFAULT_MODEL, *, today: str = "int32", every: bool = False) -> list[Codec]:
+    """The five to choose from, or `every` one. Today's is first, and its ids travel as "int32", "npy" or "lists"."""
     shape = moe_shape(model)
     frame, narrow = Codec(SHIPPED, _frame, _unframe), partial(_unframe, widen=False)
-    return [
+    codecs = [
         _json(TODAY, shape, today, stdlib_dumps, json.loads),
         _stdlib_base64(shape),
         _json("orjson", shape, today, orjson.dumps, orjson.loads),
@@ -67,14 +69,15 @@ def default_codecs(model: ModelLike = DEFAULT_MODEL, *, today: str = "int32") ->
             lambda data: _unframe(zstandard.decompress(data)),
         ),
     ]
+    return [codec for codec in codecs if every or codec.name in MAIN]
 
 
-def check_lossless(codec: Codec, sample: Sample) -> dict[str, int]:
-    """Show that the sample comes back with the same values; give the size and the peak memory."""
+def check_lossless(codec: Codec, sample: Sample) -> dict[str, float]:
+    """Show that the sample comes back with the same values; give the size, the peak memory and this trip's times."""
     try:
         with peak_memory() as peak:
-            data = codec.encode(sample)
-            back = codec.decode(data)
+            encode_s, data = timed(partial(codec.encode, sample))
+            decode_s, back = timed(partial(codec.decode, data))
         sent, received = sample.arrays(), back.arrays()
     except Exception as error:
         raise InputError(f"codec {codec.name!r} fails on this sample: {error!r}") from error
@@ -85,7 +88,7 @@ def check_lossless(codec: Codec, sample: Sample) -> dict[str, int]:
     changed += [name for name in ("session_id", "metadata") if getattr(sample, name) != getattr(back, name)]
     if changed:
         raise InputError(f"codec {codec.name!r} is not lossless: it changes {', '.join(changed)}")
-    return {"bytes": len(data), "peak_bytes": peak[0]}
+    return {"encode_s": encode_s, "decode_s": decode_s, "bytes": len(data), "peak_bytes": peak[0]}
 
 
 def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
@@ -201,3 +204,9 @@ def peak_memory() -> Iterator[list[int]]:
 
 def _high_water_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result

@@ -9,7 +9,7 @@ import pandas as pd
 from ..core.errors import InputError, require_positive
 from ..core.stats import Array, mean_interval
 from ..core.table import used
-from .codecs import BUFFER, COMPRESSED, PACKED, SHIPPED, TODAY
+from .codecs import BUFFER, COMPRESSED, MAIN, PACKED, SHIPPED, TODAY, VARIATIONS
 from .timing import Measurement
 
 FIXES = {
@@ -17,6 +17,7 @@ FIXES = {
     "orjson": ("orjson", "whole prefix"),
     "new rows only": (TODAY, "new rows"),
     "frame": (SHIPPED, "whole prefix"),
+    "frame, new rows": (SHIPPED, "new rows"),
     "frame in a buffer": (BUFFER, "whole prefix"),
     "frame in bits": (PACKED, "whole prefix"),
     "frame in a buffer, new rows": (BUFFER, "new rows"),
@@ -44,6 +45,22 @@ def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
         )
     )
     return table.sort_values("total_s", ascending=False).reset_index()
+
+
+def speed_up(codecs: pd.DataFrame, name: str) -> float:
+    """Of one of `summarise`'s codecs over today's. Noise only adds time, so it is of the fastest runs."""
+    fastest_s = codecs.set_index("name")["total_min_s"]
+    ratio = float(fastest_s.get(TODAY, math.nan) / fastest_s[name])
+    return 5.0 * round(ratio / 5) if ratio > 20 else float(f"{ratio:.2g}")
+
+
+def recommended(codecs: pd.DataFrame) -> str:
+    """The frame, which this library ships, unless it was not timed or a codec of the user's clearly beats it."""
+    if SHIPPED not in (table := codecs.set_index("name")).index:
+        return str(table["total_s"].idxmin())
+    own = table.drop([*MAIN, *VARIATIONS, BUFFER, PACKED, COMPRESSED], errors="ignore")
+    better = own[(own["total_max_s"] < table["total_min_s"][SHIPPED]) & (own["fails_on"] == "")]
+    return str(better["total_s"].idxmin()) if len(better) else SHIPPED
 
 
 def rates(sweep: pd.DataFrame) -> pd.DataFrame:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..core.words import number, seconds, times
+from ..core.words import number, seconds
 from ..present import figures as f
 from . import costs
 from .codecs import BUFFER, COMPRESSED, PACKED, PEER, SHIPPED, TODAY, VARIATIONS
 from .http import DEFAULT_JSON
 from .timing import Measurement
-from .wording import IDS
+from .wording import IDS, advice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,7 @@ def _note(table: pd.DataFrame, what: str) -> str:
     about = Measurement.of(table)
     if not about.model:  # `concat` keeps what tables store only if it is the same in all
         return f"{what}; several measurements joined, with synthetic payloads"
-    return f"{what}; n = {about.repeats} runs. {about.model}, {IDS[about.routing]}. {about.machine}"
+    return f"{what}; n = up to {about.repeats} runs. {about.model}, {IDS[about.routing]}. {about.machine}"
 
 
 @f.figure("wire-codecs")
@@ -38,15 +38,11 @@ def plot_codecs(ax: Axes, sweep: pd.DataFrame, *, tokens: int | None = None) -> 
     colours = [_COLOURS.get(name, f.GREY) for name in table["name"]]
     bars = ax.barh(range(len(table)), total_ms, 0.7, xerr=spread, color=colours)
     labels = [f"{seconds(s)}, {number(b / 1e6)} MB" for s, b in zip(table["total_s"], table["bytes"], strict=True)]
-    ax.bar_label(bars, labels, padding=5, fontsize=12)
+    ax.bar_label(bars, labels, padding=5, fontsize="small")
     ax.set_xlim(0, table["total_max_s"].max() * 1.33e3)
     f.label_rows(ax, table["name"].tolist())
-    best, today = table.iloc[-1], table[table["name"] == TODAY]
-    title = f"At {tokens or sweep['tokens'].max():,} tokens, {best['name']} is the fastest"
-    if len(today) and best["name"] != TODAY:
-        title += f": {times(today['total_s'].iloc[0] / best['total_s'])} the speed of today's {TODAY}"
-    note = _note(sweep, "Measured medians; whiskers are the range")
-    return f.Chart(title, x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
+    note = _note(sweep, f"Medians at {tokens or sweep['tokens'].max():,} tokens; whiskers are the range")
+    return f.Chart(advice(table), x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
 
 
 @f.figure("wire-cost-curve")

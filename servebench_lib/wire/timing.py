@@ -3,8 +3,7 @@
 import hashlib
 import json
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from ..core.errors import InputError, require_positive
 from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
 from ..core.store import Provenance, load_table, provenance, save_table
 from ..core.watch import progress_bar
-from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps
+from .codecs import VARIATIONS, Codec, check_lossless, default_codecs, hazards, stdlib_dumps, timed
 from .payload import (
     Routing,
     Sample,
@@ -35,7 +34,8 @@ from .payload import (
 )
 
 TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
-_QUICK_S, _MOST_TRIES = 0.005, 5
+_QUICK_S, _MOST_TRIES = 0.1, 5
+_REPEATS, _NEEDS_NO_WARM_UP_S, _ENOUGH_S = 3, 0.3, 2.0
 _BODIES_IN_MEMORY = 8  # the sample, and the copies that the hungriest codec holds at once
 
 
@@ -102,7 +102,7 @@ def time_paths(
     runs = []
     with progress_bar(warmups + repeats, "Today's paths", progress) as bar:
         for _ in range(warmups + repeats):
-            runs.append([_timed(path)[0] for path in paths.values()])
+            runs.append([timed(path)[0] for path in paths.values()])
             bar.update()
     rows = [
         {
@@ -136,7 +136,7 @@ def time_codecs(
     policy_fraction: float = 0.5,
     seed: int = 0,
     routing: Routing = "uniform",
-    repeats: int = 3,
+    repeats: int | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Time codecs from arrays in the sender to arrays in the receiver.
@@ -153,7 +153,7 @@ def time_codecs(
         seed: For the sample and the shuffling.
         routing: "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or your own ids, as
             an array, a `.npy` file or a server's reply.
-        repeats: The number of timed runs.
+        repeats: The number of timed runs. By default three, or fewer of those that take seconds.
         progress: Show a progress bar.
 
     Returns:
@@ -176,34 +176,35 @@ def time_codecs(
         build_sample, model=shape, policy_fraction=policy_fraction, seed=seed, routing=routing if own is None else own
     )
     risks = {codec.name: hazards(codec, build(2), shape) for codec in codecs}
-    rng, rows = np.random.default_rng(seed), []
+    rng, rows = np.random.default_rng(seed), list[dict[str, Any]]()
     plan = {
         count: [c for c in codecs if variations_at in (None, count) or c.name not in VARIATIONS]
         for count in sorted(set(tokens), reverse=True)  # whatever cannot work fails at once
     }
-    work = sum(count * len(chosen) for count, chosen in plan.items()) * (repeats + 1)
-    with progress_bar(work, "Codecs", progress) as bar:
+    with progress_bar(sum(count * len(chosen) for count, chosen in plan.items()), "Codecs", progress) as bar:
         for count, chosen in plan.items():
-            sample, facts = build(count), {}
-            for codec in chosen:
-                facts[codec.name] = check_lossless(codec, sample)
-                bar.update(count)
-            for run in range(repeats):
-                for codec in (chosen[i] for i in rng.permutation(len(chosen))):
-                    encode_s, decode_s = _round_trip(codec, sample)
-                    rows.append(
-                        {
-                            "tokens": int(count),
-                            "name": codec.name,
-                            "run": run,
-                            "encode_s": encode_s,
-                            "decode_s": decode_s,
-                        }
-                        | facts[codec.name]
-                        | {"fails_on": risks[codec.name]}
-                    )
-                    bar.update(count)
-    return describe(rows, shape, routing, repeats=repeats, seed=seed, policy_fraction=policy_fraction)
+            for row in _runs(build(count), chosen, repeats, rng, partial(bar.update, count)):
+                rows.append({"tokens": int(count)} | row | {"fails_on": risks[row["name"]]})
+    return describe(rows, shape, routing, repeats=repeats or _REPEATS, seed=seed, policy_fraction=policy_fraction)
+
+
+def _runs(
+    sample: Sample, codecs: list[Codec], repeats: int | None, rng: np.random.Generator, tick: Callable[[], Any]
+) -> Iterator[dict[str, Any]]:
+    """Unless the `repeats` are set, a slow codec's check is its first run, and it stops once it has had its time."""
+    facts, trips = {}, dict[str, list[tuple[float, float]]]()
+    for codec in codecs:
+        facts[codec.name] = checked = check_lossless(codec, sample)
+        trip = checked["encode_s"], checked["decode_s"]
+        trips[codec.name] = [trip] if repeats is None and sum(trip) > _NEEDS_NO_WARM_UP_S else []
+        tick()
+    for _ in range(repeats or _REPEATS):
+        for codec in (codecs[at] for at in rng.permutation(len(codecs))):
+            if repeats or (len(own := trips[codec.name]) < _REPEATS and sum(map(sum, own)) < _ENOUGH_S):
+                trips[codec.name].append(_round_trip(codec, sample))
+    for name, own in trips.items():
+        for run, (encode_s, decode_s) in enumerate(own):
+            yield {"name": name, "run": run} | facts[name] | {"encode_s": encode_s, "decode_s": decode_s}
 
 
 def remembered(
@@ -228,15 +229,9 @@ def remembered(
 
 
 def _round_trip(codec: Codec, sample: Sample) -> tuple[float, float]:
-    """A quick one is the best of several, or it would mostly measure the caches that the codec before it emptied."""
+    """A quick one is the best of several, or it would measure what the codec before it did to caches and memory."""
     trips: list[tuple[float, float]] = []
     while len(trips) < _MOST_TRIES and sum(map(sum, trips)) < _QUICK_S:
-        encode_s, data = _timed(partial(codec.encode, sample))
-        trips.append((encode_s, _timed(partial(codec.decode, data))[0]))
+        encode_s, data = timed(partial(codec.encode, sample))
+        trips.append((encode_s, timed(partial(codec.decode, data))[0]))
     return min(trips, key=sum)
-
-
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result

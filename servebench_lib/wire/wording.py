@@ -11,7 +11,7 @@ from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
 from . import costs
-from .codecs import PACKED, PEER, SHIPPED, TODAY
+from .codecs import BUFFER, PACKED, PEER, SHIPPED, TODAY
 from .http import DEFAULT_JSON, IN_THREAD
 from .payload import ENCODINGS
 from .timing import Measurement
@@ -34,9 +34,10 @@ def findings(
     rates = costs.rates(sweep)
     shown = rates["name"].isin([TODAY, SHIPPED])
     rates = rates[shown] if shown.any() else rates.tail(1)
-    found = Findings() if requests is None else accounting(requests)
-    found["setup"] = _setup(about)
-    modelled = _codecs(sweep, tokens) | _totals(sweep, rates, tokens, turns) | _dump(sweep, rates, requests)
+    found = (
+        _codecs(sweep, tokens) | {"setup": _setup(about)} | (Findings() if requests is None else accounting(requests))
+    )
+    modelled = _totals(sweep, rates, tokens, turns) | _dump(sweep, rates, requests)
     return found | _paths(paths) | modelled | _http(http)
 
 
@@ -87,35 +88,32 @@ def _paths(paths: pd.DataFrame | None) -> Findings:
 
 
 def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
-    """The frame, or else the fastest codec, with today's and the peer's as multiples of it."""
+    """The codec to use, with the others as multiples of it."""
     codecs, gbps = costs.summarise(sweep, tokens), costs.compression_break_even_gbps(sweep, tokens)
-    fastest = codecs.iloc[-1]
-    chosen = SHIPPED if SHIPPED in set(codecs["name"]) else fastest["name"]
-    ours, others = codecs[codecs["name"] == chosen].iloc[0], codecs[codecs["name"].isin({TODAY, PEER} - {chosen})]
+    table, chosen = codecs.set_index("name"), costs.recommended(codecs)
+    others = codecs[codecs["name"].isin({TODAY, PEER, "msgpack"} - {chosen})]
     against = others[["name"]].assign(
-        time=others["total_s"] / ours["total_s"],
-        time_low=others["total_min_s"] / ours["total_max_s"],
-        time_high=others["total_max_s"] / ours["total_min_s"],
-        bytes=others["bytes"] / ours["bytes"],
+        time=others["total_s"] / table["total_s"][chosen],
+        time_low=others["total_min_s"] / table["total_max_s"][chosen],
+        time_high=others["total_max_s"] / table["total_min_s"][chosen],
+        bytes=others["bytes"] / table["bytes"][chosen],
     )
-    text = (
-        f"Measured at {tokens:,} tokens, arrays to arrays: "
-        f"{chosen} takes {seconds(ours['total_s'])} for {number(ours['bytes'] / 1e6)} MB."
-    )
-    for row in against.to_dict("records"):
-        text += (
-            f" {row['name']} takes {times(row['time'])} as long ({times(row['time_low'])} to "
-            f"{times(row['time_high'])} over the runs) and {times(row['bytes'])} the bytes."
-        )
-    for row in codecs[codecs["name"] == PACKED].to_dict("records"):
-        text += f" {PACKED} sends {number(row['bytes'] / 1e6)} MB in {seconds(row['total_s'])}."
-    if fastest["total_max_s"] < ours["total_min_s"]:
-        text += f" {fastest['name']} was faster still, at {seconds(fastest['total_s'])}."
+    speed_ups = {name: costs.speed_up(codecs, name) for name in table.index}
+
+    def takes(name: str) -> str:
+        return f"{seconds(table['total_s'][name])} for {number(table['bytes'][name] / 1e6)} MB"
+
+    text = f"{advice(codecs)}. Measured at {tokens:,} tokens, arrays to arrays, it takes {takes(chosen)}"
+    text += f", against today's {takes(TODAY)}." if TODAY in table.index and chosen != TODAY else "."
+    if "msgpack" in table.index and chosen != "msgpack" and TODAY in table.index:
+        text += f" msgpack, a standard format, would give about {times(speed_ups['msgpack'])}: {takes('msgpack')}."
+    text += "".join(f" {name} takes {takes(name)}." for name in (BUFFER, PACKED) if name in table.index)
     return Findings.of(
         {
             "codec_tokens": tokens,
             "codecs": codecs,
             "chosen": chosen,
+            "speed_ups": speed_ups,
             "against_chosen": against,
             "break_even_gbps": gbps,
         },
@@ -123,6 +121,13 @@ def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
         hazards=_hazards(codecs),
         compression=_compression(gbps, Measurement.of(sweep).routing),
     )
+
+
+def advice(codecs: pd.DataFrame) -> str:
+    chosen = costs.recommended(codecs)
+    if math.isnan(ratio := costs.speed_up(codecs, chosen)) or chosen == TODAY:
+        return f"Of the codecs that were timed, use {chosen}"
+    return f"Use {chosen}: it is about {times(ratio)} as fast as today's {TODAY}"
 
 
 def _hazards(codecs: pd.DataFrame) -> str:

@@ -1,0 +1,82 @@
+"""The notebooks' parameters, checked so that a slip gives one line and not a traceback."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from .capacity.levers import Levers
+from .core.bundled import ROOT
+from .core.errors import InputError
+
+Check = Callable[[Any], bool]
+
+
+def _one(*types: Any) -> Check:
+    return lambda value: isinstance(value, types)
+
+
+def _list(check: Check, *, or_one: bool = False) -> Check:
+    def is_list(value: Any) -> bool:
+        return isinstance(value, Iterable) and not isinstance(value, str | Mapping) and all(map(check, value))
+
+    return lambda value: is_list(value) or (or_one and check(value))
+
+
+def _keys(*names: str, values: Check = lambda _: True) -> Check:
+    return lambda value: isinstance(value, Mapping) and set(value) <= set(names) and all(map(values, value.values()))
+
+
+_PATH, _NUMBER = _one(str, os.PathLike), _one(Real)
+_THEME = ("colours", "font", "font_size", "size")
+_KINDS: list[tuple[str, str, Check]] = [
+    ("dump trace log experts saved costs_from", "one path", _PATH),
+    ("dumps logs folder other_runs", "a path, or a list of paths", _list(_PATH, or_one=True)),
+    ("fields ran_with", 'names and values, such as {"name": "value"}', _one(Mapping)),
+    ("where", 'columns and values, such as {"tenant": "a"}', _one(Mapping, str)),
+    ("levers", f"numbers for any of {', '.join(Levers._fields)}", _keys(*Levers._fields, values=_NUMBER)),
+    ("theme", f"values for any of {', '.join(_THEME)}", _keys(*_THEME)),
+    ("offload_class time_unit by url served_model prompt api_key_variable metric", "text", _one(str)),
+    ("labels", "a list of names", _list(_one(str, Real))),
+    ("routers", "a list of routers", _list(lambda router: isinstance(router, str) or callable(router))),
+    ("bin_edges sweep_tokens ranks loads rates", "a list of numbers", _list(_NUMBER)),
+    (
+        "run closed_loop baseline_runs tokens path_tokens repeats turns seed seeds ep_size max_tokens clients replicas",
+        "a whole number",
+        _one(Integral),
+    ),
+    (
+        "skip_first_s utc_offset_h kv_value_bytes kv_bytes_per_token link_gbps split_s link_speed traffic "
+        "decode_memory policy_fraction max_total_tokens step_base_s step_per_token_s report_age_s slo_s quantile "
+        "duration_s timeout_s min_change slo_ttft_s slo_tpot_s percentile gpus gpu_hour_price",
+        "a number",
+        _NUMBER,
+    ),
+]
+
+
+def check_parameters(values: Mapping[str, Any], notebook: str | None = None) -> None:
+    """Refuse a notebook parameter of the wrong kind. Other names, and None, are passed over.
+
+    Args:
+        values: Parameters by name, or a notebook's `globals()`.
+        notebook: A bundled notebook's name, to check only the parameters that it has.
+
+    Returns:
+        Nothing.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> sb.check_parameters({"slo_ttft_s": "8"})
+        Traceback (most recent call last):
+        servebench_lib.core.errors.InputError: slo_ttft_s = '8': expected a number
+    """
+    if notebook:
+        cells = json.loads((ROOT / "notebooks" / f"{notebook}.ipynb").read_bytes())["cells"]
+        lines = (line for cell in cells if "parameters" in cell["metadata"].get("tags", ()) for line in cell["source"])
+        values = {name: values.get(name) for name in (line.partition(" =")[0] for line in lines)}
+    for names, expected, check in _KINDS:
+        for name in names.split():
+            if (value := values.get(name)) is not None and not check(value):
+                raise InputError(f"{name} = {value!r:.80}: expected {expected}")

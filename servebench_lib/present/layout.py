@@ -1,0 +1,111 @@
+"""A figure's title, legend and footnote, with all text at a size that fits its room."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.transforms import Bbox
+
+from ..core.words import wrapped
+from . import theme
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
+    from matplotlib.text import Text
+
+_SMALLEST, _CHARACTER_EMS, _BOLD_EMS = 0.5, 0.6, 0.68
+
+
+@dataclass
+class Layout:
+    """Of one chart. It follows its figure's size, also if that is changed later.
+
+    Attributes:
+        panels: From the top down.
+        height: The inches that it needs with text at full size.
+    """
+
+    panels: list[Axes]
+    height: float = theme.INCHES[1]
+    footnote: Text | None = None
+    _legends: dict[Axes, Legend] = field(default_factory=dict)
+    _font_size: float = field(default_factory=lambda: theme.current.font_size)
+    _scale: float = 1.0
+    _room: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, ax: Axes) -> Layout:
+        layout: Layout = vars(ax).setdefault("servebench_layout", cls([ax]))
+        return layout
+
+    def label(self, title: str, x: str, y: str, note: str) -> None:
+        top, lowest = self.panels[0], self.panels[-1]
+        top.set(title=title, ylabel=y)
+        lowest.set(xlabel=x)
+        place: dict[str, Any] = {"xycoords": ("axes fraction", lowest.xaxis.label), "textcoords": "offset points"}
+        self.footnote = lowest.annotate(
+            note, (0, 0), (0, -6), va="top", color="#555555", annotation_clip=False, **place
+        )
+        self.footnote.set_fontsize(0.77 * self._font_size)
+        for panel in self.panels:
+            self._add_legend(panel, 24)
+        self.fit()
+
+    def fit(self) -> None:
+        """Shrink the text as far as the room is smaller than usual, and wrap it to that room."""
+        top, spec = self.panels[0], self.panels[0].get_subplotspec()
+        box = top.get_position() if spec is None else _share_of_figure(spec.get_topmost_subplotspec())
+        width, height = (np.multiply(top.figure.bbox.size, box.size) / top.figure.dpi).tolist()
+        if (width, height) == self._room or self.footnote is None:
+            return
+        scale = max(min(width / theme.INCHES[0], height / self.height, 1), _SMALLEST)
+        factor, self._scale, self._room = scale / self._scale, scale, (width, height)
+        for panel in self.panels:
+            for text in (panel.title, panel.xaxis.label, panel.yaxis.label, *panel.texts):
+                text.set_fontsize(float(text.get_fontsize()) * factor)
+            for axis in (panel.xaxis, panel.yaxis):
+                size = float(axis.get_major_ticks(1)[0].label1.get_fontsize())
+                axis.set_tick_params(labelsize=size * factor, pad=6 * scale)
+            for line in panel.lines:
+                line.set(linewidth=line.get_linewidth() * factor, markersize=line.get_markersize() * factor)
+            if panel.get_legend() is self._legends.get(panel):  # and not one of the user's
+                self._add_legend(panel, 24 if width < 12 else 44)
+        for text, ems, share in ((top.title, _BOLD_EMS, 0.74), (self.footnote, _CHARACTER_EMS, 0.68)):
+            characters = share * width * 72 / (ems * float(text.get_fontsize()))
+            text.set_text(wrapped(text.get_text(), max(round(characters), 20)))
+
+    def _add_legend(self, panel: Axes, characters: int) -> None:
+        """Users' names come with a leading space, since matplotlib hides labels that start with "_"."""
+        handles, labels = panel.get_legend_handles_labels()
+        if labels:
+            labels = [textwrap.fill(label.strip(), characters, max_lines=3) for label in labels]
+            font = {"family": panel.yaxis.label.get_fontfamily(), "size": 0.92 * self._font_size * self._scale}
+            legend = panel.legend(
+                handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0, prop=font
+            )
+            for text in legend.get_texts():
+                text.set_parse_math(False)
+            self._legends[panel] = legend
+
+
+def _share_of_figure(spec: Any) -> Bbox:
+    grid = spec.get_gridspec()
+    across, down = grid.get_width_ratios(), grid.get_height_ratios()
+    shares = sum(across[at] for at in spec.colspan) / sum(across), sum(down[at] for at in spec.rowspan) / sum(down)
+    return Bbox.from_bounds(0, 0, *shares)
+
+
+class Fitting(ConstrainedLayoutEngine):
+    """A constrained layout that first fits each chart's text to the figure's present size."""
+
+    def execute(self, fig: Figure) -> Any:
+        for ax in fig.axes:
+            if layout := vars(ax).get("servebench_layout"):
+                layout.fit()
+        return super().execute(fig)
