@@ -14,7 +14,7 @@ import pytest
 from system import System, read, simulate
 
 import servebench_lib as sb
-from servebench_lib.cli.commands import plain
+from servebench_lib.cli.common import plain
 from servebench_lib.core import words
 from servebench_lib.core.bundled import ROOT
 

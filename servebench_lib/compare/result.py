@@ -186,6 +186,12 @@ def differing_settings(before: Sequence[Servers], after: Sequence[Servers]) -> p
         return list(map(shown, runs)) if runs[1:] else shown(runs[0])
 
     was, became = _settings(before), _settings(after)
+    if all(servers.engine in ("vllm", "") for servers in (*before, *after)):  # which logs only what is not its default
+        both = {server for server, _ in was} & {server for server, _ in became}
+        defaults: dict[tuple[str, str], list[list[Any]]] = {
+            key: [["default"]] for key in was | became if key[0] in both
+        }
+        was, became = defaults | was, defaults | became
     rows = [(*key, side(was[key]), side(became[key])) for key in was if key in became and was[key] != became[key]]
     return pd.DataFrame(rows, columns=["server", "name", "baseline", "candidate"], dtype=object)
 

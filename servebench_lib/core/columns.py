@@ -17,7 +17,7 @@ Where = Mapping[str, Any] | str | None
 _OURS = {
     *(*FIELDS, *KV_PARTS, "offloaded", "skip_reason", "synthetic", "error", "outlier", "retracted", "servebench_run"),
     *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s"),
-    *("gaps_s", "first_chunk_tokens", "hash_ids"),
+    *("gaps_s", "first_chunk_tokens", "hash_ids", "unlisted"),
 }
 _PRIVATE = re.compile(r"key|secret|passw|credential|auth|cookie|token$|prompt|text|content|message|response", re.I)
 _RANGE = re.compile(r"(-?[\d.]*?(?:e\d+)?)\.\.(-?[\d.]*(?:e\d+)?)")

@@ -53,7 +53,8 @@ def tidy(
         join_pieces(rows, source)
     _check_lengths(rows, source)
     _add_phases(rows, source)
-    t.skip(rows, rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns"), "with no time or length")
+    empty = rows[[*t.STAMPS, *t.PHASES, "input_length"]].isna().all(axis="columns")
+    t.skip(rows, empty & (rows["unlisted"].isna() if "unlisted" in rows else True), "with no time or length")
     said_failed = add_outcomes(rows, source, raw.columns)
     if "skip_reason" not in raw:  # faulty timestamps are no reason to overlook a failure
         rows["skip_reason"] = rows["skip_reason"].mask(said_failed) if said_failed.any() else rows["skip_reason"]

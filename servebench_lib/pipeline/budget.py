@@ -41,6 +41,7 @@ class Budget(Result):
         by: The column that `groups` are of.
         episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
         without_episodes: The budget of the other requests, if there are episodes.
+        logged: The requests running and waiting, and the KV cache's usage, as the server's log has them over time.
         follows: The table's own columns that the unexplained time follows.
     """
 
@@ -54,6 +55,7 @@ class Budget(Result):
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    logged: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 
     @property
@@ -127,6 +129,18 @@ class Budget(Result):
     @cached_property
     def effects(self) -> list[Effect]:
         return effects_of(self.pipeline.regimes, self.pipeline.total_s * self.pipeline.covered)
+
+    @cached_property
+    def part_names(self) -> dict[str, str]:
+        """In words, which say no more than this run shows."""
+        names = dict(PART_NAMES)
+        if self.pipeline.link_doubt:
+            names["copy"] = "the transfer or decode-side work"
+        if any(effect.stage.cause == "recompute" for effect in self.effects):
+            names["worker_wait"] = "computing on the decode worker"
+        if self.client_only and self.parts["basis"]["prefill"] == "inferred":
+            names["prefill"] = "the request's own cost"
+        return names
 
     @cached_property
     def resources(self) -> dict[str, list[str]]:
@@ -229,19 +243,21 @@ class Budget(Result):
         }
 
     def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, shown_parts(self.parts, PART_NAMES)
+        return self.findings, shown_parts(self.parts, self.part_names)
 
 
 def shown_parts(parts: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
-    """For a reader."""
-    if parts.empty:
-        return parts
-    shares = [with_interval(Estimate(*row), percent) for row in parts[["share", "low", "high"]].to_numpy()]
-    table = pd.DataFrame({"share": shares, "mean": parts["mean_s"].map(seconds), "basis": parts["basis"]})
-    table = table.mask(parts["high"] == 0, pd.Series({"share": "none found", "mean": "", "basis": ""}), axis=1)
-    unknown = pd.Series({"share": "unknown", "mean": "", "basis": "the file cannot show it"})
-    table = table.mask(~parts["known"], unknown, axis=1) if "known" in parts else table
-    return table.rename(index=names).reset_index()
+    """For a reader: those that took time, and those that the file cannot show."""
+    rows = []
+    for part, row in parts.to_dict("index").items():
+        if not row.get("known", True):
+            rows.append((names[str(part)], "unknown", "", "the file cannot show it"))
+        elif row["mean_s"] > 0:
+            share = with_interval(Estimate(row["share"], row["low"], row["high"]), percent)
+            rows.append(
+                (names[str(part)], share, seconds(row["mean_s"]), "" if part == "unexplained" else row["basis"])
+            )
+    return pd.DataFrame(rows, columns=["part", "share", "mean", "basis"])
 
 
 def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Budget:

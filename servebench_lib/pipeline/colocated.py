@@ -27,7 +27,8 @@ from .traffic import Traffic
 DEFAULT_BUDGET, _DEFAULT_CAPS = 2048, (256, 1024, inf)  # vLLM's
 _BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 _PINNED = 0.9  # of a limit: slots that were just freed take a step or two to fill
-_CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error
+_CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
+_JITTER = 0.02
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _LEAST_DELAY = 0.3
 _NOISE = 0.25  # of a request's own cost
@@ -190,7 +191,7 @@ def fit_engine(steps: StepFit, traffic: Traffic, ran_with: Mapping[str, Any]) ->
         if name not in known and miss > _CLEARLY_BETTER:
             tried = [judge.calibrated(replace(best.decode.engine, **{name: value})) for value in values]
             system, its_miss = min(tried, key=lambda each: each[1])
-            if its_miss < miss * 2 / 3 - _CLEARLY_BETTER:
+            if its_miss < miss - _CLEARLY_BETTER - min(miss / 3, _CLEARLY_BETTER):
                 best, miss, known = system, its_miss, known | {name: "inferred"}
     if "max_num_seqs" not in known:
         best = best.with_decode(max_num_seqs=next(cap for cap in _DEFAULT_CAPS if cap >= steps.batches.running.max()))
@@ -247,13 +248,16 @@ def _pinned(steps: StepFit, engine: Engine) -> dict[str, float]:
     stalled_s *= held.count(held.admitted, batches.first) == 0  # while it prefills, compute is what they wait for
     if long.sum() < 3 or not stalled_s.any():
         return {}
-    spread = {}
+    spread: dict[str, tuple[float, float]] = {}
     for name, level in {"max_num_seqs": held.running, "kv_cache_tokens": held.tokens + held.next_prompt / 2}.items():
         low, high, top = np.quantile(level, [0.3, 0.9, 0.98], weights=stalled_s, method="inverted_cdf")
         # Preempted requests pass for held. There are none just after an admission, since they are resumed first.
         after = level[np.minimum(held.times.searchsorted(batches.first[long]), len(level) - 1)]
         after = after[after >= _PINNED**2 * low]
         spread[name] = 1 - low / max(high, 1), top if name == "max_num_seqs" or not len(after) else np.median(after)
+    beyond_s = np.diff(batches.times)[batches.running > spread["max_num_seqs"][1] * (1 + _JITTER)].sum()
+    if beyond_s > _JITTER * stalled_s.sum():  # no cap is ever exceeded, but for the jitter of a client's timestamps
+        del spread["max_num_seqs"]
     name, (varies, value) = min(spread.items(), key=lambda item: item[1][0])
     return {name: round(value)} if varies < 2 * (1 - _PINNED) and value >= 1 else {}
 

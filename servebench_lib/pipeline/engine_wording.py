@@ -15,7 +15,7 @@ from .settings import FLAGS, LIMITS, SCHEDULERS
 from .steps import StepFit
 from .thresholds import WORTH_NAMING
 
-_TOPICS = ("limit", "tpot", "step", "gaps")
+_TOPICS = ("limit", "tpot", "step", "gaps", "logged")
 _FREEZE = 3  # times the typical gap between tokens
 _COSTS = {  # each with how many of its unit a reader can picture
     "per_sequence_s": (10, "for 10 sequences"),
@@ -30,14 +30,16 @@ def engine_findings(budget: Budget) -> Findings:
         return Findings.of({}, **dict.fromkeys(_TOPICS, "") | {"tpot": _tpot(budget)})
     fit = budget.pipeline.engine
     most = {"most_running": fit.occupancy.running.max(), "most_kv_tokens": fit.occupancy.tokens.max()} if fit else {}
-    run = budget.pipeline.run
+    run, logged = budget.pipeline.run, budget.logged.drop(columns="time_s", errors="ignore")
+    peaks = {str(name): most for name, most in logged.max().items()} if len(logged) else {}
     gaps: dict[str, Any] = {
         "typical_gap_s": pd.Series(run.typical_gap_s).median(),
         "longest_gap_s": pd.Series(run.longest_gap_s).median(),
         "p99_gap_s": pd.Series(all_gaps(budget.pipeline.requests)).quantile(0.99),
     }
     return Findings.of(
-        most | gaps | {"step_scatter": steps.scatter},
+        most | gaps | {"step_scatter": steps.scatter, "logged_peaks": peaks},
+        logged=_logged(**peaks) if peaks else "",
         limit=_limit(fit, **most) if fit else "",
         tpot=_tpot(budget),
         step=_step(steps),
@@ -78,6 +80,11 @@ def _limit(fit: EngineFit, most_running: float, most_kv_tokens: float) -> str:
     text = f"{limit_and_flag(fit)} That is inferred from the level at which admissions stop."
     several = "" if fit.steps.batches.rows.roles else " Several engines behind one address would show as their sum."
     return text + several
+
+
+def _logged(running: float, waiting: float, kv_usage: float) -> str:
+    usage = f", and the KV cache up to {percent(kv_usage)} full" if kv_usage >= 0 else ""
+    return f"The server's log shows up to {running:,.0f} requests running and {waiting:,.0f} waiting{usage}."
 
 
 def _tpot(budget: Budget) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from .causes import TPOT_PARTS
 from .engine_wording import limit_reached, tpot_headline
 from .request import RequestBudget
 from .thresholds import MIN_REQUESTS
-from .wording import headline, part_name, time_name
+from .wording import headline, time_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +48,7 @@ def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
     f.set_height(ax, 2.3 + 0.75 * max(len(groups), len(_shown(budget)) / 2))
     for part in _shown(budget):
         shares, colour = np.array([parts["share"][part] for parts in groups.values()]), f.PART_COLOURS[part]
-        label = part_name(budget, part)
+        label = budget.part_names[part]
         if part != "unexplained":
             label += f" ({budget.parts['basis'][part]})"
         bars = ax.barh(range(len(groups)), shares * 100, 0.6, left * 100, color=colour, label=label)
@@ -84,7 +84,7 @@ def plot_over_time(ax: Axes, budget: Budget) -> f.Chart:
             baseline=bottom.copy(),
             fill=True,
             color=f.PART_COLOURS[part],
-            label=part_name(budget, part),
+            label=budget.part_names[part],
         )
         bottom += height
     for index, (start_s, end_s) in enumerate(zip(budget.episodes["start_s"], budget.episodes["end_s"], strict=True)):
@@ -96,7 +96,7 @@ def plot_over_time(ax: Axes, budget: Budget) -> f.Chart:
     leading = max(budget.parts.index, key=lambda part: worst[f"{part}_s"])
     title = (
         f"Mean {time_name(budget)} peaks at {seconds(worst['total_s'])}, "
-        f"{percent(worst[f'{leading}_s'] / worst['total_s'])} of it {part_name(budget, leading)}"
+        f"{percent(worst[f'{leading}_s'] / worst['total_s'])} of it {budget.part_names[leading]}"
     )
     note = f"Each bar is the requests that start within {seconds(width)}. {_counted(budget)}"
     x, y = "time since the first request (s)", f"mean {time_name(budget)} (s)"
@@ -110,7 +110,7 @@ def plot_request(ax: Axes, request: RequestBudget) -> f.Chart:
     others = request.waited_for.nlargest(_MOST_OTHERS, "overlap_s").sort_values("from_s")
     left = start_s = float(np.nan_to_num(request.start_s))
     for part, length_s in request.parts.loc[request.parts["share"] >= 0.001, "seconds"].items():
-        ax.barh(0, length_s, 0.7, left, color=f.PART_COLOURS[str(part)], label=part_name(budget, str(part)))
+        ax.barh(0, length_s, 0.7, left, color=f.PART_COLOURS[str(part)], label=budget.part_names[str(part)])
         left += length_s
     colours = [f.PART_COLOURS[part] for part in others["part"]]
     if len(others):
@@ -131,7 +131,7 @@ def plot_request(ax: Axes, request: RequestBudget) -> f.Chart:
     ax.ticklabel_format(axis="x", style="plain", useOffset=False)
     largest = str(request.parts["seconds"].idxmax())
     share = percent(request.parts["share"][largest])
-    title = f"Of this request's {seconds(request.total_s)}, {share} was {part_name(budget, largest)}"
+    title = f"Of this request's {seconds(request.total_s)}, {share} was {budget.part_names[largest]}"
     drawn = f" ({len(others)} of {len(request.waited_for):,})" if len(others) < len(request.waited_for) else ""
     note = f"Pale bars are the requests that it met{drawn}, while at the same stage. " if len(others) else ""
     x = "time since the first request (s)" if request.start_s >= 0 else "time (s)"
@@ -176,6 +176,13 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
     ax.plot(data["time_s"], data["running"], color=f.BLUE, lw=1.6, label="running")
     ax.plot(data["time_s"], data["waiting"], color=f.ORANGE, lw=1.6, label="waiting")
     below.plot(data["time_s"], data["kv_tokens"] / 1e3, color=f.PINK, lw=1.6, label="held")
+    if len(logged := budget.logged) and not name:  # the log is of all engines
+        dots: dict[str, Any] = {"ls": "", "marker": "o", "ms": 5, "mfc": "white"}
+        ax.plot(logged["time_s"], logged["running"], color=f.BLUE, label="running, logged", **dots)
+        ax.plot(logged["time_s"], logged["waiting"], color=f.ORANGE, label="waiting, logged", **dots)
+        if "kv_cache_tokens" in fit.known and logged["kv_usage"].notna().any():
+            held = logged["kv_usage"] * fit.engine.kv_cache_tokens / 1e3
+            below.plot(logged["time_s"], held, color=f.PINK, label="held, logged", **dots)
     for panel, setting, unit, words in ((ax, "max_num_seqs", 1, "cap"), (below, "kv_cache_tokens", 1e3, "KV cache")):
         if basis := fit.known.get(setting):
             value = getattr(fit.engine, setting)
@@ -183,6 +190,6 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
         panel.set_ylim(bottom=0)
     below.set_ylabel("KV tokens (thousands)")
     title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"
-    note = "From the requests' timestamps, so a preempted request or a shared prefix counts in full. "
+    note = "Lines are from the requests' timestamps, so a preempted request or a shared prefix counts in full. "
     note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {budget.label}"
     return f.Chart(title, x="time since the first request (s)", y="requests", note=note, data=data)

@@ -16,7 +16,7 @@ from .attribution import Pipeline
 from .budget import Budget
 from .causes import PART_NAMES, PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER
-from .wording import part_name, time_name
+from .wording import time_name
 
 _WAITS = ("prefill_wait", "slot_wait", "memory_wait", "link_wait", "worker_wait")
 _WORTH_NAMING, _MOST_NAMED = 0.01, 3
@@ -137,13 +137,13 @@ def _findings(request: RequestBudget, identity: "pd.Series[Any]", *, reused: boo
     workers = in_words(list(dict.fromkeys(identity[["prefill_worker", "decode_worker"]].dropna())))
     when = f" started {request.start_s:,.1f} s in and" if request.start_s >= 0 else ""
     listed = [
-        f"{part_name(budget, str(part))} {seconds(row['seconds'])} ({percent(row['share'])})"
+        f"{budget.part_names[str(part)]} {seconds(row['seconds'])} ({percent(row['share'])})"
         for part, row in spent.sort_values("seconds", ascending=False).iterrows()
     ]
     behind = []
     for part, ids in request.waited_for.groupby("part", sort=False)["request_id"]:
         more = [f"{len(ids) - _MOST_NAMED:,} more"] if len(ids) > _MOST_NAMED else []
-        behind.append(f"While {part_name(budget, str(part))}, it met {in_words([*ids.head(_MOST_NAMED), *more])}.")
+        behind.append(f"While {budget.part_names[str(part)]}, it met {in_words([*ids.head(_MOST_NAMED), *more])}.")
     return Findings.of(
         {name: getattr(request, name) for name in ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")},
         request=f"Request {request.request_id}{when} had a {time_name(budget)} of {seconds(request.total_s)}"

@@ -16,7 +16,6 @@ from .attribution import Pipeline
 from .budget import Budget
 from .causes import PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
-from .wording import part_name
 
 TRACE_VERSION = 1
 MOST_REQUESTS, _LONGEST_NAME = 10_000, 80
@@ -75,7 +74,7 @@ def _visits(budget: Budget, row: int, start_s: float) -> Iterator[_Visit]:
         return role == DECODE_WORKER, unnamed if name == UNNAMED else f"{role} {name[:_LONGEST_NAME]}"
 
     first, done, split = float(run.first[row]), float(run.done[row]), bool(pipeline.covered[row])
-    slices = {part: (part_name(budget, part), float(pipeline.seconds[part][row])) for part in PARTS if split}
+    slices = {part: (budget.part_names[part], float(pipeline.seconds[part][row])) for part in PARTS if split}
     came_s = float(run.prefill_done[row])
     if came_s > start_s:
         before = [slices.pop(part) for part in _AT_PREFILL if split]

@@ -13,10 +13,9 @@ from ..core.source import accounting
 from ..core.stats import Array, Estimate
 from ..core.table import queue_share, rows_removed
 from ..core.words import capitalised, counted, in_words, number, percent, seconds, with_interval
-from ..readers.server_logs import Logs, load_logs
+from ..readers.server_logs import Logs, Servers, load_logs
 from .attribution import Effect, Pipeline
 from .budget import Budget, budget_of
-from .causes import PARTS
 from .engine_wording import engine_findings
 from .run import Run
 from .settings import checked_settings
@@ -74,25 +73,17 @@ def explain(
         >>> sb.explain(sb.load_requests(sb.sample("one_server.csv"))).limit
         'max_num_seqs'
     """
-    settings, found = checked_settings(ran_with or {}), Findings()
+    settings, servers = checked_settings(ran_with or {}), Servers()
     if logs or requests["t_prefill_done"].isna().all():
         [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
         settings = servers.engine_limits(max(requests["decode_worker"].nunique(), 1)) | settings
-        found |= servers.findings
-    budget = worded(replace(budget_of(narrow(requests, where=where) if where else requests, settings), by=by))
-    return replace(budget, findings=budget.findings | found)
+    budget = budget_of(narrow(requests, where=where) if where else requests, settings)
+    budget = worded(replace(budget, by=by, logged=servers.occupancy))
+    return replace(budget, findings=budget.findings | servers.findings)
 
 
 def worded(budget: Budget) -> Budget:
     return replace(budget, findings=_findings(budget) | engine_findings(budget) | accounting(budget.pipeline.requests))
-
-
-def part_name(budget: Budget, part: str) -> str:
-    if part == "copy" and budget.pipeline.link_doubt:
-        return "the transfer or decode-side work"
-    if part == "worker_wait" and any(effect.stage.cause == "recompute" for effect in budget.effects):
-        return "computing on the decode worker"
-    return "the request's own cost" if part == "prefill" and budget.client_only else PARTS[part].name
 
 
 def time_name(budget: Budget) -> str:
@@ -103,18 +94,20 @@ def headline(budget: Budget) -> str:
     """The resource that takes most, since one change acts on both the wait for it and its own work."""
     if budget.largest is None:
         return f"There is no {time_name(budget)} to split"
+    if budget.client_only and budget.requests["start_s"].isna().all():
+        return "Without arrival times, the file cannot tell a request's waits from its own cost"
     resource, parts = next(iter(budget.resources.items()))
     shares = budget.parts["share"][parts]
     if len(parts) > 1 and shares.min() >= WORTH_NAMING:
         waiting, work = map(percent, shares)
         return (
             f"{capitalised(resource)} takes {percent(shares.sum())} of {time_name(budget)}: "
-            f"{waiting} waiting for it, and {work} {part_name(budget, parts[1])}"
+            f"{waiting} waiting for it, and {work} {budget.part_names[parts[1]]}"
         )
     if (part := str(shares.idxmax())) == "unexplained":
         return f"The data cannot tell where {percent(shares.max())} of {time_name(budget)} goes"
     return (
-        f"{capitalised(part_name(budget, part))} is the largest part of {time_name(budget)}, at {percent(shares.max())}"
+        f"{capitalised(budget.part_names[part])} is the largest part of {time_name(budget)}, at {percent(shares.max())}"
     )
 
 
@@ -169,7 +162,7 @@ def ranked_parts(parts: pd.DataFrame) -> list[str]:
 
 
 def _listed(budget: Budget, parts: pd.DataFrame, most: int = 8) -> str:
-    return in_words([f"{part_name(budget, part)} is {_share(parts, part)}" for part in ranked_parts(parts)[:most]])
+    return in_words([f"{budget.part_names[part]} is {_share(parts, part)}" for part in ranked_parts(parts)[:most]])
 
 
 def _verdict(budget: Budget) -> str:
@@ -184,7 +177,7 @@ def close_second(budget: Budget) -> str:
     name, parts = [*budget.resources.items()][1]
     if budget.lead.low > 0 or budget.parts["share"][parts].sum() < WORTH_NAMING:
         return ""
-    return f"Another run could put {name if parts[1:] else part_name(budget, name)} first."
+    return f"Another run could put {name if parts[1:] else budget.part_names[name]} first."
 
 
 def population(budget: Budget) -> str:
@@ -200,14 +193,14 @@ def _slow_group(budget: Budget) -> str:
     slow, others = seconds(group["p50_s"]), seconds(group["others_p50_s"])
     return (
         f"Requests with {group['column']}={group['value']} are slower: their median is {slow} against {others}, "
-        f"mostly from {part_name(budget, group['part'])}."
+        f"mostly from {budget.part_names[group['part']]}."
     )
 
 
 def _by(budget: Budget) -> str:
     groups = [
         f"{seconds(group.time['p50_s'])} for {label} (n = {len(group.requests):,}, "
-        f"led by {part_name(budget, group.largest)})"
+        f"led by {budget.part_names[group.largest]})"
         for label, group in sorted(budget.groups.items(), key=lambda item: -item[1].time["p50_s"])
         if group.largest
     ]
@@ -227,7 +220,7 @@ def _episodes(budget: Budget) -> str:
     text = " ".join(
         f"An episode: the {row['requests']:,} requests that start {row['start_s']:,.1f} to {row['end_s']:,.1f} s in "
         f"hold {percent(row['share'])} of all {time_name(budget)}. "
-        f"Their largest part is {part_name(budget, row['largest'])}."
+        f"Their largest part is {budget.part_names[row['largest']]}."
         for row in budget.episodes.to_dict("records")
     )
     text += f" Without those requests, the mean is {seconds(rest.time['mean_s'])}"
@@ -270,7 +263,7 @@ def _basis(budget: Budget) -> str:
     sentences = []
     for basis, how in (("measured", "Measured by timestamps"), ("inferred", "Inferred by a model of the run")):
         parts = [part for part in ranked_parts(budget.parts) if budget.parts["basis"][part] == basis]
-        if names := [part_name(budget, part) for part in parts if part != "unexplained"]:
+        if names := [budget.part_names[part] for part in parts if part != "unexplained"]:
             sentences.append(f"{how}: {in_words(names)}.")
     if budget.covers == "kv":
         sentences.append("With no t_proxy_recv, the budget covers KV time alone.")
@@ -281,6 +274,8 @@ def _unexplained(budget: Budget) -> str:
     if budget.parts["share"]["unexplained"] < WORTH_NAMING:
         return ""
     text = f"No stage explains {_share(budget.parts, 'unexplained')} of {time_name(budget)}."
+    if budget.requests["start_s"].isna().all():
+        return f"{text} The file does not say when the requests arrived, so no wait can be inferred."
     if len(budget.requests) < MIN_REQUESTS:
         text += f" Fitting the stages takes at least {MIN_REQUESTS} requests."
     return f"{text} {what_to_log(budget.to_log)}"

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..core.source import Source
 from ..core.tidy import tidy
 from ..core.words import seconds
 from .files import MAX_BYTES, head, read_bytes
-from .folders import run_files
+from .folders import file_and_run, run_files
 from .format import Files, Format
 from .formats import FORMATS
 from .server_logs import load_logs
@@ -42,7 +43,7 @@ def load_requests(
     """Read a dump, or a run's folder, into the request table.
 
     Args:
-        path: A file in any known format, or the folder of one run.
+        path: A file in any known format, or the folder of one run. An ending such as #2 sets `run`.
         fields: Our field names to the file's, such as `{"input_length": "prompt_tokens"}`.
         offload_class: The `route_class` of the offloaded requests.
         skip_first_s: Requests that start this soon after the first are marked as skipped.
@@ -63,7 +64,8 @@ def load_requests(
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"{path!r:.80}: expected the path of one file or folder")
-    source, fields = Source(str(path)), dict(fields or {})
+    path, numbered = file_and_run(path)
+    source, fields, run = Source(path), dict(fields or {}), numbered if run is None else run
     if (place := Path(path).expanduser().absolute()).is_dir() or source.generic_name:
         source.folder = str(place if place.is_dir() else place.parent)
     found, raw = _rows(_contents(source, max_bytes), source, fields, run, time_unit)
@@ -73,6 +75,17 @@ def load_requests(
     for warning in source.warnings:
         warnings.warn(f"{source.path}: {warning}", DataWarning, stacklevel=2)
     return narrow(requests, where=where) if where else requests
+
+
+def runs_in(path: Path, *, any_benchmark: bool) -> int:
+    """How many runs a GuideLLM report holds; with `any_benchmark`, also a result that several were appended to."""
+    start = head(path, _ENOUGH_TO_TELL)
+    if b'"guidellm_version"' not in start and not (any_benchmark and b'"request_throughput"' in start):
+        return 1
+    with suppress(InputError):  # which reading it then reports
+        _rows(_contents(source := Source(str(path)), MAX_BYTES), source, {}, None, None)
+        return source.runs
+    return 1
 
 
 def opens(path: Path, fields: Mapping[str, str] | None = None) -> bool:

@@ -12,7 +12,7 @@ from ..core.table import listing
 from .files import peek
 from .formats import FORMATS
 
-_SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl")
+_SINGLE_DUMPS = ("breakdown.json", "breakdown.*", "profile_export.jsonl", "*_individual_responses.json")
 _COMPRESSED = re.compile(r"\.(gz|xz|bz2|zst)$")
 _NO_DUMPS, _MOST_LISTED = ("figures", "node_modules", "site-packages", "__pycache__"), 300
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".exp"}
@@ -39,6 +39,12 @@ def run_files(path: str | os.PathLike[str]) -> list[Path]:
         "a run's folder holds one breakdown.json or an engine's logs, but this one holds "
         f"{listing([file.name for file in files])}; name the file"
     )
+
+
+def file_and_run(path: str | os.PathLike[str]) -> tuple[str, int | None]:
+    """A path that ends in #2 is the second run of its file, unless a file has that very name."""
+    match = re.fullmatch(r"(.+)#(\d+)", text := os.fspath(path))
+    return (match[1], int(match[2])) if match and not os.path.exists(os.path.expanduser(text)) else (text, None)
 
 
 def dumps_under(folder: Path, depth: int = 3) -> list[Path]:

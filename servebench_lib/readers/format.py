@@ -10,13 +10,19 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..core.errors import Option
 from ..core.source import Source
 from ..core.store import restore_source
 from ..core.table import STAMPS, field_name, listing
 from .json_records import read_json
 from .sheets import read_csv, read_parquet
 
-_OF_ONE_RECORD = {"ttfts", "completed", "lifecycle_events"}  # a benchmark's run, which has lists of its own
+_OF_ONE_RECORD = {
+    "ttfts",
+    "completed",
+    "lifecycle_events",
+    "benchmarks",
+}  # a benchmark's run, which has lists of its own
 _ENGINES = "docs/get-a-dump.md lists what is read"
 _NOT_READ = {
     rb"\APK\x03\x04": "a zip archive or Excel workbook; unpack it or save the sheet as CSV",
@@ -24,8 +30,9 @@ _NOT_READ = {
     "the servers with --enable-request-time-stats-logging",
     rb"(?m)^# (HELP|TYPE) \w+": "a Prometheus scrape, which has totals but no requests; use the engine's per-request "
     f"records or a benchmark's detailed result ({_ENGINES})",
-    rb"Avg prompt throughput|KV Transfer metrics|vLLM API server": "a vLLM server log, which has averages but no "
-    "requests; use the result of `vllm bench serve --save-result --save-detailed`, or AIPerf's profile_export.jsonl",
+    rb"Avg prompt throughput|KV Transfer metrics|vLLM API server|non-default args: ": "a vLLM server log, which has "
+    "averages but no requests; give it with --log, beside its OpenTelemetry spans or the result of `vllm bench "
+    "serve --save-result --save-detailed`",
 }
 
 
@@ -45,6 +52,21 @@ class Files:
         first = next(iter(self.contents.values()))
         is_list = _is_json(first) and first[:4096].lstrip().startswith(b"[")
         return not is_list and any(mark in first for mark in marks)
+
+    def chosen_run(self, sizes: list[int]) -> int:
+        """The place of the run to read, among a file's runs of so many requests each: `run`, or else the last."""
+        source, run = self.source, self.run
+        source.runs = len(sizes)
+        if not sizes or (run is not None and not 1 <= run <= len(sizes)):
+            raise source.error(f"run={run}: the file holds runs 1 to {len(sizes)}" if sizes else "holds no run")
+        at = (run or len(sizes)) - 1
+        source.drop("from another run in the file", sum(sizes) - sizes[at])
+        if sizes[1:] and run is None:
+            source.warnings.append(
+                f"the last of {len(sizes)} runs was read; choose one with {Option.RUN}, or see all with servebench runs"
+            )
+        source.path += f"#{run}" if sizes[1:] and run else ""
+        return at
 
     @cached_property
     def records(self) -> pd.DataFrame:
@@ -122,11 +144,6 @@ def _single_object(data: bytes) -> dict[str, Any] | None:
 
 def _records_within(content: dict[str, Any], known: Collection[str], source: Source) -> pd.DataFrame | None:
     """The records of a wrapper, of an object keyed by id, or of one of pandas' layouts. None if it is one record."""
-    if isinstance(content.get("benchmarks"), list):
-        raise source.error(
-            "a GuideLLM report, which is not read; use AIPerf's profile_export.jsonl or a detailed result of vLLM's "
-            "or SGLang's benchmark"
-        )
     records = _records(content, {field_name(name) for name in known}, source)
     return None if records is None else read_json(json.dumps(records).encode(), source)
 

@@ -1,6 +1,7 @@
-"""SGLang servers' logs, each given to the runs that it overlaps and cut to their time."""
+"""vLLM's and SGLang's logs, each given to the runs that it overlaps and cut to their time."""
 
 import glob
+import itertools
 import math
 import os
 import re
@@ -8,8 +9,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import DataWarning, InputError, Option
@@ -18,14 +20,14 @@ from ..core.inputs import note_inputs
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.table import STAMPS
-from . import sglang_log
-from .files import log_lines, peek, read_bytes
+from . import sglang_log, vllm_log
+from .files import peek, read_bytes
 from .folders import is_data
-from .settings import parse_settings, shown
+from .settings import Log, shown
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_START = re.compile(sglang_log.STAMP + r"server_args=(?P<settings>.*)")
-_LIMITS = re.compile(sglang_log.STAMP + r"max_total_num_tokens=(?P<tokens>\d+),.* max_running_requests=(?P<cap>\d+)")
+_ZONES = [half / 2 for half in range(-24, 29)]
+_LEAST_LINES, _MATCHES = 2, 0.15  # of the requests, by which the two counts may differ
 
 
 @dataclass
@@ -34,13 +36,16 @@ class Servers:
 
     Attributes:
         started_with: For each server and setting, its values. Several hosts can play one role, and differ.
-        lines: A row a batch line: `time_s` from the run's first request, `log`, `kind`, `rank`, `batch` and `queued`.
+        lines: A row a batch line: `time_s` from the run's first request, `log`, `kind`, `rank`, `batch` and `queued`,
+            and of vLLM's `kv_usage`.
+        engine: "vllm" or "sglang".
     """
 
     logs: list[str] = field(default_factory=list)
     started_with: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     lines: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     warnings: list[str] = field(default_factory=list)
+    engine: str = ""
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -61,14 +66,25 @@ class Servers:
         if not (found := self.started_with.get("unified")):
             return {}
         known = {name: values[0] for name, values in found.items() if len(values) == 1 and type(values[0]) is int}
-        ranks = known.get("dp_size", 1)
+        ranks = known.get("dp_size") or known.get("data_parallel_size") or 1
         a_rank = {
             "max_num_seqs": known.get("max_running_requests_per_rank") or known.get("max_running_requests", 0) // ranks,
             "max_num_batched_tokens": known.get("chunked_prefill_size", 0),
             "kv_cache_tokens": known.get("max_total_num_tokens") or known.get("max_total_tokens", 0),
         }
+        a_rank = {name: known.get(name, 0) for name in a_rank} if self.engine == "vllm" else a_rank
         limits = {name: value * max(ranks // engines, 1) for name, value in a_rank.items() if value > 0}
-        return {"scheduler": "sglang"} | limits
+        return {"scheduler": self.engine} | limits
+
+    @property
+    def occupancy(self) -> pd.DataFrame:
+        """At each logged `time_s`, the requests `running` and `waiting` on all ranks, and the mean `kv_usage`."""
+        lines = self.lines.reindex(columns=["time_s", "log", "kind", "rank", "batch", "queued", "kv_usage"])
+        lines, table = lines[lines["kind"] == "decode"], {}
+        for name, column in (("running", "batch"), ("waiting", "queued"), ("kv_usage", "kv_usage")):
+            ranks = lines.astype({column: float}).pivot_table(column, "time_s", ["log", "rank"]).ffill()
+            table[name] = ranks.mean(axis=1) if name == "kv_usage" else ranks.sum(axis=1)
+        return pd.DataFrame(table).rename_axis("time_s").reset_index()
 
     @property
     def findings(self) -> Findings:
@@ -76,17 +92,8 @@ class Servers:
         return Findings.of({"log_warnings": self.warnings}, **sentences)
 
 
-class _Log(NamedTuple):
-    path: Path
-    starts: list[tuple[float, dict[str, Any]]]
-    lines: pd.DataFrame
-    since: float
-    until: float
-    warnings: list[str]
-
-
 def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: float = 0.0) -> list[Servers]:
-    """Read SGLang servers' logs for these runs. Logs in a run's own folder count too.
+    """Read vLLM's or SGLang's logs for these runs. Logs in a run's own folder count too.
 
     Args:
         runs: Request tables.
@@ -110,23 +117,28 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     for path in dict.fromkeys([*given, *(path for paths in beside for path in paths)]):
         offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
         try:
-            log = _read(path, utc_offset_h * 3600)
+            log, faults = _read(path, utc_offset_h * 3600, pd.Series([spans[index][0] for index in offered]).median())
         except InputError as error:
             if path in given:
                 raise
             found[offered[0]].warnings.append(f"{error}, so it was not used")
             continue
+        if not utc_offset_h and (ahead_h := _hours_ahead(log, [(runs[index], *spans[index]) for index in offered])):
+            log = _read(path, ahead_h * 3600, log.since)[0]
+            faults.append(f"{path}: its clock is taken to be UTC{ahead_h:+g}, at which its requests match the run's")
         overlapped = [index for index in offered if log.since <= spans[index][1] and spans[index][0] <= log.until]
         for index in overlapped:
-            _add(found[index], log, *spans[index])
+            _add(found[index], path, log, *spans[index])
         # A clock that cannot be compared does not part a run from the log in its own folder, or from its only log.
         untimed = [
             i for i in offered if math.isnan(spans[i][0]) and (path in beside[i] or len(runs) == 1) and log.starts
         ]
         for index in untimed:
-            _add(found[index], log._replace(lines=log.lines[:0]), math.inf, math.inf)
+            _add(found[index], path, log._replace(lines=log.lines[:0]), math.inf, math.inf)
+        for index in (*overlapped, *untimed):
+            found[index].warnings += faults
         if not overlapped and not untimed and (path in given or not math.isnan(spans[offered[0]][0])):
-            found[offered[0]].warnings.append(_no_overlap(log, [spans[index] for index in offered]))
+            found[offered[0]].warnings.append(_no_overlap(path, log, [spans[index] for index in offered]))
     for text in dict.fromkeys(text for servers in found for text in servers.warnings):
         warnings.warn(text, DataWarning, stacklevel=2)
     return found
@@ -146,7 +158,7 @@ def span_of(run: pd.DataFrame) -> tuple[float, float]:
 
 
 def _is_log(data: bytes) -> bool:
-    return sglang_log.matches(data) or b" server_args=" in data
+    return sglang_log.matches(data) or b" server_args=" in data or vllm_log.matches(data)
 
 
 def _logs_beside(run: pd.DataFrame) -> list[Path]:
@@ -160,44 +172,43 @@ def _logs_beside(run: pd.DataFrame) -> list[Path]:
     return [file for file in texts if _is_log(peek(file))]
 
 
-def _read(path: Path, offset_s: float) -> _Log:
+def _read(path: Path, offset_s: float, near_s: float) -> tuple[Log, list[str]]:
+    """With its warnings. `near_s` is a run's time, if that is known."""
     source = Source(str(path))
     note_inputs(path)
-    data, starts = read_bytes(path, source), []
-    for number, line in log_lines(data, "server_args="):
-        if match := _START.search(line):
-            at_s = sglang_log.epoch_s([match["time"]], source, offset_s)[0]
-            try:
-                starts.append((at_s, parse_settings(match["settings"])))
-            except ValueError:
-                starts.append((at_s, {}))
-                source.warnings.append(f"the settings in line {number} are cut off or damaged")
-    for _, line in log_lines(data, "max_total_num_tokens="):  # what a start came to, once memory was measured
-        if match := _LIMITS.search(line):
-            at_s = sglang_log.epoch_s([match["time"]], source, offset_s)[0]
-            if settings := next((each for began_s, each in reversed(starts) if began_s <= at_s), None):
-                settings |= {
-                    "max_total_num_tokens": int(match["tokens"]),
-                    "max_running_requests_per_rank": int(match["cap"]),
-                }
-    lines = sglang_log.batch_lines(data, source, ranked=False, offset_s=offset_s)
-    lines = lines.assign(log=str(path)).drop(columns="tokens")
-    if lines.empty and not starts:
-        raise source.error("not an SGLang server's log: it has no server_args, Prefill batch or Decode batch line")
-    last = re.findall(sglang_log.STAMP, data[-100_000:].decode(errors="replace"))[-1:]
-    ends = sglang_log.epoch_s([stamp for stamp, _ in last], source, offset_s)
-    times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
-    return _Log(path, starts, lines, min(times), max(times), [f"{path}: {text}" for text in source.warnings])
+    if vllm_log.matches(data := read_bytes(path, source)) and not sglang_log.matches(data):
+        log = vllm_log.read(data, source, offset_s, path.stat().st_mtime if math.isnan(near_s) else near_s)
+    else:
+        log = sglang_log.read(data, source, offset_s)
+    return log, [f"{path}: {text}" for text in source.warnings]
 
 
-def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
+def _hours_ahead(log: Log, runs: list[tuple[pd.DataFrame, float, float]]) -> float:
+    """vLLM logs local time. Its zone is the one in which it counts the requests that a run had in flight."""
+    counted = log.lines.assign(count=log.lines["batch"] + log.lines["queued"]).groupby("time_s")["count"].sum()
+    misses = {}
+    for hours, (run, since, until) in itertools.product(_ZONES if log.engine == "vllm" else (), runs):
+        at = counted[(counted.index >= since + hours * 3600) & (counted.index <= until + hours * 3600)]
+        if len(at) >= _LEAST_LINES and log.since <= since + hours * 3600:
+            came, done = (np.sort(run[name].dropna()) for name in ("t_proxy_recv", "t_done"))
+            moments = at.index.to_numpy() - hours * 3600 + 0.5
+            in_flight = came.searchsorted(moments) - done.searchsorted(moments)
+            miss = np.abs(in_flight - at).sum() / max((in_flight + at).sum(), 1)
+            misses[hours] = min(miss, misses.get(hours, 1.0))
+    best = min(misses, key=misses.__getitem__, default=0.0)
+    return best if misses.get(best, 1) < min(_MATCHES, misses.get(0, 1) / 2) else 0.0
+
+
+def _add(servers: Servers, path: Path, log: Log, since: float, until: float) -> None:
     lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
-    servers.logs.append(str(log.path))
-    servers.warnings += log.warnings
+    servers.logs.append(str(path))
+    servers.engine = log.engine
     if len(lines):
-        servers.lines = pd.concat([servers.lines, lines.assign(time_s=(lines["time_s"] - since).clip(lower=0))])
+        servers.lines = pd.concat(
+            [servers.lines, lines.assign(log=str(path), time_s=(lines["time_s"] - since).clip(lower=0))]
+        )
     if any(since < at_s <= until for at_s, _ in log.starts):
-        servers.warnings.append(f"{log.path}: the server started during the run, so its settings then are not used")
+        servers.warnings.append(f"{path}: the server started during the run, so its settings then are not used")
     earlier = [settings for at_s, settings in sorted(log.starts, key=lambda start: start[0]) if at_s <= since]
     latest = {str(each.get("disaggregation_mode")): each for each in earlier if each}
     for mode, settings in latest.items() if earlier and earlier[-1] else ():  # damaged ones are not replaced by older
@@ -207,13 +218,13 @@ def _add(servers: Servers, log: _Log, since: float, until: float) -> None:
                 known[name].append(value)
 
 
-def _no_overlap(log: _Log, spans: list[tuple[float, float]]) -> str:
+def _no_overlap(path: Path, log: Log, spans: list[tuple[float, float]]) -> str:
     def when(since: float, until: float) -> str:
         return " to ".join(f"{pd.Timestamp(end, unit='s'):%Y-%m-%d %H:%M}" for end in (since, until))
 
     if not (runs := [when(*span) for span in spans if not math.isnan(span[0])]):
-        return f"{log.path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
+        return f"{path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
     return (
-        f"{log.path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
+        f"{path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
         f"against {' and '.join(runs)}. If its clock is not UTC, give its offset ({Option.UTC_OFFSET})"
     )

@@ -10,10 +10,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 _HARMLESS = re.compile(
-    r"(model_path|tokenizer_path|served_model_name|speculative_draft_model_path|device|quantization|load_format"
+    r"(model|model_tag|tokenizer|version|scheduling_policy|distributed_executor_backend|all2all_backend"
+    r"|model_path|tokenizer_path|served_model_name|speculative_draft_model_path|device|quantization|load_format"
     r"|(kv_cache_|mamba_ssm_)?dtype|(schedule|radix_eviction|hicache_write|lora_eviction)_policy|load_balance_method"
     r"|(tokenizer|disaggregation|deepep|offload|speculative_attention|prefill_cp)_mode|(speculative|eplb)_algorithm"
     r"|((prefill_|decode_|mm_)?attention|sampling|grammar|lora|mamba|moe_a2a|moe_runner|[dn]sa_(prefill|decode)"
@@ -29,6 +32,16 @@ _LEFT_OUT = re.compile(
 )
 _PLAIN_TEXT = re.compile(r"[\w./,+\-]{0,200}")  # so not a URL, which may be signed
 _OBJECT = re.compile(r"(?<=[=\[ ])<([\w.]+)[^<>]*>(?=[,)\]}])")  # as Python prints an enum or an object
+
+
+class Log(NamedTuple):
+    """What is read of any engine's log. Times are epoch seconds."""
+
+    engine: str
+    starts: list[tuple[float, dict[str, Any]]]
+    lines: pd.DataFrame
+    since: float
+    until: float
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,10 @@ def parse_settings(text: str) -> dict[str, Any]:
         settings = None
     if not isinstance(settings, dict):
         raise ValueError("not a list of settings")
+    return safe_settings(settings)
+
+
+def safe_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return dict(kept for name, value in settings.items() for kept in _kept(name, value))
 
 

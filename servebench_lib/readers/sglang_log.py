@@ -1,4 +1,4 @@
-"""An SGLang server's log: its batch lines, and the number of ranks that it starts with."""
+"""An SGLang server's log: its batch lines, and what it starts with."""
 
 import os
 import re
@@ -13,10 +13,13 @@ from ..core.inputs import note_inputs
 from ..core.source import Source, Stored
 from ..core.stats import Array
 from .files import log_lines, read_bytes
+from .settings import Log, parse_settings
 
 # SGLang's own "[time DP0 TP0] ", or "timeZ  INFO module: " from the logger of a Dynamo worker.
 STAMP = r"(?P<time>\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?Z?)(?P<tags>[^\]]{0,200}?)(?:\]|: ) *"
 _LINE = re.compile(STAMP + r"(?P<kind>Decode|Prefill) batch(?: \[\d+\])?[,.](?P<pairs>.*)")
+_START = re.compile(STAMP + r"server_args=(?P<settings>.*)")
+_LIMITS = re.compile(STAMP + r"max_total_num_tokens=(?P<tokens>\d+),.* max_running_requests=(?P<cap>\d+)")
 _MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
 _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _QUEUED = re.compile(r"#queue-req: (\d+)")
@@ -113,3 +116,33 @@ def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
         source.warnings.append(f"{len(elsewhere)} of the {ranks} ranks are in another node's log, and are left out")
     routers, sizes = _ROUTER.findall(data), _KV_SIZE.findall(data)
     return ServerSize(ranks, elsewhere, routers[-1].decode() if routers else None, int(sizes[-1]) if sizes else None)
+
+
+def read(data: bytes, source: Source, offset_s: float) -> Log:
+    starts = []
+    for number, line in log_lines(data, "server_args="):
+        if match := _START.search(line):
+            at_s = epoch_s([match["time"]], source, offset_s)[0]
+            try:
+                starts.append((at_s, parse_settings(match["settings"])))
+            except ValueError:
+                starts.append((at_s, {}))
+                source.warnings.append(f"the settings in line {number} are cut off or damaged")
+    for _, line in log_lines(data, "max_total_num_tokens="):  # what a start came to, once memory was measured
+        if match := _LIMITS.search(line):
+            at_s = epoch_s([match["time"]], source, offset_s)[0]
+            if settings := next((each for began_s, each in reversed(starts) if began_s <= at_s), None):
+                settings |= {
+                    "max_total_num_tokens": int(match["tokens"]),
+                    "max_running_requests_per_rank": int(match["cap"]),
+                }
+    lines = batch_lines(data, source, ranked=False, offset_s=offset_s)
+    lines = lines.drop(columns="tokens")
+    if lines.empty and not starts:
+        raise source.error(
+            "not the log of a vLLM or SGLang server: it has neither their settings nor their batch lines"
+        )
+    last = re.findall(STAMP, data[-100_000:].decode(errors="replace"))[-1:]
+    ends = epoch_s([stamp for stamp, _ in last], source, offset_s)
+    times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
+    return Log("sglang", starts, lines, min(times), max(times))

@@ -21,7 +21,7 @@ from ..core.inputs import note_inputs, require_no_input
 from ..core.store import provenance
 from ..parameters import check_parameters
 from ..readers import reading_options
-from ..readers.folders import MANIFEST, review_files, run_files
+from ..readers.folders import MANIFEST, file_and_run, review_files, run_files
 from . import chapters, execute, page
 from .inputs import inputs_of
 
@@ -114,7 +114,7 @@ def _inputs(chosen: list[chapters.Chapter], used: dict[str, dict[str, Any]]) -> 
     for chapter, key in itertools.product(chosen, (key for key in _PATHS if key not in ("saved", "folder"))):
         values = used[chapter.name].get(key)
         for value in filter(None, values if isinstance(values, list) else [values]):
-            path = (chapter.file.parent if chapter.own else Path()) / os.path.expanduser(str(value))
+            path = (chapter.file.parent if chapter.own else Path()) / os.path.expanduser(file_and_run(str(value))[0])
             with suppress(InputError):  # a folder of runs may hold one that is none
                 files += run_files(path) if path.is_dir() and key.startswith("dump") else [path] * path.is_file()
     return list(dict.fromkeys(files))

@@ -13,7 +13,7 @@ from ..compare.runs import RunsAnalysis
 from ..core.findings import NO_MATH, Findings, Result, markdown_text, table_html
 from ..core.words import percent, wrapped
 from ..pipeline.budget import Budget
-from ..pipeline.wording import part_name, ranked_parts
+from ..pipeline.wording import ranked_parts
 
 if TYPE_CHECKING:
     pass
@@ -110,9 +110,9 @@ class Summary(Result):
 
     def _bars(self) -> str:
         """The figure, for a terminal."""
-        if not isinstance(budget := self.subject, Budget):
+        if not isinstance(budget := self.subject, Budget) or budget.requests["start_s"].isna().all():
             return ""
-        shares = {part_name(budget, part): budget.parts["share"][part] for part in ranked_parts(budget.parts)[:4]}
+        shares = {budget.part_names[part]: budget.parts["share"][part] for part in ranked_parts(budget.parts)[:4]}
         width = max(map(len, shares), default=0)
         return "\n".join(
             f"  {name:<{width}} {percent(share):>5} {'█' * round(share * _BAR_WIDTH)}" for name, share in shares.items()

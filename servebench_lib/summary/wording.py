@@ -24,7 +24,6 @@ from ..pipeline.wording import (
     close_second,
     headline,
     no_budget,
-    part_name,
     population,
     stage_sentences,
     stages,
@@ -136,7 +135,7 @@ def _warnings(budget: Budget, levers: WhatIf) -> list[str]:
     if (rest := budget.without_episodes) and rest.largest:
         first = budget.episodes.sort_values("share").iloc[-1]
         without = (
-            f"; without such bursts, {part_name(rest, rest.largest)} leads" if rest.largest != budget.largest else ""
+            f"; without such bursts, {rest.part_names[rest.largest]} leads" if rest.largest != budget.largest else ""
         )
         found.append(f"One burst, {first['start_s']:,.0f} s in, holds {percent(first['share'])} of the time{without}.")
     found += budget.findings.on("stuck").values()
@@ -230,7 +229,7 @@ def _sure(p: Any, pulled: Collection[str], budget: Budget) -> str:
     parts = [part for name, part in _ACTS_ON.items() if name in pulled]
     if p.effect == "none" and len(parts) == len(pulled) == 1:
         share = percent(round(budget.parts["share"][parts[0]], 3))
-        return f"{part_name(budget, parts[0])} is {share} of {time_name(budget)}"
+        return f"{budget.part_names[parts[0]]} is {share} of {time_name(budget)}"
     if p.at_best:
         return f"only if {p.only_if}"
     if p.tpot_effect in ("better", "worse"):

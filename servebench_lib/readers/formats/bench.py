@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.errors import Option
 from ...core.source import Source
 from ...core.values import numbers
 from ..format import Files, Format
@@ -30,14 +29,9 @@ def matches(files: Files) -> bool:
 
 def read(files: Files) -> pd.DataFrame:
     """One run of the file: the last, unless `run` gives its number, counting from 1."""
-    records, source, run = files.records, files.source, files.run
+    records, source = files.records, files.source
     runs = [row.dropna().to_dict() for _, row in records.iterrows()]
-    if run is not None and not 1 <= run <= len(runs):
-        raise source.error(f"run={run}: the file holds runs 1 to {len(runs)}")
-    result = runs.pop(-1 if run is None else run - 1)
-    source.drop("from another run in the file", sum(len(r.get("ttfts", ())) for r in runs))
-    if runs and run is None:
-        source.warnings.append(f"the last of {len(runs) + 1} runs was read; choose one with {Option.RUN}")
+    result = runs[files.chosen_run([len(each.get("ttfts", ())) for each in runs])]
     sglang = "mean_e2e_latency_ms" in result or "total_throughput" in result
     source.format = "SGLang benchmark" if sglang else "vLLM benchmark"
     source.summary = _summary(result)

@@ -1,0 +1,81 @@
+"""vLLM's OpenTelemetry spans, as a collector's file exporter writes them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...core.table import listing
+from ...core.values import numbers
+from ..format import Files, Format
+
+_SPAN, _ERROR_STATUS = "llm_request", (2, "STATUS_CODE_ERROR")
+_TTFT, _E2E, _QUEUE, _PREFILL = (
+    f"gen_ai.latency.{name}" for name in ("time_to_first_token", "e2e", "time_in_queue", "time_in_model_prefill")
+)
+_TOKENS = {"input_length": ("prompt", "input"), "output_length": ("completion", "output")}
+_SERVER = ("service.instance.id", "k8s.pod.name", "host.name", "service.name")
+
+
+def matches(files: Files) -> bool:
+    return "resourceSpans" in files.records or "scopeSpans" in files.records
+
+
+def read(files: Files) -> pd.DataFrame:
+    source = files.source
+    source.format, source.derived = "vLLM's OpenTelemetry spans", ["t_prefill_sent", "t_prefill_start", "t_first_token"]
+    try:
+        spans = pd.DataFrame(_spans(files.records), dtype=object)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise source.error(f"the spans are not laid out as in OTLP's JSON ({error!r})") from None
+    names = spans["name"] if len(spans) else pd.Series()
+    if not (names == _SPAN).any():
+        raise source.error(f"no span is vLLM's {_SPAN}; the spans are {listing(names.unique(), 5)}")
+    source.drop("span of something other than a request", int((names != _SPAN).sum()))
+    spans = spans[names == _SPAN].dropna(axis="columns", how="all")
+    if lacking := [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]:
+        raise source.error(f"the {_SPAN} spans lack {' and '.join(lacking)}; they may be of another version of vLLM")
+
+    def value(*keys: str) -> "pd.Series[float]":
+        key = next((key for key in keys if key in spans), None)
+        return numbers(spans[key], source, key) if key else pd.Series(np.nan, spans.index)
+
+    came = value("start_ns") / 1e9
+    first, queue_s = came + value(_TTFT), value(_QUEUE)
+    # What the queue and prefill leave of TTFT is spent outside the scheduler, and is put before them.
+    began = (first - value(_PREFILL)).fillna(came + queue_s).clip(came, first)
+    server = next((spans[name] for name in _SERVER if name in spans and spans[name].nunique() > 1), None)
+    rows = pd.DataFrame(
+        {
+            "request_id": spans.get("gen_ai.request.id"),
+            "decode_worker": server,
+            "outcome": np.where(spans["failed"], "error", "ok"),
+            **{ours: value(*(f"gen_ai.usage.{word}_tokens" for word in words)) for ours, words in _TOKENS.items()},
+            "t_proxy_recv": came,
+            "t_prefill_sent": (began - queue_s).clip(lower=came),
+            "t_prefill_start": began,
+            "t_first_token": first,
+            "t_done": (came + value(_E2E)).clip(lower=first),
+        }
+    )
+    return rows.sort_values("t_proxy_recv", kind="stable", ignore_index=True)
+
+
+def _spans(records: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """A file of one batch has been unwrapped into its resources already."""
+    batches = records["resourceSpans"].dropna() if "resourceSpans" in records else [records.to_dict("records")]
+    for resource in (resource for batch in batches for resource in batch):
+        server = _attributes(resource.get("resource"))
+        for span in (span for scope in resource.get("scopeSpans") or () for span in scope.get("spans") or ()):
+            failed = (span.get("status") or {}).get("code") in _ERROR_STATUS
+            known = {"name": span.get("name"), "start_ns": span.get("startTimeUnixNano"), "failed": failed}
+            yield server | _attributes(span) | known
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    pairs = holder.get("attributes") or () if isinstance(holder, dict) else ()
+    return {pair["key"]: next(iter(pair["value"].values()), None) for pair in pairs}
+
+
+FORMAT = Format(matches, read)
