@@ -257,6 +257,7 @@ def plot_servers(ax: Axes, requests: pd.DataFrame, servers: Servers) -> f.Chart:
         raise f.NoFigure("it needs a server's log with batch lines from the time of this run.")
     stamps = requests[list(STAMPS)] - requests[list(STAMPS)].min().min()
     width = max(math.ceil(stamps.max().max() / _MAX_BARS * 2), 1)
+    lines = lines.assign(kind="engine") if servers.engine == "vllm" else lines
     ranks = lines.groupby(["kind", (lines["time_s"] // width + 0.5) * width, "log", "rank"])[["queued", "batch"]].mean()
     data = ranks.groupby(["kind", "time_s"]).sum(min_count=1).reset_index()
     moments = np.linspace(0, stamps.max().max(), 5 * _MAX_BARS)

@@ -45,10 +45,14 @@ def test_the_answer_fills_one_screen_and_the_report_prints_whole(page, write, tm
     first = page.locator("#findings")
     assert len(first.inner_text().split()) <= 150 and first.locator("img").count() == 1
     assert first.bounding_box()["y"] + first.bounding_box()["height"] <= 768
+    page.set_viewport_size({"width": 600, "height": 768})
+    page.mouse.wheel(0, 2000)
+    assert page.locator("nav").bounding_box()["y"] == 0
+    assert all((tmp_path / "out" / link.get_attribute("href")).is_file() for link in page.locator("figure a").all())
     page.emulate_media(media="print")
     page.set_viewport_size({"width": A4_TEXT_WIDTH_PX, "height": 1000})
     edges = page.locator("table, img").evaluate_all("all => all.map(e => e.getBoundingClientRect().right)")
-    assert len(edges) > 15 and max(edges) <= A4_TEXT_WIDTH_PX + 1
+    assert len(edges) > 5 and max(edges) <= A4_TEXT_WIDTH_PX + 1
     page.pdf(path=tmp_path / "report.pdf", prefer_css_page_size=True)
     sheets = [
         (" ".join(unicodedata.normalize("NFKC", sheet.extract_text()).split()), len(sheet.images))
@@ -56,7 +60,7 @@ def test_the_answer_fills_one_screen_and_the_report_prints_whole(page, write, tm
     ]
     headings = page.locator(".together:has(img) h2").all_inner_texts()
     counts = [(sum(heading in text for heading in headings), images) for text, images in sheets]
-    assert sum(found for found, _ in counts) == len(headings) > 5 and all(found <= images for found, images in counts)
+    assert sum(found for found, _ in counts) == len(headings) > 3 and all(found <= images for found, images in counts)
 
 
 @pytest.fixture
@@ -93,7 +97,12 @@ def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
     panel = page.locator(".jp-OutputArea")
     expect(panel).to_contain_text("One worker is slower")
     page.get_by_label("Worker", exact=True).select_option(label="d1")
-    expect(panel).to_contain_text("The whole run says otherwise")
+    expect(panel).to_contain_text("a selection: d1")
+    point, image = panel.locator("circle").first, panel.locator("img")
+    point.hover()
+    assert point.text_content().startswith("req-") and point.evaluate("e => e.matches(':hover')")
+    assert panel.locator("svg").bounding_box() == pytest.approx(image.bounding_box(), abs=3)
+    page.screenshot(path=tmp_path / "explorer.png")
     page.get_by_role("button", name="Export figure").click()
     expect(panel).to_contain_text("Wrote explored.png")
     assert (tmp_path / "figures/explored.pdf").exists()

@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pandas as pd
@@ -13,6 +14,7 @@ def explorer(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=120)), "runs/monday/breakdown.json")
     write(records_of(sb.kv.synthetic_dump("size", transfers=40)), "runs/tuesday/breakdown.json")
+    write({"model_type": "llama"}, "runs/config.json")
     box = sb.explore.kv_explorer(sb.load_requests(path))
     widgets = [widget for row in box.children for widget in getattr(row, "children", [row])]
     named = {w.description.lower().replace(" ", "_"): w for w in widgets if getattr(w, "description", "")}
@@ -21,7 +23,9 @@ def explorer(write, tmp_path, monkeypatch):
 
 def test_it_offers_the_users_dumps_and_says_what_a_choice_changes(explorer):
     assert list(explorer.dumps_nearby.options) == ["runs/monday/breakdown.json", "runs/tuesday/breakdown.json"]
-    explorer.dumps_nearby.label = "runs/tuesday/breakdown.json"
+    assert explorer.dumps_nearby.label == "runs/monday/breakdown.json"
+    explorer.dump.value = "runs/tuesday/breakdown.json"
+    assert explorer.dumps_nearby.label == "runs/tuesday/breakdown.json"
     assert (
         "Showing tuesday" in explorer.text()
         and "only this panel" in explorer.text()
@@ -42,7 +46,7 @@ def test_after_an_error_or_an_empty_selection_nothing_older_is_exported(explorer
 
 def test_the_slow_worker_alone_does_not_reverse_the_advice_and_an_export_records_it(explorer, tmp_path):
     explorer.worker.value = ("d1",)
-    assert "The whole run says otherwise: One worker is slower than the others (d1)" in explorer.text()
+    assert "One worker is slower than the others" in explorer.text()
     explorer.export_figure.click()
     assert set(pd.read_csv(tmp_path / "figures/explored.csv")["selection"]) == {"d1"}
     explorer.export_figure.click()
@@ -55,3 +59,11 @@ def test_the_slow_worker_alone_does_not_reverse_the_advice_and_an_export_records
 def test_it_shows_a_chosen_request(explorer):
     explorer.request.value = chosen = explorer.request.options[1]
     assert f"Request {chosen} started" in explorer.text() and explorer.figure.value == "one request"
+
+
+def test_any_column_selects_and_each_point_names_its_request(explorer):
+    explorer.figure.value, explorer.where.value = "fit", "decode_worker=d1"
+    tooltips = re.findall(r"<title>(.*?)</title>", explorer.text())
+    assert len(tooltips) > 20 and all(re.match(r"req-\d+, .*d1, [\d.]+ s in", text) for text in tooltips)
+    explorer.where.value = "tenant=a"
+    assert "no column" in explorer.text() and explorer.export_figure.disabled

@@ -1,8 +1,10 @@
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import pytest
 from builders import record, table
 
 import servebench_lib as sb
+from servebench_lib.core.words import heading
 from servebench_lib.kv.synthetic import KNOWN_CAUSES
 from servebench_lib.present.figures import chart_of
 
@@ -68,3 +70,46 @@ def test_where_a_figure_is_saved(tmp_path, monkeypatch):
     assert sb.save_figure(ax, "~/slides/")[0] == tmp_path / "slides/overview-phases.png"
     with pytest.raises(sb.InputError, match="needs a name"):
         sb.save_figure(ax, " ")
+
+
+@pytest.fixture
+def theme():
+    yield sb.set_theme
+    sb.set_theme()
+
+
+@pytest.mark.parametrize("how", ["theme", "own axes", "resized"])
+def test_a_layout_survives_six_by_three_and_a_half_inches(how, theme):
+    theme(size=(6, 3.4) if how == "theme" else None)
+    budget = sb.explain(table([record(i) for i in range(30)]))
+    ax = sb.pipeline.plot_budget(budget, ax=plt.subplots(figsize=(6, 3.4))[1] if how == "own axes" else None)
+    if how == "resized":
+        ax.figure.set_size_inches(6, 3.4)
+    ax.figure.draw_without_rendering()
+    drawn, page = ax.figure.get_tightbbox(), ax.figure.bbox_inches.padded(0.01)
+    assert ax.figure.get_size_inches().tolist() == [6, 3.4] and ax.get_position().width > 0.45
+    assert page.contains(drawn.x0, drawn.y0) and page.contains(drawn.x1, drawn.y1)
+
+
+def test_a_theme_and_a_title_reach_the_files_as_text(theme, tmp_path):
+    theme(colours={"prefill": "#123456"}, font="DejaVu Serif")
+    ax = sb.overview.plot_phases(table([record(0)]), title="Costs $5 & more")
+    svg = sb.save_figure(ax, tmp_path)[1].read_text()
+    assert "#123456" in svg and "#0072b2" not in svg and "DejaVu Serif" in svg and ">Costs $5 &amp; more<" in svg
+    ax.set_title("Mine")
+    assert [ax.get_title(place) for place in ("left", "center", "right")] == ["", "Mine", ""]
+    for wrong in ({"colours": ["tael"]}, {"colours": {"link": "red"}}, {"font": "No Such"}, {"size": 6}):
+        with pytest.raises(sb.InputError):
+            theme(**wrong)
+
+
+def test_a_part_that_the_file_cannot_show_is_unknown_and_headings_are_words():
+    budget = sb.explain(
+        table([record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None) for i in range(30)])
+    )
+    shown = budget.shown()[1].set_index("part")
+    assert shown["share"]["the KV transfer itself"] == "unknown" and not budget.parts["known"]["copy"]
+    assert [heading(name) for name in ("ttft_p50_low_s", "output_tokens_per_s")] == [
+        "median TTFT, low (s)",
+        "output tokens a second",
+    ]

@@ -6,21 +6,26 @@ import nbformat
 import pandas as pd
 import pytest
 from in_process import SMALL, run_cells
+from nbclient import NotebookClient
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
-from servebench_lib.review.chapters import defaults
+from servebench_lib.review.chapters import defaults, has_tag
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.filterwarnings("error:no topic")
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [path for path in NOTEBOOKS if "capacity" not in path.stem], ids=lambda path: path.stem
+)
 def test_a_notebook_runs_whole_and_asks_for_no_unknown_topic(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = nbformat.read(path, as_version=4).cells
     hints = [hint for cell in cells for hint in re.findall(r"`(sb.save_figure.*?)`", cell.source)]
-    names = run_cells([*cells, *map(nbformat.v4.new_code_cell, hints)], SMALL)  # the hints must work as typed
+    names = run_cells(
+        [*cells, *map(nbformat.v4.new_code_cell, hints * 2)], SMALL
+    )  # the hints must work as typed, twice
     assert any(isinstance(value, pd.DataFrame) and len(value) for value in names.values())
 
 
@@ -43,3 +48,48 @@ def test_one_glob_names_the_runs_and_a_wrong_path_is_one_line(tmp_path, monkeypa
     with pytest.raises(sb.InputError) as caught:
         sb.load_requests("run.json")
     assert caught.value._render_traceback_() == [f"InputError: run.json: cannot be read: no such file in {tmp_path}"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_in_a_stock_kernel_every_plot_shows_once_and_no_section_is_empty(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook, code = nbformat.read(path, as_version=4), nbformat.v4.new_code_cell
+    small = {name: value for name, value in SMALL.items() if name in defaults(notebook)}
+    at = next(at for at, cell in enumerate(notebook.cells) if has_tag(cell, "parameters"))
+    notebook.cells.insert(at + 1, code(f"globals().update({small})"))
+    notebook.cells.append(code("import matplotlib.pyplot as plt\nplt.plot([1, 2]);"))
+    NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
+    shown = {}
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown" and cell.source.startswith("## "):
+            shown[heading := cell.source] = 0
+        outputs = cell.get("outputs", [])
+        images = [output["data"]["image/png"] for output in outputs if "image/png" in output.get("data", {})]
+        assert (
+            len(images) == 1 if re.search(r"sns\.\w+plot|plt\.plot", cell.source) else len(set(images)) == len(images)
+        )
+        assert not any(output.get("name") == "stderr" and "%|" in output["text"] for output in outputs)
+        if shown:
+            shown[heading] += len(outputs)
+    assert all(shown.values()), shown
+
+
+@pytest.mark.parametrize(
+    "slip", [{"dump": ["f"]}, {"slo_ttft_s": "8"}, {"levers": {"link": 2}}, {"theme": {"fnot": 1}}]
+)
+def test_a_slip_in_a_parameter_is_one_line(slip):
+    with pytest.raises(sb.InputError, match=f"^{next(iter(slip))} = .*expected"):
+        run_cells(nbformat.read(ROOT / "notebooks/06_capacity.ipynb", as_version=4).cells, slip)
+
+
+def test_a_function_of_ones_own_that_always_fails_is_named_and_blamed():
+    cells = nbformat.read(ROOT / "notebooks/04_latency_throughput.ipynb", as_version=4).cells
+    for cell in cells:
+        cell.source = cell.source.replace("(chat, prompt", "(mine, prompt").replace(
+            "import os", "import os\nasync def mine(): pass"
+        )
+    names = run_cells(cells, SMALL)
+    said = str(names["findings"])
+    assert said.startswith("- All ") and "TypeError: mine() takes 0" in said and "client" not in said
+    assert sb.label(names["calls"]) == "mine"

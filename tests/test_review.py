@@ -33,7 +33,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
     assert len(re.findall('<section id="0', page)) == 8 and page.index("KV-transfer link") < page.index("<img")
-    assert not re.search(r'<script|<link|(src|href)="(?!data:|#)', page) and "sb.show" not in page
+    assert not re.search(r'<script|<link|(src|href)="(?!data:|#|figures/)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) - 2 == page.count("<img") > 25  # and two slides
     assert all(
@@ -50,15 +50,28 @@ def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     assert "Too little data" in (tmp_path / "out/findings.md").read_text()
 
 
+@pytest.mark.long
+def test_a_default_review_is_read_in_a_minute(no_kernels, tmp_path):
+    write_review([sb.sample()], tmp_path)
+    text, figures = (tmp_path / "findings.md").read_text(), {file.stem for file in tmp_path.glob("figures/*.png")}
+    assert len(text.split()) <= 600 and len(figures) <= 9 and {"kv-fit", "kv-bins"} <= figures
+
+
+@pytest.mark.long
+def test_a_log_alone_gets_the_chapter_on_balance(no_kernels, tmp_path):
+    write_review([sb.sample("decode_dp8.log")], tmp_path)
+    assert "work-weighted balance" in (tmp_path / "findings.md").read_text()
+
+
 def test_users_text_stays_text(write, tmp_path, cli):
     name, out = "=<b>$x^{$ *y*", tmp_path / "out"
     rows = json.dumps(records_of(sb.kv.synthetic_dump("slow_worker", transfers=80))).replace('"d1"', f'"{name}"')
     path = write(rows.replace("WARM", name), 'it\'s "{a}" <i>.json')
-    assert cli("review", path, "-o", out)[0] == 0
+    assert cli("review", path, "--by", "route_class", "-o", out)[0] == 0
     page = (out / "report.html").read_text()
     assert "<b>$x" not in page and "<i>" not in page and "=&lt;b&gt;$x^{$ *y*" in page
     assert r"=\<b\>\$x^{\$ \*y\*" in (out / "findings.md").read_text()
-    assert "\n'=<B>" in (out / "figures/overview-phases.csv").read_text()
+    assert ",'=<b>" in (out / "figures/kv-fit.csv").read_text()
 
 
 def test_a_new_report_replaces_only_the_old_ones_untouched_files(write, tmp_path):

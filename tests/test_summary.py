@@ -1,6 +1,7 @@
 """The first screen, one request, and the trace."""
 
 import json
+import re
 from collections import defaultdict
 from itertools import pairwise
 
@@ -25,7 +26,10 @@ def words(summary):
 def test_the_summary_is_short_and_leads_with_the_true_largest_part(seed):
     dump, truth = simulate(troubled(seed))
     summary = sb.summarise(sb.explain(read(dump)))
-    assert summary.verdict.lower().startswith(PARTS[truth.sum().idxmax()].name.lower())
+    resources = truth.rename(columns={"prefill_wait": "prefill", "link_wait": "link", "copy": "link"}).sum()
+    largest = resources.groupby(level=0).sum().idxmax()
+    words_for = {"link": "KV.transfer", "prefill": "prefill"}.get(largest) or PARTS[largest].name
+    assert re.search(words_for, summary.verdict.split(". ")[-1], re.IGNORECASE)
     assert words(summary) <= 150 and len(summary.levers) and "synthetic" in summary.lead[0]
 
 
@@ -37,7 +41,7 @@ def test_the_real_files_have_short_summaries(shared):
 def test_explain_opens_with_it_and_a_warning_stays_on_top(cli, write):
     out = cli("explain", write(sb.sample().read_bytes()[:-5000]))[1].partition("In more detail")[0]
     assert (
-        out.startswith("Waiting for the KV-transfer link")
+        out.startswith("Try first: a link 2× as fast. The KV-transfer link takes")
         and "a link 2× as fast" in out
         and "cut off" in " ".join(out.split())
     )

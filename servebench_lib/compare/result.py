@@ -71,7 +71,8 @@ class Comparison(Result):
 
     @property
     def label(self) -> str:
-        return " against ".join(self.names[::-1])
+        text, mark = " against ".join(self.names[::-1]), " (synthetic)"
+        return f"{text.replace(mark, '')}, both synthetic" if text.count(mark) == 2 else text
 
     @property
     def verdict(self) -> str:

@@ -64,8 +64,8 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
 
 
 def capitalised(text: str) -> str:
-    """Unlike `str.capitalize`, it leaves "KV" and "TTFT" as they are."""
-    return text[:1].upper() + text[1:]
+    """Unlike `str.capitalize`, it leaves "KV", "TTFT" and "p90" as they are."""
+    return text if re.match(r"p\d", text) else text[:1].upper() + text[1:]
 
 
 def heading(column: object) -> str:

@@ -293,13 +293,14 @@ class Pipeline:
     def decode_seconds(self) -> dict[str, Array]:
         """Each row's decode time by part. Zeros for a failure, and for one with no second token or no end."""
         run = self.run
-        timed = self.succeeded & (run.output > 1) & (run.done > run.first)
+        decode_s = np.where(np.isnan(run.first), self.requests["decode_s"], run.done - run.first)  # or only durations
+        timed = self.succeeded & (run.output > 1) & (decode_s > 0)
         found = {part: np.zeros(len(run)) for part in TPOT_PARTS}
         if steps := self.steps:
             for part, seconds in steps.seconds().items():
                 found[part][steps.batches.rows.position] = seconds
         else:
-            found["unexplained"] = run.done - run.first
+            found["unexplained"] = decode_s
         if self.engine and self.engine.limit == "kv_cache":  # where memory is full, that is what stops a stream
             found["preempted"], found["unexplained"] = found["unexplained"], found["preempted"]
         return {part: np.where(timed, seconds, 0) for part, seconds in found.items()}

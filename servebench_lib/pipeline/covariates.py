@@ -70,7 +70,7 @@ def slowest_group(requests: pd.DataFrame, rows: Array, time_s: Array) -> tuple[s
         for label in labels.unique():
             if min((own := (labels == label).to_numpy()).sum(), (~own).sum()) >= MIN_REQUESTS / 2:
                 rho = jackknife(rank_correlation, own.astype(float), time_s, blocks=8)[0]
-                clear = rho.low > 0 and rho.value * np.sqrt(len(rows)) > 4
+                clear = rho.low > 0 and rho.value * np.sqrt(len(rows)) > 3.5
                 if clear and np.median(time_s[own]) > _SLOWER * np.median(time_s[~own]):
                     found.append((rho.value, str(name), str(label)))
     return max(found)[1:] if found else None

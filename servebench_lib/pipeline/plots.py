@@ -185,8 +185,9 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
             below.plot(logged["time_s"], held, color=f.PINK, label="held, logged", **dots)
     for panel, setting, unit, words in ((ax, "max_num_seqs", 1, "cap"), (below, "kv_cache_tokens", 1e3, "KV cache")):
         if basis := fit.known.get(setting):
-            value = getattr(fit.engine, setting)
+            value, top = getattr(fit.engine, setting), panel.get_ylim()[1]
             panel.axhline(value / unit, color=f.RED, ls="--", lw=1.5, label=f"{words}: {value:,} ({basis})")
+            panel.set_ylim(top=top if value / unit > 3 * top else max(top, 1.05 * value / unit))
         panel.set_ylim(bottom=0)
     below.set_ylabel("KV tokens (thousands)")
     title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"

@@ -64,7 +64,8 @@ class Layout:
         width, height = (np.multiply(top.figure.bbox.size, box.size) / top.figure.dpi).tolist()
         if (width, height) == self._room or self.footnote is None:
             return
-        scale = max(min(width / theme.INCHES[0], height / self.height, 1), _SMALLEST)
+        least = float(np.clip(width / 16, _SMALLEST, 0.83))  # on a wide slide, small text would look lost
+        scale = max(min(width / theme.INCHES[0], height / self.height, 1), least)
         factor, self._scale, self._room = scale / self._scale, scale, (width, height)
         for panel in self.panels:
             for text in (panel.title, panel.xaxis.label, panel.yaxis.label, *panel.texts):
@@ -76,9 +77,9 @@ class Layout:
                 line.set(linewidth=line.get_linewidth() * factor, markersize=line.get_markersize() * factor)
             if panel.get_legend() is self._legends.get(panel):  # and not one of the user's
                 self._add_legend(panel, 24 if width < 12 else 44)
-        for text, ems, share in ((top.title, _BOLD_EMS, 0.74), (self.footnote, _CHARACTER_EMS, 0.68)):
+        for text, ems, share in ((top.title, _BOLD_EMS, 0.8), (self.footnote, _CHARACTER_EMS, 0.68)):
             characters = share * width * 72 / (ems * float(text.get_fontsize()))
-            text.set_text(wrapped(text.get_text(), max(round(characters), 20)))
+            text.set_text(_in_even_lines(text.get_text(), max(round(characters), 20)))
 
     def _add_legend(self, panel: Axes, characters: int) -> None:
         """Users' names come with a leading space, since matplotlib hides labels that start with "_"."""
@@ -92,6 +93,14 @@ class Layout:
             for text in legend.get_texts():
                 text.set_parse_math(False)
             self._legends[panel] = legend
+
+
+def _in_even_lines(text: str, most: int) -> str:
+    """So that no word stands alone on the last line."""
+    widest = wrapped(text, most)
+    narrower = (wrapped(text, width) for width in range(most * 2 // 3, most))
+    fitting = (each for each in narrower if each.count("\n") == widest.count("\n") and each.split() == widest.split())
+    return next(fitting, widest)
 
 
 def _share_of_figure(spec: Any) -> Bbox:

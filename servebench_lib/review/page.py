@@ -117,9 +117,9 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
 def markdown_findings(parts: Sequence[PageChapter]) -> str:
     pieces = ["# Findings", *(block.markdown for block in parts[0].summary)]
     for part in parts:
-        pieces += [f"## {part.title}", markdown_text(part.line)]
-        pieces += [block.markdown for block in part.summary if part is not parts[0]]
-        pieces += [block.markdown for section in part.sections for block in section.blocks]
+        texts = [markdown_text(part.line), *(block.markdown for block in part.summary if part is not parts[0])]
+        texts += [block.markdown for section in part.sections for block in section.blocks]
+        pieces += [f"## {part.title}", *texts] if any(texts) else []
     return "\n\n".join(filter(None, [*pieces, _INTERVALS])) + "\n"
 
 

@@ -190,7 +190,8 @@ def _action(budget: Budget, levers: WhatIf) -> str:
     """Only a gain that the run can promise, and that is worth having, leads."""
     best = [p for p in _gains(budget, levers)[:1] if not (levers.asked or p.at_best)]
     worth_it = [p for p in best if min(p.p50_s / p.baseline_p50_s, p.p90_s / p.baseline_p90_s) < _WORTH_TRYING]
-    return "".join(f"Try first: {p.change}. " for p in worth_it)
+    bursts_lead = budget.without_episodes and budget.without_episodes.largest != budget.largest
+    return "".join(f"Try first{', for the usual request' * bool(bursts_lead)}: {p.change}. " for p in worth_it)
 
 
 def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:

@@ -101,3 +101,25 @@ def test_a_rollout_is_held_by_its_longest_reply():
     rows = [start | {"decode_worker": worker, "output_length": n, "t_done": n / 50} for worker, n in replies]
     found = sb.balance.loads_from_requests(table(rows)).findings
     assert found.numbers.rollout_idle_share == 0.25 and "no router helps" in found["rollout"]
+
+
+def test_the_log_gives_the_router_and_the_kv_size_and_is_read_over_the_runs_time(tmp_path):
+    settings = "server_args=ServerArgs(dp_size=2, load_balance_method='total_tokens')\nmax_total_num_tokens=50000, x\n"
+    lines = [
+        f"[2026-01-01 00:{minute:02}:{second:02} DP{rank} TP{rank}] Decode batch, #running-req: 1, #token: 900, x\n"
+        for minute, ranks in ((0, (0, 1)), (5, (0,)))
+        for second in range(60)
+        for rank in ranks
+    ]
+    (log := tmp_path / "decode.log").write_text(f"[2026-01-01 00:00:00] {settings}{''.join(lines)}")
+    came = pd.Timestamp("2026-01-01 00:05:00").timestamp() + np.arange(55)
+    run = table(
+        [
+            {"t_proxy_recv": at, "t_first_token": at + 0.1, "t_done": at + 1.5, "input_length": 900, "output_length": 9}
+            for at in came
+        ]
+    )
+    study = sb.balance.study(run, log=log, loads=[0.5], seeds=2)
+    assert study.findings.numbers.batch_balance.value == 0.5 and study.findings.numbers.baseline == "total_tokens"
+    assert next(iter(study.summary.values())).startswith("No router could do better than 50%")
+    assert "50,000 tokens a rank" in study.findings["model"] and set(study.sweep["ranks"]) == {2}

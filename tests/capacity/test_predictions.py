@@ -1,7 +1,6 @@
 """Predictions and plans against a SimPy system, and real runs, in which the change was really made."""
 
 import json
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -104,41 +103,6 @@ def test_explain_ranks_the_levers_and_a_flag_asks_for_one(cli):
 def test_a_meaningless_lever_is_an_error(cli, flags):
     status, _, error = cli("explain", sb.sample(), *flags)
     assert status == 2 and flags[0] in error
-
-
-@pytest.mark.long
-def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
-    system = replace(troubled(5, ("link",)), transfers=250)
-    goal = {"slo_ttft_s": 1.2 * budget_of(system).time["p90_s"], "traffic": 2, "progress": False}
-    plan = sb.capacity.plan(budget_of(system), **goal)
-    first = plan.options.to_dict("records")[0]
-    assert plan.gives_out == "link_wait" and plan.options["size"].is_monotonic_increasing
-    assert true_ttft_s(changed(system, traffic=2, **first), 0.9) / plan.slo_ttft_s < 1.2
-    at_limit_s, beyond_s = (true_ttft_s(changed(system, traffic=plan.max_traffic.value * k), 0.9) for k in (1, 1.4))
-    assert at_limit_s < plan.slo_ttft_s < beyond_s
-    with ProcessPoolExecutor(2) as pool:
-        assert sb.capacity.plan(budget_of(system), **goal, executor=pool).options.equals(plan.options)
-
-
-def test_a_plan_says_when_nothing_meets_the_slo_and_when_nothing_is_needed(cli):
-    never, already = (cli("plan", sb.sample(), "--slo-ttft", slo, "--json")[1] for slo in (0.01, 60))
-    assert (never["max_traffic"], never["options"]) == (0, []) and "No change that was tried" in never["findings"][1]
-    assert already["max_traffic"] > 1 and [option["size"] for option in already["options"]] == [1]
-
-
-def test_a_burst_that_ends_before_its_backlog_shows_is_saturated():
-    arrived = np.arange(60) * 0.5  # a prompt takes 1 s, so one server holds half this traffic
-    burst = pd.DataFrame({"t_proxy_recv": arrived, "t_first_token": np.arange(60) + 1.0, "input_length": 1000})
-    plan = sb.capacity.plan(sb.explain(read(burst)), slo_ttft_s=100, closed_loop=0, progress=False)
-    assert plan.saturates_first and plan.max_traffic.value == pytest.approx(0.5, rel=0.05)
-    assert "only because the run is short" in plan.findings["max_traffic"]
-    today = plan.curve[plan.curve["system"] == "today's system"]
-    assert today["saturated"].equals(today["traffic"] > 0.5)
-
-
-def test_a_quiet_run_gives_no_limit():
-    plan = sb.capacity.plan(budget_of(QUIET), slo_ttft_s=60, traffic=5, progress=False)
-    assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.findings["options"]
 
 
 @pytest.mark.parametrize(

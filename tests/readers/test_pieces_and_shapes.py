@@ -109,7 +109,7 @@ def test_a_folder_that_a_review_was_written_into(write, tmp_path):
     [
         ("# HELP vllm:x a\n# TYPE vllm:x gauge\nvllm:x 1\n", "Prometheus.*per-request"),
         ("INFO 05-30 Engine 000: Avg prompt throughput: 9.0 tokens/s\n", "vLLM server log.*--save-detailed"),
-        ({"benchmarks": [{"requests": {}}]}, "GuideLLM.*AIPerf"),
+        ({"benchmarks": [{"requests": {}}]}, "GuideLLM report of an older version"),
         (b"PK\x03\x04", "Excel.*CSV"),
         ({"before": ROWS, "after": ROWS}, "several lists.*'before', 'after'"),
     ],

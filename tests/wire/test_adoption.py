@@ -57,7 +57,7 @@ def test_the_bill_worked_by_hand():
 def test_several_models_give_one_table(cli):
     out = cli("wire", "--tokens", 400, "--turns", 5, "--model", "kimi-k2", "--model", "mixtral-8x7b", "--json")[1]
     gb = pd.DataFrame(out["bill"]).set_index(["model", "fix"])["gb"]
-    assert len(gb) == 16 and gb["Kimi-K2", "today"] > 4.5 * gb["Kimi-K2", "frame in bits"]
+    assert len(gb) == 18 and gb["Kimi-K2", "today"] > 4.5 * gb["Kimi-K2", "frame in bits"]
 
 
 def test_a_noisy_first_point_does_not_bend_the_cost_curve():

@@ -104,3 +104,10 @@ def test_the_command(cli):
     out = cli("wire", "--tokens", 200, "--repeats", 1, "--json")[1]
     assert out["uint8_bytes"] == 199 * 61 * 8 and out["body_bytes"] > out["routing_bytes"] > 5 * out["uint8_bytes"]
     assert len(out["paths"]) == 4 and {"stdlib-json", "vllm-npy", "frame"} <= {codec["name"] for codec in out["codecs"]}
+
+
+def test_five_codecs_are_timed_and_one_is_named_with_one_ratio():
+    sweep = sb.wire.time_codecs([400], progress=False)
+    said, title = sb.wire.findings(sweep)["codecs"], sb.wire.plot_codecs(sweep).get_title()
+    assert sweep["name"].nunique() == 5 and said.startswith("Use frame") and "msgpack" in said
+    assert said.startswith(" ".join(title.split()))
