@@ -19,6 +19,7 @@ from .thresholds import SMALL_SAMPLE
 _MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
 _FLAT = 2.35  # the middle 96% over the middle half: 1.92 for an even spread, and 3.04 for a normal one
 _NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)
+_LEAST_POLLS = 20  # in a run
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,7 @@ class Poll(Stage):
         lowest, low, high, highest = np.quantile(wait_s := time_s - slope * size, [0.02, 0.25, 0.75, 0.98])
         steady = np.ptp([block.mean() for block in np.array_split(wait_s, BLOCKS)]) < (high - low) * 2 / 3
         even = steady and highest - lowest < _FLAT * (high - low) and high - low > np.median(interval.rows.step_s)
+        even &= np.ptp(interval.start) > _LEAST_POLLS * 2 * (high - low)  # a backlog that comes and goes is even too
         # A spread on top of a large floor may be a fixed cost that varies, unless transfers are noticed together.
         if even and (lowest < high - low or bunching(interval, observed).significant):
             periods = np.array([0.9, 1, 1.1]) * 2 * (high - low)
