@@ -70,11 +70,12 @@ def planned(seed: int) -> dict[str, Any]:
     slo_s, started = budget.time["p90_s"] * rng.uniform(0.6, 1.5), time.perf_counter()
     plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=factor, progress=False)
     row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
+    sustained = replace(system, transfers=5 * system.transfers)
     for option in plan.options.head(1).to_dict("records"):
-        deployed = changed(system, traffic=factor, **option)
+        deployed = changed(sustained, traffic=factor, **option)
         row["first option meets the SLO within 20%"] = true_ttft_s(deployed, 0.9) <= 1.2 * slo_s
     if plan.max_traffic.value > 0:
-        at_limit_s = true_ttft_s(changed(system, traffic=plan.max_traffic.value), 0.9)
+        at_limit_s = true_ttft_s(changed(sustained, traffic=plan.max_traffic.value), 0.9)
         row["p90 at max_traffic is within 20% of the SLO"] = abs(at_limit_s / slo_s - 1) <= 0.2
     return row
 

@@ -40,9 +40,10 @@ if __name__ == "__main__":
     if args.ids:
         print(table_text(compression(args.ids, args.model)))
     elif args.large:
-        codecs = [codec for codec in sb.wire.default_codecs("kimi-k2") if codec.name in COMPARED]
+        codecs = [codec for codec in sb.wire.default_codecs("kimi-k2", every=True) if codec.name in COMPARED]
         print(beside_json(sb.wire.summarise(sb.wire.time_codecs([58_000], "kimi-k2", codecs=codecs, repeats=7))))
     else:
-        paths, sweep = sb.wire.time_paths(), sb.wire.time_codecs([58_000], repeats=7)
+        paths = sb.wire.time_paths()
+        sweep = sb.wire.time_codecs([58_000], codecs=sb.wire.default_codecs(every=True), repeats=7)
         http = sb.wire.time_http(repeats=5).drop(columns="run").groupby("name", as_index=False).median()
         print(table_text(paths), beside_json(sb.wire.summarise(sweep)), table_text(http), sep="\n\n")

@@ -98,7 +98,7 @@ def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
     expect(panel).to_contain_text("One worker is slower")
     page.get_by_label("Worker", exact=True).select_option(label="d1")
     expect(panel).to_contain_text("a selection: d1")
-    point, image = panel.locator("circle").first, panel.locator("img")
+    point, image = panel.locator("circle").last, panel.locator("img")
     point.hover()
     assert point.text_content().startswith("req-") and point.evaluate("e => e.matches(':hover')")
     assert panel.locator("svg").bounding_box() == pytest.approx(image.bounding_box(), abs=3)

@@ -22,6 +22,7 @@ _AMOUNTS = {
 }
 _LIMITS = {"max_num_seqs": "the sequence cap", "kv_cache_tokens": "KV memory in tokens"}
 _MOST_NAMED = 2
+_SAYS_NOTHING = 10  # the ratio of an interval's ends
 
 
 def what_changed(split: Split) -> str:
@@ -64,27 +65,29 @@ def difference(found: Difference) -> str:
     return "no fitted cost shows where" if found.what == "unknown" else f"{found.what} differs"
 
 
-def split_findings(split: Split) -> dict[str, str]:
+def split_amounts(split: Split) -> str:
     amounts = [
         f"median {metric_name(row['metric'])} is {with_interval(row['workload'], times)} as long from the workload, "
         f"and {with_interval(row['system'], times)} from the system"
         for row in split.amounts.to_dict("records")
         if row["simulated"] and (row["metric"] != "tpot" or abs(math.log(row["ratio"])) > 0.05)
     ]
-    both = len(split.changed) == 2
-    text = "How much comes from each cannot be said, since a run cannot be simulated." if both else ""
+    if amounts:
+        return f"With each run's requests simulated on the other's system, {'; '.join(amounts)}."
+    return "How much comes from each cannot be said, since a run cannot be simulated." if split.changed[1:] else ""
+
+
+def costs_at_equal_work(split: Split) -> str:
     named = {each.what for each in split.differences if each.where}
     costs = [
         f"{COST_NAMES[name]}{' on the other workers' if name in named else ''} takes {with_interval(ratio, times)}"
         for name, ratio in split.costs.items()
-        if ratio.high < 100 * ratio.low
+        if ratio.high < _SAYS_NOTHING * ratio.low
     ]
-    return {
-        "split": f"With each run's requests simulated on the other's system, {'; '.join(amounts)}."
-        if amounts
-        else text,
-        "costs": f"For the same work, {in_words(costs)} as long." if costs else "",
-        "differences": f"All that differs: {in_words(list(map(difference, split.differences)))}."
-        if any(split.of(kind)[_MOST_NAMED:] for kind in split.changed)
-        else "",
-    }
+    return f"For the same work, {in_words(costs)} as long." if costs else ""
+
+
+def all_differences(split: Split) -> str:
+    """If the verdict has no room for them. Settings have a sentence of their own."""
+    unsaid = [each for kind in split.changed for each in split.of(kind)[_MOST_NAMED:] if not each.is_setting]
+    return f"Also, {in_words(list(map(difference, unsaid)))}." if unsaid else ""

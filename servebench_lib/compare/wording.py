@@ -18,7 +18,7 @@ from .changes import HEADLINES, RATES, has_answers
 from .confounds import INPUTS
 from .result import Comparison, clearly_moved
 from .sides import SIDES
-from .split_wording import split_findings, what_changed
+from .split_wording import all_differences, costs_at_equal_work, split_amounts, what_changed
 from .verdict import MEASURE_NAMES, VERDICTS, Row, differing_input, row_name, row_verdict, standing
 
 LEADING = (
@@ -34,9 +34,9 @@ LEADING = (
     "closed_loop",
     "lengths",
     "survivors",
+    "moved",
     "settings",
     "costs",
-    "moved",
     "paired",
 )
 _MOST_SETTINGS, _WORTH_NAMING, _FELL, _MAY_BE_WORSE = 8, 0.03, 0.93, 1.5
@@ -54,7 +54,7 @@ def comparison_findings(c: Comparison) -> Findings:
     return Findings.of(
         c.to_dict() | vars(logs.numbers),
         verdict=verdict(c),
-        **split_findings(c.split),
+        split=split_amounts(c.split),
         side_by_side=_side_by_side(c),
         by=_by(c),
         silent=_silent(c),
@@ -69,6 +69,8 @@ def comparison_findings(c: Comparison) -> Findings:
         else "",
         moved=_moved(c),
         settings=_settings(c),
+        costs=costs_at_equal_work(c.split),
+        differences=all_differences(c.split),
         paired=f"The runs replay one workload, so {c.paired:,} requests are paired by {c.paired_by}."
         if c.paired
         else "",

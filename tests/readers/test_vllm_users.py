@@ -158,10 +158,12 @@ def test_a_cut_or_foreign_file_names_its_cause(write, content, says):
 def test_real_guidellm_files_agree_with_their_own_summaries(shared, name):
     path = shared / f"data/otlp_guidellm/{name}.guidellm.json.gz"
     runs = sb.compare.summarise_runs(path).to_dict("records")
-    for row, each in zip(runs, json.loads(gzip.decompress(path.read_bytes()))["benchmarks"], strict=True):
+    benchmarks = json.loads(gzip.decompress(path.read_bytes()))["benchmarks"]
+    for number, (row, each) in enumerate(zip(runs, benchmarks, strict=True), 1):
         totals, ttft = each["metrics"]["request_totals"], each["metrics"]["time_to_first_token_ms"]["successful"]
         assert (row["requests"], round(row["failed_share"] * row["requests"])) == (totals["total"], totals["errored"])
-        assert row["ttft_p50_s"] == pytest.approx(ttft["median"] / 1e3, rel=0.05)
+        ours_s = sb.load_requests(path, run=number).query("outcome == 'ok'")["ttft_s"]
+        assert ours_s.quantile(0.5, "lower") == pytest.approx(ttft["median"] / 1e3, rel=0.02)  # GuideLLM's median
 
 
 @pytest.mark.parametrize(("name", "largest"), [("budget64", "prefill_wait"), ("kv_full", "memory_wait")])
