@@ -75,7 +75,10 @@ def planned(seed: int) -> dict[str, Any]:
         deployed = changed(sustained, traffic=factor, **option)
         row["first option meets the SLO within 20%"] = true_ttft_s(deployed, 0.9) <= 1.2 * slo_s
     if plan.max_traffic.value > 0:
-        at_limit_s = true_ttft_s(changed(sustained, traffic=plan.max_traffic.value), 0.9)
+        below_s, at_limit_s, above_s = (
+            true_ttft_s(changed(sustained, traffic=plan.max_traffic.value * near), 0.9) for near in (1 / 1.15, 1, 1.15)
+        )
+        row["the true limit is within 15% of max_traffic"] = below_s <= slo_s <= above_s
         row["p90 at max_traffic is within 20% of the SLO"] = abs(at_limit_s / slo_s - 1) <= 0.2
     return row
 

@@ -59,7 +59,8 @@ def out_of_reach(model: Model, levers: Levers) -> str:
 
 def queued(model: Model) -> list[str]:
     """The parts at which the run shows a queue. A shorter wait does not show how one behaves."""
-    return [part for part in _QUEUES if model.shares.get(part, 0) >= WORTH_NAMING]
+    queues = [*_QUEUES, "worker_wait"] if model.system.link.waits_for_local_prefill else _QUEUES
+    return [part for part in queues if model.shares.get(part, 0) >= WORTH_NAMING]
 
 
 def _hidden(model: Model, what: str) -> str:

@@ -64,10 +64,8 @@ class Memory(Stage):
         for form in forms:
             worker, amount = form.holders(interval.rows, interval.in_place)
             done = form.joined(interval.done, interval.in_place.done)
-            decoding, asking = (
-                queues.levels_held(form.joined(since, interval.in_place.first), done, worker, amount)
-                for since in (np.fmax(interval.rows.first, interval.end), interval.start)
-            )
+            decoding = form.decoding(interval)
+            asking = queues.levels_held(form.joined(interval.start, interval.in_place.first), done, worker, amount)
             most, nearly = max(decoding.max(), amount.max()), np.quantile(decoding, 0.985, method="lower")
             for after_copy in orders if asking.max() > nearly else ():
                 levels = (
@@ -88,6 +86,16 @@ class Memory(Stage):
     @property
     def open_ended(self) -> bool:
         return self.after_copy
+
+    def could_hold_up(self, interval: Interval) -> float:
+        """A request that waited for a slot after its transfer fills the last one as it starts to decode."""
+        return float((self.decoding(interval) >= self.capacity).sum()) if self.slots and self.after_copy else np.inf
+
+    def decoding(self, interval: Interval) -> Array:
+        """What a worker's decoding requests held as each one joined them."""
+        since = self.joined(np.fmax(interval.rows.first, interval.end), interval.in_place.first)
+        done = self.joined(interval.done, interval.in_place.done)
+        return queues.levels_held(since, done, *self.holders(interval.rows, interval.in_place))
 
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
         worker, amount = self.holders(interval.rows, interval.in_place)

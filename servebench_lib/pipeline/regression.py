@@ -171,7 +171,7 @@ class Fit:
         """Whether most of the requests that this stage delays then end as the model says."""
         scored = self.interval.scored
         waited = scored & (self.waits[stage] > self.spread)
-        if self.poor or waited.sum() < 3:
+        if self.poor or waited.sum() < 3 or stage.could_hold_up(self.interval) < SUPPORT * waited.sum():
             return False
         if stage is self.model.server:
             if not self.model.server.is_credible(self.interval, self.service, self.observed):

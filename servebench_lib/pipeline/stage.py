@@ -56,6 +56,10 @@ class Stage(ABC):
         """Whether it can claim any late request that happens to end at a release, however long it took."""
         return False
 
+    def could_hold_up(self, interval: Interval) -> float:
+        """The most requests that can have waited at it, by what the timestamps show directly."""
+        return np.inf
+
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array] | None:
         """From when, and until when, the way is closed to each request that is `ready` at these times."""
         return None

@@ -150,3 +150,11 @@ def test_a_prefix_that_all_share_does_not_pass_for_a_copy(seed):
     lengths = np.random.default_rng(seed).integers(7200, 8800, 200)
     was, became = (read(one_server(seed, own_s, lengths).assign(cache_hit=4000)) for own_s in (0.7, 0.35))
     assert predict(sb.explain(was), prefill_speed=2).p50_s == pytest.approx(became["ttft_s"].median(), rel=0.05)
+
+
+def test_a_decode_worker_that_is_busy_prefilling_is_contention_too():
+    system = troubled(2003)
+    assert system.troubles == ("busy",)
+    predicted = predict(sb.explain(read(simulate(system)[0])), traffic=1.15)
+    busier = read(simulate(replace(system, per_s=1.15 * system.per_s, rerun=True))[0])
+    assert predicted.p50_s == pytest.approx(busier.dropna(subset="kv_s")["ttft_s"].median(), rel=0.2)

@@ -56,3 +56,8 @@ def test_chance_loads_on_many_workers_are_no_saturation():
     system = System(transfers=400, decode_workers=32, prefill_workers=40, per_s=10, link="serial", copy_s_per_1k=0.044)
     [unchanged] = sb.capacity.what_if(sb.explain(read(simulate(system)[0])), prefill_speed=1.01).made
     assert unchanged.utilisation == pytest.approx(10 * 48 * 0.044 / 32, rel=0.2)
+
+
+def test_a_cap_that_was_hardly_ever_reached_is_not_what_requests_wait_for():
+    parts = sb.explain(read(simulate(replace(troubled(2005), slow_factor=1.8))[0])).parts["share"]
+    assert parts["slot_wait"] == 0 and parts["memory_wait"] > 0.2
