@@ -86,7 +86,9 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
     clients = levers.clients_of(model)
     least = max(_LEAST_REQUESTS, _LEAST_A_CLIENT * clients) if clients > workload.clients else 0
     rows = np.arange(-max(len(workload), least, at_least), 0) % len(workload)  # so that the run ends as it did
-    workload = replace(_continued(model, workload, rows, rng) if at_least else workload.take(rows), clients=clients)
+    workload = replace(
+        _continued(model, workload, rows, draw, rng) if at_least else workload.take(rows), clients=clients
+    )
     if not clients:
         workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
     if levers.offload_above is not None:
@@ -108,12 +110,16 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
     return _with_settings(system, levers), workload, rows
 
 
-def _continued(model: Model, workload: Workload, rows: Array, rng: np.random.Generator) -> Workload:
-    """Each round keeps the run's bursts, but pairs them with other requests. Its prompts are new to the cache."""
+def _continued(model: Model, workload: Workload, rows: Array, draw: int, rng: np.random.Generator) -> Workload:
+    """Each round keeps the run's bursts, and its prompts are new to the cache.
+
+    One run cannot tell whether long prompts met a burst by chance or will again. So the even draws pair the bursts with
+    other requests in each round, and the odd ones keep the run's own.
+    """
     longer, traffic = replace(workload.take(rows), blocks=None), model.traffic
     if not workload.clients:
         rounds = np.cumsum(rows == 0)
-        shifted = (rows + rng.integers(len(workload), size=rounds[-1] + 1)[rounds]) % len(workload)
+        shifted = (rows + rng.integers(len(workload), size=rounds[-1] + 1)[rounds] * (draw % 2 == 0)) % len(workload)
         longer = replace(longer, arrival_s=traffic.gaps_s[shifted].cumsum())
     for role, name in ((PREFILL_WORKER, "prefill_worker"), (DECODE_WORKER, "decode_worker")):
         chosen = getattr(longer, name)

@@ -102,6 +102,8 @@ def _options(plan: Plan) -> str:
     text = f"{options_headline(plan)}{_price(first)}: {_times(plan, ttft, tpot)}."
     if ttft.high > (plan.slo_ttft_s or math.inf) or tpot.high > (plan.slo_tpot_s or math.inf):
         text += " That is within its error of the SLO."
+    if not plan.slo_tpot_s and tpot.low > plan.today_tpot.high:
+        text += f" A token then takes {seconds(tpot.value)} instead of {seconds(plan.today_tpot.value)}."
     return text + "".join(f" Another way is {option['change']}{_price(option)}." for option in others)
 
 
@@ -130,7 +132,7 @@ def layout_headline(result: Layouts) -> str:
     if not (whole["max_traffic"] or apart["max_traffic"]):
         return "Simulated: no layout meets the SLOs"
     if result.better is None:
-        return f"Simulated: {whole['layout']} and {apart['layout']} serve about as much"
+        return f"Simulated: {apart['layout']} serve about as much as {whole['layout']}"
     more, less = (apart, whole) if result.better == "disaggregated" else (whole, apart)
     return f"Simulated: {more['layout']} serve more within the SLOs than {less['layout']}"
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..core.words import number, seconds
+from ..core.words import in_words, number, seconds, times, with_interval
 from ..pipeline.wording import TIME_NAMES
 from ..present import figures as f
 from .cache import CacheCurve
 from .disaggregation import Layouts
 from .plan_wording import layout_headline, options_headline, plan_headline, slo_of
 from .plans import TODAY, Plan
-from .predictions import WhatIf
+from .predictions import WhatIf, moves_the_tail
 from .wording import cache_headline
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
         ax.plot(p.p50_s, row, "o", color=colour, ms=10)
         token = f"; a token {seconds(p.tpot_p50_s)}" if p.tpot_effect in ("better", "worse") else ""
         ax.annotate(
-            seconds(p.p50_s) + token,
+            seconds(p.p50_s) + (f"; p90 {seconds(p.p90_s)}" if moves_the_tail(p) else "") + token,
             (p.p50_high_s, row),
             (9, 0),
             textcoords="offset points",
@@ -54,14 +54,19 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
             lw=1.5,
             label=f"the run: {seconds(run_s)}",
         )
-    ax.set_xlim(0, (1.7 if moves_tokens else 1.2) * max(best.baseline_p50_s, *(p.p50_high_s for p in made)))
+    moves_tail = any(map(moves_the_tail, made))
+    ax.set_xlim(
+        0, (1.2 + 0.5 * moves_tokens + 0.4 * moves_tail) * max(best.baseline_p50_s, *(p.p50_high_s for p in made))
+    )
     ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [p.change for p in made])
     title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
     if best.effect != "better" and not result.asked:
         title = f"No change that was tried surely lowers {name}"
     note = "Simulated, with 95% intervals. "
-    note += f"With no change, a token takes {seconds(best.baseline_tpot_p50_s)}. " if moves_tokens else ""
+    today = [f"p90 is {seconds(best.baseline_p90_s)}"] if moves_tail else []
+    today += [f"a token takes {seconds(best.baseline_tpot_p50_s)}"] if moves_tokens else []
+    note += f"With no change, {in_words(today)}. " if today else ""
     note += f"n = {result.baseline.requests:,}; {result.label}"
     return f.Chart(title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
 
@@ -128,6 +133,8 @@ def plot_layouts(ax: Axes, result: Layouts) -> f.Chart:
     rates = result.table["requests_per_s"]
     _ranked_bars(ax, result.table["layout"], rates, list(map(number, rates)), int(rates.argmax()))
     note = f"Simulated from one server, with {result.link_gbps:g} Gb/s links. "
+    if 0 < result.gain.value < math.inf:
+        note += f"The best split serves {with_interval(result.gain, times)} as much as the replicas. "
     note += f"The SLO is {slo_of(result.plan)}. {result.plan.label}"
     return f.Chart(layout_headline(result), x="sustained requests a second", note=note, data=result.table)
 

@@ -17,7 +17,7 @@ from .evidence import BEFORE_THE_TRANSFER
 from .levers import Levers
 from .outcomes import measured, outcomes
 
-_LEAST_CHANGE = 0.02
+_LEAST_CHANGE, _TAIL_APART = 0.02, 3
 _TIMES, _RATES = ("p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s"), ("requests_per_s", "output_tokens_per_s")
 
 
@@ -37,6 +37,13 @@ _BLANK = (
 
 def estimate_in(prediction: Any, name: str) -> Estimate:
     return Estimate(*(getattr(prediction, column) for column in _ends(name)))
+
+
+def moves_the_tail(prediction: Any) -> bool:
+    """Whether p90 changes so much more than the median that the median alone would mislead."""
+    p = prediction
+    ratio = p.p90_s / p.baseline_p90_s
+    return bool(abs(math.log(ratio)) > abs(math.log(p.p50_s / p.baseline_p50_s)) + math.log(_TAIL_APART))
 
 
 @dataclass(frozen=True)

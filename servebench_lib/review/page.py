@@ -1,4 +1,4 @@
-"""What executed notebooks say, with each sentence once and no empty section, as one offline page and as Markdown."""
+"""What executed notebooks say, with nothing twice and no empty section, as one offline page and as Markdown."""
 
 import html
 from collections.abc import Iterator, Mapping, Sequence
@@ -95,6 +95,9 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
         if data[MIME_TYPE] and (table := page.removeprefix(html_list(data[MIME_TYPE]))):
             yield Block("other", table)
     elif "image/png" in data:
+        if data["image/png"] in said:
+            return
+        said.add(data["image/png"])
         image = f'<img alt="{html.escape(text)}" src="data:image/png;base64,{data["image/png"].strip()}">'
         files = data.get(FIGURE_TYPE, {}).get("files", [])
         links = " ".join(f'<a href="{quote(file)}">{Path(file).suffix[1:].upper()}</a>' for file in files)

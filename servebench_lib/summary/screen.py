@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pandas as pd
 
@@ -14,10 +14,6 @@ from ..core.findings import NO_MATH, Findings, Result, markdown_text, table_html
 from ..core.words import percent, wrapped
 from ..pipeline.budget import Budget
 from ..pipeline.wording import ranked_parts
-
-if TYPE_CHECKING:
-    pass
-
 
 _BAR_WIDTH, _TEXT_WIDTH = 40, 110
 Subject = Budget | Comparison | RunsAnalysis

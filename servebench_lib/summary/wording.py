@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from ..capacity.baseline import Baseline
-from ..capacity.predictions import WhatIf
+from ..capacity.predictions import WhatIf, moves_the_tail
 from ..capacity.questions import what_if
 from ..compare.result import Comparison
 from ..compare.runs import RunsAnalysis
@@ -30,10 +30,6 @@ from ..pipeline.wording import (
     time_name,
 )
 from .screen import Subject, Summary
-
-if TYPE_CHECKING:
-    pass
-
 
 _MOST_WORDS = 126  # which leaves room for the names in a terminal's bars
 _MOST_WARNING_WORDS, _MOST_GAINS, _WORTH_TRYING = 30, 3, 0.9
@@ -191,7 +187,10 @@ def _action(budget: Budget, levers: WhatIf) -> str:
     best = [p for p in _gains(budget, levers)[:1] if not (levers.asked or p.at_best)]
     worth_it = [p for p in best if min(p.p50_s / p.baseline_p50_s, p.p90_s / p.baseline_p90_s) < _WORTH_TRYING]
     bursts_lead = budget.without_episodes and budget.without_episodes.largest != budget.largest
-    return "".join(f"Try first{', for the usual request' * bool(bursts_lead)}: {p.change}. " for p in worth_it)
+    return "".join(
+        f"Try first{', for the usual request' * bool(bursts_lead and not moves_the_tail(p))}: {p.change}. "
+        for p in worth_it
+    )
 
 
 def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:
@@ -205,16 +204,17 @@ def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:
     if not shown:
         return pd.DataFrame(), levers.baseline.declined or levers.predictions[0].declined
     rows = [
-        _unchanged(shown[0], levers.baseline),
+        _unchanged(shown[0], levers.baseline, with_p90=any(map(moves_the_tail, shown))),
         *((p.change, _buys(p), _sure(p, pulled[p.lever], budget)) for p in shown),
     ]
     whose = " of both routes" if shown[0].both_routes else ""
     return pd.DataFrame(rows, columns=["try", f"median {time_name(budget)}{whose} would be", "how sure"]), ""
 
 
-def _unchanged(p: Any, baseline: Baseline) -> tuple[str, str, str]:
+def _unchanged(p: Any, baseline: Baseline, *, with_p90: bool) -> tuple[str, str, str]:
     run = "the run" if p.both_routes else f"the run's {seconds(baseline.to_dict()['run_p50_s'])}"
-    return "no change", seconds(p.baseline_p50_s), f"matches {run} within {percent(max(baseline.miss, 0.01))}"
+    times = seconds(p.baseline_p50_s) + (f"; p90 {seconds(p.baseline_p90_s)}" if with_p90 else "")
+    return "no change", times, f"matches {run} within {percent(max(baseline.miss, 0.01))}"
 
 
 def _buys(p: Any) -> str:
@@ -223,7 +223,8 @@ def _buys(p: Any) -> str:
     if p.effect == "tail":
         return f"the same; p90 {seconds(p.p90_s)}, from {seconds(p.baseline_p90_s)}"
     scale = 1e3 if p.p50_s < 0.9995 else 1
-    return f"{seconds(p.p50_s)} ({number(p.p50_low_s * scale)} to {number(p.p50_high_s * scale)})"
+    tail = f"; p90 {seconds(p.p90_s)}" if moves_the_tail(p) else ""
+    return f"{seconds(p.p50_s)} ({number(p.p50_low_s * scale)} to {number(p.p50_high_s * scale)}){tail}"
 
 
 def _sure(p: Any, pulled: Collection[str], budget: Budget) -> str:
