@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..core.stats import BLOCKS, Array, Estimate, difference_interval, mean_interval, sorted_quantile
+from ..core.stats import BLOCKS, Array, Estimate, difference_interval, mean_interval, sorted_quantile, t_critical
 
 _FINE_BLOCKS, _LEAST_IN_FINE_BLOCK = 16, 5
 _SHARED_TREND = 0.6  # the correlation of two runs' fine blocks
@@ -94,18 +94,20 @@ def ratio_of(
 def with_unpaired(of_pairs: Estimate, pairs: list[Array], others: list[Array], q: float, level: float) -> Estimate:
     """The ratio of whole runs of which only some requests are paired, as in a stratified sample.
 
-    The pairs give their own error. That of the others is how far the ratio moves if their level is off by its error.
+    The pairs give their own error. That of the others is how far the ratio moves if their level is off by its error,
+    and the number of them below the quantile by its binomial error.
     """
     error = _level_error(pairs, others, level) / max(sum(len(rest) > 0 for rest in others), 1)
 
-    def ratio(shift: float) -> float:
-        before, after = (
-            Series(np.r_[pairs[at], others[at] * math.exp(shift * sign)]) for at, sign in enumerate((-1, 1))
-        )
-        return after.quantile(q) / before.quantile(q)
+    def quantile(side: int, way: int) -> float:
+        values = np.r_[pairs[side], others[side] * math.exp(way * error)]
+        by_chance = t_critical(len(values), level) * math.sqrt(q * (1 - q) * len(others[side])) / len(values)
+        return Series(values).quantile(min(max(q + way * by_chance, 0), 1))
 
-    value, half = ratio(0), math.log(of_pairs.high / of_pairs.low) / 2
-    low, high = (math.hypot(half, math.log(ratio(sign * error) / value)) for sign in (-1, 1))
+    lower, value, higher = (quantile(1, way) / quantile(0, -way) for way in (-1, 0, 1))
+    low, high = (
+        math.hypot(math.log(of_pairs.high / of_pairs.low) / 2, math.log(end / value)) for end in (lower, higher)
+    )
     return Estimate(value, value * math.exp(-low), value * math.exp(high))
 
 

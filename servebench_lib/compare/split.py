@@ -21,6 +21,7 @@ from .workload import Difference, Load
 
 KINDS = ("workload", "system")
 _BEYOND_CHANCE = 1.15  # a change at least this large, on the same workload, is the system's even if no cost shows it
+_NEARLY_ALL = 0.75  # of a change, on a log scale
 _UNMODELLED = ("queue", "unexplained")
 _SAME_SETTING = 0.05  # measured ones, such as the KV cache's size, differ a little between starts
 
@@ -75,7 +76,10 @@ def split_of(
     loads = [Load.of(budget.pipeline.requests) for side in budgets for budget in side]
     load_known = all(load.per_s > 0 or load.clients for load in loads)
     if beyond and not workload and not system and load_known:
-        system = [Difference("system", "unknown", worse=overall.verdict == "worse")]
+        if _timing_accounts_for(beyond[0], budgets):
+            workload = [Difference("workload", "timing")]
+        else:
+            system = [Difference("system", "unknown", worse=overall.verdict == "worse")]
     unmodelled = any(part in _UNMODELLED for part in moved_parts[:1]) or any(row["metric"] == "failed" for row in moved)
     separable = bool(system) or (load_known and (not workload or (systems.told and not unmodelled)))
     split = Split([*workload, *system], systems.ratios, separable)
@@ -86,6 +90,12 @@ def _beyond_chance(row: dict[Any, Any]) -> bool:
     if row["stat"] == "share":
         return bool(row["metric"] != "stuck" or not min(row["baseline"], row["candidate"]))
     return bool(row["ratio_low"] > _BEYOND_CHANCE or row["ratio_high"] < 1 / _BEYOND_CHANCE)
+
+
+def _timing_accounts_for(row: dict[Any, Any], budgets: tuple[list[Budget], list[Budget]]) -> bool:
+    """Whether the other run's requests alone move that median as far, as a burst or a longer overload does."""
+    factors = _crossed(budgets).get(row["metric"]) if row["stat"] == "p50" else None
+    return bool(factors and math.log(factors["workload"].value) / math.log(row["ratio"]) > _NEARLY_ALL)
 
 
 def _settings(settings: pd.DataFrame) -> list[Difference]:
@@ -101,11 +111,7 @@ def _amounts(split: Split, budgets: tuple[list[Budget], list[Budget]], changes: 
     if not split.changed or not split.separable:
         return pd.DataFrame()
     both, first = len(split.changed) == 2, budgets[0][0].covers
-    models = [Baseline.of(side[0].pipeline, None) for side in budgets] if both else []
-    crossed = [each.model for each in models if each.model and not each.declined]
-    if both and len({(model.colocated, model.client_only, model.covers) for model in crossed}) != len(crossed) - 1:
-        return pd.DataFrame()
-    factors, rows = _crossed(*crossed) if both else {}, []
+    factors, rows = _crossed(budgets) if both else {}, []
     for row in changes.query(f"metric in ('{first}', 'tpot') and stat == 'p50' and ratio > 0").to_dict("records"):
         ratio = Estimate(row["ratio"], row["ratio_low"], row["ratio_high"])
         shares = (
@@ -118,11 +124,14 @@ def _amounts(split: Split, budgets: tuple[list[Budget], list[Budget]], changes: 
     return pd.DataFrame(rows)
 
 
-def _crossed(before: Model, after: Model) -> dict[str, dict[str, Estimate]]:
-    """Each run's requests through each run's system.
+def _crossed(budgets: tuple[list[Budget], list[Budget]]) -> dict[str, dict[str, Estimate]]:
+    """Each run's requests through each run's system. Empty unless both can be simulated, and are of one kind.
 
     In a queue the two changes multiply each other, so each gets the mean of its effects with and without the other.
     """
+    before, after = (None if (each := Baseline.of(side[0].pipeline, None)).declined else each.model for side in budgets)
+    if not (before and after) or len({(each.colocated, each.client_only, each.covers) for each in (before, after)}) > 1:
+        return {}
     draws = range(min(len(before.draws), len(after.draws)))
     played = [[[_played(w, s, draw) for s in (before, after)] for w in (before, after)] for draw in draws]
     found = {}

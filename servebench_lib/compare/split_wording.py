@@ -14,6 +14,7 @@ _AMOUNTS = {
     "in_flight": "the most requests in flight went from {} to {}",
     "input_length": "the mean prompt length went from {} to {} tokens",
     "output_length": "the mean output length went from {} to {} tokens",
+    "timing": "the bursts, or how long the load lasts",
     "warmer_cache": "one run found the prefix cache warm",
     "cached_share": "the cached share went from {} to {}",
     "offloaded_share": "the offloaded share went from {} to {}",

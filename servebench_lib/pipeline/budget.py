@@ -139,8 +139,13 @@ class Budget(Result):
         if any(effect.stage.cause == "recompute" for effect in self.effects):
             names["worker_wait"] = "computing on the decode worker"
         if self.client_only and self.parts["basis"]["prefill"] == "inferred":
-            names["prefill"] = "the request's own cost"
+            names["prefill"] = "the request's own cost" + " and its waits" * self.unsplit
         return names
+
+    @property
+    def unsplit(self) -> bool:
+        """Whether the file has a client's durations alone, which do not show who met whom."""
+        return bool(self.client_only and self.requests["start_s"].isna().all())
 
     @cached_property
     def resources(self) -> dict[str, list[str]]:

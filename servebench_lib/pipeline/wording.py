@@ -94,7 +94,7 @@ def headline(budget: Budget) -> str:
     """The resource that takes most, since one change acts on both the wait for it and its own work."""
     if budget.largest is None:
         return f"There is no {time_name(budget)} to split"
-    if budget.client_only and budget.requests["start_s"].isna().all():
+    if budget.unsplit:
         return "Without arrival times, the file cannot tell a request's waits from its own cost"
     resource, parts = next(iter(budget.resources.items()))
     shares = budget.parts["share"][parts]
@@ -118,7 +118,7 @@ def _findings(budget: Budget) -> Findings:
         budget.to_dict(),
         verdict=_verdict(budget),
         episodes=_episodes(budget),
-        parts=f"Of {time_name(budget)}, {_listed(budget, budget.parts)}.",
+        parts="" if budget.unsplit else f"Of {time_name(budget)}, {_listed(budget, budget.parts)}.",
         slowest=_slowest(budget),
         stages=stages(budget),
         basis=_basis(budget),
@@ -208,7 +208,7 @@ def _by(budget: Budget) -> str:
 
 
 def _slowest(budget: Budget) -> str:
-    if len(budget.requests) < MIN_REQUESTS:
+    if len(budget.requests) < MIN_REQUESTS or budget.unsplit:
         return ""
     mean_s = seconds(budget.time["slowest_mean_s"])
     return f"In the slowest tenth, where the mean is {mean_s}, {_listed(budget, budget.slowest_parts, 2)}."
