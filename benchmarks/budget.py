@@ -55,7 +55,7 @@ def real(path: Path) -> dict[str, object]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("distserve", nargs="*", type=Path, help="real .exp files, instead of the synthetic runs")
-    args, seeds = parse_with_seeds(parser, 300, 1000)
+    args, seeds = parse_with_seeds(parser, 600, 1000)
     with ProcessPoolExecutor() as pool:
         if args.distserve:
             runs = pd.DataFrame(pool.map(real, args.distserve))

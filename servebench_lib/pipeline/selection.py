@@ -14,7 +14,7 @@ from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Stall, Step
 from .link import Handover, LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, Split, Stages, fit_model, split
-from .run import Interval
+from .run import DECODE_WORKER, Interval
 from .stage import Server, Stage
 from .thresholds import MIN_REQUESTS
 from .unnamed import unnamed_waits
@@ -160,10 +160,19 @@ def _fit_one(interval: Interval) -> Regime:
         revised = fit_model(interval, with_stage(model, server), rounds=8, mixture=fit.mixture)
         if revised.loss < fit.loss - 2 * np.log(fit.n):
             fit = revised
+    fit = _with_last_resorts(fit, found)
+    if fit.model.server.sharing == "random order" and not (interval.is_prefill or interval.rows.named(DECODE_WORKER)):
+        # Transfers also overtake each other if some wait for memory first, which that queue would count as its own.
+        cost = replace(fit.model.server.unqueued(), delay_s=fit.model.server.delay_s)
+        apart = _with_last_resorts(fit_model(interval, Stages(cost), rounds=8, mixture=fit.mixture), found)
+        fit = apart if any(stage.part == "memory_wait" for stage in apart.model.waits) else fit
+    return Regime(found, fit, split(fit), interval.scored)
+
+
+def _with_last_resorts(fit: Fit, found: Search) -> Fit:
     service_s, _, rest_s = split(fit)
     last_resorts: list[Stage] = [*unnamed_waits(fit, service_s, rest_s)] or [*Stall.candidates(found.best)]
-    fit = replace(fit, model=Stages(fit.model.server, (*fit.model.waits, *last_resorts)))
-    return Regime(found, fit, split(fit), interval.scored)
+    return replace(fit, model=Stages(fit.model.server, (*fit.model.waits, *last_resorts)))
 
 
 def sample(interval: Interval) -> Interval:

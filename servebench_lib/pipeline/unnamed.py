@@ -28,7 +28,8 @@ _PARTS = {"worker_stall": "worker_wait", "decode_memory": "memory_wait"}
 _MARKS = {
     "worker_stall": "just after some worker finishes a prefill in place",
     "decode_memory": "when they would if another request's end had freed their memory or slot",
-    "serial_link": "their own cost after another transfer does, as in a queue for a link",
+    "serial_link": "their own cost after another transfer does, as in a queue for a link. "
+    "A wait for memory ahead of the link would hide in that",
 }
 
 
@@ -86,7 +87,7 @@ def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait
     weights = _mixture([mark.ratio for mark in marks], int(delayed.sum()))[0]
     blame = np.zeros((len(weights), len(rest_s)))
     blame[:, delayed] = weights
-    found, left_s, open_rows = [], rest_s * interval.scored, interval.scored.astype(float)
+    found, left_s, open_rows = [], rest_s * interval.scored + 1e-12, interval.scored.astype(float)
     for mark, blamed in zip(marks, blame[1:], strict=True):
         if mark.after_copy:
             # Whether a transfer ends up blocked says nothing of its earlier waits, so the others show what those are.
@@ -96,6 +97,8 @@ def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait
             # One that bears the mark waited for nothing after this, so it shows how long the others waited here.
             share = np.average(left_s, weights=blamed) / np.average(left_s, weights=open_rows * delayed)
             of_rest = np.full(len(left_s), 1.0 if share > _MOSTLY or mark.cause == "serial_link" else share)
+            if mark is not marks[-1] and marks[-1].cause == "serial_link":  # those behind a transfer waited for that
+                of_rest = np.minimum(of_rest, 1 - blame[-1] * np.minimum(service_s[delayed].mean() / left_s, 1))
         found.append(UnnamedWait(mark.cause, blamed[delayed].mean(), of_rest, after_copy=mark.after_copy))
         left_s = left_s * (1 - of_rest) + 1e-12
     if interval.holds_copy and (share := _proportional(fit, service_s, left_s, open_rows > 0.5)):

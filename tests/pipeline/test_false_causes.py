@@ -61,3 +61,9 @@ def test_chance_loads_on_many_workers_are_no_saturation():
 def test_a_cap_that_was_hardly_ever_reached_is_not_what_requests_wait_for():
     parts = sb.explain(read(simulate(replace(troubled(2005), slow_factor=1.8))[0])).parts["share"]
     assert parts["slot_wait"] == 0 and parts["memory_wait"] > 0.2
+
+
+def test_without_names_memory_ahead_of_one_serial_link_is_not_counted_as_the_links():
+    dump, seconds = simulate(troubled(1138), named=False)
+    shares, truth = sb.explain(read(dump)).parts["share"], seconds.sum() / seconds.sum().sum()
+    assert shares["memory_wait"] == pytest.approx(truth["memory_wait"], abs=0.1)
