@@ -86,7 +86,7 @@ def what_if_findings(result: WhatIf) -> Findings:
         result.to_dict(),
         **match_findings(result.baseline),
         **{f"lever_{rank}": _prediction(p, result.baseline) for rank, p in enumerate(worded)},
-        no_gain=f"No gain from {in_words(idle)}." if idle else "",
+        no_gain=f"No gain in the median or p90 from {in_words(idle)}." if idle else "",
         declined=" ".join(refusals) if result.predictions else f"No prediction: {result.baseline.declined}.",
         limits=limits,
     )

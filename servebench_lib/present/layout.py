@@ -67,7 +67,8 @@ class Layout:
         least = float(np.clip(width / 16, _SMALLEST, 0.83))  # on a wide slide, small text would look lost
         scale = max(min(width / theme.INCHES[0], height / self.height, 1), least)
         factor, self._scale, self._room = scale / self._scale, scale, (width, height)
-        for panel in self.panels:
+        bars = [each.colorbar.ax for each in top.collections if each.colorbar]
+        for panel in (*self.panels, *bars):
             for text in (panel.title, panel.xaxis.label, panel.yaxis.label, *panel.texts):
                 text.set_fontsize(float(text.get_fontsize()) * factor)
             for axis in (panel.xaxis, panel.yaxis):

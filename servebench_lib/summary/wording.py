@@ -32,7 +32,8 @@ from ..pipeline.wording import (
 from .screen import Subject, Summary
 
 _MOST_WORDS = 126  # which leaves room for the names in a terminal's bars
-_MOST_WARNING_WORDS, _MOST_GAINS, _WORTH_TRYING = 30, 3, 0.9
+_MOST_WARNING_WORDS, _MOST_GAINS = 30, 3
+_WORTH_TRYING, _AS_GOOD = 0.9, 0.05
 _ACTS_ON = {"link_speed": "copy", "prefill_workers": "prefill_wait", "decode_memory": "memory_wait"}
 
 
@@ -185,14 +186,16 @@ def _gains(budget: Budget, levers: WhatIf) -> list[Any]:
 
 
 def _action(budget: Budget, levers: WhatIf) -> str:
-    """Only a gain that the run can promise, and that is worth having, leads."""
-    best = [p for p in _gains(budget, levers)[:1] if not (levers.asked or p.at_best)]
-    worth_it = [p for p in best if min(p.p50_s / p.baseline_p50_s, p.p90_s / p.baseline_p90_s) < _WORTH_TRYING]
+    """Only a gain that the run can promise, and that is worth having, leads. One that is as good is named with it."""
+    gains = [] if levers.asked else _gains(budget, levers)
+    if not gains or (best := gains[0]).at_best:
+        return ""
+    if not min(best.p50_s / best.baseline_p50_s, best.p90_s / best.baseline_p90_s) < _WORTH_TRYING:
+        return ""
+    as_good = [p.change for p in gains[1:2] if abs(p.p50_s / best.p50_s - 1) < _AS_GOOD and not p.at_best]
     bursts_lead = budget.without_episodes and budget.without_episodes.largest != budget.largest
-    return "".join(
-        f"Try first{', for the usual request' * bool(bursts_lead and not moves_the_tail(p))}: {p.change}. "
-        for p in worth_it
-    )
+    whom = ", for the usual request" if bursts_lead and not moves_the_tail(best) else ""
+    return f"Try first{whom}: {', or '.join([best.change, *as_good])}. "
 
 
 def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:

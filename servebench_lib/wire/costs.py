@@ -9,7 +9,7 @@ import pandas as pd
 from ..core.errors import InputError, require_positive
 from ..core.stats import Array, mean_interval
 from ..core.table import used
-from .codecs import BUFFER, COMPRESSED, MAIN, PACKED, SHIPPED, TODAY, VARIATIONS
+from .codecs import BUFFER, COMPRESSED, PACKED, SHIPPED, TODAY
 from .timing import Measurement
 
 FIXES = {
@@ -55,11 +55,11 @@ def speed_up(codecs: pd.DataFrame, name: str) -> float:
 
 
 def recommended(codecs: pd.DataFrame) -> str:
-    """The frame, which this library ships, unless it was not timed or a codec of the user's clearly beats it."""
+    """The frame, which this library ships, unless it was not timed or another codec clearly beats it."""
     if SHIPPED not in (table := codecs.set_index("name")).index:
         return str(table["total_s"].idxmin())
-    own = table.drop([*MAIN, *VARIATIONS, BUFFER, PACKED, COMPRESSED], errors="ignore")
-    better = own[(own["total_max_s"] < table["total_min_s"][SHIPPED]) & (own["fails_on"] == "")]
+    others = table[~table.index.str.startswith(SHIPPED) & (table["fails_on"] == "")]
+    better = others[others["total_max_s"] < table["total_min_s"][SHIPPED]]
     return str(better["total_s"].idxmin()) if len(better) else SHIPPED
 
 
