@@ -53,6 +53,7 @@ _KINDS: list[tuple[str, str, Check]] = [
         "a number",
         _NUMBER,
     ),
+    ("quantile", "a number between 0 and 1, such as 0.95", lambda value: 0 < value < 1),
 ]
 
 

@@ -101,7 +101,7 @@ def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
     point, image = panel.locator("circle").last, panel.locator("img")
     point.hover()
     assert point.text_content().startswith("req-") and point.evaluate("e => e.matches(':hover')")
-    assert panel.locator("svg").bounding_box() == pytest.approx(image.bounding_box(), abs=3)
+    assert panel.locator("svg:has(circle)").bounding_box() == pytest.approx(image.bounding_box(), abs=3)
     page.screenshot(path=tmp_path / "explorer.png")
     page.get_by_role("button", name="Export figure").click()
     expect(panel).to_contain_text("Wrote explored.png")

@@ -30,7 +30,7 @@ def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
     if not pipeline.engine and not (regimes and (kv_only or pipeline.prefill[1])):
         return f"fitting the stages takes at least {MIN_REQUESTS} requests"
     if not all(regime.interval.timed for regime in regimes):
-        return "the file does not say when the requests arrived"
+        return "the file does not give all arrival times"
     if rows_removed(pipeline.requests):
         return "rows were removed after loading, so a simulation would lack some of the traffic"
     reserving_s = pipeline.measured_s.get("memory_wait", 0) * (not kv_only and not pipeline.engine)

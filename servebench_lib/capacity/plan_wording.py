@@ -39,7 +39,7 @@ def plan_findings(plan: Plan) -> Findings:
     return Findings.of(
         plan.to_dict(),
         max_traffic=_max_traffic(plan),
-        assumed="No SLO was given, so it is a tenth above today's TTFT."
+        assumed="No SLO was given, so it is a tenth above the TTFT that the run itself had."
         if plan.slo_assumed and plan.today.value > 0
         else "",
         options="" if plan.baseline.declined else _options(plan),
@@ -73,7 +73,7 @@ def _max_traffic(plan: Plan) -> str:
         sentences.append(f"What gives out first is {resource}.")
     if plan.saturates_first:
         sentences.append("Beyond that a backlog grows, and an SLO is met only because the run is short.")
-    return " ".join([*sentences, f"At today's traffic, {_times(plan, plan.today, plan.today_tpot)}."])
+    return " ".join([*sentences, f"With today's traffic sustained, {_times(plan, plan.today, plan.today_tpot)}."])
 
 
 def _times(plan: Plan, ttft: Estimate, tpot: Estimate) -> str:

@@ -56,7 +56,7 @@ def assumed_limits(model: Model, levers: Levers, past_busiest: float = 0.0) -> s
         if names := [text for name, text in assumed.items() if name not in {*model.known, *levers.pulled}]:
             sentences.append(
                 f"Assumed, since the run does not show it: {in_words(names)}. "
-                f"Give the real settings ({Option.RAN_WITH}) or the server's log."
+                f"Give the real settings ({Option.RAN_WITH}) or a log that states them."
             )
     else:
         limited = {"prefill_wait": not model.system.prefill or model.system.prefill.count}

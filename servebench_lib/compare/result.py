@@ -144,7 +144,7 @@ def moved_parts(before: Sequence[Budget], after: Sequence[Budget], runs: Runs) -
     Waits grow by factors, so the interval is that of a ratio.
     """
     kinds = {(budget.covers, budget.client_only) for budget in (*before, *after)}
-    if len(kinds) > 1 or not all(budget.largest for budget in (*before, *after)):
+    if len(kinds) > 1 or not all(budget.largest and not budget.unsplit for budget in (*before, *after)):
         return pd.DataFrame(columns=_PART_COLUMNS).set_index("part")
     sides, noise = (
         [[budget.requests for budget in side] for side in (before, after)],

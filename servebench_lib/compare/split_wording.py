@@ -13,6 +13,7 @@ _AMOUNTS = {
     "clients": "clients went from {} to {}",
     "in_flight": "the most requests in flight went from {} to {}",
     "input_length": "the mean prompt length went from {} to {} tokens",
+    "input_p90": "p90 prompt length went from {} to {} tokens",
     "output_length": "the mean output length went from {} to {} tokens",
     "timing": "the bursts, or how long the load lasts",
     "warmer_cache": "one run found the prefix cache warm",

@@ -71,9 +71,7 @@ def comparison_findings(c: Comparison) -> Findings:
         settings=_settings(c),
         costs=costs_at_equal_work(c.split),
         differences=all_differences(c.split),
-        paired=f"The runs replay one workload, so {c.paired:,} requests are paired by {c.paired_by}."
-        if c.paired
-        else "",
+        paired=f"The runs send the same requests, so {c.paired:,} are paired by {c.paired_by}." if c.paired else "",
         **logs,
         **_measures(c),
         mix=_mix(c),
@@ -129,9 +127,10 @@ def verdict(c: Comparison) -> str:
     if not inconclusive:
         measures = in_words([row_name(row) for row in deciding])
         return f"No difference ({c.label}): a change over {percent(c.min_change)} is ruled out in {measures}{also}."
-    opening = f"These runs cannot tell whether {'latency moved' if c.changed else 'the change helped'} ({c.label})"
+    question = f"{row_name(deciding[0])} moved" if c.changed else "the change helped"
+    opening = f"These runs cannot tell whether {question} ({c.label})"
     if not deciding[0]["inconclusive"] or INPUTS in set(c.changes["explained_by"]):
-        return f"{opening}: what moved may only follow their different lengths{also}."
+        return f"{opening}: what moved may only follow their different lengths; {changed}."
     longer = f" It would take runs about {number(c.overall.longer_by)} times as long."
     return f"{opening}: {_change(deciding[0])}; {changed}.{longer if c.overall.longer_by > 0 else ''}"
 

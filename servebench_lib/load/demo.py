@@ -38,8 +38,8 @@ def make_app() -> Any:
             await asyncio.sleep(PREFILL_S)
             for chunk in range(CHUNKS):
                 await asyncio.sleep(CHUNK_S)
-                yield event({"content" if chunk else "reasoning_content": "word " * TOKENS_PER_CHUNK})
-        usage = {"prompt_tokens": 8, "completion_tokens": CHUNKS * TOKENS_PER_CHUNK}
+                yield event({"content": "word " * TOKENS_PER_CHUNK} if chunk else {"reasoning_content": "word "})
+        usage = {"prompt_tokens": 8, "completion_tokens": 1 + (CHUNKS - 1) * TOKENS_PER_CHUNK}
         yield (event({}, "stop") + f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n")
 
     @app.post("/v1/chat/completions")

@@ -197,6 +197,8 @@ def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> tupl
             return "unexplained", "too many transfers are far slower than the best model allows"
     if is_cost and (doubt := _doubt_of_size(result, best, outliers)):
         return doubt
+    if cause == "worker_stall" and best.poor and n < SMALL_SAMPLE:  # a stall leaves some transfers untouched
+        return "too_few", f"{_name(cause)} and {_name('polling')} cannot be told apart"
     if cause in _causes_in(best.model) and cause != "worker_stall":
         other, lead = _rival(regime.search, cause)
         if lead < CLEAR_LEAD and (n < SMALL_SAMPLE or other != "size"):

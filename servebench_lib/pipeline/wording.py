@@ -95,7 +95,7 @@ def headline(budget: Budget) -> str:
     if budget.largest is None:
         return f"There is no {time_name(budget)} to split"
     if budget.unsplit:
-        return "Without arrival times, the file cannot tell a request's waits from its own cost"
+        return "Without all arrival times, the file cannot tell a request's waits from its own cost"
     resource, parts = next(iter(budget.resources.items()))
     shares = budget.parts["share"][parts]
     if len(parts) > 1 and shares.min() >= WORTH_NAMING:
@@ -124,7 +124,7 @@ def _findings(budget: Budget) -> Findings:
         basis=_basis(budget),
         unexplained=_unexplained(budget),
         stuck=stuck_request(budget.pipeline, budget.pipeline.seconds["unexplained"]),
-        follows=follows(budget.follows),
+        follows="" if budget.source.selection else follows(budget.follows),  # it is of the whole run
         slow_group=_slow_group(budget),
         by=_by(budget),
         blind=ROWS_REMOVED if rows_removed(budget.pipeline.requests) else "",
@@ -275,7 +275,7 @@ def _unexplained(budget: Budget) -> str:
         return ""
     text = f"No stage explains {_share(budget.parts, 'unexplained')} of {time_name(budget)}."
     if budget.requests["start_s"].isna().all():
-        return f"{text} The file does not say when the requests arrived, so no wait can be inferred."
+        return f"{text} The file does not give all arrival times, so no wait can be inferred."
     if len(budget.requests) < MIN_REQUESTS:
         text += f" Fitting the stages takes at least {MIN_REQUESTS} requests."
     return f"{text} {what_to_log(budget.to_log)}"
@@ -297,9 +297,11 @@ def what_to_log(fields: list[str]) -> str:
 
 
 def _left_out(budget: Budget) -> str:
-    if not budget.left_out:
+    requests = budget.pipeline.requests
+    unlisted = (requests.reindex(columns=["unlisted"])["unlisted"].notna() & (requests["outcome"] == "ok")).sum()
+    if not (count := budget.left_out - unlisted):
         return ""
     return (
-        f"Requests that failed or have no {time_name(budget)} are left out ({budget.left_out:,} of them); "
+        f"Requests that failed or have no {time_name(budget)} are left out ({count:,} of them); "
         "if they timed out, the true tail is worse."
     )

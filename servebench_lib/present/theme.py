@@ -89,6 +89,7 @@ def set_theme(
     """
     from matplotlib import colors, font_manager
 
+    colours = [colours] if isinstance(colours, str) else colours
     named = colours if isinstance(colours, Mapping) else {}
     if unknown := set(named) - set(_BY_NAME):
         raise InputError(f"colours: nothing is called {', '.join(map(str, unknown))}; there are {', '.join(_BY_NAME)}")

@@ -186,7 +186,7 @@ def _read(path: Path, offset_s: float, near_s: float) -> tuple[Log, list[str]]:
 def _hours_ahead(log: Log, runs: list[tuple[pd.DataFrame, float, float]]) -> float:
     """vLLM logs local time. Its zone is the one in which it counts the requests that a run had in flight."""
     counted = log.lines.assign(count=log.lines["batch"] + log.lines["queued"]).groupby("time_s")["count"].sum()
-    misses = {}
+    misses: dict[float, float] = {}
     for hours, (run, since, until) in itertools.product(_ZONES if log.engine == "vllm" else (), runs):
         at = counted[(counted.index >= since + hours * 3600) & (counted.index <= until + hours * 3600)]
         if len(at) >= _LEAST_LINES and log.since <= since + hours * 3600:
@@ -222,6 +222,8 @@ def _no_overlap(path: Path, log: Log, spans: list[tuple[float, float]]) -> str:
     def when(since: float, until: float) -> str:
         return " to ".join(f"{pd.Timestamp(end, unit='s'):%Y-%m-%d %H:%M}" for end in (since, until))
 
+    if not log.starts and log.lines.empty:
+        return f"{path} was not used: the server's start failed, or the log is cut off before it ends"
     if not (runs := [when(*span) for span in spans if not math.isnan(span[0])]):
         return f"{path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
     return (

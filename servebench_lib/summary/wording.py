@@ -168,7 +168,7 @@ def _basis(budget: Budget) -> list[str]:
     largest = str(budget.parts["share"][next(iter(budget.resources.values()))].idxmax())
     unexplained, measured = budget.parts["share"]["unexplained"], budget.parts["basis"][largest] == "measured"
     if budget.unsplit:
-        return ["To split it, log when each request is sent."]
+        return ["To split it, keep every request, with the time at which it is sent."]
     if largest == "unexplained":
         return [f"To settle it, log {in_words(budget.to_log) or 'what each request waits for'}."]
     inferred = "Inferred from a client's timestamps" if budget.client_only else "Inferred by a model of the run"

@@ -67,3 +67,8 @@ def test_without_names_memory_ahead_of_one_serial_link_is_not_counted_as_the_lin
     dump, seconds = simulate(troubled(1138), named=False)
     shares, truth = sb.explain(read(dump)).parts["share"], seconds.sum() / seconds.sum().sum()
     assert shares["memory_wait"] == pytest.approx(truth["memory_wait"], abs=0.1)
+
+
+def test_in_few_transfers_polling_is_not_called_a_busy_worker():
+    found = sb.kv.diagnose(read(simulate(with_cause("polling", 1008, 40))[0]))
+    assert found.cause == "too_few" and "polling" in found.doubt

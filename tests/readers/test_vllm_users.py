@@ -119,6 +119,12 @@ def test_a_sampled_list_is_said_to_be_one_and_still_counts_all(write):
     assert budget.failed_share == pytest.approx(0.02) and budget.pipeline.engine is None
 
 
+@pytest.mark.parametrize("listed", [0, 5])
+def test_too_small_a_sample_is_neither_an_outage_nor_no_difference(cli, write, listed):
+    runs = [write(report(benchmark(1, 60, 0, 0, listed=count)), f"{count}.json") for count in (60, listed)]
+    assert cli("compare", *runs, "--json")[1]["verdict"] == "too_few"
+
+
 def llmperf(ttft_s, failures=0):
     lengths = {"number_input_tokens": 550, "number_output_tokens": 151}
     times = np.random.default_rng(0).lognormal(0, 0.1, 60) * ttft_s
@@ -133,7 +139,7 @@ def test_llmperf_is_summarised_and_gated_and_says_what_it_lacks(write, cli):
         out["failed_share"] == 0.25 and out["tpot"]["p50_s"] == pytest.approx(0.02) and "arrival" in out["findings"][0]
     )
     assert [cli("compare", fast, other, "--fail-if-worse")[0] for other in (fast, slow)] == [0, 1]
-    assert "when the requests arrived" in cli("plan", fast, "--slo-ttft", 1)[1]
+    assert "does not give all arrival times" in cli("plan", fast, "--slo-ttft", 1)[1]
 
 
 @pytest.mark.parametrize(

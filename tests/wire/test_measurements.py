@@ -10,7 +10,7 @@ import pytest
 import servebench_lib as sb
 from servebench_lib import wire
 from servebench_lib.wire.codecs import check_lossless, stdlib_dumps
-from servebench_lib.wire.costs import compression_break_even_gbps, trajectory
+from servebench_lib.wire.costs import compression_break_even_gbps, recommended, trajectory
 
 WIDE = sb.ModelShape("wide", layers=4, dense_layers=(0,), top_k=4, experts=512, vocabulary=1000)
 
@@ -109,5 +109,14 @@ def test_the_command(cli):
 def test_five_codecs_are_timed_and_one_is_named_with_one_ratio():
     sweep = sb.wire.time_codecs([400], progress=False)
     said, title = sb.wire.findings(sweep)["codecs"], sb.wire.plot_codecs(sweep).get_title()
-    assert sweep["name"].nunique() == 5 and said.startswith("Use frame") and "msgpack" in said
+    assert sweep["name"].nunique() == 5 and said.startswith("Use ") and "msgpack" in said
     assert said.startswith(" ".join(title.split()))
+
+
+@pytest.mark.parametrize(
+    ("slowest_s", "fails_on", "chosen"), [(0.9, "", "msgpack"), (1.1, "", "frame"), (0.9, "NaN", "frame")]
+)
+def test_the_frame_is_recommended_unless_a_lossless_codec_beats_it_in_every_run(slowest_s, fails_on, chosen):
+    rows = [("frame", 1.2, 1.0, 1.4, ""), ("msgpack", 0.8, 0.7, slowest_s, fails_on)]
+    codecs = pd.DataFrame(rows, columns=["name", "total_s", "total_min_s", "total_max_s", "fails_on"])
+    assert recommended(codecs) == chosen

@@ -77,8 +77,8 @@ def _as_a_sample(rows: pd.DataFrame, unlisted: dict[str, int], source: Source) -
     """A sample does not show what ran beside a request, so only durations are kept. The others still count."""
     total = len(rows) + sum(unlisted.values())
     source.warnings.append(
-        f"the file lists a sample of {len(rows):,} of its {total:,} requests, so times are of that sample and no "
-        "queue is inferred; counts and failures are of all. To keep all, run without --sample-requests"
+        f"the file lists a sample of {len(rows):,} of its {total:,} requests: times are of those, and counts of all. "
+        "Without --sample-requests, queues show too"
     )
     came, first, done = (rows[name] for name in _TIMINGS)
     rows = rows.drop(columns=list(STAMPS), errors="ignore").assign(
