@@ -31,6 +31,7 @@ _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond
 _JITTER = 0.02
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _LEAST_DELAY = 0.3
+_API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
 _NOISE = 0.25  # of a request's own cost
 
 
@@ -174,10 +175,13 @@ def delays_decoding(steps: StepFit) -> bool:
 
 
 def prefills_elsewhere(steps: StepFit) -> bool:
-    """Whether prompts take many steps, and yet hardly delay the requests that decode meanwhile."""
-    terms, step_s = steps.batches.prefills.terms, steps.batches.step_s
-    alone_s, delays_s = (terms[:, :2] @ steps.alone_s[1:]).mean() + steps.alone_s[0], (terms @ steps.cost[3:]).mean()
-    return bool(alone_s - 2 * step_s > max(2 * step_s, delays_s / _LEAST_DELAY))
+    """Whether prompts' tokens take many steps, and yet hardly delay the requests that decode meanwhile.
+
+    A fixed cost is no sign of that: beside a small model's steps, the network and the API server take many.
+    """
+    terms = steps.batches.prefills.terms
+    tokens_s, delays_s = (terms[:, :2] @ steps.alone_s[1:]).mean(), (terms @ steps.cost[3:]).mean()
+    return bool(tokens_s > max(2 * steps.batches.step_s, _API_SERVER_S, delays_s / _LEAST_DELAY))
 
 
 def fit_engine(steps: StepFit, traffic: Traffic, ran_with: Mapping[str, Any]) -> EngineFit:

@@ -297,7 +297,9 @@ def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[Array, Array
 
 def _robust(design: Array, values: Array, weight: Array, prior: Array, prior_sd: Array) -> tuple[Regression, float]:
     """Reweighted least squares for relative errors that follow Student's t, and their scale."""
-    predicted, robust, scatter = np.full(len(values), np.median(values)), weight, 0.3
+    predicted, robust = np.full(len(values), np.median(values)), weight
+    # From a start wider than the values' own spread, the prior can cause a scatter that keeps it in force.
+    scatter = min(1.48 * float(np.median(np.abs(values / predicted - 1))), 0.3)
     for _ in range(12):
         precision = robust * _INDEPENDENT / weight.sum() / (predicted * max(scatter, _LEAST_SCATTER)) ** 2
         regression = Regression(design, values, precision, prior, prior_sd)

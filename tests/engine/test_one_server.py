@@ -151,3 +151,14 @@ def test_real_loads(shared):
     errors = (rows[["output_tokens_per_s", "tpot_p50_s", "ttft_p50_s", "ttft_p90_s"]] - 1).abs().median()
     assert (errors <= [0.03, 0.06, 0.08, 0.12]).all() and rows["interval holds"].mean() >= 0.75
     assert not rows["declined"].any()
+
+
+@pytest.mark.parametrize(("outside_s", "one_length"), [(0.2, False), (0.03, True)])
+def test_a_small_model_behind_a_slower_network_is_one_server(outside_s, one_length):
+    requests = traffic(200, 2)
+    dump = serve(
+        Server(0.004, 2e-5, 0, 3e-6, noise=0.02), requests.assign(input_length=256) if one_length else requests
+    )
+    dump[["t_first_token", "t_done"]] += outside_s
+    assert sb.explain(read(dump)).engine["step_s"] == pytest.approx(0.004, rel=0.05)
+    assert not sb.capacity.what_if(sb.explain(read(dump)), traffic=2).predictions[0].declined
