@@ -195,6 +195,7 @@ def _action(budget: Budget, levers: WhatIf) -> str:
     as_good = [p.change for p in gains[1:2] if abs(p.p50_s / best.p50_s - 1) < _AS_GOOD and not p.at_best]
     bursts_lead = budget.without_episodes and budget.without_episodes.largest != budget.largest
     whom = ", for the usual request" if bursts_lead and not moves_the_tail(best) else ""
+    whom = ", for the slowest requests" if best.effect == "tail" else whom
     return f"Try first{whom}: {', or '.join([best.change, *as_good])}. "
 
 
