@@ -64,22 +64,31 @@ def predictions(seed: int) -> list[dict[str, Any]]:
     return rows
 
 
+def arrivals_per_s(system: System) -> float:
+    arrivals = simulate(system)[0]["t_proxy_recv"]
+    return len(arrivals) / arrivals.max()
+
+
 def planned(seed: int) -> dict[str, Any]:
+    """A plan from a disaggregated run, tried for five times as long on other requests, at multiples of its own rate."""
     system, rng = troubled(seed), np.random.default_rng(seed)
     budget, factor = sb.explain(read(simulate(system)[0])), float(rng.choice([1.25, 1.5, 2]))
     slo_s, started = budget.time["p90_s"] * rng.uniform(0.6, 1.5), time.perf_counter()
     plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=factor, progress=False)
     row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
     sustained = replace(system, transfers=5 * system.transfers)
+    sustained = replace(sustained, per_s=system.per_s * arrivals_per_s(system) / arrivals_per_s(sustained))
     for option in plan.options.head(1).to_dict("records"):
         deployed = changed(sustained, traffic=factor, **option)
         row["first option meets the SLO within 20%"] = true_ttft_s(deployed, 0.9) <= 1.2 * slo_s
     if plan.max_traffic.value > 0:
-        below_s, at_limit_s, above_s = (
-            true_ttft_s(changed(sustained, traffic=plan.max_traffic.value * near), 0.9) for near in (1 / 1.15, 1, 1.15)
-        )
-        row["the true limit is within 15% of max_traffic"] = below_s <= slo_s <= above_s
-        row["p90 at max_traffic is within 20% of the SLO"] = abs(at_limit_s / slo_s - 1) <= 0.2
+        most, low, high = plan.max_traffic
+        for name, ends in {
+            "within 15% of max_traffic": (most / 1.15, most * 1.15),
+            "in its interval": (low, high),
+        }.items():
+            below_s, above_s = (true_ttft_s(changed(sustained, traffic=max(end, 0.01)), 0.9) for end in ends)
+            row[f"the true limit is {name}"] = below_s <= slo_s <= above_s
     return row
 
 

@@ -15,20 +15,21 @@ from .sustained import Point, Slo, sustained
 FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 COUNTS = ("prefill_workers", "decode_workers")
 MOST_SIMULATED, _MOST_REPLICAS = 8, 100_000
+_MUST_MEET = range(4)  # the fit and three refits, so that no option rests on the luck of one simulation
 _CAPS, _BUDGETS = (32, 1024), (512, 16_384)
 
 
-def point_of(model: Model, levers: Levers, q: float, draw: int = 0) -> Point:
+def point_of(model: Model, levers: Levers, q: float, draw: int = 0, give_up: Slo | None = None) -> Point:
     """As `sustained`, but a large fleet is simulated as a few replicas with their share of the traffic."""
     if (scale := (levers.replicas or 1) / MOST_SIMULATED) <= 1:
-        return sustained(model, levers, q, draw)
-    few = sustained(model, levers._replace(replicas=MOST_SIMULATED, traffic=levers.traffic / scale), q, draw)
+        return sustained(model, levers, q, draw, give_up)
+    share = levers._replace(replicas=MOST_SIMULATED, traffic=levers.traffic / scale)
+    few = sustained(model, share, q, draw, give_up)
     return few._replace(requests_per_s=few.requests_per_s * scale, output_tokens_per_s=few.output_tokens_per_s * scale)
 
 
 def meets(model: Model, slo: Slo, levers: Levers) -> bool:
-    """On the fit and on one refit, so that no option rests on the luck of one simulation."""
-    return all(point_of(model, levers, slo.q, draw).excess(slo) <= 1 for draw in (0, 1))
+    return all(point_of(model, levers, slo.q, draw, slo).excess(slo) <= 1 for draw in _MUST_MEET)
 
 
 def engine_settings(model: Model) -> list[Levers]:
@@ -91,10 +92,10 @@ def smallest_change(model: Model, slo: Slo, start: Levers, grids: dict[str, list
 
     @cache
     def excess(pulled: Levers, draw: int) -> float:
-        return sustained(model, pulled, slo.q, draw).excess(slo)
+        return sustained(model, pulled, slo.q, draw, slo).excess(slo)
 
     def enough(places: dict[str, int]) -> bool:
-        return all(excess(levers(places), draw) <= 1 for draw in (0, 1))
+        return all(excess(levers(places), draw) <= 1 for draw in _MUST_MEET)
 
     def worth(step: tuple[str, int]) -> float:
         name, place = step

@@ -17,7 +17,7 @@ from .outcomes import latencies
 _LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
 _LEAST_REQUESTS, _MOST_REQUESTS, _TURNOVERS = 1500, 12_000, 15  # of the requests in flight
 _SETTLING, _DIVERGING = 0.005, 0.03  # seconds of latency gained each second
-_BISECTIONS = 8
+_BISECTIONS, _HOPELESS = 8, 1.5
 _PAST_BUSIEST_ERROR = 0.25  # of the log of how many times the run's largest batch a plan needs
 
 
@@ -53,21 +53,27 @@ class Point(NamedTuple):
         return float(max(worst, 1.001, *self.used.values()) if self.saturated else worst)
 
 
-def sustained(model: Model, levers: Levers, q: float, draw: int = 0) -> Point:
+def sustained(model: Model, levers: Levers, q: float, draw: int = 0, give_up: Slo | None = None) -> Point:
+    """A search passes `give_up`, since a backlog that is already far beyond those SLOs need not be followed."""
     count = max(_LEAST_REQUESTS, _TURNOVERS // 2 * levers.clients_of(model))
     while True:
-        system, workload, rows = changed(model, levers, draw, at_least=count)
-        stamps, count = simulate(system, workload), len(rows)
-        steady = np.zeros(count, bool)
-        steady[count // 6 : count - count // 12] = True  # without filling up and draining
-        growth, span_s = _growth(stamps, steady), max(float(np.ptp(stamps.arrived)), 1e-9)
-        used = {name: work_s / span_s for name, work_s in stamps.work_s.items()}
-        overloaded = max(used.values(), default=0) >= 1 and not workload.clients
-        in_flight = (stamps.done - stamps.arrived).sum() / span_s
-        settled = growth < _SETTLING and count >= _TURNOVERS * in_flight
-        if settled or overloaded or workload.clients or count >= _MOST_REQUESTS:
-            break
+        point, count, decided = _simulated(model, levers, q, draw, count)
+        if decided or count >= _MOST_REQUESTS or (give_up and point.excess(give_up) > _HOPELESS):
+            return point
         count = min(3 * count, _MOST_REQUESTS)
+
+
+def _simulated(model: Model, levers: Levers, q: float, draw: int, at_least: int) -> tuple[Point, int, bool]:
+    """Also gives the number of requests, and whether more of them would show nothing new."""
+    system, workload, rows = changed(model, levers, draw, at_least=at_least)
+    stamps, count = simulate(system, workload), len(rows)
+    steady = np.zeros(count, bool)
+    steady[count // 6 : count - count // 12] = True  # without filling up and draining
+    growth, span_s = _growth(stamps, steady), max(float(np.ptp(stamps.arrived)), 1e-9)
+    used = {name: work_s / span_s for name, work_s in stamps.work_s.items()}
+    overloaded = max(used.values(), default=0) >= 1 and not workload.clients
+    in_flight = (stamps.done - stamps.arrived).sum() / span_s
+    settled = growth < _SETTLING and count >= _TURNOVERS * in_flight
     times, scored = latencies(model, stamps, workload, rows), model.scored[rows] & steady
     known = (times[name][scored & np.isfinite(times[name])] for name in ("ttft", "tpot"))
     ttft_s, tpot_s = (float(np.quantile(each, q)) if len(each) else math.nan for each in known)
@@ -76,7 +82,8 @@ def sustained(model: Model, levers: Levers, q: float, draw: int = 0) -> Point:
     rate = ok[steady].sum() / np.ptp(stamps.arrived[steady]) if workload.clients else rate
     tokens = workload.output[ok].mean() if model.traffic.rows.output.any() else math.nan
     batch = peak_held(stamps.first, stamps.done, np.zeros(count, int), np.ones(count)) / (system.decode.count or 1)
-    return Point(float(rate), float(rate * tokens), ttft_s, tpot_s, bool(saturated), used, batch)
+    point = Point(float(rate), float(rate * tokens), ttft_s, tpot_s, bool(saturated), used, batch)
+    return point, count, bool(settled or overloaded or workload.clients)
 
 
 def _growth(stamps: Timestamps, steady: Array) -> float:
@@ -92,7 +99,7 @@ def most_traffic(model: Model, slo: Slo, levers: Levers, draw: int, near: float 
     """The largest factor of today's traffic within the SLOs, by bisection. A closed loop holds whole clients."""
 
     def meets(traffic: float) -> bool:
-        return sustained(model, levers._replace(traffic=traffic), slo.q, draw).excess(slo) <= 1
+        return sustained(model, levers._replace(traffic=traffic), slo.q, draw, slo).excess(slo) <= 1
 
     clients, reach = model.traffic.clients, levers.replicas or 1
     least, most, step = 1 / clients if clients else _LEAST_TRAFFIC, MOST_TRAFFIC * reach, 2.0 if near == 1 else 1.15
