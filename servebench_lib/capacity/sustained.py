@@ -17,7 +17,8 @@ from .outcomes import latencies
 _LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
 _LEAST_REQUESTS, _MOST_REQUESTS, _TURNOVERS = 1500, 12_000, 15  # of the requests in flight
 _SETTLING, _DIVERGING = 0.005, 0.03  # seconds of latency gained each second
-_BISECTIONS, _HOPELESS = 8, 1.5
+_BISECTIONS = 8
+_HOPELESS = 1.5  # times an SLO
 _PAST_BUSIEST_ERROR = 0.25  # of the log of how many times the run's largest batch a plan needs
 
 

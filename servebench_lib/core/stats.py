@@ -106,6 +106,11 @@ def binomial_interval(hits: int, n: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def robust_sd(errors: Array) -> float:
+    """The standard deviation of normal errors about zero, from their median size."""
+    return 1.48 * float(np.median(np.abs(errors)))
+
+
 def alike(sizes: Array) -> bool:
     """Whether all are within a twentieth of the largest, so that a line through them means nothing."""
     return bool(len(sizes) and np.ptp(sizes) < sizes.max() / 20)

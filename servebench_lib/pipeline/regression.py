@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.stats import Array, t_cdf, t_density
+from ..core.stats import Array, robust_sd, t_cdf, t_density
 from .costs import Regression
 from .run import Interval
 from .stage import Server, Service, Stage
@@ -119,7 +119,7 @@ class Fit:
     @cached_property
     def scatter(self) -> float:
         """The relative spread of all service times about the cost, on the scale of a standard deviation."""
-        return 1.48 * float(np.median(np.abs(np.log(self.ratio[self.observed])))) if self.observed.any() else math.nan
+        return robust_sd(np.log(self.ratio[self.observed])) if self.observed.any() else math.nan
 
     @cached_property
     def poor(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ..core.stats import Array, t_critical
+from ..core.stats import Array, robust_sd, t_critical
 from ..engine.system import StepCost
 from . import queues
 from .costs import Regression
@@ -299,12 +299,12 @@ def _robust(design: Array, values: Array, weight: Array, prior: Array, prior_sd:
     """Reweighted least squares for relative errors that follow Student's t, and their scale."""
     predicted, robust = np.full(len(values), np.median(values)), weight
     # From a start wider than the values' own spread, the prior can cause a scatter that keeps it in force.
-    scatter = min(1.48 * float(np.median(np.abs(values / predicted - 1))), 0.3)
+    scatter = min(robust_sd(values / predicted - 1), 0.3)
     for _ in range(12):
         precision = robust * _INDEPENDENT / weight.sum() / (predicted * max(scatter, _LEAST_SCATTER)) ** 2
         regression = Regression(design, values, precision, prior, prior_sd)
         predicted = np.maximum(design @ regression.solve(), np.median(values) / 100)
         errors = (values / predicted - 1) * np.sqrt(weight)
-        scatter = 1.48 * float(np.median(np.abs(errors))) + 1e-4
+        scatter = robust_sd(errors) + 1e-4
         robust = weight * 5 / (4 + (errors / max(scatter, _LEAST_SCATTER)) ** 2)
     return regression, scatter
