@@ -15,7 +15,7 @@ from ..pipeline.settings import LIMITS
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import BEFORE_THE_TRANSFER
 from .levers import Levers
-from .outcomes import measured, outcomes
+from .outcomes import measured, outcome
 
 _LEAST_CHANGE, _TAIL_APART = 0.02, 3
 _TIMES, _RATES = ("p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s"), ("requests_per_s", "output_tokens_per_s")
@@ -130,13 +130,13 @@ def usual_levers(model: Model) -> list[Levers]:
     ]
 
 
-def predict(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
-    """The `rows` of a `WhatIf`."""
+def predict(baseline: Baseline, changes: list[Levers], *, screen: bool = False) -> pd.DataFrame:
+    """The `rows` of a `WhatIf`. With `screen`, a change that moves nothing in the best guess is not drawn again."""
     rows = []
     for levers in changes:
         declined = baseline.declines(levers)
         named = {"lever": levers.key, "change": baseline.describe(levers), "declined": declined}
-        rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers)))
+        rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers, screen)))
     return pd.DataFrame(rows, columns=list(_BLANK)).sort_values(["p50_s", "p90_s"], ignore_index=True)
 
 
@@ -148,24 +148,26 @@ def at_best(model: Model, levers: Levers) -> str:
     return "that time is the link's, not the decode worker's" if on_the_link and not model.link_shown else ""
 
 
-def _numbers(baseline: Baseline, levers: Levers) -> dict[str, Any]:
+def _numbers(baseline: Baseline, levers: Levers, screen: bool) -> dict[str, Any]:
     """A threshold moves requests between the routes, so it is judged on the requests of both."""
     model, both_routes = baseline.model, levers.offload_above is not None
     assert model
     among = baseline.among(both_routes)
-    after, before, run = (
-        outcomes(model, levers, among),
-        baseline.unchanged(both_routes=both_routes),
-        measured(model, among),
-    )
+    before, run = baseline.unchanged(both_routes=both_routes), measured(model, among)
+    keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *_RATES)}
+    best = outcome(model, levers, 0, among)
+    moved = (pd.Series(best) / before.iloc[0]).fillna(1)
+    if screen and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
+        after = before * moved
+    else:
+        after = pd.DataFrame([best, *(outcome(model, levers, draw, among) for draw in range(1, len(before)))])
     row: dict[str, Any] = {
         "both_routes": both_routes,
         "at_best": bool(only_if := at_best(model, levers)),
         "only_if": only_if,
     }
     ratios, effects = {}, {}
-    for name in (*_TIMES, *_RATES):
-        key = name if name in run else f"{baseline.covers}_{name}"
+    for name, key in keys.items():
         value = baseline.estimate(key, after, both_routes=both_routes)
         paired = (after[key] / before[key]).to_numpy()
         ratios[name] = interval_of_draws(paired, MODEL_ERROR * math.log(paired[0]))

@@ -101,7 +101,8 @@ def what_if(
     baseline = Baseline.of(budget.pipeline, closed_loop)
     usual = usual_levers(baseline.model) if baseline.model and not baseline.declined else []
     changes = {each.key: each for each in ([levers] if levers.pulled else usual)}
-    result = WhatIf(predict(baseline, list(changes.values())), baseline, bool(levers.pulled), budget.label, changes)
+    rows = predict(baseline, list(changes.values()), screen=not levers.pulled)
+    result = WhatIf(rows, baseline, bool(levers.pulled), budget.label, changes)
     return replace(result, findings=wording.what_if_findings(result))
 
 

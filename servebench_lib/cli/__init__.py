@@ -1,5 +1,6 @@
 """The `servebench` command: arguments in, text or JSON out, errors in one line."""
 
+import gc
 import os
 import sys
 import warnings
@@ -9,6 +10,8 @@ from ..core.errors import DataWarning, InputError
 from . import commands, tools
 from .arguments import as_typed, parser
 from .common import in_flags
+
+gc.freeze()  # what was imported lives to the end, and scanning it again and again takes a tenth of a command's time
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -25,11 +25,13 @@ class Clock:
         else:
             callback(argument)
 
-    def run(self) -> None:
+    def run(self, until: float = math.inf) -> None:
+        """Play the events up to that time, or all."""
         events, pop = self._events, heapq.heappop
-        while events:
+        while events and events[0][0] <= until:
             self.now, _, callback, argument = pop(events)
             callback(argument)
+        self.now = until
 
 
 @dataclass(slots=True, eq=False)

@@ -31,6 +31,7 @@ class Scheduler:
     ) -> None:
         self.engine, self._clock, self._on_first, self._on_done, self._cache = engine, clock, on_first, on_done, cache
         self._grows = engine.memory == "grows"
+        self._cost = tuple(map(float, engine.cost))  # NumPy's scalars are several times slower
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}  # in order of admission
         self.preemptions, self.work_s, self.slot_s, self.token_s = 0, 0.0, 0.0, 0.0
@@ -71,7 +72,8 @@ class Scheduler:
         """One that is too large even for an empty engine is let in alone, so that no simulation hangs."""
         engine = self.engine
         needed = job.tokens + 1 + self._decoding if self._grows else job.reserved
-        needed -= self._cache.lookup(job.blocks)[1] if self._cache else 0
+        if self._cache:
+            needed -= self._cache.lookup(job.blocks)[1]
         full = self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens)
         if full and job.reserved:
             return False
@@ -91,7 +93,7 @@ class Scheduler:
 
     def _schedule(self, visible_from: float) -> None:
         """Form the next batch, of the requests that came by `visible_from`, and run it until it has to change."""
-        engine, cost = self.engine, self.engine.cost
+        engine, waiting = self.engine, self.waiting
         self._length = 1  # so that what callbacks add meanwhile only queues
         while self._transferred:
             self._start_decoding(self._transferred.pop(0))
@@ -100,37 +102,21 @@ class Scheduler:
         while self._grows and self._held + self._decoding > engine.kv_cache_tokens and len(self.running) > 1:
             self._preempt(next(reversed(self.running)))
             preempted = True
-        chunks = self._take_prompts(visible_from, preempted) if self.waiting or self._prefilling else []
-        batch = 0 if chunks and engine.prefill_first else self._decoding
-        if not (batch or chunks):
-            self._length = 0
-            if self.waiting and self.waiting[-1].queued_at > visible_from:
-                self._schedule(self._clock.now)
+        self._chunks = self._take_prompts(visible_from, preempted) if waiting or self._prefilling else []
+        self._batch = 0 if self._chunks and engine.prefill_first else self._decoding
+        if self._batch or self._chunks:
+            length = self._begin_burst()
+            self._run(1 if length < 1 or preempted or (waiting and waiting[0].queued_at > visible_from) else length)
             return
-        first_s, growth_s, length = cost.step_s, 0.0, inf
-        if batch:
-            first_s += cost.per_sequence_s * batch + cost.per_context_token_s * self._context
-            growth_s, length = cost.per_context_token_s * batch, self._ends[0][0] - self._steps
-            if self._grows and len(self.running) > 1 and self._held + length * batch > engine.kv_cache_tokens:
-                length = (engine.kv_cache_tokens - self._held) // batch
-        if engine.free_tokens:  # the roofline: compute is paid for all tokens beyond these, and for none within them
-            prompts = sum(chunk for _, chunk in chunks) if chunks else 0
-            first_s += cost.per_prefill_token_s * max(batch - engine.free_tokens, -prompts)
-        for job, chunk in chunks:
-            pair_s, before = cost.per_prefill_pair_s * job.prefill_factor, job.tokens - job.uncomputed
-            first_s += chunk * (cost.per_prefill_token_s * job.prefill_factor + pair_s * (before + chunk / 2))
-            first_s += cost.per_prompt_s * job.prefill_factor * (chunk == job.uncomputed)
-            growth_s, length = growth_s + pair_s * chunk * chunk, min(length, (job.uncomputed - 1) // chunk)
-        if preempted or (self.waiting and self.waiting[0].queued_at > visible_from):
-            length = 1
-        self._began, self._first_s, self._growth_s = self._clock.now, first_s, growth_s
-        self._batch, self._chunks = batch, chunks
-        self._run(max(int(length), 1))
+        self._length = 0
+        if waiting and waiting[-1].queued_at > visible_from:
+            self._schedule(self._clock.now)
 
     def _take_prompts(self, visible_from: float, preempted: bool) -> list[tuple[Job, float]]:
         """The chunks of the next step. A step that preempts admits nobody."""
-        engine, waiting, prefilling, chunks = self.engine, self.waiting, self._prefilling, list[tuple[Job, float]]()
+        engine, waiting, prefilling = self.engine, self.waiting, self._prefilling
         budget = engine.max_num_batched_tokens - (0 if engine.prefill_first else self._decoding)
+        chunks: list[tuple[Job, float]] = []
         while budget > 0:
             if len(chunks) == len(prefilling):
                 if preempted or not waiting or waiting[0].queued_at > visible_from:
@@ -141,21 +127,41 @@ class Scheduler:
                 prefilling.append(job := waiting.popleft())
                 self.running[job] = None
             job = prefilling[len(chunks)]
-            chunk = (
-                min(job.uncomputed, budget, engine.long_prefill_token_threshold)
-                if engine.chunked_prefill
-                else job.uncomputed
-            )
+            chunk = job.uncomputed
+            if engine.chunked_prefill and (chunk > budget or chunk > engine.long_prefill_token_threshold):
+                chunk = min(budget, engine.long_prefill_token_threshold)
             chunks.append((job, chunk))
             budget -= chunk
         return chunks
 
+    def _begin_burst(self) -> int:
+        """Cost the batch's steps. Gives how many can run before a request ends, a prompt does, or memory runs out."""
+        engine, batch = self.engine, self._batch
+        first_s, per_sequence_s, per_context_token_s, per_token_s, per_pair_s, per_prompt_s = self._cost
+        growth_s, length, prompts = 0.0, inf, 0.0
+        if batch:
+            first_s += per_sequence_s * batch + per_context_token_s * self._context
+            growth_s, length = per_context_token_s * batch, self._ends[0][0] - self._steps
+            if self._grows and self._held + length * batch > engine.kv_cache_tokens and len(self.running) > 1:
+                length = (engine.kv_cache_tokens - self._held) // batch
+        for job, chunk in self._chunks:
+            before = job.tokens - job.uncomputed
+            first_s += job.prefill_factor * chunk * (per_token_s + per_pair_s * (before + chunk / 2))
+            prompts += chunk
+            if chunk == job.uncomputed:
+                first_s, length = first_s + job.prefill_factor * per_prompt_s, 1
+            else:
+                growth_s += job.prefill_factor * per_pair_s * chunk * chunk
+                length = min(length, (job.uncomputed - 1) // chunk)
+        if engine.free_tokens:  # the roofline: compute is paid for all tokens beyond these, and for none within them
+            first_s += per_token_s * (batch - engine.free_tokens if batch + prompts > engine.free_tokens else -prompts)
+        self._began, self._first_s, self._growth_s = self._clock.now, first_s, growth_s
+        return int(length)
+
     def _run(self, length: int) -> None:
         self._length, self._version = length, self._version + 1
-        self._clock.at(self._began + self._time_s(length), self._finish, self._version)
-
-    def _time_s(self, steps: int) -> float:
-        return steps * (self._first_s + self._growth_s * (steps - 1) / 2)
+        ends_at = self._began + length * (self._first_s + self._growth_s * (length - 1) / 2)
+        self._clock.at(ends_at, self._finish, self._version)
 
     def _cut_short(self) -> None:
         """End the burst with the step in progress."""
@@ -167,12 +173,13 @@ class Scheduler:
     def _finish(self, version: int) -> None:
         if version != self._version:
             return
-        engine, length, batch, now = self.engine, self._length, self._batch, self._clock.now
+        length, batch, ends, now = self._length, self._batch, self._ends, self._clock.now
         took_s = now - self._began
-        self.work_s += took_s - engine.cost.step_s * length * bool(batch)
+        self.work_s += took_s
         self.slot_s += took_s * self._slots
         self.token_s += took_s * self._held
         if batch:
+            self.work_s -= self._cost[0] * length
             self._steps += length
             self._context += batch * length
             self._held += batch * length * self._grows
@@ -181,14 +188,17 @@ class Scheduler:
             if job.uncomputed <= 0:
                 self._prefilling.remove(job)
                 self._start_decoding(job)
-        while self._ends and (self._ends[0][0] <= self._steps or self._ends[0][0] != self._ends[0][2].last_step):
-            last_step, _, job = heapq.heappop(self._ends)
+        while ends and (ends[0][0] <= self._steps or ends[0][0] != ends[0][2].last_step):
+            last_step, _, job = heapq.heappop(ends)
             if last_step == job.last_step:  # otherwise it was preempted since
                 self._leave(job)
                 self._on_done(job)
         self._length = 1
-        self._grant()
-        self._schedule(self._began + self._time_s(length - 1) if engine.async_scheduling else now)
+        if self._reserving:
+            self._grant()
+        if self.engine.async_scheduling:  # the next step was fixed as this burst's last one began
+            now = self._began + (length - 1) * (self._first_s + self._growth_s * (length - 2) / 2)
+        self._schedule(now)
 
     def _start_decoding(self, job: Job) -> None:
         """The step that ends a prefill makes a token: the first, or after a preemption the next."""

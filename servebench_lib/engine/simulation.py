@@ -40,8 +40,9 @@ class _Workers:
 
     def __init__(self, pool: Pool, clock: Clock, on_first: Callback, on_done: Callback, block_tokens: int = 0) -> None:
         self._pool, self._clock, self._on_done = pool, clock, on_done
+        leave = self._leave if (pool.count or 0) > 1 or pool.overlap else on_done
         caches = (PrefixCache(block_tokens) if block_tokens else None for _ in range(pool.count or 0))
-        self.engines = [Scheduler(pool.engine, clock, on_first, self._leave, cache) for cache in caches]
+        self.engines = [Scheduler(pool.engine, clock, on_first, leave, cache) for cache in caches]
         self._loads = dict.fromkeys(range(pool.count or 0), 0.0)
         self._routed: dict[Job, tuple[int, float]] = {}
         self._overlapping_s: dict[Job, float] = {}
@@ -98,28 +99,35 @@ class _Simulation:
         self.arrival_s, self.between_s, self.offloaded, self.steps, self.copy_factor = (
             getattr(workload, name).tolist() for name in ("arrival_s", "between_s", "offloaded", "steps", "copy_factor")
         )
+        self.overhead_s = (system.overhead_s + system.overhead_per_token_s * workload.prompt).tolist()
         self.jobs = _jobs(system, workload)
         self.pending = iter(self.jobs)
         self.arrived, self.prefill_done, self.done = ([math.nan] * len(workload) for _ in range(3))
 
     def run(self) -> Timestamps:
-        for _ in range(self.workload.clients or 1):
-            self.send_next()
+        if self.workload.clients:
+            for _ in range(self.workload.clients):
+                self.send_next()
+        else:
+            self.send_all()
         self.clock.run()
         times = map(np.array, (self.arrived, self.prefill_done, [job.first for job in self.jobs], self.done))
         preemptions = sum(engine.preemptions for engine in self.decode.engines)
         return Timestamps(next(times), next(times), next(times), next(times), self.work_s(), preemptions)
 
-    def send_next(self) -> None:
-        """Arrivals are scheduled one at a time, which keeps the event queue short."""
-        if job := next(self.pending, None):
-            self.clock.at(self.arrival_s[job.index] + self.clock.now * bool(self.workload.clients), self.arrive, job)
+    def send_all(self) -> None:
+        """An open loop's arrivals are known beforehand, and stay out of the event queue."""
+        self.arrived = self.arrival_s
+        dispatched = np.add(self.arrival_s, self.overhead_s)
+        for index in dispatched.argsort(kind="stable").tolist():
+            self.clock.run(until=dispatched.item(index))
+            self.dispatch(self.jobs[index])
 
-    def arrive(self, job: Job) -> None:
-        self.arrived[job.index] = self.clock.now
-        if not self.workload.clients:
-            self.send_next()
-        self.clock.after(self.system.overhead_s + self.system.overhead_per_token_s * job.tokens, self.dispatch, job)
+    def send_next(self) -> None:
+        """A closed loop's client thinks, and then sends the next request."""
+        if job := next(self.pending, None):
+            self.arrived[job.index] = self.clock.now + self.arrival_s[job.index]
+            self.clock.at(self.arrived[job.index] + self.overhead_s[job.index], self.dispatch, job)
 
     def dispatch(self, job: Job) -> None:
         job.decode_worker = self.decode.route(job, job.decode_worker)
@@ -218,8 +226,7 @@ def _jobs(system: System, workload: Workload) -> list[Job]:
         workload.prefill_worker,
         workload.decode_worker,
     )
-    rows = zip(*(column.tolist() for column in columns), strict=True)
-    jobs = [Job(index, *row) for index, row in enumerate(rows)]
+    jobs = list(map(Job, range(len(workload)), *(column.tolist() for column in columns)))
     for job, blocks in zip(jobs, () if workload.blocks is None else workload.blocks, strict=False):
         job.blocks = blocks
     return jobs

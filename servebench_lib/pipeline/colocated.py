@@ -7,7 +7,7 @@ token budget and the overhead are then judged by simulating the run (the method 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import inf
 from typing import Any
 
@@ -187,22 +187,27 @@ def prefills_elsewhere(steps: StepFit) -> bool:
 def fit_engine(steps: StepFit, traffic: Traffic, ran_with: Mapping[str, Any]) -> EngineFit:
     """`ran_with` has those of `SETTINGS` that are known, and perhaps the `scheduler`, "vllm" or "sglang"."""
     known = dict.fromkeys(ran_with, "given") | dict.fromkeys(shown := _shown_by_gaps(steps, ran_with), "inferred")
-    engine, judge = _assumed(steps, {**shown, **ran_with}), _Judge(traffic)
-    best, miss = judge.calibrated(engine)
+    engine, calibrated = _assumed(steps, {**shown, **ran_with}), cache(_Judge(traffic).calibrated)
+    best, miss = calibrated(engine)
     choices: dict[str, Iterable[Any]] = {name: [value] for name, value in _pinned(steps, engine).items()}
     choices |= {} if engine.prefill_first else {"max_num_batched_tokens": _BUDGETS}
     for name, values in choices.items():
-        if name not in known and miss > _CLEARLY_BETTER:
-            tried = [judge.calibrated(replace(best.decode.engine, **{name: value})) for value in values]
+        if name not in known and min(miss, calibrated(_synchronous(best))[1]) > _CLEARLY_BETTER:
+            tried = [calibrated(replace(best.decode.engine, **{name: value})) for value in values]
             system, its_miss = min(tried, key=lambda each: each[1])
             if its_miss < miss - _CLEARLY_BETTER - min(miss / 3, _CLEARLY_BETTER):
                 best, miss, known = system, its_miss, known | {name: "inferred"}
+    synchronous, its_miss = calibrated(_synchronous(best))
     if "max_num_seqs" not in known:
-        best = best.with_decode(max_num_seqs=next(cap for cap in _DEFAULT_CAPS if cap >= steps.batches.running.max()))
-    # Engines of today fix a step while the one before runs. Older ones do not, and a light run fits both.
-    synchronous, its_miss = judge.calibrated(replace(best.decode.engine, async_scheduling=False))
+        cap = next(cap for cap in _DEFAULT_CAPS if cap >= steps.batches.running.max())
+        best, synchronous = best.with_decode(max_num_seqs=cap), synchronous.with_decode(max_num_seqs=cap)
     likelier, other = (synchronous, best) if its_miss < miss else (best, synchronous)
     return EngineFit(steps, likelier, known, other if max(miss, its_miss) < 1.5 * min(miss, its_miss) else None)
+
+
+def _synchronous(system: System) -> Engine:
+    """Engines of today fix a step while the one before runs. Older ones do not, and a light run fits both."""
+    return replace(system.decode.engine, async_scheduling=False)
 
 
 def _assumed(steps: StepFit, settings: Mapping[str, Any]) -> Engine:
