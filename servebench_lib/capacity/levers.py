@@ -86,9 +86,13 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
     clients = levers.clients_of(model)
     least = max(_LEAST_REQUESTS, _LEAST_A_CLIENT * clients) if clients > workload.clients else 0
     rows = np.arange(-max(len(workload), least, at_least), 0) % len(workload)  # so that the run ends as it did
-    workload = replace(
-        _continued(model, workload, rows, draw, rng) if at_least else workload.take(rows), clients=clients
-    )
+    if at_least:
+        workload = _continued(model, workload, rows, draw, rng)
+    elif len(rows) > len(workload):
+        # More clients would send other requests than these few, so a refit resamples them. All are new to the cache.
+        rows = rng.integers(len(workload), size=len(rows)) if draw else rows
+        workload = replace(workload.take(rows), blocks=None)
+    workload = replace(workload, clients=clients)
     if not clients:
         workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
     if levers.offload_above is not None:

@@ -11,6 +11,7 @@ from capacity import changed, true_ttft_s
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
+from servebench_lib.capacity import predictions
 from servebench_lib.engine.link import ProcessorSharing
 
 MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
@@ -90,6 +91,27 @@ def test_a_closed_loop_is_found_and_its_clients_wait_for_their_answers(clients):
     assert result.baseline.clients == 6 and "looks like" in result.findings["closed_loop"]
     assert result.made[0].p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
     assert result.made[0].requests_per_s == pytest.approx(len(truth) / truth["t_done"].max(), rel=0.1)
+
+
+def test_more_clients_than_a_short_run_can_feed_are_as_uncertain_as_its_few_requests():
+    """With 12 clients the server is never idle, so throughput is one over the mean prompt's cost."""
+    short = closed_loop(6, count=40)
+    p = predict(sb.explain(short), clients=12, closed_loop=6)
+    standard_error = short["input_length"].sem() / short["input_length"].mean()
+    long = predict(sb.explain(closed_loop(6)), clients=12, closed_loop=6)
+    widths = [np.log(each.requests_per_s_high / each.requests_per_s_low) for each in (p, long)]
+    assert widths[0] > widths[1] + standard_error / 2 and p.requests_per_s_low < 2 < p.requests_per_s_high
+
+
+def test_a_usual_lever_that_moves_nothing_is_simulated_once(monkeypatch):
+    budget, draws = budget_of(QUIET), []
+    simulated = predictions.outcome
+    monkeypatch.setattr(predictions, "outcome", lambda *args: draws.append(args[1].key) or simulated(*args))
+    usual = {p.lever: p for p in sb.capacity.what_if(budget).made}["prefill_workers=4"]
+    assert draws.count("prefill_workers=4") == 1 < draws.count("link_speed=2")
+    asked = predict(budget, prefill_workers=4)
+    assert (usual.effect, usual.p50_s) == (asked.effect, pytest.approx(asked.p50_s))
+    assert usual.p50_high_s == pytest.approx(asked.p50_high_s, rel=0.02)
 
 
 def test_explain_ranks_the_levers_and_a_flag_asks_for_one(cli):
