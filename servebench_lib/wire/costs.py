@@ -10,8 +10,9 @@ from ..core.errors import InputError, require_positive
 from ..core.stats import Array, mean_interval
 from ..core.table import used
 from .codecs import BUFFER, COMPRESSED, PACKED, SHIPPED, TODAY
-from .timing import Measurement
+from .timing import USUAL_TOKENS, Measurement, compared_at
 
+_ROUND_NUMBERS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80, 100)
 FIXES = {
     "today": (TODAY, "whole prefix"),
     "orjson": ("orjson", "whole prefix"),
@@ -26,8 +27,8 @@ FIXES = {
 
 
 def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
-    """Medians for each codec, at one of the sweep's token counts (the largest by default)."""
-    rows = sweep[sweep["tokens"] == (tokens or sweep["tokens"].max())]
+    """Medians for each codec, at one of the sweep's token counts (by default the nearest to 58,000)."""
+    rows = sweep[sweep["tokens"] == (tokens or compared_at(sweep["tokens"]))]
     if rows.empty:
         raise InputError(f"tokens={tokens}: the sweep has {sorted(set(sweep['tokens']))}")
     table = (
@@ -48,10 +49,16 @@ def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
 
 
 def speed_up(codecs: pd.DataFrame, name: str) -> float:
-    """Of one of `summarise`'s codecs over today's. Noise only adds time, so it is of the fastest runs."""
+    """Of one of `summarise`'s codecs over today's. Noise only adds time, so it is of the fastest runs.
+
+    It still moves by a tenth from one sweep to the next, so a large one is rounded in steps of about a quarter.
+    """
     fastest_s = codecs.set_index("name")["total_min_s"]
     ratio = float(fastest_s.get(TODAY, math.nan) / fastest_s[name])
-    return 5.0 * round(ratio / 5) if ratio > 20 else float(f"{ratio:.2g}")
+    if not ratio > 10:
+        return float(f"{ratio:.2g}")
+    steps = np.array(_ROUND_NUMBERS) * 10.0 ** (math.floor(math.log10(ratio)) - 1)
+    return float(steps[np.abs(np.log(steps / ratio)).argmin()])
 
 
 def recommended(codecs: pd.DataFrame) -> str:
@@ -91,7 +98,7 @@ def rates(sweep: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=names).sort_values("ms_per_1k", ascending=False, ignore_index=True)
 
 
-def trajectory(sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) -> pd.DataFrame:
+def trajectory(sweep: pd.DataFrame, *, tokens: int = USUAL_TOKENS, turns: int = 30) -> pd.DataFrame:
     """Cumulative cost, turn by turn, of a trajectory that grows evenly to `tokens`.
 
     Each turn's body is encoded once and parsed twice. Today, the two parses are orjson's and the
@@ -131,7 +138,7 @@ def request_lengths(requests: pd.DataFrame | None) -> Array:
 
 
 def rollout_bill(
-    sweeps: pd.DataFrame | Sequence[pd.DataFrame], *, tokens: int = 58_000, turns: int = 30
+    sweeps: pd.DataFrame | Sequence[pd.DataFrame], *, tokens: int = USUAL_TOKENS, turns: int = 30
 ) -> pd.DataFrame:
     """Model the cost of one rollout that grows evenly over its turns, from measured rates.
 

@@ -16,7 +16,7 @@ from ..core.watch import LoopWatch, progress_bar
 from .codecs import SHIPPED, TODAY, check_lossless, default_codecs
 from .frame import pack
 from .payload import Routing, Sample, build_sample, moe_shape
-from .timing import describe, require_memory
+from .timing import USUAL_TOKENS, describe, require_memory
 
 DEFAULT_JSON, IN_THREAD = "default JSON", "default JSON, parsed in a thread"
 _VARIANTS = {  # route, the codec that reads it, and whether that runs in a thread
@@ -29,7 +29,7 @@ _VARIANTS = {  # route, the codec that reads it, and whether that runs in a thre
 
 
 def time_http(
-    tokens: int = 58_000,
+    tokens: int = USUAL_TOKENS,
     model: ModelLike = DEFAULT_MODEL,
     *,
     policy_fraction: float = 0.5,

@@ -12,7 +12,7 @@ from ..present import figures as f
 from . import costs
 from .codecs import BUFFER, COMPRESSED, PACKED, PEER, SHIPPED, TODAY, VARIATIONS
 from .http import DEFAULT_JSON
-from .timing import Measurement
+from .timing import USUAL_TOKENS, Measurement, compared_at
 from .wording import IDS, advice
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def plot_codecs(ax: Axes, sweep: pd.DataFrame, *, tokens: int | None = None) -> 
     ax.bar_label(bars, labels, padding=5, fontsize="small")
     ax.set_xlim(0, table["total_max_s"].max() * 1.33e3)
     f.label_rows(ax, table["name"].tolist())
-    note = _note(sweep, f"Medians at {tokens or sweep['tokens'].max():,} tokens; whiskers are the range")
+    note = _note(sweep, f"Medians at {tokens or compared_at(sweep['tokens']):,} tokens; whiskers are the range")
     return f.Chart(advice(table), x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
 
 
@@ -111,7 +111,7 @@ def plot_http(ax: Axes, http: pd.DataFrame) -> f.Chart:
 
 
 @f.figure("wire-trajectory")
-def plot_trajectory(ax: Axes, sweep: pd.DataFrame, *, tokens: int = 58_000, turns: int = 30) -> f.Chart:
+def plot_trajectory(ax: Axes, sweep: pd.DataFrame, *, tokens: int = USUAL_TOKENS, turns: int = 30) -> f.Chart:
     """Modelled cumulative cost over an agent's turns."""
     data = costs.trajectory(sweep, tokens=tokens, turns=turns)
     wanted = data["name"].isin([TODAY, SHIPPED])

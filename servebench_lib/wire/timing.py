@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -33,9 +33,11 @@ from .payload import (
     to_body,
 )
 
-TOKENS = (1_000, 4_000, 16_000, 58_000, 128_000)
+USUAL_TOKENS = 58_000
+TOKENS = (1_000, 4_000, 16_000, USUAL_TOKENS, 128_000)
 _QUICK_S, _MOST_TRIES = 0.1, 5
-_REPEATS, _NEEDS_NO_WARM_UP_S, _ENOUGH_S = 3, 0.3, 2.0
+_REPEATS, _NEEDS_NO_WARM_UP_S = 3, 0.3
+_ENOUGH_TO_COMPARE_S, _ENOUGH_FOR_A_CURVE_S = 10.0, 0.5  # of a codec's runs at one length
 _BODIES_IN_MEMORY = 8  # the sample, and the copies that the hungriest codec holds at once
 
 
@@ -70,6 +72,11 @@ def require_memory(tokens: int, shape: ModelShape, bodies: int = _BODIES_IN_MEMO
         )
 
 
+def compared_at(lengths: Iterable[int]) -> int:
+    """The length at which codecs are compared, unless one is asked for."""
+    return int(min(lengths, key=lambda tokens: abs(tokens - USUAL_TOKENS)))
+
+
 def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
     settings.setdefault("sent_as", sent_as(routing, shape))
     about = Measurement(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
@@ -77,7 +84,7 @@ def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **
 
 
 def time_paths(
-    tokens: int = 58_000,
+    tokens: int = USUAL_TOKENS,
     model: ModelLike = DEFAULT_MODEL,
     *,
     policy_fraction: float = 0.5,
@@ -148,7 +155,8 @@ def time_codecs(
         tokens: The trajectory lengths to time.
         model: A preset or a config.json.
         codecs: By default, `default_codecs(model)`.
-        variations_at: To save time, run the minor variations of the main codecs at this one length.
+        variations_at: The length at which codecs are compared: it gets the most runs, and the minor variations of the
+            main codecs run there alone. By default, the one nearest to 58,000 gets the most, and variations run at all.
         policy_fraction: The share of the tokens that have a log-prob.
         seed: For the sample and the shuffling.
         routing: "uniform"; "skewed", with distinct experts a token and zeros in dense layers; or your own ids, as
@@ -183,13 +191,19 @@ def time_codecs(
     }
     with progress_bar(sum(count * len(chosen) for count, chosen in plan.items()), "Codecs", progress) as bar:
         for count, chosen in plan.items():
-            for row in _runs(build(count), chosen, repeats, rng, partial(bar.update, count)):
+            enough_s = _ENOUGH_TO_COMPARE_S if count == (variations_at or compared_at(plan)) else _ENOUGH_FOR_A_CURVE_S
+            for row in _runs(build(count), chosen, repeats, enough_s, rng, partial(bar.update, count)):
                 rows.append({"tokens": int(count)} | row | {"fails_on": risks[row["name"]]})
     return describe(rows, shape, routing, repeats=repeats or _REPEATS, seed=seed, policy_fraction=policy_fraction)
 
 
 def _runs(
-    sample: Sample, codecs: list[Codec], repeats: int | None, rng: np.random.Generator, tick: Callable[[], Any]
+    sample: Sample,
+    codecs: list[Codec],
+    repeats: int | None,
+    enough_s: float,
+    rng: np.random.Generator,
+    tick: Callable[[], Any],
 ) -> Iterator[dict[str, Any]]:
     """Unless the `repeats` are set, a slow codec's check is its first run, and it stops once it has had its time."""
     facts, trips = {}, dict[str, list[tuple[float, float]]]()
@@ -200,7 +214,7 @@ def _runs(
         tick()
     for _ in range(repeats or _REPEATS):
         for codec in (codecs[at] for at in rng.permutation(len(codecs))):
-            if repeats or (len(own := trips[codec.name]) < _REPEATS and sum(map(sum, own)) < _ENOUGH_S):
+            if repeats or (len(own := trips[codec.name]) < _REPEATS and sum(map(sum, own)) < enough_s):
                 trips[codec.name].append(_round_trip(codec, sample))
     for name, own in trips.items():
         for run, (encode_s, decode_s) in enumerate(own):

@@ -14,7 +14,7 @@ from . import costs
 from .codecs import BUFFER, PACKED, PEER, SHIPPED, TODAY
 from .http import DEFAULT_JSON, IN_THREAD
 from .payload import ENCODINGS
-from .timing import Measurement
+from .timing import Measurement, compared_at
 
 IDS = {"uniform": "synthetic, uniform ids", "skewed": "synthetic, skewed ids", "own": "your ids in a synthetic body"}
 
@@ -30,7 +30,7 @@ def findings(
 ) -> Findings:
     """What a sweep shows at `tokens`, with today's paths, the HTTP timings and a dump if given."""
     about = Measurement.of(sweep)
-    tokens = tokens or int(sweep["tokens"].max())
+    tokens = tokens or compared_at(sweep["tokens"])
     rates = costs.rates(sweep)
     shown = rates["name"].isin([TODAY, SHIPPED])
     rates = rates[shown] if shown.any() else rates.tail(1)

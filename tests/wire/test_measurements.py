@@ -1,6 +1,7 @@
 import base64
 import hashlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -82,6 +83,26 @@ def test_the_models_worked_by_hand():
     assert final["cpu_s"].tolist() == [(1 + 2 + 3 + 4) * (3 + 1 + 2), 4 * (3 + 1 + 2)]
     assert final["trajectories_per_s"].tolist() == [1 / 30, 1 / 12]
     assert compression_break_even_gbps(sweep) == pytest.approx(4e6 * 8 / 4 / 1e9)
+
+
+def test_the_quoted_ratio_rests_on_warm_runs_at_the_usual_length(monkeypatch):
+    """Today's codec takes 2 s and the frame 40 ms, but each one's first trip at a length takes half as long again."""
+    frame, seen, clock = wire.default_codecs(WIDE)[-1], set(), SimpleNamespace(now=0.0)
+
+    def taking(name, seconds):
+        def encode(sample):
+            clock.now += seconds * (1 if (name, len(sample.routing)) in seen else 1.5)
+            seen.add((name, len(sample.routing)))
+            return frame.encode(sample)
+
+        return replace(frame, name=name, encode=encode)
+
+    monkeypatch.setattr("servebench_lib.wire.codecs.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("servebench_lib.wire.timing.USUAL_TOKENS", 50)
+    codecs = [taking("stdlib-json", 2), taking("frame", 0.04)]
+    sweep = wire.time_codecs([60, 200], WIDE, codecs=codecs, progress=False)
+    assert sweep.query("name == 'stdlib-json'").groupby("tokens").size().to_dict() == {60: 3, 200: 1}
+    assert "about 50× as fast as today's stdlib-json. Measured at 60 tokens" in wire.findings(sweep)["codecs"]
 
 
 def test_saved_results_are_redrawn_without_measuring(tmp_path):
