@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation
 from ..core.words import percent
+from .fleet import Transfers, memory_share
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
 from .stage import Stage
@@ -22,6 +23,7 @@ from .thresholds import MIN_REQUESTS, WORTH_NAMING
 
 _EVIDENCE = 9.0  # in log-likelihood over chance: about four standard errors, since several windows are tried
 _MOSTLY = 0.85  # of the delay, beyond which the rest is within this estimate's error
+_TO_FOLLOW = 100  # transfers, with fewer of which a fleet cannot be inferred
 _LAGS_S = np.geomspace(0.002, 0.25, 8)
 _SHIFTS, _NEIGHBOURS = np.array([-3.5, -2.5, -1.5, 1.5, 2.5, 3.5]), 10
 _PARTS = {"worker_stall": "worker_wait", "decode_memory": "memory_wait"}
@@ -61,6 +63,8 @@ class UnnamedWait(Stage):
     def finding(self, run: Run) -> str:
         if self.kind == "shared_link":
             return "Delays grow in proportion to size and with the traffic nearby, as on links that transfers share."
+        if np.isnan(self.marked):
+            return "Delays grow with how long earlier requests decoded, as when those hold a worker's memory or slots."
         return f"Beyond chance, {percent(self.marked)} of the delayed transfers end {_MARKS[self.kind]}."
 
     def caveats(self, run: Run) -> list[str]:
@@ -88,22 +92,58 @@ def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait
     blame = np.zeros((len(weights), len(rest_s)))
     blame[:, delayed] = weights
     found, left_s, open_rows = [], rest_s * interval.scored + 1e-12, interval.scored.astype(float)
+
+    def take(cause: str, marked: float, of_rest: Array | float, *, after_copy: bool = False) -> None:
+        found.append(UnnamedWait(cause, marked, np.broadcast_to(of_rest, left_s.shape), after_copy=after_copy))
+        left_s[:] = left_s * (1 - of_rest) + 1e-12
+
+    before: dict[str, Array] = {}
     for mark, blamed in zip(marks, blame[1:], strict=True):
         if mark.after_copy:
-            # Whether a transfer ends up blocked says nothing of its earlier waits, so the others show what those are.
+            take(mark.cause, blamed[delayed].mean(), _after_copy(left_s, blamed, open_rows), after_copy=True)
             open_rows = np.maximum(open_rows - blamed, 1e-9)
-            of_rest = blamed * max(1 - np.average(left_s, weights=open_rows) / np.average(left_s, weights=blamed), 0)
         else:
-            # One that bears the mark waited for nothing after this, so it shows how long the others waited here.
-            share = np.average(left_s, weights=blamed) / np.average(left_s, weights=open_rows * delayed)
-            of_rest = np.full(len(left_s), 1.0 if share > _MOSTLY or mark.cause == "serial_link" else share)
-            if mark is not marks[-1] and marks[-1].cause == "serial_link":  # those behind a transfer waited for that
-                of_rest = np.minimum(of_rest, 1 - blame[-1] * np.minimum(service_s[delayed].mean() / left_s, 1))
-        found.append(UnnamedWait(mark.cause, blamed[delayed].mean(), of_rest, after_copy=mark.after_copy))
-        left_s = left_s * (1 - of_rest) + 1e-12
+            before[mark.cause] = blamed
+    if share := _memory_before_copy(fit, service_s, left_s, open_rows * delayed, marks, before.get("decode_memory")):
+        take("decode_memory", before["decode_memory"][delayed].mean() if "decode_memory" in before else np.nan, share)
+    if "serial_link" in before:
+        take("serial_link", before["serial_link"][delayed].mean(), 1.0)
     if interval.holds_copy and (share := _proportional(fit, service_s, left_s, open_rows > 0.5)):
-        found.append(UnnamedWait("shared_link", np.nan, np.full(len(rest_s), share)))
+        take("shared_link", np.nan, share)
     return found
+
+
+def _after_copy(left_s: Array, blamed: Array, open_rows: Array) -> Array:
+    """Whether a transfer ends up blocked says nothing of its earlier waits, so the others show what those are.
+
+    One that is no longer open, as it bears a later mark, lost as much here as the open ones did.
+    """
+    others = np.maximum(open_rows - blamed, 1e-9)
+    of_rest = blamed * max(1 - np.average(left_s, weights=others) / np.average(left_s, weights=blamed), 0)
+    share: Array = of_rest + (1 - open_rows) * (of_rest @ left_s) / (open_rows @ left_s)
+    return np.minimum(share, 1)
+
+
+def _memory_before_copy(
+    fit: Fit, service_s: Array, left_s: Array, open_rows: Array, marks: list[_Mark], blamed: Array | None
+) -> float:
+    """The share of `left_s`. `blamed` has the transfers that bear its mark, if that is more than chance."""
+    interval, share = fit.interval, 0.0
+    causes = {mark.cause for mark in marks}
+    if blamed is not None:
+        # One that bears the mark waited for nothing after this, so it shows how long the others waited here.
+        share = np.average(left_s, weights=blamed) / np.average(left_s, weights=open_rows)
+        share = 1.0 if share > _MOSTLY else share
+    serial, rows = "serial_link" in causes, interval.scored & (interval.rows.done >= interval.end)
+    settled = "decode_memory" in causes and (blamed is None or not serial)
+    if settled or not interval.holds_copy or rows.sum() < _TO_FOLLOW or left_s.sum() < service_s[rows].sum() / 2:
+        return share
+    columns = interval.start, interval.end, interval.rows.done, service_s, interval.rows.size + interval.rows.output
+    transfers = Transfers(*(column[rows] for column in columns))
+    of_delay, shown = memory_share(transfers, fit.model.server.fixed_s, serial=serial) or (0.0, False)
+    if shown or (share and of_delay):
+        return min(of_delay * transfers.delay_s.sum() / left_s[rows].sum(), 1)
+    return share
 
 
 def _marks(fit: Fit, service_s: Array, delayed: Array) -> Iterator[_Mark]:
