@@ -13,6 +13,8 @@ from system import read, simulate, troubled
 
 import servebench_lib as sb
 
+WAITS = {"prefill": "prefill_wait", "memory": "memory_wait", "link": "link_wait", "busy": "worker_wait"}
+
 
 def trial(case: tuple[bool, int]) -> dict[str, object]:
     named, seed = case
@@ -22,10 +24,12 @@ def trial(case: tuple[bool, int]) -> dict[str, object]:
     budget = sb.explain(requests)
     took_s = time.perf_counter() - started
     error = budget.parts["share"].sub(truth, fill_value=0)
+    invented = (error > 0.05) & (truth.reindex(error.index) < 0.02)
     return {
         "workers named": named,
         "troubles": "one" if len(system.troubles) == 1 else "several",
-        "an absent wait gets 5%": ((error > 0.05) & (truth.reindex(error.index) < 0.02)).any(),
+        "an absent trouble gets 5%": invented[[WAITS[each] for each in WAITS if each not in system.troubles]].any(),
+        "a part under 2% gets 5 points more": invented.any(),
         "largest is right": budget.largest == truth.idxmax(),
         "all within 5 points": error.abs().max() <= 0.05,
         "overstated by 15 points": error.drop("unexplained").max() > 0.15,

@@ -19,9 +19,10 @@ _MOST_HELD = 10  # requests on a worker; with many more, one's end says little a
 _OF_PEAK, _FINER = np.geomspace(0.9, 2.2, 8), np.geomspace(0.9, 1.11, 5)  # capacities, by the most tokens seen decoding
 _TO_SEARCH, _TO_JUDGE = 300, 900  # consecutive transfers
 _FEW_PARTICLES, _PARTICLES = 24, 80
-_SWAPS, _BLOCK = (1, -1, 2), 10
+_SWAPS, _BLOCK = (1, -1, 2), 10  # the swaps' likelihoods, summed over blocks of transfers, give the error of the gain
 _STANDARD_ERRORS, _LEAST_ERROR = 4.0, 1.5
-_UNDELAYED, _NOISE, _STRAY = 0.4, 0.12, 0.01  # of the transfers, of a transfer's cost, and of the transfers
+_UNDELAYED, _STRAY = 0.4, 0.01  # the shares of transfers that end just as predicted, and at any time
+_NOISE = 0.12  # of a transfer's cost
 _DELAY, _DELAY_IN_TURN = 1.5, 0.7  # after admission, or after its turn on a serial link, in mean costs
 
 
@@ -60,25 +61,29 @@ def memory_share(transfers: Transfers, setup_s: float, *, serial: bool) -> tuple
     `serial` says that the links may be serial.
     """
     t, rng = transfers.most_delayed(_TO_JUDGE), np.random.default_rng(0)
+    if not (fleet := _likeliest(t, setup_s, serial, rng)):
+        return None
+    dones = [t.end + np.roll(t.done - t.end, swap) for swap in (0, *_SWAPS) for _ in _FINER]
+    fleets = [fleet._replace(capacity=capacity) for capacity in np.resize(fleet.capacity * _FINER, len(dones))]
+    likelihood, wait_s = _filter(t, setup_s, fleets, dones, _PARTICLES, rng)
+    # The run's own decode times and each swap get the capacity that suits them best.
+    best = likelihood.sum(axis=1).reshape(-1, len(_FINER)).argmax(axis=1) + np.arange(0, len(dones), len(_FINER))
+    own, *swapped = np.add.reduceat(likelihood[best], np.arange(0, len(t.end), _BLOCK), axis=1)
+    gain = np.sum(own - np.mean(swapped, axis=0))
+    error = np.sqrt(np.var(swapped, axis=0, ddof=1).sum() * (1 + 1 / len(swapped)) + _LEAST_ERROR**2)
+    return float(wait_s[best[0]].sum() / t.delay_s.sum()), bool(gain > _STANDARD_ERRORS * error)
+
+
+def _likeliest(t: Transfers, setup_s: float, serial: bool, rng: np.random.Generator) -> _Fleet | None:
     one_pool = np.zeros(len(t.end), int)
     requests, tokens = (queues.peak_held(t.end, t.done, one_pool, size) for size in (np.ones(len(t.end)), t.tokens))
-    few, scores = t.most_delayed(_TO_SEARCH), {}
+    few, scores = t.most_delayed(_TO_SEARCH), dict[_Fleet, float]()
     for workers, links in product(_WORKERS, {False, serial}):
         if requests <= workers * _MOST_HELD:
             fleets = [_Fleet(workers, links, capacity) for capacity in _OF_PEAK * tokens / workers]
             likelihood = _filter(few, setup_s, fleets, [few.done] * len(fleets), _FEW_PARTICLES, rng)[0]
             scores |= dict(zip(fleets, likelihood.sum(axis=1), strict=True))
-    if not scores:
-        return None
-    fleet = max(scores, key=scores.__getitem__)
-    dones = [t.end + np.roll(t.done - t.end, swap) for swap in (0, *_SWAPS) for _ in _FINER]
-    fleets = [fleet._replace(capacity=capacity) for capacity in np.resize(fleet.capacity * _FINER, len(dones))]
-    likelihood, wait_s = _filter(t, setup_s, fleets, dones, _PARTICLES, rng)
-    best = likelihood.sum(axis=1).reshape(-1, len(_FINER)).argmax(axis=1) + np.arange(0, len(dones), len(_FINER))
-    own, *swapped = np.add.reduceat(likelihood[best], np.arange(0, len(t.end), _BLOCK), axis=1)
-    error = np.sqrt(np.var(swapped, axis=0, ddof=1).sum() * (1 + 1 / len(swapped)) + _LEAST_ERROR**2)
-    gain = np.sum(own - np.mean(swapped, axis=0))
-    return float(wait_s[best[0]].sum() / t.delay_s.sum()), bool(gain > _STANDARD_ERRORS * error)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _filter(

@@ -20,7 +20,7 @@ from ..core.stats import Array, robust_sd, t_cdf, t_density
 from .costs import Regression
 from .run import Interval
 from .stage import Server, Service, Stage
-from .thresholds import OUTLIER_Z, POOR_SCATTER, SUPPORT
+from .thresholds import MIN_REQUESTS, OUTLIER_Z, POOR_SCATTER, SUPPORT
 
 _T_SCALE_OF_NORMAL = 0.83  # the scale of t with 4 degrees of freedom, for normal errors of 1
 _SCALES = (0.004, 0.32)  # tighter fits mean nothing, and wider ones explain nothing
@@ -125,8 +125,12 @@ class Fit:
     def poor(self) -> bool:
         """Whether even the requests that fit best scatter too widely to call the cost known."""
         mostly_lag = np.median(self.bounds.lag / self.spread) > 2.5
-        # A line with many requests far below it runs through some wait that they were spared.
-        undercut = self.model.server.sharing == "none" and self.early[self.interval.scored].mean() > 0.1
+        # A line with many requests below it, or some far below, runs through a wait that they were spared.
+        # Ratios that a wait of the model has been taken from say more of that wait than of the line.
+        early, plain = self.early[self.interval.scored], not (self.bounds.waits or self.bounds.releases)
+        far_below = early & (self.ratio[self.interval.scored] < 0.2)
+        spared = plain and far_below.sum() >= max(0.02 * self.n, MIN_REQUESTS / 2)
+        undercut = self.model.server.sharing == "none" and (early.mean() > 0.1 or spared)
         wide = self.mixture.scale > POOR_SCATTER * _T_SCALE_OF_NORMAL and not mostly_lag
         return bool((wide or undercut) and not self.interval.is_wait)
 

@@ -16,14 +16,14 @@ import numpy as np
 from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation
 from ..core.words import percent
 from .fleet import Transfers, memory_share
+from .link import Transfer
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
 from .stage import Stage
-from .thresholds import MIN_REQUESTS, WORTH_NAMING
+from .thresholds import MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 
 _EVIDENCE = 9.0  # in log-likelihood over chance: about four standard errors, since several windows are tried
 _MOSTLY = 0.85  # of the delay, beyond which the rest is within this estimate's error
-_TO_FOLLOW = 100  # transfers, with fewer of which a fleet cannot be inferred
 _LAGS_S = np.geomspace(0.002, 0.25, 8)
 _SHIFTS, _NEIGHBOURS = np.array([-3.5, -2.5, -1.5, 1.5, 2.5, 3.5]), 10
 _PARTS = {"worker_stall": "worker_wait", "decode_memory": "memory_wait"}
@@ -31,7 +31,7 @@ _MARKS = {
     "worker_stall": "just after some worker finishes a prefill in place",
     "decode_memory": "when they would if another request's end had freed their memory or slot",
     "serial_link": "their own cost after another transfer does, as in a queue for a link. "
-    "A wait for memory ahead of the link would hide in that",
+    "A wait for memory ahead of the link may hide in that",
 }
 
 
@@ -100,7 +100,8 @@ def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait
     before: dict[str, Array] = {}
     for mark, blamed in zip(marks, blame[1:], strict=True):
         if mark.after_copy:
-            take(mark.cause, blamed[delayed].mean(), _after_copy(left_s, blamed, open_rows), after_copy=True)
+            of_rest = _after_copy(left_s, blamed, open_rows, _longest_s(interval, mark.cause))
+            take(mark.cause, blamed[delayed].mean(), of_rest, after_copy=True)
             open_rows = np.maximum(open_rows - blamed, 1e-9)
         else:
             before[mark.cause] = blamed
@@ -113,15 +114,22 @@ def unnamed_waits(fit: Fit, service_s: Array, rest_s: Array) -> list[UnnamedWait
     return found
 
 
-def _after_copy(left_s: Array, blamed: Array, open_rows: Array) -> Array:
+def _after_copy(left_s: Array, blamed: Array, open_rows: Array, longest_s: float) -> Array:
     """Whether a transfer ends up blocked says nothing of its earlier waits, so the others show what those are.
 
     One that is no longer open, as it bears a later mark, lost as much here as the open ones did.
     """
     others = np.maximum(open_rows - blamed, 1e-9)
-    of_rest = blamed * max(1 - np.average(left_s, weights=others) / np.average(left_s, weights=blamed), 0)
+    theirs_s = np.average(left_s, weights=blamed)
+    of_rest = blamed * np.clip(theirs_s - np.average(left_s, weights=others), 0, longest_s) / theirs_s
     share: Array = of_rest + (1 - open_rows) * (of_rest @ left_s) / (open_rows @ left_s)
     return np.minimum(share, 1)
+
+
+def _longest_s(interval: Interval, cause: str) -> float:
+    """A bound on the mean wait. The requests that keep a worker busy wait for it too, and show for how long."""
+    took_s = interval.in_place.first - interval.in_place.received
+    return float(np.nanmax(took_s)) if cause == "worker_stall" and np.isfinite(took_s).any() else np.inf
 
 
 def _memory_before_copy(
@@ -134,9 +142,9 @@ def _memory_before_copy(
         # One that bears the mark waited for nothing after this, so it shows how long the others waited here.
         share = np.average(left_s, weights=blamed) / np.average(left_s, weights=open_rows)
         share = 1.0 if share > _MOSTLY else share
-    serial, rows = "serial_link" in causes, interval.scored & (interval.rows.done >= interval.end)
+    serial, rows = "serial_link" in causes, interval.scored & (interval.rows.done > interval.end) & (service_s > 0)
     settled = "decode_memory" in causes and (blamed is None or not serial)
-    if settled or not interval.holds_copy or rows.sum() < _TO_FOLLOW or left_s.sum() < service_s[rows].sum() / 2:
+    if settled or not interval.holds_copy or rows.sum() < SMALL_SAMPLE or left_s.sum() < service_s[rows].sum() / 2:
         return share
     columns = interval.start, interval.end, interval.rows.done, service_s, interval.rows.size + interval.rows.output
     transfers = Transfers(*(column[rows] for column in columns))
@@ -218,18 +226,15 @@ def _supported(marks: list[_Mark]) -> list[_Mark]:
 
 
 def _proportional(fit: Fit, service_s: Array, left_s: Array, rows: Array) -> float:
-    """The share of the delay that goes with a transfer's own cost, if it also goes with the traffic nearby."""
-    cost_s, delay_s = service_s[rows], left_s[rows]
-    if (
-        rows.sum() < 2 * MIN_REQUESTS
-        or alike(fit.interval.rows.size[rows])
-        or delay_s.sum() < WORTH_NAMING * cost_s.sum()
-    ):
+    """The share of the delay that goes with a transfer's size, if it also goes with the traffic nearby."""
+    server, run = fit.model.server, fit.interval.rows
+    size, delay_s = (run.uncached if isinstance(server, Transfer) and server.uncached else run.size)[rows], left_s[rows]
+    if rows.sum() < 2 * MIN_REQUESTS or alike(size) or delay_s.sum() < WORTH_NAMING * service_s[rows].sum():
         return 0.0
     if not crowding(fit, fit.interval.scored).value > max(0.15, 3.5 / np.sqrt(fit.n)):
         return 0.0
-    share = np.nan_to_num(line(cost_s, delay_s)[1]) * cost_s.mean() / delay_s.mean()
-    error = delay_s.std() / delay_s.mean() / (cost_s.std() / cost_s.mean()) / np.sqrt(rows.sum())
+    share = np.nan_to_num(line(size, delay_s)[1]) * size.mean() / delay_s.mean()
+    error = delay_s.std() / delay_s.mean() / (size.std() / size.mean()) / np.sqrt(rows.sum())
     return 0.0 if share < max(3 * error, 0.5) else 1.0 if share > 1 - 2 * error else float(share)
 
 

@@ -63,10 +63,28 @@ def test_a_cap_that_was_hardly_ever_reached_is_not_what_requests_wait_for():
     assert parts["slot_wait"] == 0 and parts["memory_wait"] > 0.2
 
 
-def test_without_names_memory_ahead_of_one_serial_link_is_not_counted_as_the_links():
-    dump, seconds = simulate(troubled(1138), named=False)
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1138, id="memory, then one serial link"),
+        pytest.param(1065, id="memory, then a serial link a worker"),
+        pytest.param(1230, id="memory, then a shared link, then a busy worker", marks=pytest.mark.long),
+        pytest.param(1011, id="serial links alone", marks=pytest.mark.long),
+        pytest.param(1068, id="a shared link alone", marks=pytest.mark.long),
+        pytest.param(1439, id="a backlog that passes for setup", marks=pytest.mark.long),
+        pytest.param(1247, id="a backlog beside a busy worker", marks=pytest.mark.long),
+        pytest.param(1164, id="the copy, then memory, then a busy worker", marks=pytest.mark.long),
+    ],
+)
+def test_without_names_memory_is_told_from_the_link_and_the_worker(seed):
+    dump, seconds = simulate(troubled(seed), named=False)
     shares, truth = sb.explain(read(dump)).parts["share"], seconds.sum() / seconds.sum().sum()
     assert shares["memory_wait"] == pytest.approx(truth["memory_wait"], abs=0.1)
+    assert (shares[truth.index[truth < 0.02]] < 0.05).all()
+
+
+def test_without_names_a_backlog_that_does_not_grow_with_size_is_no_shared_link():
+    assert sb.explain(read(simulate(troubled(1136), named=False)[0])).parts["share"]["link_wait"] == 0
 
 
 def test_in_few_transfers_polling_is_not_called_a_busy_worker():
