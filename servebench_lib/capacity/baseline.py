@@ -10,12 +10,12 @@ import pandas as pd
 
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, interval_of_draws
-from ..core.words import in_words, percent
+from ..core.words import in_words
 from ..pipeline.attribution import Pipeline, Scope
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.wording import TIME_NAMES
-from .evidence import cannot_simulate, out_of_reach
+from .evidence import cannot_simulate, not_simulated, out_of_reach
 from .levers import Levers
 from .outcomes import measured, outcomes
 
@@ -48,8 +48,8 @@ class Baseline:
         if reason := cannot_simulate(pipeline, kv_only=covers == "kv"):
             return cls(None, reason, covers)
         model = Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only)
-        if (share := model.shares["unexplained"]) > MOST_UNEXPLAINED:
-            return cls(None, f"{percent(share)} of {TIME_NAMES[covers]} is unexplained", covers)
+        if model.shares["unexplained"] > MOST_UNEXPLAINED:
+            return cls(None, not_simulated(model, TIME_NAMES[covers]), covers)
         baseline = cls(
             model,
             "",

@@ -63,9 +63,13 @@ def queued(model: Model) -> list[str]:
     return [part for part in queues if model.shares.get(part, 0) >= WORTH_NAMING]
 
 
+def not_simulated(model: Model, time: str) -> str:
+    rough = " or a wait known too roughly to simulate" if model.rough_waits else ""
+    return f"{percent(model.shares['unexplained'])} of {time} is unexplained{rough}"
+
+
 def _hidden(model: Model, what: str) -> str:
-    share = model.shares["unexplained"]
-    return f"{percent(share)} of the time is unexplained, and {what}" if share > _MAY_HIDE_A_STAGE else ""
+    return f"{not_simulated(model, 'the time')}, and {what}" if model.shares["unexplained"] > _MAY_HIDE_A_STAGE else ""
 
 
 def _layout(model: Model, levers: Levers) -> str:

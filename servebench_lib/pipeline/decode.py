@@ -158,7 +158,8 @@ class EarlySetup(Stage):
     def candidates(cls, best: Fit) -> Iterator[Self]:
         """The difference between the service times of requests that got memory at once and those that waited."""
         stages = {type(stage): stage for stage in best.model.waits if not stage.after_copy}
-        if not best.interval.holds_copy or Memory not in stages:
+        # With nothing left to do once there is room, the "setup" would be the whole transfer, made before it asks.
+        if not best.interval.holds_copy or Memory not in stages or best.hides_copy:
             return
         waited, excess = best.waits[stages[Memory]] > 0, best.residual_s
         groups = excess[best.observed & ~waited], excess[best.observed & waited]

@@ -27,6 +27,7 @@ class Model:
         scored: The requests that the budget covers; `succeeded` also has those on the other route.
         held_out: Those of `scored` on which no parameter was tuned by simulation.
         shares: Each part's share of the time, with the slowest twentieth counted only as far as the rest.
+        rough_waits: Whether the share of `unexplained` holds waits that the budget names but no stage can simulate.
         has_tpot: Whether the costs of a step explain the time per token.
         known: The decode engine's settings that are not assumed, each "given" or "inferred".
         workers: By role, those that the run names or that its queue behaves like.
@@ -45,6 +46,7 @@ class Model:
     succeeded: Array
     held_out: Array
     shares: dict[str, float]
+    rough_waits: bool
     has_tpot: bool
     known: dict[str, str]
     limit: str | None
@@ -91,6 +93,7 @@ class Model:
             succeeded=pipeline.succeeded[at] & np.isfinite(rows.first),
             held_out=scored & ~source.tuned_on,
             shares={part: float(weight @ each[at] / (weight @ total_s or 1)) for part, each in seconds.items()},
+            rough_waits=bool(stalls_s.any()),
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
             limit=pipeline.limit,

@@ -96,8 +96,16 @@ class Fit:
         """The penalised loss, as in BIC. Lower is better."""
         parameters = sum(stage.parameters for stage in self.model.stages)
         matches = sum(np.isfinite(at).sum() for stage, at in self.bounds.releases.items() if stage.open_ended)
+        if self.hides_copy:  # such a wait claims whatever came before its end, as one after the transfer does
+            matches += sum((wait > 0).sum() for stage, wait in self.bounds.waits.items() if not stage.is_cost)
         prior = sum(stage.prior(self.interval) for stage in self.model.stages) * self.n
         return self.loss + parameters * (math.log(self.n) + 0.005 * self.n) + 1.5 * float(matches) - prior
+
+    @cached_property
+    def hides_copy(self) -> bool:
+        """Whether the transfer takes no longer in this model than the worker does to react."""
+        interval, cost_s = self.interval, self.predicted + self.model.server.delay_s
+        return interval.holds_copy and interval.closes == "first" and bool(np.mean(cost_s < interval.reaction_s) > 0.5)
 
     @cached_property
     def censored(self) -> Array:

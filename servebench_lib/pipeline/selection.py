@@ -24,6 +24,7 @@ STAGES = (Prefill, EarlySetup, Memory, LinkQueue, Transfer, InPlacePrefill, Step
 _SWEEPS = 4
 _QUICK_ROUNDS, _FINALISTS = 5, 3
 _HOPELESS = 0.5  # loss a request, by which a quick reading may trail the best and still be finished
+_FAR_BEHIND = 1.0  # loss a request, as of errors nearly three times as wide
 _STRETCH = 300
 _STRETCH_RANKS = np.array([0.1, 0.3, 0.5, 0.7, 0.85, 0.98])  # from the calmest to the most congested
 _MOST_NEIGHBOURS = 20_000
@@ -49,11 +50,18 @@ def search(interval: Interval) -> Search:
         best = _descend(plain, [*waits, server], tried, refuted)
         if best.bounds.waits:  # a wait before the server, found first, can stand in for the server's own queue
             best = min(best, _descend(plain, [server, *waits], tried, refuted), key=lambda fit: fit.score)
-        false = [stage for stage in best.model.stages if is_wait(stage) and not best.supports(stage)]
+        leader = min(tried.values(), key=lambda fit: fit.score)
+        false = [stage for stage in filter(is_wait, best.model.stages) if not _holds(stage, best, leader)]
         if not false:
             return Search(best, plain, {fit.model: fit.score for fit in tried.values()})
         weakest = min(false, key=lambda stage: (best.inlier * best.waits[stage]).sum())
         refuted.add((type(weakest), weakest.family))
+
+
+def _holds(stage: Stage, fit: Fit, leader: Fit) -> bool:
+    """`leader` scores best of all, supported or not. A wait that it does far better without only stands in for one."""
+    needed = any(other.cause == stage.cause for other in leader.model.stages)
+    return fit.supports(stage) and (needed or fit.score < leader.score + _FAR_BEHIND * fit.n)
 
 
 def plain_server(interval: Interval) -> Server:

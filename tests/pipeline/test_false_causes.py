@@ -83,6 +83,33 @@ def test_without_names_memory_is_told_from_the_link_and_the_worker(seed):
     assert (shares[truth.index[truth < 0.02]] < 0.05).all()
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(20557, id="behind a serial link"),
+        pytest.param(20299, id="beside a busy worker", marks=pytest.mark.long),
+        pytest.param(31480, id="where the copy passes for early setup", marks=pytest.mark.long),
+    ],
+)
+def test_a_wait_for_memory_after_the_copy_is_not_one_before_a_copy_that_takes_no_time(seed):
+    dump, seconds = simulate(troubled(seed))
+    shares, truth = sb.explain(read(dump)).parts["share"], seconds.sum() / seconds.sum().sum()
+    for part in ("memory_wait", "link_wait"):
+        assert shares[part] == pytest.approx(truth[part], abs=0.1)
+
+
+@pytest.mark.long
+def test_the_link_is_not_blamed_because_better_models_were_refuted():
+    dump, seconds = simulate(troubled(30605))
+    assert sb.explain(read(dump)).parts["share"]["link_wait"] < seconds["link_wait"].sum() / seconds.sum().sum() + 0.1
+
+
+def test_a_wait_that_the_budget_names_is_not_just_called_unexplained_where_a_prediction_is_declined():
+    budget = sb.explain(read(simulate(System(transfers=300, capacity=150_000), named=False)[0]))
+    assert budget.parts["share"]["unexplained"] < 0.1
+    assert "too roughly to simulate" in sb.capacity.what_if(budget, link_speed=2).predictions[0].declined
+
+
 def test_without_names_a_backlog_that_does_not_grow_with_size_is_no_shared_link():
     assert sb.explain(read(simulate(troubled(1136), named=False)[0])).parts["share"]["link_wait"] == 0
 
