@@ -243,9 +243,13 @@ def remembered(
 
 
 def _round_trip(codec: Codec, sample: Sample) -> tuple[float, float]:
-    """A quick one is the best of several, or it would measure what the codec before it did to caches and memory."""
-    trips: list[tuple[float, float]] = []
-    while len(trips) < _MOST_TRIES and sum(map(sum, trips)) < _QUICK_S:
+    """A quick one is the best of several: the first measures what the codec before it did to caches and memory."""
+
+    def once() -> tuple[float, float]:
         encode_s, data = timed(partial(codec.encode, sample))
-        trips.append((encode_s, timed(partial(codec.decode, data))[0]))
+        return encode_s, timed(partial(codec.decode, data))[0]
+
+    trips = [once()]
+    while sum(trips[0]) < _NEEDS_NO_WARM_UP_S and len(trips) < _MOST_TRIES and sum(map(sum, trips[1:])) < _QUICK_S:
+        trips.append(once())
     return min(trips, key=sum)

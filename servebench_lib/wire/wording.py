@@ -101,9 +101,9 @@ def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
     speed_ups = {name: costs.speed_up(codecs, name) for name in table.index}
 
     def takes(name: str) -> str:
-        return f"{seconds(table['total_s'][name])} for {number(table['bytes'][name] / 1e6)} MB"
+        return f"{seconds(table['total_min_s'][name])} for {number(table['bytes'][name] / 1e6)} MB"
 
-    text = f"{advice(codecs)}. Measured at {tokens:,} tokens, arrays to arrays, it takes {takes(chosen)}"
+    text = f"{advice(codecs)}. Measured at {tokens:,} tokens, arrays to arrays, its best run takes {takes(chosen)}"
     text += f", against today's {takes(TODAY)}." if TODAY in table.index and chosen != TODAY else "."
     if "msgpack" in table.index and chosen != "msgpack" and TODAY in table.index:
         text += f" msgpack, a standard format, would give about {times(speed_ups['msgpack'])}: {takes('msgpack')}."

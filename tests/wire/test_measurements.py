@@ -105,6 +105,23 @@ def test_the_quoted_ratio_rests_on_warm_runs_at_the_usual_length(monkeypatch):
     assert "about 50× as fast as today's stdlib-json. Measured at 60 tokens" in wire.findings(sweep)["codecs"]
 
 
+def test_a_trip_that_pays_for_fresh_memory_is_not_the_codecs_time(monkeypatch):
+    """The frame takes 35 ms, but 120 ms just after another codec."""
+    frame, clock = wire.default_codecs(WIDE)[-1], SimpleNamespace(now=0.0, last="")
+
+    def taking(name, warm_s, cold_s):
+        def encode(sample):
+            clock.now, clock.last = clock.now + (warm_s if clock.last == name else cold_s), name
+            return frame.encode(sample)
+
+        return replace(frame, name=name, encode=encode)
+
+    monkeypatch.setattr("servebench_lib.wire.codecs.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    codecs = [taking("frame", 0.035, 0.12), taking("stdlib-json", 1, 1)]
+    sweep = wire.time_codecs([60], WIDE, codecs=codecs, progress=False)
+    assert sweep.query("name == 'frame'")["encode_s"].tolist() == pytest.approx([0.035] * 3)
+
+
 def test_saved_results_are_redrawn_without_measuring(tmp_path):
     first, again, other = (
         wire.remembered(tmp_path, wire.time_codecs, [n, 90], WIDE, progress=False) for n in (40, 40, 50)
