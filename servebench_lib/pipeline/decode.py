@@ -52,7 +52,7 @@ class Memory(Stage):
         interval = best.interval
         if interval.is_prefill or not (interval.rows.done > interval.rows.first).any():
             return
-        orders = (False, True) if interval.holds_copy and interval.closes == "first" else (False,)
+        orders = (False, True) if interval.runs_past_copy else (False,)
         outputs, in_place = (
             (False, True)[: 1 + interval.rows.output.any()],
             (False, True)[: 1 + bool(len(interval.in_place))],

@@ -91,7 +91,7 @@ class Fit:
     def n(self) -> int:
         return int(self.interval.scored.sum())
 
-    @property
+    @cached_property
     def score(self) -> float:
         """The penalised loss, as in BIC. Lower is better."""
         parameters = sum(stage.parameters for stage in self.model.stages)
@@ -104,8 +104,8 @@ class Fit:
     @cached_property
     def hides_copy(self) -> bool:
         """Whether the transfer takes no longer in this model than the worker does to react."""
-        interval, cost_s = self.interval, self.predicted + self.model.server.delay_s
-        return interval.holds_copy and interval.closes == "first" and bool(np.mean(cost_s < interval.reaction_s) > 0.5)
+        cost_s = self.predicted + self.model.server.delay_s
+        return self.interval.runs_past_copy and bool(np.mean(cost_s < self.interval.reaction_s) > 0.5)
 
     @cached_property
     def censored(self) -> Array:

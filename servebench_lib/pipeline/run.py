@@ -171,6 +171,11 @@ class Interval:
         return not self.is_prefill and not self.is_wait
 
     @property
+    def runs_past_copy(self) -> bool:
+        """Whether no timestamp parts the transfer from the waits that follow it."""
+        return self.holds_copy and self.closes == "first"
+
+    @property
     def known_as(self) -> str | None:
         """The part that this interval is by its timestamps alone, unless a stage shows otherwise."""
         if self.opens == "copy_end":
