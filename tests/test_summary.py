@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from plain_engine import Server, serve, traffic
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
@@ -53,6 +54,14 @@ def test_the_unchanged_replay_comes_first_beside_the_run():
     change, median, sure = sb.summarise(budget, levers).rows[1]
     assert (change, median) == ("no change", seconds(levers.to_dict()["replay"]["replay_p50_s"]))
     assert f"the run's {seconds(budget.time['p50_s'])}" in sure
+
+
+@pytest.mark.long
+def test_the_median_of_a_long_runs_stretches_is_not_given_as_the_runs():
+    budget = sb.explain(read(serve(Server(), traffic(12_000, per_s=8, output=30))))
+    levers = sb.capacity.what_if(budget, traffic=1.2)
+    assert levers.baseline.requests < len(budget.requests)
+    assert sb.summarise(budget, levers).rows[1][2].startswith("matches the run within")
 
 
 def test_a_run_with_only_transfers_gets_levers_for_kv_time(cli, write):

@@ -218,7 +218,8 @@ def lever_rows(budget: Budget, levers: WhatIf) -> tuple[pd.DataFrame, str]:
 
 
 def _unchanged(p: Any, baseline: Baseline, *, with_p90: bool) -> tuple[str, str, str]:
-    run = "the run" if p.both_routes else f"the run's {seconds(baseline.to_dict()['run_p50_s'])}"
+    other_requests = p.both_routes or baseline.requests < baseline.of_requests  # than those of the headline's median
+    run = "the run" if other_requests else f"the run's {seconds(baseline.to_dict()['run_p50_s'])}"
     times = seconds(p.baseline_p50_s) + (f"; p90 {seconds(p.baseline_p90_s)}" if with_p90 else "")
     return "no change", times, f"matches {run} within {percent(max(baseline.miss, 0.01))}"
 
