@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         load as load,
         overview as overview,
         pipeline as pipeline,
+        review as review,
         summary as summary,
         wire as wire,
     )

@@ -11,6 +11,7 @@ import pandas as pd
 from .core.columns import Where, groups_of, narrow
 from .core.findings import Findings
 from .core.percentiles import estimates, latencies, metric_name, percentile_table, percentiles_of
+from .core.pieces import end_times
 from .core.source import Source, accounting
 from .core.stats import share_interval
 from .core.table import (
@@ -18,6 +19,7 @@ from .core.table import (
     PHASES,
     STAMPS,
     UNLABELLED,
+    failed_share,
     identified,
     in_time_order,
     is_outlier,
@@ -96,7 +98,7 @@ def _totals(requests: pd.DataFrame) -> dict[str, Any]:
         "span_s": start.max() - start.min(),
         "offloaded": int(rows["offloaded"].sum()),
         "failed": int(failed.sum()),
-        "failed_share": failed.mean(),
+        "failed_share": failed_share(requests),
         "percentiles": percentiles_of(requests, ("ttft", "e2e"), (0.5, 0.9)),
         "phase_shares": {
             p[:-2]: share_interval(split[p].to_numpy(), split["ttft_s"].to_numpy()) for p in largest_first
@@ -134,10 +136,8 @@ def _traffic(run: dict[str, Any]) -> str:
         return ""
     span = "" if math.isnan(run["span_s"]) else f" over {seconds(run['span_s'])}"
     offloaded = f", {run['offloaded']:,} of them offloaded" if run["offloaded"] else ""
-    return (
-        f"There are {run['requests']:,} requests{span}{offloaded}; {run['failed']:,} "
-        f"({percent(run['failed_share'])}) failed or never finished."
-    )
+    failed = f"; {run['failed']:,} ({percent(run['failed_share'])}) failed or never finished"
+    return f"There are {run['requests']:,} requests{span}{offloaded}{failed * (run['failed_share'] >= 0)}."
 
 
 def _times(run: dict[str, Any], metric: str, name: str) -> str:
@@ -237,16 +237,25 @@ def plot_timeline(ax: Axes, requests: pd.DataFrame) -> f.Chart:
     ax.grid(False, axis="y")
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     ax.ticklabel_format(axis="x", style="plain", useOffset=False)
-    ends, starts = np.sort(rows.max(axis="columns")), start.to_numpy()
-    peak = (np.arange(1, total + 1) - ends.searchsorted(starts)).max()
+    peak = _most_in_flight(requests)
     shown = f"The slowest {len(data)} consecutive requests of {total:,}" if len(data) < total else f"n = {total:,}"
+    others = ", counting unselected ones" if Source.of(requests).narrowed else ""
     return f.Chart(
-        f"Up to {peak:,} requests were in progress at once" if peak > 1 else "Requests ran one at a time",
+        f"Up to {peak:,} requests were in progress at once{others}" if peak > 1 else "Requests ran one at a time",
         x="time since the first request (s)",
         y="request, in order of arrival",
         note=f"{shown}; {Source.of(requests).label}",
         data=data,
     )
+
+
+def _most_in_flight(requests: pd.DataFrame) -> int:
+    """Return the most requests, selected or not, that were in progress when a selected one arrived."""
+    start = start_times(requests)
+    moments = start[requests["skip_reason"].isna().to_numpy() & ~np.isnan(start)]
+    arrived = np.sort(start).searchsorted(moments, "right")
+    ended = np.sort(end_times(requests)).searchsorted(moments)
+    return int((arrived - ended).max())
 
 
 @f.figure("overview-servers")

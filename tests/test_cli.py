@@ -1,5 +1,7 @@
+import errno
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,3 +60,38 @@ def test_importing_loads_no_framework():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "servebench_lib.wire" in loaded
     assert not {"IPython", "ipywidgets", "nbformat", "fastapi", "uvicorn", "httpx", "matplotlib"} & set(loaded)
+
+
+def test_a_simulation_past_the_size_limit_is_refused(cli):
+    status, _, err = cli("explain", sb.sample("one_server.csv"), "--closed-loop", 32, "--traffic", 1e4)
+    assert status == 2 and "320,000 clients" in err
+    assert cli("plan", sb.sample("one_server.csv"), "--slo-ttft", 1, "--traffic", 1e6)[0] == 2
+
+
+def test_a_full_disk_leaves_the_old_figure(cli, tmp_path, monkeypatch):
+    command = ("kv", sb.sample(), "--figure", tmp_path / "figure", "--overwrite")
+    old = {tmp_path / f"figure.{ending}": ending for ending in ("png", "svg", "pdf", "csv")}
+    for path, text in old.items():
+        path.write_text(text)
+    write_bytes = Path.write_bytes
+
+    def until_full(path, content):
+        write_bytes(path, content[:10])
+        if ".pdf" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", until_full)
+    status, _, err = cli(*command)
+    assert status == 2 and "No space left" in err and "figure.pdf" in err
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == old
+
+
+def test_ctrl_c_during_start_up_gives_one_line():
+    program = """
+import signal, sys
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "pandas" and signal.raise_signal(signal.SIGINT))
+from servebench_lib.cli import main
+sys.exit(main(["--version"]))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "servebench: interrupted\n")

@@ -56,10 +56,10 @@ def test_a_column_that_explains_the_slowness_reaches_the_summary_and_the_tables(
         "b",
         "queue",
     )
-    assert "tenant=b" in " ".join(sb.summarise(budget).lead)
+    assert "one value of tenant" in " ".join(sb.summarise(budget).lead)
     analysis = sb.kv.analyse(budget)
     assert {"tenant", "api_key"} <= set(budget.requests) & set(analysis.transfers)
-    assert "tenant" in analysis.slowest and "api_key" not in analysis.slowest
+    assert {"tenant", "api_key"} & set(sb.kv.analyse(budget, by="tenant").slowest) == {"tenant"}
 
 
 def test_the_flags_select_and_group_and_the_figure_says_so(cli, write, tmp_path):

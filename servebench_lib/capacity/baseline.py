@@ -20,6 +20,8 @@ from .levers import Levers
 from .outcomes import measured, outcomes
 
 _OWN_WITHIN, _RESAMPLED_WITHIN = 1.3, 1.6  # ratios of the unchanged simulation's median to the run's
+MAX_CLIENTS = 100_000
+MAX_TRAFFIC = 100_000
 MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the model is simpler than the system
 
 
@@ -71,6 +73,16 @@ class Baseline:
     def declines(self, levers: Levers) -> str:
         """The reason why this change cannot be predicted, or nothing."""
         return self.declined or (out_of_reach(self.model, levers) if self.model else "")
+
+    def require_simulable(self, levers: Levers) -> None:
+        """Refuse a change whose simulation would be too large. A closed loop's memory grows with its clients."""
+        if levers.traffic > MAX_TRAFFIC:
+            raise InputError(f"traffic={levers.traffic!r}: at most {MAX_TRAFFIC:,} times the traffic is simulated")
+        clients = levers.clients_of(self.model) if self.model else 0
+        if clients > MAX_CLIENTS:
+            raise InputError(
+                f"traffic={levers.traffic!r} means {clients:,} clients, and at most {MAX_CLIENTS:,} are simulated"
+            )
 
     def among(self, both_routes: bool) -> Array:
         assert self.model

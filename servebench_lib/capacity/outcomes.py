@@ -49,7 +49,7 @@ def summed_up(
 
     `used_` and a resource is the share of the time that its busiest instance would need. From 1 on, a backlog grows.
     """
-    chosen, ok = (model.scored if among is None else among)[rows], model.succeeded[rows]
+    chosen, ok = (model.scored if among is None else among)[rows], model.served[rows]
     found: dict[str, float] = {}
     for name, time_s in latencies(model, stamps, workload, rows).items():
         known = time_s[chosen & np.isfinite(time_s)]

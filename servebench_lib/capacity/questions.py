@@ -99,6 +99,7 @@ def what_if(
         replicas=_count("replicas", replicas),
     )
     baseline = Baseline.of(budget.pipeline, closed_loop)
+    baseline.require_simulable(levers)
     usual = usual_levers(baseline.model) if baseline.model and not baseline.declined else []
     changes = {each.key: each for each in ([levers] if levers.pulled else usual)}
     rows = predict(baseline, list(changes.values()), screen=not levers.pulled)
@@ -146,6 +147,7 @@ def plan(
     Slo.checked(slo_ttft_s, slo_tpot_s, percentile)
     first, *others = [budget] if isinstance(budget, Budget) else budget
     baseline = baseline_of([first, *others], closed_loop) if first.covers == "ttft" else _NO_TTFT
+    baseline.require_simulable(Levers(traffic=traffic))
     if slo_tpot_s and baseline.model and not baseline.model.has_tpot:
         baseline = replace(baseline, declined="the run does not show what sets the time per token")
     if assumed := slo_ttft_s is None and slo_tpot_s is None:

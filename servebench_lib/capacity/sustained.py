@@ -78,7 +78,7 @@ def _simulated(model: Model, levers: Levers, q: float, draw: int, at_least: int)
     times, scored = latencies(model, stamps, workload, rows), model.scored[rows] & steady
     known = (times[name][scored & np.isfinite(times[name])] for name in ("ttft", "tpot"))
     ttft_s, tpot_s = (float(np.quantile(each, q)) if len(each) else math.nan for each in known)
-    saturated, ok = not workload.clients and (overloaded or growth > _DIVERGING), model.succeeded[rows]
+    saturated, ok = not workload.clients and (overloaded or growth > _DIVERGING), model.served[rows]
     rate = ok.sum() / span_s / (1 + growth * saturated)
     rate = ok[steady].sum() / np.ptp(stamps.arrived[steady]) if workload.clients else rate
     tokens = workload.output[ok].mean() if model.traffic.rows.output.any() else math.nan

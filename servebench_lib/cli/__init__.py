@@ -1,38 +1,22 @@
-"""The `servebench` command: arguments in, text or JSON out, errors in one line."""
+"""The `servebench` command. It imports nothing heavy until it can handle Ctrl-C."""
 
-import gc
-import os
 import sys
-import warnings
 from collections.abc import Sequence
-
-from ..core.errors import DataWarning, InputError
-from . import commands, tools
-from .arguments import as_typed, parser
-from .common import in_flags
-
-gc.freeze()  # what was imported lives to the end, and scanning it again and again takes a tenth of a command's time
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, 1 when a gate of `compare` fails, 2 for an error."""
-    args = None
+    """Run a command and return its exit status: 0, 1 when a gate of `compare` fails, or 2 for an error."""
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DataWarning)
-            args = parser().parse_args(argv)
-            status: int = (vars(commands) | vars(tools))[args.command](args) or 0
-            sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (InputError, OSError, MemoryError) as error:
-        text = as_typed(in_flags(" ".join(str(error).split())), args)
-        print(f"servebench: error: {text or 'out of memory'}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
+        from .dispatch import run
+
+        return run(argv)
+    except BaseException as error:
+        if not _was_interrupted(error):
+            raise
         print("servebench: interrupted", file=sys.stderr)
         return 130
-    for warning in caught:
-        print(f"servebench: warning: {in_flags(str(warning.message))}", file=sys.stderr)
-    return status
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Return whether Ctrl-C caused the error. An extension module that it stops raises ImportError instead."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,10 @@ Where = Mapping[str, Any] | str | None
 _OURS = {
     *(*FIELDS, *KV_PARTS, "offloaded", "skip_reason", "synthetic", "error", "outlier", "retracted", "servebench_run"),
     *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s"),
-    *("gaps_s", "first_chunk_tokens", "hash_ids", "unlisted"),
+    *("gaps_s", "first_chunk_tokens", "hash_ids", "unlisted", "span_id"),
 }
-_PRIVATE = re.compile(r"key|secret|passw|credential|auth|cookie|token$|prompt|text|content|message|response", re.I)
 _RANGE = re.compile(r"(-?[\d.]*?(?:e\d+)?)\.\.(-?[\d.]*(?:e\d+)?)")
-_LONGEST_LABEL, _MOST_GROUPS, MOST_SHOWN = 40, 8, 6
+_LONGEST_LABEL, _MOST_GROUPS = 40, 8
 MISSING = "(missing)"
 
 
@@ -29,19 +29,23 @@ def own_columns(requests: pd.DataFrame) -> list[Any]:
     return [name for name in requests.columns if name not in _OURS and not str(name).endswith("_original")]
 
 
-def showable_columns(requests: pd.DataFrame) -> list[Any]:
-    """Those of the user's own that a report may show unasked: numbers and short labels, under no private name."""
+def label_columns(requests: pd.DataFrame) -> list[Any]:
+    """Return the user's columns that hold numbers or short labels, which are worth testing against latency."""
 
     def short(column: "pd.Series[Any]") -> bool:
         values = column.dropna().head(1000)
         return all(pd.api.types.is_scalar(value) and len(str(value)) <= _LONGEST_LABEL for value in values)
 
-    return [name for name in own_columns(requests) if not _PRIVATE.search(str(name)) and short(requests[name])]
+    return [name for name in own_columns(requests) if short(requests[name])]
 
 
-def with_own_columns(table: pd.DataFrame, requests: pd.DataFrame, rows: Array, *, shown: bool = False) -> pd.DataFrame:
-    """`table` is of these `rows` of `requests`. One that is `shown` in reports gets only a few that are fit for it."""
-    names = showable_columns(requests)[:MOST_SHOWN] if shown else own_columns(requests)
+def named_columns(requests: pd.DataFrame, by: str | None = None) -> list[Any]:
+    """Return the user's columns that `where` or `by` names. No other's values may reach an output."""
+    return [name for name in own_columns(requests) if name in (*Source.of(requests).named, by)]
+
+
+def with_columns(table: pd.DataFrame, requests: pd.DataFrame, rows: Array, names: list[Any]) -> pd.DataFrame:
+    """Return `table`, which describes these `rows` of `requests`, with their columns `names` added."""
     own = requests[names].take(rows).set_axis(table.index)
     own.attrs = table.attrs
     return pd.concat([table, own.rename(columns=lambda n: f"{n}_original" if n in table else n)], axis="columns")
@@ -92,10 +96,11 @@ def narrow(
     narrowed = requests.copy()
     skip(narrowed, ~keep, OUTSIDE)
     source = Source.of(requests)
+    source.named = [*source.named, *conditions]
     if not keep.all():
         ranges = ((window_s, "s"), (input_length, "tokens"))
         chosen = [
-            *conditions,
+            *conditions.values(),
             *route_classes,
             *workers,
             *(f"{ends[0]:,.10g} to {ends[1]:,.10g} {unit}" for ends, unit in ranges if ends),
@@ -107,21 +112,24 @@ def narrow(
 def widened(requests: pd.DataFrame) -> pd.DataFrame:
     """The whole run that a selection is of."""
     outside = requests["skip_reason"] == OUTSIDE
-    return requests.assign(skip_reason=requests["skip_reason"].mask(outside)) if outside.any() else requests
+    if not outside.any():
+        return requests
+    whole = requests.assign(skip_reason=requests["skip_reason"].mask(outside))
+    return Stored.attach(replace(Source.of(requests), narrowed=False, selection=""), whole)
 
 
-def kept_by(table: pd.DataFrame, where: Where) -> tuple[Array, list[str]]:
-    """The rows that meet all conditions, and each condition in words."""
+def kept_by(table: pd.DataFrame, where: Where) -> tuple[Array, dict[str, str]]:
+    """Return the rows that meet all conditions, and each column's condition as text."""
     if isinstance(where, str) and "=" in where:
         pairs = (each.partition("=") for each in re.split(r",\s*(?=[^,=]+=)", where))
         where = {name.strip(): value.removeprefix("=").strip().strip("'\"") for name, _, value in pairs}
     if where and not isinstance(where, Mapping):
         raise InputError(f'where={where!r}: expected columns and their values, such as {{"tenant": "a"}}')
-    keep, words = np.ones(len(table), bool), []
+    keep, words = np.ones(len(table), bool), {}
     for name, wanted in dict(where or {}).items():
         values = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
         keep &= np.any([_matches(table, name, value) for value in values], axis=0)
-        words.append(f"{name}={' or '.join(map(str, values))}")
+        words[name] = f"{name}={' or '.join(map(str, values))}"
     return keep, words
 
 
@@ -133,16 +141,16 @@ def _column(requests: pd.DataFrame, name: str) -> "pd.Series[Any]":
     return requests[name]
 
 
-def _labels(column: "pd.Series[Any]") -> "pd.Series[str]":
-    """As people type them: 1 and not 1.0."""
+def labels_of(column: "pd.Series[Any]") -> "pd.Series[str]":
+    """Return the values as people type them: 1 and not 1.0, and with no surrounding spaces."""
     text = column.astype(object).map(str, na_action="ignore").astype(object).fillna(MISSING)
-    return text.astype(str).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    return text.astype(str).str.strip().replace("", MISSING).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
 
 
 def _matches(requests: pd.DataFrame, name: str, value: Any) -> Array:
     """Text and numbers match as they read, since a command line has only text."""
-    labels = _labels(_column(requests, name))
-    wanted = _labels(pd.Series([value], dtype=object))[0]
+    labels = labels_of(_column(requests, name))
+    wanted = labels_of(pd.Series([value], dtype=object))[0]
     found = labels == wanted
     if not found.any() and (ends := _RANGE.fullmatch(wanted)):
         low, high = pd.to_numeric(pd.Series(ends.groups()), errors="coerce").fillna({0: -np.inf, 1: np.inf})
@@ -156,7 +164,7 @@ def _matches(requests: pd.DataFrame, name: str, value: Any) -> Array:
 
 def groups_of(requests: pd.DataFrame, by: str) -> "pd.Series[Any]":
     """Each row's group, in an order fit for a figure: the quartiles of many numbers, or the commonest labels."""
-    labels = _labels(_column(requests, by))
+    labels = labels_of(_column(requests, by))
     values, counts = pd.to_numeric(labels, errors="coerce"), labels.value_counts()
     if len(counts) > _MOST_GROUPS and values.count() == (labels != MISSING).sum():
         bins = pd.qcut(values, 4, duplicates="drop")

@@ -1,6 +1,7 @@
 """The files that this process has read as input. Nothing that the library writes may take the place of one."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,3 +31,20 @@ def require_new(*paths: Path, overwrite: bool) -> None:
             error = ExistsError(f"{path}: exists already; choose another name, or set {Option.OVERWRITE}")
             error.path = path
             raise error
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Write all of these files or none, so that a full disk leaves the files that they replace as they were."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in contents}
+    try:
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                drafts[path].write_bytes(content)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from error
+        for path, draft in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in filter(Path.exists, drafts.values()):
+            draft.unlink()

@@ -8,8 +8,8 @@ import pandas as pd
 
 from .source import Source
 from .stats import Array
-from .table import OUTCOMES, listing
-from .values import TEXT, to_text
+from .table import OUTCOMES
+from .values import TEXT, first_record, to_text
 
 _WORDS = {
     "ok": "ok success successful succeeded complete completed done finished stop length eos tool_calls true 200",
@@ -36,10 +36,11 @@ def add_outcomes(rows: pd.DataFrame, source: Source, logged: Collection[str]) ->
         words = to_text(rows["outcome"]).str.lower()
         if (foreign := words.notna() & ~words.isin(OUTCOMES)).any():
             rows["outcome_original"] = rows["outcome"]
-        if len(odd := words[foreign & (said != _OK)]):
+        odd = (foreign & (said != _OK)).to_numpy()
+        if odd.any():
             source.warnings.append(
-                f"{len(odd):,} records have an outcome that is not one of ours ({listing(odd.unique(), 5)}), "
-                "and count as failed"
+                f"{odd.sum():,} records have an outcome that is not one of ours, and count as failed; "
+                f"the first is {first_record(words, odd)}, and outcome_original keeps the text"
             )
         said[said == _UNKNOWN] = _ERROR
     for name in (name for name in _OTHER_FIELDS if name in rows):

@@ -47,6 +47,9 @@ class Source(Stored):
     synthetic: bool = False
     narrowed: bool = False
     selection: str = ""  # what it was narrowed to, in words
+    named: list[str] = field(default_factory=list)  # the columns that selected it, whose values may be exported
+    hides_failures: bool = False  # the format has no record of an aborted or rejected request
+    truncated: bool = False  # the compressed stream ends early
     interrupted: bool = False  # a measurement, whose calls in flight were cancelled by us
     absent: list[str] = field(default_factory=list)  # fields that the file lacks, though their columns hold zeros
     summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
@@ -84,7 +87,8 @@ class Source(Stored):
         self.remarks.append(warning)
 
     def error(self, cause: str) -> InputError:
-        return InputError(f"{self.path}: {cause}")
+        truncation = "the compressed file is truncated; of its readable part: " if self.truncated else ""
+        return InputError(f"{self.path}: {truncation}{cause}")
 
     def attach(self, table: pd.DataFrame) -> pd.DataFrame:
         self.rows, self.warnings = len(table), list(dict.fromkeys(self.warnings))
@@ -131,6 +135,9 @@ def accounting(table: pd.DataFrame, records: dict[str, Any] | None = None) -> Fi
         derived=f"Derived from logged durations: {', '.join(source.derived)}." if source.derived else "",
         estimated=f"{', '.join(source.estimated)} is the router's estimate; the engine may have had less in its cache."
         if source.estimated
+        else "",
+        failures="The failure rate is unknown: this format has no record of an aborted or rejected request."
+        if source.hides_failures
         else "",
         **{f"warning_{number}": f"Warning: {warning}." for number, warning in enumerate(source.warnings)},
     )

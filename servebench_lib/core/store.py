@@ -12,10 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from .errors import InputError
-from .inputs import require_new
+from .inputs import require_new, write_files
 from .source import Source, Stored
 from .table import TEXTS
 from .values import TEXT
+from .workers import strip_credentials
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "servebench_format_version"
@@ -88,14 +89,12 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         content = stored.to_parquet(index=False)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f"{target}: a column mixes types, so convert it first: {error}") from error
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
-    partial.write_bytes(content)
-    return partial.replace(target)
+    write_files({target: content})
+    return target
 
 
 def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """Read back exactly what `save_table` wrote.
+    """Read back what `save_table` wrote.
 
     Args:
         path: The file.
@@ -116,6 +115,7 @@ def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     if _Saved.of(table).servebench_format_version is None:
         raise InputError(f"{path}: not written by save_table; try load_requests")
     _restore(table, str(path))
+    strip_credentials(table)
     return table
 
 
@@ -126,6 +126,7 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
     source.synthetic, source.summary, source.remarks = saved.synthetic, saved.summary, saved.remarks
     source.interrupted, source.absent, source.estimated = saved.interrupted, saved.absent, saved.estimated
+    source.hides_failures = saved.hides_failures
 
 
 def _restore(table: pd.DataFrame, path: str) -> None:

@@ -102,6 +102,15 @@ def succeeded(requests: pd.DataFrame) -> pd.DataFrame:
     return requests[is_success(requests)]
 
 
+def failed_share(requests: pd.DataFrame) -> float:
+    """Return the share of the used rows that failed, or NaN if none did in a format that hides failures."""
+    source = Source.of(requests)
+    failed = (requests["outcome"] != "ok")[requests["skip_reason"].isna()]
+    if failed.empty:
+        return source.summary.get("failed_share", np.nan)
+    return np.nan if source.hides_failures and not failed.any() else float(failed.mean())
+
+
 def queue_share(requests: pd.DataFrame) -> Estimate:
     """Of end-to-end time, for a source that times its queue but not the first token."""
     if requests["ttft_s"].notna().any():

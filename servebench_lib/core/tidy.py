@@ -9,14 +9,17 @@ import pandas as pd
 
 from . import table as t
 from .chunks import add_first_chunks
+from .duplicates import drop_duplicates
+from .durations import add_missing_stamps
 from .errors import Option
 from .outcomes import add_outcomes
 from .outliers import mark_outliers
 from .restarts import join_pieces
 from .source import Source
 from .table import UNLABELLED
-from .values import TEXT, first_bad, to_numbers, to_seconds, to_text
+from .values import TEXT, first_bad, first_record, to_numbers, to_seconds, to_text
 from .words import seconds
+from .workers import strip_credentials
 
 _OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
 _TRUE = ["true", "1", "yes"]
@@ -40,6 +43,7 @@ def tidy(
     no_text = pd.Series([None], dtype=TEXT).take(np.zeros(len(raw), int)).set_axis(raw.index)
     for name in (*t.TEXTS, "skip_reason"):
         rows[name] = to_text(raw[name]) if name in raw else no_text
+    strip_credentials(rows)
     if "synthetic" in raw:
         labels, marks = raw["synthetic"].factorize()
         rows["synthetic"] = np.r_[_is_true(pd.Series(marks)), False][labels]
@@ -48,7 +52,8 @@ def tidy(
     _read_lists(rows)
     if not trusted:
         _check_resolution(rows, source)
-    rows = _drop_duplicates(rows, source)
+    add_missing_stamps(rows, source)
+    rows = drop_duplicates(rows, source)
     if not trusted:
         join_pieces(rows, source)
     _check_lengths(rows, source)
@@ -86,12 +91,13 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
         values, bad = to_numbers(rows[name], whole=name in t.COUNTS)
         if bad.any():
             kind = "a count" if name in t.COUNTS else "a number of seconds or an ISO 8601 time"
-            fault = f"{first_bad(rows[name], bad, name)} is not {kind} ({bad.sum():,} such values)"
+            fault = f"is not {kind} ({bad.sum():,} such values)"
             if name not in _OPTIONAL:
                 if bad.sum() > np.isfinite(values).sum():
-                    raise source.error(f"{fault}; write numbers plainly, as in 1234.5")
+                    place = first_bad(rows[name], bad, name)
+                    raise source.error(f"{place} {fault}; write numbers plainly, as in 1234.5")
                 t.skip(rows, bad, f"unreadable {name}")
-            source.warnings.append(fault)
+            source.warnings.append(f"{first_record(rows[name], bad)}: {name} {fault}")
             rows[f"{name}_original"] = rows[name].astype(TEXT)
         if name not in t.COUNTS:
             values, found = to_seconds(values, time_unit, source)
@@ -147,26 +153,6 @@ def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
         "all timestamps are whole numbers and were read as seconds, so short phases are unreliable; "
         f"if they are another unit, give {Option.TIME_UNIT}"
     )
-
-
-def _drop_duplicates(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """One id at one start is one request, logged twice. One id at two starts is a retry."""
-    ids = rows["request_id"]
-    if ids.nunique() == ids.count():
-        return rows
-    twins = rows[ids.notna() & ids.duplicated(keep=False)]
-    keys = twins[["request_id", "input_length"]].assign(
-        start=t.start_times(twins), stamps=twins[list(t.STAMPS)].count(axis="columns")
-    )
-    keys = keys.dropna(subset="start").sort_values("stamps", ascending=False, kind="stable")
-    repeats = keys.index[keys.duplicated(["request_id", "input_length", "start"])]
-    source.drop("duplicate of another record", len(repeats))
-    reused = len(twins) - len(repeats) - twins["request_id"].nunique()
-    source.warnings.append(
-        f"request ids repeat, first {twins['request_id'].iloc[0][:40]!r}: {len(repeats):,} copies "
-        f"of a request were skipped and {reused:,} different requests with a reused id were kept"
-    )
-    return rows.drop(index=repeats)
 
 
 def _check_lengths(rows: pd.DataFrame, source: Source) -> None:

@@ -53,9 +53,14 @@ def numbers(column: "pd.Series[Any]", source: Source, name: str) -> "pd.Series[f
     return pd.Series(values, index=column.index)
 
 
+def first_record(column: "pd.Series[Any]", bad: Array) -> str:
+    """Return the place of the first bad value. Warnings give no more than this, since reports hold them."""
+    return f"record {column.index[int(bad.argmax())] + 1}"
+
+
 def first_bad(column: "pd.Series[Any]", bad: Array, name: str) -> str:
-    row = int(bad.argmax())
-    return f"record {column.index[row] + 1}: {name} = {str(column.iloc[row])[:40]!r}"
+    """Return the place of the first bad value and the value itself, for an error."""
+    return f"{first_record(column, bad)}: {name} = {str(column.iloc[int(bad.argmax())])[:40]!r}"
 
 
 def _parse(text: "pd.Series[str]", whole: bool) -> Array:

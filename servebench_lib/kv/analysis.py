@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.columns import MOST_SHOWN, Where, narrow, showable_columns
+from ..core.columns import Where, named_columns, narrow
 from ..core.errors import require_positive
 from ..core.findings import Findings, Result
 from ..core.models import ModelLike, ModelShape, token_bytes
@@ -130,8 +130,8 @@ def analyse(
     else:
         transfers["kv_bytes"] = transfers["input_length"] * per_token
     fit, points = regression.least_squares_line(transfers, unit), regression.ttft_points(requests)
-    rate, own = _gb_per_s(transfers, diagnosis), [name for name in showable_columns(requests) if name in transfers]
-    slowest, fastest = regression.extremes(transfers, unit, extremes, own[:MOST_SHOWN])
+    rate, own = _gb_per_s(transfers, diagnosis), [name for name in named_columns(requests, by) if name in transfers]
+    slowest, fastest = regression.extremes(transfers, unit, extremes, own)
     grouped = partial(regression.of_groups, transfers=transfers, unit=unit, label=diagnosis.label, by=by)
     settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
     settings["kv_bytes_per_token"] = kv_bytes_per_token

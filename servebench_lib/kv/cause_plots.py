@@ -89,7 +89,10 @@ def _noted(chart: f.Chart, diagnosis: Diagnosis) -> f.Chart:
 
 def _points(diagnosis: Diagnosis, regime: Regime, columns: dict[str, Any]) -> pd.DataFrame:
     """The transfers to draw, each with what finds it again."""
-    drawn = f.thin(pd.DataFrame(columns)[regime.covers])[0]
+    selected = regime.covers & diagnosis.pipeline.succeeded[regime.interval.rows.position]
+    if not selected.any():
+        raise f.NoFigure("the fitted stage covers none of the selected transfers.")
+    drawn = f.thin(pd.DataFrame(columns)[selected])[0]
     return drawn.join(
         diagnosis.pipeline.identities.take(regime.interval.rows.position[drawn.index]).set_axis(drawn.index)
     )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.columns import Where, groups_of, kept_by, narrow, with_own_columns
+from ..core.columns import Where, groups_of, kept_by, narrow, own_columns, with_columns
 from ..core.errors import InputError
 from ..core.source import Source, Stored
 from ..core.stats import Array, Estimate, jackknife, line
@@ -95,14 +95,14 @@ def _transfers(table: pd.DataFrame, where: Where, by: str | None) -> tuple[pd.Da
     kept, selection = kept_by(table, where)
     rows = table[kept & (table["input_length"] > 0) & table["kv_s"].notna()]
     rows = rows.assign(s_per_1k=rows["kv_s"] / rows["input_length"] * TOKENS.per, cache_hit=rows.get("cache_hit", 0))
-    return rows, TOKENS, ", ".join([Source.of(table).label, *selection])
+    return rows, TOKENS, ", ".join([Source.of(table).label, *selection.values()])
 
 
 def transfers_of(requests: pd.DataFrame, reasons: "pd.Series[Any]", by: str | None) -> pd.DataFrame:
     """The `transfer_table` with the user's own columns, and with the column `by` even if it is one of ours."""
     table = transfer_table(requests.reset_index(drop=True), reasons)
     places = table.index.to_numpy()
-    table = with_own_columns(table.set_axis(requests.index[places]), requests, places)
+    table = with_columns(table.set_axis(requests.index[places]), requests, places, own_columns(requests))
     return (
         table
         if by is None or by in table or by not in requests

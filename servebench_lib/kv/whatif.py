@@ -89,6 +89,7 @@ def what_if(
     changes = [Levers()._replace(**{name: levers.pulled[name]}) for name in levers.phrases] if separately else []
     scenarios = {", ".join(change.phrases.values()) or _UNCHANGED: change for change in changes or [levers]}
     baseline = _baseline(diagnosis)
+    baseline.require_simulable(levers)
     rows = _rows(baseline, scenarios)
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
     table["only_if"] = [row.get("only_if", "") for row in rows]

@@ -69,6 +69,7 @@ class Pipeline:
         covered: The rows that the budget is of: the offloaded successes, or all successes if none is offloaded.
         scope: Whether `total_s` is their TTFT, or their KV time since they have no TTFT.
         client_only: Whether they have no timestamp between arrival and first token.
+        whole: The fit that this one is a view of, or itself.
     """
 
     def __init__(self, requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> None:
@@ -79,6 +80,7 @@ class Pipeline:
         self.total_s = requests[f"{self.scope}_s"].to_numpy(float)
         timed = self.succeeded & (self.total_s >= 0) & ~is_outlier(requests)
         self.covered = timed & self.run.offloaded if (timed & self.run.offloaded).any() else timed
+        self.whole = self
         self.client_only = not np.isfinite(self.run.prefill_done[self.covered]).any()
 
     def view(self, selection: pd.DataFrame) -> "Pipeline":

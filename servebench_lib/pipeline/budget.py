@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.columns import groups_of, with_own_columns
+from ..core.columns import groups_of, named_columns, own_columns, with_columns
 from ..core.findings import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
-from ..core.table import is_outlier, queue_share
+from ..core.table import failed_share, is_outlier, queue_share
 from ..core.words import percent, seconds, with_interval
 from .attribution import Effect, Pipeline, Scope, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
-from .covariates import columns_followed, slowest_group
+from .covariates import columns_followed, slowest_group, without_unnamed_values
 from .episodes import find_episodes
 from .settings import SETTINGS
 from .thresholds import WORTH_NAMING
@@ -89,7 +89,9 @@ class Budget(Result):
         rows = np.flatnonzero(sum(seconds.values()))
         parts = {f"{part}_s": each[rows] / (pipeline.run.output[rows] - 1) for part, each in seconds.items()}
         table = pipeline.identities.take(rows).assign(tpot_s=sum(parts.values()), **parts)
-        return with_own_columns(table, pipeline.requests, rows).sort_values("start_s", kind="stable")
+        return with_columns(table, pipeline.requests, rows, own_columns(pipeline.requests)).sort_values(
+            "start_s", kind="stable"
+        )
 
     @property
     def tpot(self) -> dict[str, float]:
@@ -201,10 +203,8 @@ class Budget(Result):
 
     @cached_property
     def failed_share(self) -> float:
-        """Of all the used requests, on either route."""
-        return float(
-            1 - self.pipeline.succeeded.sum() / (self.pipeline.requests["skip_reason"].isna().sum() or math.nan)
-        )
+        """Return the share of all used requests that failed, on either route."""
+        return failed_share(self.pipeline.requests)
 
     @cached_property
     def to_log(self) -> list[str]:
@@ -215,6 +215,10 @@ class Budget(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of `servebench explain --json`."""
+        named = named_columns(self.pipeline.requests, self.by)
+        slow_group = self.slow_group
+        if slow_group and slow_group["column"] not in named:
+            slow_group = slow_group | {"value": None}
         return self._shares() | {
             "tpot": self.tpot,
             "tpot_parts": None if self.tpot_parts.empty else self.tpot_parts.to_dict("index"),
@@ -223,8 +227,8 @@ class Budget(Result):
             "episodes": self.episodes,
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
             "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
-            "follows": self.follows,
-            "slow_group": self.slow_group,
+            "follows": without_unnamed_values(self.follows, named),
+            "slow_group": slow_group,
             "resources": {name: self.parts["share"][parts].sum() for name, parts in self.resources.items()},
             "selection": self.source.selection or None,
             "by": self.by,
@@ -274,7 +278,7 @@ def budget_from(pipeline: Pipeline) -> Budget:
     rows, unseen = pipeline.in_order, pipeline.unseen_parts()
     table = pipeline.identities.take(rows).assign(total_s=pipeline.total_s[rows])
     table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in pipeline.seconds.items()})
-    table = with_own_columns(table, pipeline.requests, rows)
+    table = with_columns(table, pipeline.requests, rows, own_columns(pipeline.requests))
     totals = pd.Series({part: seconds.sum() for part, seconds in pipeline.seconds.items()})
     measured = pd.Series(pipeline.measured_s, totals.index, float) >= (1 - WORTH_NAMING) * totals
     known = (totals > 0) | ~totals.index.isin(unseen)

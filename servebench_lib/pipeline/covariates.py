@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from ..core.columns import groups_of, showable_columns
+from ..core.columns import MISSING, groups_of, label_columns, labels_of
 from ..core.stats import Array, jackknife, rank_correlation
 from ..core.table import PHASES, STAMPS
 from .selection import Regime
@@ -19,7 +19,7 @@ _MOST_LEVELS, _FEW_LEVELS, _SLOWER = 64, 8, 1.4
 
 def columns_followed(requests: pd.DataFrame, regimes: list[Regime]) -> pd.DataFrame:
     """A row for each of the user's columns that goes with the time that a model leaves over, strongest first."""
-    names = showable_columns(requests)
+    names = label_columns(requests)
     found = []
     for regime in regimes if names else ():
         fit = regime.search.best
@@ -38,11 +38,19 @@ def columns_followed(requests: pd.DataFrame, regimes: list[Regime]) -> pd.DataFr
     return table.drop_duplicates("column", ignore_index=True)
 
 
+def without_unnamed_values(followed: pd.DataFrame, named: list[Any]) -> pd.DataFrame:
+    """Return a table of `columns_followed` for export, with `slowest_value` only for the `named` columns."""
+    if followed.empty:
+        return followed
+    return followed.assign(slowest_value=followed["slowest_value"].where(followed["column"].isin(named)))
+
+
 def _as_numbers(rows: pd.DataFrame, names: list[Any], residual: Array) -> Iterator[tuple[Any, Array, str | None]]:
     """Numbers as they are, unless they restate one of our times. Labels as their mean in the other half of the rows."""
     times, ranks = rows[[*PHASES, *STAMPS]], pd.Series(residual).rank().to_numpy()
     for name in names:
-        text = rows[name].astype(object).where(rows[name].notna()).map(str, na_action="ignore")
+        text = labels_of(rows[name])
+        text = text.mask(text == MISSING)
         numbers = pd.to_numeric(text, errors="coerce").astype(float)
         if text.count() < 20 or text.nunique() < 2:
             continue
@@ -60,7 +68,7 @@ def _as_numbers(rows: pd.DataFrame, names: list[Any], residual: Array) -> Iterat
 def slowest_group(requests: pd.DataFrame, rows: Array, time_s: Array) -> tuple[str, str] | None:
     """The column and the label of the user's whose requests are most clearly slower than the rest of these `rows`."""
     found = []
-    for name in showable_columns(requests):
+    for name in label_columns(requests):
         column = requests[name].take(rows)
         if len(rows) < MIN_REQUESTS or not 1 < column.nunique() <= (
             _FEW_LEVELS if is_numeric_dtype(column) else _MOST_LEVELS

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.columns import named_columns
 from ..core.findings import Findings, Result
 from ..core.source import Source
 from ..core.stats import Array, Estimate, alike, jackknife, line, share_interval
@@ -14,7 +15,7 @@ from ..core.table import Unit, transfer_skip_reasons
 from .attribution import Effect, Pipeline, effects_of
 from .causes import CAUSES
 from .costs import Regression
-from .covariates import columns_followed
+from .covariates import columns_followed, without_unnamed_values
 from .decode import EarlySetup, Memory, Stall, bunching
 from .link import Transfer, no_steps_from
 from .regression import Fit, Stages, fit_model
@@ -81,7 +82,7 @@ class Diagnosis(Result):
 
     def to_dict(self) -> dict[str, Any]:
         unit = self.unit
-        numbers = ("n", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "follows", "to_log")
+        numbers = ("n", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "to_log")
         return {
             "cause": self.cause,
             "setup_s": self.setup_s.value,
@@ -98,6 +99,7 @@ class Diagnosis(Result):
             "scores": self.scores,
             "shares": {cause: share._asdict() for cause, share in self.shares.items()},
             "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
+            "follows": without_unnamed_values(self.follows, named_columns(self.pipeline.requests)),
             "crowding": self.crowding._asdict(),
             **{name: getattr(self, name) for name in numbers},
         }
@@ -107,21 +109,17 @@ class Diagnosis(Result):
 
 
 def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
-    """The diagnosis, still without its `findings`."""
+    """Return the diagnosis without its `findings`. A selection has the whole run's cause, and its own shares."""
     rows = transfer_skip_reasons(pipeline.requests).isna().to_numpy()
+    if pipeline.whole is not pipeline and rows.any():
+        of_run = replace(diagnosis_of(pipeline.whole), pipeline=pipeline, n=int(rows.sum()))
+        return _with_shares(of_run, rows, pipeline.kv_seconds(rows, "cause")) if of_run.shares else of_run
     few = f"it takes at least {MIN_REQUESTS} transfers that take some time"
     result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=few, to_log=pipeline.fields_to_log(in_kv=True))
     if result.n < MIN_REQUESTS or (regime := pipeline.copy_regime) is None:
         return result
     kv_s, seconds = pipeline.run.first - pipeline.run.prefill_done, pipeline.kv_seconds(rows, "cause")
-    order = np.flatnonzero(rows)[pipeline.run.handed[rows].argsort(kind="stable")]
-    shares = {cause: share_interval(values[order], kv_s[order]) for cause, values in seconds.items()}
-    result = _with_evidence(result, regime)
-    result = replace(
-        result,
-        shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
-        effects=effects_of(pipeline.kv_regimes, kv_s * rows),
-    )
+    result = _with_shares(_with_evidence(result, regime), rows, seconds)
     best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
     cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())
     outliers = int((seconds["unexplained"] > kv_s / 3).sum())
@@ -130,6 +128,19 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     no_line = best.poor or link_of(best).computes
     costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate(), "fixed_share": math.nan} if no_line else {}
     return _with_form(replace(result, cause=cause, doubt=None, **costs), regime)
+
+
+def _with_shares(result: Diagnosis, rows: Array, seconds: dict[str, Array]) -> Diagnosis:
+    """Add each cause's share of the KV time of these rows, given its `seconds` in each row."""
+    run = result.pipeline.run
+    kv_s = run.first - run.prefill_done
+    order = np.flatnonzero(rows)[run.handed[rows].argsort(kind="stable")]
+    shares = {cause: share_interval(values[order], kv_s[order]) for cause, values in seconds.items()}
+    return replace(
+        result,
+        shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
+        effects=effects_of(result.pipeline.kv_regimes, kv_s * rows),
+    )
 
 
 def cause_of(pipeline: Pipeline) -> str | None:

@@ -25,6 +25,7 @@ class Model:
         covers: Whether the time until the first token is TTFT, or KV time.
         before_s: Of that, the time in the client or the proxy, which timestamps give and no queue is fitted to.
         scored: The requests that the budget covers; `succeeded` also has those on the other route.
+        served: The requests that count towards throughput: all successes, also those that a selection skips.
         held_out: Those of `scored` on which no parameter was tuned by simulation.
         shares: Each part's share of the time, with the slowest twentieth counted only as far as the rest.
         rough_waits: Whether the share of `unexplained` holds waits that the budget names but no stage can simulate.
@@ -44,6 +45,7 @@ class Model:
     before_s: Array
     scored: Array
     succeeded: Array
+    served: Array
     held_out: Array
     shares: dict[str, float]
     rough_waits: bool
@@ -91,6 +93,7 @@ class Model:
             before_s=total_s - (traffic.first - traffic.start),
             scored=scored,
             succeeded=pipeline.succeeded[at] & np.isfinite(rows.first),
+            served=(pipeline.requests["outcome"] == "ok").to_numpy()[at] & np.isfinite(rows.first),
             held_out=scored & ~source.tuned_on,
             shares={part: float(weight @ each[at] / (weight @ total_s or 1)) for part, each in seconds.items()},
             rough_waits=bool(stalls_s.any()),

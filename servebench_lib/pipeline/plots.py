@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ..core.columns import widened
+from ..core.source import Source
 from ..core.words import capitalised, percent, seconds
 from ..present import figures as f
 from .budget import Budget
@@ -148,7 +150,9 @@ def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
     batches, parts = steps.batches, steps.per_step_s()
     data = budget.pipeline.identities.take(batches.rows.position).assign(
         running=steps.design[:, 1], tpot_s=batches.tpot_s, **{f"{part}_s": each for part, each in parts.items()}
-    )[batches.timed]
+    )[batches.timed & budget.pipeline.succeeded[batches.rows.position]]
+    if data.empty:
+        raise f.NoFigure("none of the selected requests has a second token.")
     groups = pd.cut(data["running"], int(np.clip(len(data) // 15, 2, 12)))
     means = data.groupby(groups, observed=True)[["running", *(f"{part}_s" for part in parts)]].mean()
     x = np.r_[data["running"].min() - 0.2, means["running"], data["running"].max() + 0.2]
@@ -191,6 +195,7 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
         panel.set_ylim(bottom=0)
     below.set_ylabel("KV tokens (thousands)")
     title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"
+    whole_run = Source.of(widened(budget.pipeline.requests)).label
     note = "Lines are from the requests' timestamps, so a preempted request or a shared prefix counts in full. "
-    note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {budget.label}"
+    note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {whole_run}"
     return f.Chart(title, x="time since the first request (s)", y="requests", note=note, data=data)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.columns import with_own_columns
+from ..core.columns import named_columns, with_columns
 from ..core.errors import InputError
 from ..core.findings import Findings, Result
 from ..core.stats import Array
@@ -80,14 +80,14 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
         raise InputError(f"{which} in {budget.label}: {cause}")
     row = int(chosen[pipeline.total_s[chosen].argmax()])
     total_s, own = float(pipeline.total_s[row]), pd.Series({part: pipeline.seconds[part][row] for part in PARTS})
-    others = [_in_the_way(pipeline, row, part) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]
+    others = [_in_the_way(pipeline, row, part, budget.by) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]
     result = RequestBudget(
         request_id=everyone["request_id"].iloc[row],
         start_s=everyone["start_s"].iloc[row],
         total_s=total_s,
         rank=int((pipeline.total_s[pipeline.covered] > total_s).sum()) + 1,
         parts=pd.DataFrame({"seconds": own, "share": own / (total_s or 1)}).rename_axis("part"),
-        waited_for=pd.concat(others or [_in_the_way(pipeline, row, "link_wait")[:0]]),
+        waited_for=pd.concat(others or [_in_the_way(pipeline, row, "link_wait", budget.by)[:0]]),
         budget=budget,
     )
     return replace(
@@ -95,7 +95,7 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
     )
 
 
-def _in_the_way(pipeline: Pipeline, row: int, part: str) -> pd.DataFrame:
+def _in_the_way(pipeline: Pipeline, row: int, part: str, by: str | None) -> pd.DataFrame:
     """The others on the same worker or link at the same time. In a queue, only those that got through it first."""
     run = pipeline.run
     stages = [stage for regime in pipeline.regimes for stage in regime.model.stages if stage.part == part]
@@ -128,7 +128,7 @@ def _in_the_way(pipeline: Pipeline, row: int, part: str) -> pd.DataFrame:
         .drop(columns="start_s")
         .assign(part=part, **{k: v[rows] for k, v in columns.items()})
     )
-    table = with_own_columns(table, pipeline.requests, rows, shown=True)
+    table = with_columns(table, pipeline.requests, rows, named_columns(pipeline.requests, by))
     return table.rename(columns={"input_length": run.unit.column}).sort_values("overlap_s", ascending=False)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ..core.inputs import require_new
+from ..core.inputs import require_new, write_files
 from ..core.stats import Array
 from .attribution import Pipeline
 from .budget import Budget
@@ -50,8 +50,7 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
         "of_requests": len(budget.pipeline.identities),
         "note": "Between two timestamps, the order of the parts is the usual one and was not measured.",
     }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(orjson.dumps({"traceEvents": list(_events(budget, rows)), "metadata": about}))
+    write_files({target: orjson.dumps({"traceEvents": list(_events(budget, rows)), "metadata": about})})
     return target
 
 

@@ -136,15 +136,14 @@ def no_budget(budget: Budget) -> list[str]:
     found = [f"{headline(budget)}.", "No successful request has a first token later than its arrival."]
     if (queueing := queue_share(budget.pipeline.requests)).value > 0:
         return [f"Queueing is {with_interval(queueing, percent)} of end-to-end time.", *found]
-    if budget.left_out and not budget.failed_share:
+    if budget.left_out and not budget.failed_share > 0:
         return [found[0], f"The file does not time the first token of its {budget.left_out:,} requests."]
     return [*found, f"Requests that failed or have none: {budget.left_out:,}."] if budget.left_out else found
 
 
 def follows(columns: pd.DataFrame) -> str:
     named = [
-        f"{row['column']} ({'' if pd.isna(row['slowest_value']) else 'slowest at ' + row['slowest_value'] + '; '}"
-        f"rank correlation {row['rank_correlation']:.2f}, {row['low']:.2f} to {row['high']:.2f})"
+        f"{row['column']} (rank correlation {row['rank_correlation']:.2f}, {row['low']:.2f} to {row['high']:.2f})"
         for row in columns.head(3).to_dict("records")
     ]
     if not named:
@@ -192,8 +191,8 @@ def _slow_group(budget: Budget) -> str:
         return ""
     slow, others = seconds(group["p50_s"]), seconds(group["others_p50_s"])
     return (
-        f"Requests with {group['column']}={group['value']} are slower: their median is {slow} against {others}, "
-        f"mostly from {budget.part_names[group['part']]}."
+        f"Requests with one value of {group['column']} are slower: their median is {slow} against {others}, "
+        f"mostly from {budget.part_names[group['part']]}. Group by that column to see which."
     )
 
 

@@ -1,6 +1,7 @@
 """A dump that names its decode workers in a column of its own, which nobody mapped."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from ..core.columns import own_columns, widened
 from ..core.errors import Option
 from ..core.source import Source, Stored
-from ..core.values import to_text
+from ..core.values import TEXT, to_text
 from .attribution import Pipeline, effects_of
 from .thresholds import MIN_REQUESTS
 
@@ -22,7 +23,9 @@ def pipeline_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = Non
     fitted = _with_names_tried(whole, ran_with)
     if whole is requests:
         return fitted
-    return fitted.view(fitted.requests.assign(skip_reason=requests["skip_reason"]))
+    selection = fitted.requests.assign(skip_reason=requests["skip_reason"])
+    source = replace(Source.of(requests), warnings=Source.of(fitted.requests).warnings)
+    return fitted.view(Stored.attach(source, selection))
 
 
 def _with_names_tried(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None) -> Pipeline:
@@ -71,5 +74,7 @@ def _unmodelled(pipeline: Pipeline) -> float:
 def _with_workers(requests: pd.DataFrame, name: str, labels: "pd.Series[str]") -> pd.DataFrame:
     source = Source.of(requests)
     taken = f"the column {name!r} was taken as decode_worker, since queues on its values explain the waits"
-    source.warnings = [*source.warnings, f"{taken}; {Option.FIELDS} makes that explicit"]
-    return Stored.attach(source, requests.assign(decode_worker=labels))
+    source.warnings = [*source.warnings, f"{taken}; {Option.FIELDS} shows the workers' names"]
+    # The user did not name this column, so its values are replaced by their ranks.
+    numbered = f"{name} " + labels.rank(method="dense").astype("Int64").astype(TEXT)
+    return Stored.attach(source, requests.assign(decode_worker=numbered))

@@ -18,7 +18,7 @@ import pandas as pd
 
 from ..core.errors import InputError
 from ..core.findings import FIGURE_TYPE, MIME_TYPE, NO_MATH, Findings, Result, table_html, table_text
-from ..core.inputs import require_new
+from ..core.inputs import require_new, write_files
 from ..core.table import IDENTITY
 from .figures import chart_of, points_of
 from .theme import style
@@ -55,18 +55,20 @@ def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = Fal
 
 def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> list[Path]:
     chart, base = chart_of(ax), _base(ax, os.fspath(stem))
-    images = [Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf")]
-    data_file = Path(f"{base}.csv")
-    require_new(*images, data_file, overwrite=overwrite)
-    data_file.parent.mkdir(parents=True, exist_ok=True)
+    paths = {ending: Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf", "csv")}
+    require_new(*paths.values(), overwrite=overwrite)
+    buffers = {ending: io.BytesIO() for ending in ("png", "svg", "pdf")}
     with _laid_out(ax) as save:
-        save(images[0], dpi=_PAGE_DPI if chart and chart.whole_page else DPI, pil_kwargs={"compress_level": 3})
-        for path in images[1:]:
-            save(path, dpi=DPI)
-    if chart is None or chart.data is None:
-        return images
-    chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text).to_csv(data_file, index=False)
-    return [*images, data_file]
+        png_dpi = _PAGE_DPI if chart and chart.whole_page else DPI
+        save(buffers["png"], format="png", dpi=png_dpi, pil_kwargs={"compress_level": 3})
+        for ending in ("svg", "pdf"):
+            save(buffers[ending], format=ending, dpi=DPI)
+    contents = {paths[ending]: buffer.getvalue() for ending, buffer in buffers.items()}
+    if chart and chart.data is not None:
+        table = chart.data.map(_spreadsheet_text).rename(columns=_spreadsheet_text)
+        contents[paths["csv"]] = table.to_csv(index=False).encode()
+    write_files(contents)
+    return list(contents)
 
 
 def png(ax: Axes) -> bytes:

@@ -138,6 +138,7 @@ def _rows(
         source.warnings.append(f"run={run} was not used, since this is no benchmark result")
     if time_unit not in (None, "s") and not found.any_unit:
         raise source.error(f"time_unit={time_unit!r} cannot apply: this format has units of its own")
+    source.hides_failures |= found.hides_failures
     raw = table.rename_fields(found.read(files), fields, source)
     if not any(name in raw for name in (*table.STAMPS, *table.PHASES, "output_length")):
         raise source.error(

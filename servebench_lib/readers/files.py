@@ -39,6 +39,8 @@ def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: 
         content = io.BytesIO()
         content.writelines(_decompressed(data, source))
         data = content.getvalue()
+        if source.truncated and not data:
+            raise InputError(f"{source.path}: the compressed file is truncated; copy it again")
     return _as_utf8(data)
 
 
@@ -70,7 +72,8 @@ def _decompressed(data: bytes, source: Source) -> Iterator[bytes]:
         while piece := stream.read1(1 << 16):
             yield piece
     except EOFError:
-        source.warnings.append("the compressed stream is cut off; its readable part was used")
+        source.truncated = True
+        source.warnings.append("the compressed file is truncated, so the records at its end are lost")
     except Exception as error:  # each compression library has its own kinds
         raise source.error(f"damaged compressed data: {error}") from error
 

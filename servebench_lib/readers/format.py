@@ -108,6 +108,7 @@ class Format(NamedTuple):
     headings: tuple[str, ...] = ()  # of its CSV form
     any_unit: bool = False  # its timestamps may be in any unit, which `time_unit` gives
     has_runs: bool = False  # one file can hold several, and `run` picks one
+    hides_failures: bool = False  # an aborted or rejected request leaves no record
 
 
 def _is_json(data: bytes) -> bool:

@@ -31,7 +31,8 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
     lines += text
     if start:
         source.remark(f"{start} line(s) above the header were passed over")
-    if len(lines) > start + 1 and lines[-1].count(delimiter) < width - 1 and not lines[-1].endswith(("\n", "\r")):
+    may_be_partial = source.truncated or lines[-1].count(delimiter) < width - 1
+    if len(lines) > start + 1 and may_be_partial and not lines[-1].endswith(("\n", "\r")):
         source.drop("cut off mid-write")
         source.warnings.append(f"the file is cut off in line {len(lines)}")
         lines.pop()

@@ -103,8 +103,9 @@ def report(*benchmarks, **metadata):
     return {"metadata": {"version": 1, "guidellm_version": "0.6.0"} | metadata, "benchmarks": benchmarks}
 
 
-def test_each_guidellm_benchmark_is_a_run_of_one_sweep(write, cli):
-    path = write(report(*map(benchmark, (1, 4, 2))))
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_guidellm_benchmark_is_a_run_of_one_sweep(write, cli, version):
+    path = write(report(*map(benchmark, (1, 4, 2)), version=version))
     _, out, _ = cli("runs", path, "--json")
     assert [(point["load"], point["failed_share"]) for point in out["sweep"]["points"]] == [
         (rate, pytest.approx(3 / 33)) for rate in (1, 2, 4)
@@ -146,7 +147,7 @@ def test_llmperf_is_summarised_and_gated_and_says_what_it_lacks(write, cli):
     ("content", "says"),
     [
         (json.dumps(report(benchmark(1)))[:-500], "cut off"),
-        (report(benchmark(1), version=2, guidellm_version="1.2"), "version 1.2"),
+        (report(benchmark(1), version=3, guidellm_version="1.2"), "version 1.2"),
         (report(benchmark(1) | {"metrics": {}}), "lacks request_totals"),
         (report(), "holds no run"),
         (batch(span(0, time_to_first_token=None)), "lack gen_ai.latency.time_to_first_token"),

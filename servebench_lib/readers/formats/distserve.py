@@ -54,4 +54,4 @@ def _times(events: Any, number: int, source: Source) -> dict[str, Any]:
         raise source.error(f"record {number}: lifecycle_events is not a list of timestamp and event_type") from None
 
 
-FORMAT = Format(matches, read)
+FORMAT = Format(matches, read, hides_failures=True)

@@ -32,15 +32,17 @@ def read(files: Files) -> pd.DataFrame:
     if len(files.records) > 1:
         raise source.error(f"holds {len(files.records)} GuideLLM reports; keep one to a file")
     try:
-        if not version or dig(report, "metadata", "version").iloc[0] not in (1, None):
-            raise KeyError("metadata.guidellm_version, with metadata.version 1")
+        if not version or dig(report, "metadata", "version").iloc[0] not in (1, 2, None):
+            raise KeyError("metadata.guidellm_version, with metadata.version 1 or 2")
         benchmarks = report["benchmarks"].iloc[0]
         sizes = [each["metrics"]["request_totals"]["total"] for each in benchmarks]
         return _rows(benchmarks[files.chosen_run(sizes)], source)
     except (KeyError, TypeError, AttributeError) as error:
         lacks = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else "its fields have other types"
         which = f"version {version!s:.20}" if version else "an older version"
-        raise source.error(f"a GuideLLM report of {which}, in which {lacks}; the layout of 0.6 is read") from None
+        raise source.error(
+            f"a GuideLLM report of {which}, in which {lacks}; the layouts of 0.6 to 0.8 are read"
+        ) from None
 
 
 def _rows(benchmark: dict[str, Any], source: Source) -> pd.DataFrame:
@@ -58,6 +60,7 @@ def _rows(benchmark: dict[str, Any], source: Source) -> pd.DataFrame:
             "outcome": np.repeat(list(_OUTCOMES.values()), list(map(len, lists.values()))),
             "input_length": numbers(dig(records, "prompt_tokens"), source, "prompt_tokens"),
             "output_length": numbers(dig(records, "output_tokens"), source, "output_tokens"),
+            "cache_hit": numbers(dig(records, "input_metrics", "cached_tokens"), source, "cached_tokens"),
             **{ours: numbers(dig(records, "info", "timings", key), source, key) for ours, key in _TIMINGS.items()},
             "error": dig(records, "info", "error").map(_without_address, na_action="ignore"),
         }
@@ -78,7 +81,7 @@ def _as_a_sample(rows: pd.DataFrame, unlisted: dict[str, int], source: Source) -
     total = len(rows) + sum(unlisted.values())
     source.warnings.append(
         f"the file lists a sample of {len(rows):,} of its {total:,} requests: times are of those, and counts of all. "
-        "Without --sample-requests, queues show too"
+        "Without sampling, queues show too"
     )
     came, first, done = (rows[name] for name in _TIMINGS)
     rows = rows.drop(columns=list(STAMPS), errors="ignore").assign(

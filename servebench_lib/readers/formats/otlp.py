@@ -34,6 +34,10 @@ def read(files: Files) -> pd.DataFrame:
         raise source.error(f"no span is vLLM's {_SPAN}; the spans are {listing(names.unique(), 5)}")
     source.drop("span of something other than a request", int((names != _SPAN).sum()))
     spans = spans[names == _SPAN].dropna(axis="columns", how="all")
+    if "span_id" in spans:  # an exporter that retries sends a span twice
+        resent = spans["span_id"].notna() & spans.duplicated(list(spans.columns.intersection(["span_id", "start_ns"])))
+        source.drop("duplicate of another record", int(resent.sum()))
+        spans = spans[~resent]
     if lacking := [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]:
         raise source.error(f"the {_SPAN} spans lack {' and '.join(lacking)}; they may be of another version of vLLM")
 
@@ -59,7 +63,7 @@ def read(files: Files) -> pd.DataFrame:
             "t_done": (came + value(_E2E)).clip(lower=first),
         }
     )
-    return rows.sort_values("t_proxy_recv", kind="stable", ignore_index=True)
+    return rows.join(spans.filter(["span_id"])).sort_values("t_proxy_recv", kind="stable", ignore_index=True)
 
 
 def _spans(records: pd.DataFrame) -> Iterator[dict[str, Any]]:
@@ -70,6 +74,7 @@ def _spans(records: pd.DataFrame) -> Iterator[dict[str, Any]]:
         for span in (span for scope in resource.get("scopeSpans") or () for span in scope.get("spans") or ()):
             failed = (span.get("status") or {}).get("code") in _ERROR_STATUS
             known = {"name": span.get("name"), "start_ns": span.get("startTimeUnixNano"), "failed": failed}
+            known["span_id"] = span.get("spanId") or None
             yield server | _attributes(span) | known
 
 
@@ -78,4 +83,4 @@ def _attributes(holder: Any) -> dict[str, Any]:
     return {pair["key"]: next(iter(pair["value"].values()), None) for pair in pairs}
 
 
-FORMAT = Format(matches, read)
+FORMAT = Format(matches, read, hides_failures=True)

@@ -19,7 +19,7 @@ def _read_azure(files: Files) -> pd.DataFrame:
     return files.records.rename(columns=lambda name: _AZURE_FIELDS.get(field_name(name), name))
 
 
-AZURE = Format(_is_azure, _read_azure, headings=tuple(_AZURE_FIELDS), any_unit=True)
+AZURE = Format(_is_azure, _read_azure, headings=tuple(_AZURE_FIELDS), any_unit=True, hides_failures=True)
 
 
 def _is_mooncake(files: Files) -> bool:
@@ -43,4 +43,4 @@ def _in_seconds(times: "pd.Series[float]") -> bool:
     return bool(1e9 < times.min() < 4e9 or (len(times) >= 10 and 0 < most_per_s * span_ms / 1e3 < len(times) - 1))
 
 
-MOONCAKE = Format(_is_mooncake, _read_mooncake, any_unit=True)
+MOONCAKE = Format(_is_mooncake, _read_mooncake, any_unit=True, hides_failures=True)

@@ -121,4 +121,4 @@ def _join_workers(records: pd.DataFrame, source: Source) -> pd.DataFrame:
     return pd.DataFrame(joined, columns=names)
 
 
-FORMAT = Format(matches, read, marks=(b'perf_metrics"', b'"timing_metrics"'))
+FORMAT = Format(matches, read, marks=(b'perf_metrics"', b'"timing_metrics"'), hides_failures=True)
