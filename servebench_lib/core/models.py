@@ -23,6 +23,8 @@ _OF_THE_CACHE = re.compile(
     r"compress|hybrid|recurrent|lightning|(^|_)(kv|cla|swa)(_|$)|key_value|cross_attention_layers|multi_query"
     r"|(attn|attention)_(layer|type|interval|pattern|period|indices)|(layer|block)s?_(type|config)|global_attn"
 )
+_KIND_KEYS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_CHECKPOINT_FILES = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "tokenizer_config.json")
 _UNDERSTOOD = {
     "num_key_value_heads",
     "num_global_key_value_heads",
@@ -53,6 +55,11 @@ class ModelShape:
     vocabulary: int = 0
     kv_values_per_token: int = 0  # over all layers whose cache grows with the prompt; 0 if unknown
     kv_caveat: str = ""  # what that leaves out, or why it is unknown
+
+    @property
+    def routed_layers(self) -> list[int]:
+        """The layers that choose experts."""
+        return [layer for layer in range(self.layers) if layer not in self.dense_layers]
 
 
 ModelLike = ModelShape | str | os.PathLike[str]
@@ -91,8 +98,7 @@ def model_shape(model: ModelLike = DEFAULT_MODEL) -> ModelShape:
     note_inputs(path)
     try:
         config = json.loads(path.read_bytes())
-        name = path.resolve().parent.name if path.name == "config.json" else path.stem
-        return _from_config(name.removesuffix("_config"), config | config.get("text_config", {}))
+        return _from_config(_name_in_path(path), config | config.get("text_config", {}))
     except OSError:
         presets = ", ".join(shape.name for shape in PRESETS.values())
         raise InputError(f"{model}: neither a readable file nor a preset ({presets})") from None
@@ -111,17 +117,41 @@ def token_bytes(model: ModelLike | None, value_bytes: float, given: float | None
     return shape.kv_values_per_token * value_bytes or math.nan, shape
 
 
+def _name_in_path(path: Path) -> str:
+    """Return the model's name if the config's path gives one, or else an empty string.
+
+    A `config.json` can be copied anywhere, so its folder names the model only if it holds the checkpoint. The config's
+    own `_name_or_path` is never used, because it can be a private path or a URL.
+    """
+    if path.name != "config.json":
+        return path.stem.removesuffix("_config")
+    folder = Path(os.path.abspath(path)).parent  # Not resolved: in Hugging Face's cache the file links to a blob.
+    repository = folder.parent.parent.name
+    if folder.parent.name == "snapshots" and repository.startswith("models--"):
+        return repository.rpartition("--")[2]
+    holds_checkpoint = any(any(folder.glob(pattern)) for pattern in _CHECKPOINT_FILES)
+    return folder.name if holds_checkpoint else ""
+
+
+def _name_from_shape(layers: int, top_k: int, experts: int) -> str:
+    if not experts:
+        return f"{layers}-layer model"
+    return f"{layers}-layer MoE model (top-{top_k} of {experts} experts)"
+
+
 def _from_config(name: str, config: Config) -> ModelShape:
     kinds = _listed_kinds(config)
-    layers = len(kinds) if kinds and "num_hidden_layers" not in config else int(config["num_hidden_layers"])
+    layers = len(kinds) if kinds and "num_hidden_layers" not in config else _integer(config, "num_hidden_layers")
     require_positive(num_hidden_layers=layers)
     values, caveat = _kv_values(config, layers)
+    top_k = _first(config, "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts")
+    experts = _first(config, "n_routed_experts", "num_experts", "num_local_experts")
     return ModelShape(
-        name=name,
+        name=name or _name_from_shape(layers, top_k, experts),
         layers=layers,
         dense_layers=_dense_layers(config, layers),
-        top_k=_first(config, "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts"),
-        experts=_first(config, "n_routed_experts", "num_experts", "num_local_experts"),
+        top_k=top_k,
+        experts=experts,
         vocabulary=_first(config, "vocab_size"),
         kv_values_per_token=values,
         kv_caveat=caveat,
@@ -141,22 +171,29 @@ def _dense_layers(config: Config, layers: int) -> tuple[int, ...]:
 
 def _first(config: Config, *keys: str) -> int:
     """The first of these that is set, or 0."""
-    return next((int(config[key]) for key in keys if config.get(key)), 0)
+    return next((_integer(config, key) for key in keys if config.get(key)), 0)
+
+
+def _integer(config: Config, key: str) -> int:
+    """Return a setting as an integer. The error names the key and never quotes its value."""
+    try:
+        return int(config[key])
+    except (ValueError, TypeError, OverflowError):
+        raise ValueError(f"{key} is not an integer") from None
 
 
 def _listed_kinds(config: Config) -> list[str]:
     """Each layer's kind, where the config lists them."""
-    return list(
-        config.get("layer_types") or config.get("layers_block_type") or config.get("hybrid_override_pattern") or ()
-    )
+    return next((list(config[key]) for key in _KIND_KEYS if config.get(key)), [])
 
 
 def _kv_values(config: Config, layers: int) -> tuple[int, str]:
     """Over the layers whose cache grows with the prompt, and what that leaves out. Zero, and why, if we cannot tell."""
     kinds = _kinds(config, layers)
-    unknown = sorted(set(kinds or ()) - _GROWS - _BOUNDED - _NO_CACHE) + _unknown_keys(
-        config, planned=kinds is not None
-    )
+    unknown = _unknown_keys(config, planned=kinds is not None)
+    if set(kinds or ()) - _GROWS - _BOUNDED - _NO_CACHE:
+        listed_in = next(key for key in (*_KIND_KEYS, "attn_type_list") if config.get(key))
+        unknown.insert(0, f"a kind of layer in {listed_in}")
     if unknown:
         return 0, f"its attention is not understood ({', '.join(unknown[:5])})"
     kinds = (kinds or ["full_attention"] * layers)[: layers - _first(config, "num_kv_shared_layers")]
@@ -178,7 +215,7 @@ def _kinds(config: Config, layers: int) -> list[str] | None:
     if kinds := _listed_kinds(config):
         return kinds
     if types := config.get("attn_type_list"):  # MiniMax's
-        return [{0: "linear_attention", 1: "full_attention"}.get(kind, f"attention type {kind}") for kind in types]
+        return [{0: "linear_attention", 1: "full_attention"}.get(kind, "unknown") for kind in types]
     if config.get("compress_ratios"):
         return ["full_attention"] * layers
     if linear := config.get("linear_attn_config"):
