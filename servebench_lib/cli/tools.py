@@ -26,7 +26,6 @@ _OF_A_SERVER = ("ranks", "max_total_tokens")
 
 
 def wire(args: Namespace) -> None:
-    from ..wire.payload import moe_shape, sent_as
     from ..wire.timing import Measurement
 
     models = args.model or [DEFAULT_MODEL]
@@ -42,8 +41,7 @@ def wire(args: Namespace) -> None:
     options = given(args, "policy_fraction", "routing", "seed", "repeats")
     options["progress"] = sys.stderr.isatty()
     paths = sb.wire.time_paths(args.tokens, models[0], **options)
-    today = sent_as(args.routing or "uniform", moe_shape(models[0]))
-    chosen = sb.wire.default_codecs(models[0], today=today, every=args.all_codecs)
+    chosen = sb.wire.default_codecs(models[0], every=args.all_codecs)
     sweep = sb.wire.time_codecs([args.tokens], models[0], codecs=chosen, **options)
     write_figure(args, lambda: sb.wire.plot_codecs(sweep))
     codecs = sb.wire.summarise(sweep)
@@ -58,7 +56,7 @@ def wire(args: Namespace) -> None:
 
 def _bill(args: Namespace, models: list[str]) -> None:
     from ..wire.costs import FIXES
-    from ..wire.payload import moe_shape, sent_as
+    from ..wire.payload import moe_shape
     from ..wire.wording import bill_findings
 
     turns, shapes = 30 if args.turns is None else args.turns, list(map(moe_shape, models))
@@ -69,11 +67,7 @@ def _bill(args: Namespace, models: list[str]) -> None:
     options["progress"] = sys.stderr.isatty()
     needed, sweeps = {codec for codec, _ in FIXES.values()}, []
     for shape in shapes:
-        codecs = [
-            codec
-            for codec in sb.wire.default_codecs(shape, today=sent_as(args.routing or "uniform", shape), every=True)
-            if codec.name in needed
-        ]
+        codecs = [codec for codec in sb.wire.default_codecs(shape, every=True) if codec.name in needed]
         sweeps.append(sb.wire.time_codecs([args.tokens], shape, codecs=codecs, **options))
     write_figure(args, lambda: sb.wire.plot_trajectory(sweeps[0], tokens=args.tokens, turns=turns))
     bill = sb.wire.rollout_bill(sweeps, tokens=args.tokens, turns=turns)

@@ -11,36 +11,34 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pybase64
 
-from ..core.errors import DataWarning, Option
+from ..core.errors import DataWarning, InputError, Option
 from ..core.inputs import note_inputs
 from ..core.models import ModelShape
 from ..core.source import Source
 from ..core.stats import Array
+from .encoding import NPY_MAGIC, Encoding, decoded_ids, with_dense_layers
 from .files import read_bytes
 
-_NPY, _NPY_BASE64 = b"\x93NUMPY", "k05VTVBZ"
 _NOT_CAPTURED = "no routing was captured: every row repeats one id. Is the server set to return routed experts?"
 _REPEATS, _LEAST_BITS = 8, 48  # with this much choice, real tokens hardly ever agree in every layer
 
 
-def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> tuple[Array, str]:
+def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> tuple[Array, Encoding]:
     """int32 ids as [tokens, layers, top-k], from an array, a `.npy` file or a reply of SGLang or vLLM.
 
-    Also gives how a reply sent them: as "int32" in base64, as "npy" in base64, or as "lists".
+    It also returns the reply's encoding. An array or a `.npy` file shows none, so SGLang's is assumed.
     """
     content, source = _read(ids)
     found = _ids(content, shape, source)
     _filler(found, shape, source)
     if isinstance(content, np.ndarray):
-        return found, "int32"
-    sent = _holder(content, source)["routed_experts"]
-    return found, "lists" if isinstance(sent, list) else "npy" if sent.startswith(_NPY_BASE64) else "int32"
+        return found, Encoding()
+    return found, Encoding.of_value(_holder(content, source)["routed_experts"], shape)
 
 
 def holds_routing(data: bytes) -> bool:
-    return data.startswith(_NPY) or b'"routed_experts"' in data or b'"logical_count"' in data
+    return data.startswith(NPY_MAGIC) or b'"routed_experts"' in data or b'"logical_count"' in data
 
 
 def load_expert_counts(
@@ -71,6 +69,8 @@ def load_expert_counts(
         raise source.error("expected counts as [layers, experts] or [steps, layers, experts], none negative")
     if not isinstance(layers, list) or len(layers) != table.shape[1]:
         layers = list(range(table.shape[1]))
+    if not all(isinstance(layer, int) for layer in layers):
+        raise source.error("its layers must be integers")
     return table, layers, source
 
 
@@ -141,10 +141,12 @@ def _read(given: str | os.PathLike[str] | Array) -> tuple[Any, Source]:
     note_inputs(given)
     data = read_bytes(Path(given), source)
     try:
-        return np.load(io.BytesIO(data)) if data.startswith(_NPY) else json.loads(data), source
+        return np.load(io.BytesIO(data)) if data.startswith(NPY_MAGIC) else json.loads(data), source
     except (ValueError, RecursionError, MemoryError) as error:
+        # The JSON parser gives only a position, whereas numpy's message can quote the file.
+        place = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
         raise source.error(
-            f"not a numeric .npy or JSON file ({error}). A .pt file is a pickle and is never opened: "
+            f"not a complete numeric .npy or JSON file{place}. A .pt file is a pickle and is never opened: "
             "save its logical_count as JSON"
         ) from None
 
@@ -172,30 +174,22 @@ def _from_reply(content: Any, shape: ModelShape, source: Source) -> Array:
     parts = [reply["prompt_routed_experts"], own] if reply.get("prompt_routed_experts") else [own]
     try:
         return np.concatenate([decoded_ids(part, shape) for part in parts])
-    except (TypeError, ValueError, EOFError, MemoryError) as error:
+    except InputError as error:
         raise source.error(f"its routed_experts cannot be read: {error}") from None
-
-
-def decoded_ids(value: Any, shape: ModelShape) -> Array:
-    if isinstance(value, list):
-        return np.array(value)
-    raw, row = pybase64.b64decode(value, validate=True), (shape.layers, shape.top_k)
-    if not raw.startswith(_NPY) and len(raw) % (4 * shape.layers * shape.top_k):
-        raise ValueError(f"{len(raw):,} bytes are not int32 rows of {row}, as {shape.name} has")
-    return np.asarray(np.load(io.BytesIO(raw))) if raw.startswith(_NPY) else np.frombuffer(raw, "<i4").reshape(-1, *row)
+    except (TypeError, ValueError, EOFError, MemoryError):  # numpy's message can quote the reply.
+        raise source.error(
+            "its routed_experts cannot be read: expected rectangular lists, or base64 of int32 or of a whole .npy file"
+        ) from None
 
 
 def _ids(content: Any, shape: ModelShape, source: Source) -> Array:
     row = (shape.layers, shape.top_k)
     if not isinstance(content, np.ndarray):
         content = _from_reply(content, shape, source)
-    routed = [layer for layer in range(shape.layers) if layer not in shape.dense_layers]
-    if shape.dense_layers and content.shape[1:] == (len(routed), shape.top_k):  # vLLM can leave the dense layers out
-        content, sent = np.zeros((len(content), *row), content.dtype), content
-        content[:, routed] = sent
+    content = with_dense_layers(content, shape)
     if content.dtype.kind not in "iu" or content.shape[1:] != row or not content.size:
         raise source.error(
-            f"holds {content.dtype} {content.shape}, but {shape.name} needs integers (tokens, {row[0]}, {row[1]})"
+            f"holds {content.dtype.name} {content.shape}, but {shape.name} needs integers (tokens, {row[0]}, {row[1]})"
         )
     if content.min() < -1 or content.max() >= shape.experts:
         raise source.error(

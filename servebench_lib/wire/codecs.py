@@ -21,9 +21,9 @@ import zstandard
 from ..core.errors import InputError
 from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
 from ..core.stats import Array
-from ..readers.routing import decoded_ids
+from ..readers.encoding import Encoding, decoded_ids, flat_bytes, ids_from_bytes, with_dense_layers
 from .frame import narrowest, pack, pack_buffer, unpack
-from .payload import Sample, encode_routing, flat_bytes, from_body, moe_shape, to_body
+from .payload import Sample, from_body, moe_shape, to_body
 
 TODAY, PEER, SHIPPED, COMPRESSED = "stdlib-json", "vllm-npy", "frame", "frame-zstd"
 BUFFER, PACKED = "frame-buffer", "frame-packed"
@@ -46,17 +46,17 @@ def stdlib_dumps(body: Any) -> bytes:
     return json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
-def default_codecs(model: ModelLike = DEFAULT_MODEL, *, today: str = "int32", every: bool = False) -> list[Codec]:
-    """The five to choose from, or `every` one. Today's is first, and its ids travel as "int32", "npy" or "lists"."""
+def default_codecs(model: ModelLike = DEFAULT_MODEL, *, every: bool = False) -> list[Codec]:
+    """The five to choose from, or `every` one. Today's is first, and encodes the ids as each sample's `sent_as`."""
     shape = moe_shape(model)
     frame, narrow = Codec(SHIPPED, _frame, _unframe), partial(_unframe, widen=False)
     codecs = [
-        _json(TODAY, shape, today, stdlib_dumps, json.loads),
+        _json(TODAY, shape, stdlib_dumps, json.loads),
         _stdlib_base64(shape),
-        _json("orjson", shape, today, orjson.dumps, orjson.loads),
+        _json("orjson", shape, orjson.dumps, orjson.loads),
         _narrow_json("orjson-narrow", shape, ()),
         *([_narrow_json("orjson-no-dense", shape, shape.dense_layers)] if shape.dense_layers else []),
-        _json(PEER, shape, "npy", orjson.dumps, orjson.loads),
+        _json(PEER, shape, orjson.dumps, orjson.loads, Encoding.of_vllm(shape)),
         Codec("msgpack", _msgpack, _unmsgpack),
         frame,
         Codec(BUFFER, lambda sample: pack_buffer(*_contents(sample)), narrow),
@@ -94,7 +94,9 @@ def check_lossless(codec: Codec, sample: Sample) -> dict[str, float]:
 def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
     """Which values that a real run can hold the codec would lose or refuse."""
     padded = sample.routing.copy()
-    padded[0, -1, -1], padded[-1, -1, 0] = -1, shape.experts - 1
+    layer = max(shape.routed_layers, default=-1)
+    padded[0, layer, -1] = -1
+    padded[-1, layer, 0] = shape.experts - 1
     cases = {
         "padding id -1": replace(sample, routing=padded),
         "-inf log-prob": replace(sample, log_probs=np.array([-np.inf])),
@@ -109,23 +111,36 @@ def hazards(codec: Codec, sample: Sample, shape: ModelShape) -> str:
 
 
 def _json(
-    name: str, shape: ModelShape, encoding: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
+    name: str,
+    shape: ModelShape,
+    dumps: Callable[[Any], bytes],
+    loads: Callable[[bytes], Any],
+    encoding: Encoding | None = None,
 ) -> Codec:
+    """Return a JSON codec. Unless an `encoding` is given, the ids travel as they do today."""
+
+    def encode(sample: Sample) -> bytes:
+        return dumps(to_body(sample, (encoding or sample.sent_as).encode(sample.routing)))
+
     def decode(data: bytes) -> Sample:
         body = loads(data)
-        return from_body(body, decoded_ids(body["sample"]["rollout_routed_experts"], shape))
+        ids = decoded_ids(body["sample"]["rollout_routed_experts"], shape)
+        return from_body(body, with_dense_layers(ids, shape))
 
-    return Codec(name, lambda sample: dumps(to_body(sample, encode_routing(sample.routing, encoding, shape))), decode)
+    return Codec(name, encode, decode)
 
 
 def _stdlib_base64(shape: ModelShape) -> Codec:
     def encode(sample: Sample) -> bytes:
-        return stdlib_dumps(to_body(sample, base64.b64encode(flat_bytes(sample.routing, "<i4")).decode()))
+        if sample.sent_as.form == "lists":
+            return stdlib_dumps(to_body(sample))
+        return stdlib_dumps(to_body(sample, base64.b64encode(sample.sent_as.to_bytes(sample.routing)).decode()))
 
     def decode(data: bytes) -> Sample:
         body = json.loads(data)
-        raw = base64.b64decode(body["sample"]["rollout_routed_experts"])
-        return from_body(body, np.frombuffer(raw, "<i4").reshape(-1, shape.layers, shape.top_k))
+        routed = body["sample"]["rollout_routed_experts"]
+        ids = np.array(routed) if isinstance(routed, list) else ids_from_bytes(base64.b64decode(routed), shape)
+        return from_body(body, with_dense_layers(ids, shape))
 
     return Codec("stdlib-json-base64", encode, decode)
 

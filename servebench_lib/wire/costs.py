@@ -1,18 +1,21 @@
 """What a sweep's measurements add up to, for a token, a trajectory and a rollout. All but `summarise` are models."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
-from ..core.stats import Array, mean_interval
+from ..core.stats import Array, Estimate
 from ..core.table import used
 from .codecs import BUFFER, COMPRESSED, PACKED, SHIPPED, TODAY
 from .timing import USUAL_TOKENS, Measurement, compared_at
 
 _ROUND_NUMBERS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80, 100)
+_MEASURED = ["encode_s", "decode_s", "bytes"]
 FIXES = {
     "today": (TODAY, "whole prefix"),
     "orjson": ("orjson", "whole prefix"),
@@ -26,11 +29,19 @@ FIXES = {
 }
 
 
+def compared_length(sweep: pd.DataFrame, tokens: int | None = None) -> int:
+    """Return `tokens`, or else the length at which the sweep was set to compare codecs."""
+    return tokens or compared_at(sweep["tokens"], Measurement.of(sweep).tokens)
+
+
 def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
-    """Medians for each codec, at one of the sweep's token counts (by default the nearest to 58,000)."""
-    rows = sweep[sweep["tokens"] == (tokens or compared_at(sweep["tokens"]))]
+    """Medians for each codec, at one of the sweep's token counts (by default that at which it compares codecs)."""
+    rows = sweep[sweep["tokens"] == compared_length(sweep, tokens)]
     if rows.empty:
         raise InputError(f"tokens={tokens}: the sweep has {sorted(set(sweep['tokens']))}")
+    # A table of times alone lacks these columns.
+    unchecked: dict[str, float | str] = {"peak_bytes": math.nan, "fails_on": ""}
+    rows = rows.assign(**{name: value for name, value in unchecked.items() if name not in rows})
     table = (
         rows.assign(total_s=rows["encode_s"] + rows["decode_s"])
         .groupby("name")
@@ -48,13 +59,37 @@ def summarise(sweep: pd.DataFrame, tokens: int | None = None) -> pd.DataFrame:
     return table.sort_values("total_s", ascending=False).reset_index()
 
 
-def speed_up(codecs: pd.DataFrame, name: str) -> float:
-    """Of one of `summarise`'s codecs over today's. Noise only adds time, so it is of the fastest runs.
+@dataclass(frozen=True)
+class Comparison:
+    """The codecs at one length. Every sentence, title and label that compares them reads from this.
 
-    It still moves by a tenth from one sweep to the next, so a large one is rounded in steps of about a quarter.
+    Attributes:
+        tokens: The length.
+        codecs: What `summarise` gives.
+        chosen: The recommended codec.
+        time_s: Each codec's fastest round trip, since noise only adds time.
+        speed_ups: Today's time over each codec's, rounded. It is NaN if today's codec was not timed.
     """
-    fastest_s = codecs.set_index("name")["total_min_s"]
-    ratio = float(fastest_s.get(TODAY, math.nan) / fastest_s[name])
+
+    tokens: int
+    codecs: pd.DataFrame
+    chosen: str
+    time_s: dict[str, float]
+    speed_ups: dict[str, float]
+
+
+def compare(sweep: pd.DataFrame, tokens: int | None = None) -> Comparison:
+    """Compare a sweep's codecs at one length."""
+    tokens = compared_length(sweep, tokens)
+    codecs = summarise(sweep, tokens)
+    time_s = dict(zip(codecs["name"], codecs["total_min_s"], strict=True))
+    today_s = time_s.get(TODAY, math.nan)
+    speed_ups = {name: _rounded_ratio(today_s / own_s) for name, own_s in time_s.items()}
+    return Comparison(tokens, codecs, recommended(codecs), time_s, speed_ups)
+
+
+def _rounded_ratio(ratio: float) -> float:
+    """A ratio moves by a tenth from one sweep to the next, so a large one is rounded in steps of about a quarter."""
     if not ratio > 10:
         return float(f"{ratio:.2g}")
     steps = np.array(_ROUND_NUMBERS) * 10.0 ** (math.floor(math.log10(ratio)) - 1)
@@ -71,31 +106,59 @@ def recommended(codecs: pd.DataFrame) -> str:
 
 
 def rates(sweep: pd.DataFrame) -> pd.DataFrame:
-    """Each codec's cost per 1k tokens: lines through zero, with an interval over the runs."""
-    thousands = sweep["tokens"] / 1e3
-    keys = [sweep["name"], sweep["run"]]
-    products = sweep[["encode_s", "decode_s", "bytes"]].mul(thousands, axis=0).groupby(keys).sum()
-    slopes = products.div((thousands**2).groupby(keys).sum(), axis=0)
-    rows = [
-        (
-            name,
-            runs["encode_s"].mean() * 1e3,
-            runs["decode_s"].mean() * 1e3,
-            *mean_interval(runs["encode_s"] + runs["decode_s"]).scaled(1e3).clipped(0),
-            runs["bytes"].mean() / 1e6,
+    """Return each codec's cost per 1k tokens, with a 95% interval.
+
+    It is the least-squares line through zero and the mean at each length. Short lengths get more runs than long ones,
+    so each length counts once, however many runs it has.
+    """
+    rows = []
+    for name, runs in sweep.groupby("name"):
+        means = runs.groupby("tokens")[_MEASURED].mean()
+        thousands = means.index.to_series() / 1e3
+        slopes = means.mul(thousands, axis=0).sum() / (thousands**2).sum()
+        total_ms = _with_interval(slopes["encode_s"] + slopes["decode_s"], runs).scaled(1e3).clipped(0)
+        rows.append(
+            {
+                "name": name,
+                "encode_ms_per_1k": slopes["encode_s"] * 1e3,
+                "decode_ms_per_1k": slopes["decode_s"] * 1e3,
+                "ms_per_1k": total_ms.value,
+                "ms_per_1k_low": total_ms.low,
+                "ms_per_1k_high": total_ms.high,
+                "mb_per_1k": slopes["bytes"] / 1e6,
+            }
         )
-        for name, runs in slopes.groupby(level="name")
-    ]
-    names = [
-        "name",
-        "encode_ms_per_1k",
-        "decode_ms_per_1k",
-        "ms_per_1k",
-        "ms_per_1k_low",
-        "ms_per_1k_high",
-        "mb_per_1k",
-    ]
-    return pd.DataFrame(rows, columns=names).sort_values("ms_per_1k", ascending=False, ignore_index=True)
+    return pd.DataFrame(rows).sort_values("ms_per_1k", ascending=False, ignore_index=True)
+
+
+def _with_interval(rate: float, runs: pd.DataFrame) -> Estimate:
+    """Return the rate that was fitted to these runs, with Student's interval.
+
+    The longest lengths weigh most and often have one run. All lengths are therefore taken to have the relative noise
+    of the longest one that was repeated.
+    """
+    from scipy import stats
+
+    lengths = (runs["encode_s"] + runs["decode_s"]).groupby(runs["tokens"]).agg(["mean", "std", "count"])
+    repeated = lengths[lengths["count"] > 1]
+    if repeated.empty:
+        return Estimate(rate)
+    longest = repeated.iloc[-1]
+    relative_noise = longest["std"] / longest["mean"]
+    terms = lengths["mean"] * lengths.index
+    shares = terms / terms.sum()  # Each length's share of the rate.
+    standard_error = rate * relative_noise * math.sqrt((shares**2 / lengths["count"]).sum())
+    margin = float(stats.t.ppf(0.975, longest["count"] - 1) * standard_error)
+    return Estimate(rate, rate - margin, rate + margin)
+
+
+def featured(sweep: pd.DataFrame) -> list[str]:
+    """Return the codecs whose modelled totals are shown: today's, the frame and that of the bill's cheapest fix."""
+    cpu_s = trajectory(sweep, turns=1).groupby("name")["cpu_s"].min()
+    fixes = cpu_s[cpu_s.index.isin([name for name, _ in FIXES.values()])]
+    if fixes.empty:
+        return list(cpu_s.index)
+    return [name for name in cpu_s.index if name in (TODAY, SHIPPED, fixes.idxmin())]
 
 
 def trajectory(sweep: pd.DataFrame, *, tokens: int = USUAL_TOKENS, turns: int = 30) -> pd.DataFrame:
@@ -159,16 +222,22 @@ def rollout_bill(
     """
     require_positive(tokens=tokens, turns=turns)
     rows = []
+    seen: Counter[str] = Counter()
     for sweep in [sweeps] if isinstance(sweeps, pd.DataFrame) else sweeps:
+        model = Measurement.of(sweep).model
+        seen[model] += 1
+        if seen[model] > 1:  # Two configs can have one name, and their rows must stay apart.
+            model = f"{model} #{seen[model]}"
         ways = dict(list(trajectory(sweep, tokens=tokens, turns=turns).groupby(["name", "sends"])))
-        runs = pd.concat(trajectory(run, tokens=tokens, turns=turns) for _, run in sweep.groupby("run"))
+        lengths = sweep.groupby(["name", "tokens"], as_index=False)[_MEASURED]
+        runs = pd.concat(trajectory(extreme, tokens=tokens, turns=turns) for extreme in (lengths.min(), lengths.max()))
         cpu_s = runs[runs["turn"] == turns].groupby(["name", "sends"])["cpu_s"]
         for fix, key in FIXES.items():
             if key in ways:
                 stalls_s, last = ways[key]["busiest_loop_s"], ways[key].iloc[-1]
                 spent = last["cpu_s"], cpu_s.min()[key], cpu_s.max()[key]
                 stalled = stalls_s.iloc[-1], stalls_s.diff().fillna(stalls_s).max()
-                rows.append((Measurement.of(sweep).model, fix, last["mb"] / 1e3, *spent, *stalled))
+                rows.append((model, fix, last["mb"] / 1e3, *spent, *stalled))
     if not rows:
         raise InputError("a bill needs a sweep of the default codecs")
     return pd.DataFrame(

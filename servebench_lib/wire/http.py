@@ -54,7 +54,7 @@ def time_http(
             ).result()
         finally:
             stop.set()
-    return describe(rows, shape, routing, tokens=tokens, repeats=repeats, seed=seed, sent_as="int32", **behaviour)
+    return describe(rows, shape, routing, sample, tokens=tokens, repeats=repeats, seed=seed, **behaviour)
 
 
 async def _fetch_all(
@@ -65,7 +65,8 @@ async def _fetch_all(
     codecs, rows = {codec.name: codec for codec in default_codecs(shape)}, []
     turns = [(run, name) for run in range(-1, repeats) for name in _VARIANTS]
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as client:
-        (await client.post("/sample", content=pack(sample.arrays(), asdict(shape)))).raise_for_status()
+        settings = {"shape": asdict(shape), "sent_as": asdict(sample.sent_as)}
+        (await client.post("/sample", content=pack(sample.arrays(), settings))).raise_for_status()
         with progress_bar(len(turns), "Over HTTP", progress) as bar:
             for run, name in turns:
                 if stop.is_set():

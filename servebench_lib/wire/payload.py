@@ -1,30 +1,32 @@
 """The merged-sample body of Rollout Routing Replay: its arrays, its JSON form and its size."""
 
-import io
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import orjson
 import pandas as pd
-import pybase64
 
 from ..core.errors import InputError
 from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape, model_shape
 from ..core.stats import Array
+from ..readers.encoding import Encoding
 from ..readers.routing import load_routing
 
 Routing = str | os.PathLike[str] | Array
-ENCODINGS = {"int32": "base64 of int32", "npy": "base64 of a narrow .npy file", "lists": "nested JSON lists"}
 _ENVELOPE_BYTES = 152  # the body with its lists and its routing string empty
 _LOG_PROB_BYTES = 19.645  # the mean printed length of the negative of exponential(0.3)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One trajectory as arrays. `routing` is [tokens − 1, layers, top-k]."""
+    """One trajectory as arrays. `routing` is [tokens − 1, layers, top-k].
+
+    `sent_as` is how the ids travel today. Every baseline reads it from here, so none can time another encoding.
+    """
 
     tokens: Array
     loss_mask: Array
@@ -32,6 +34,7 @@ class Sample:
     routing: Array
     session_id: str = "s" * 32
     metadata: dict[str, Any] = field(default_factory=dict)
+    sent_as: Encoding = field(default_factory=Encoding)
 
     def arrays(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")}
@@ -70,46 +73,31 @@ def build_sample(
         >>> sb.wire.build_sample(100, "deepseek-v3").routing.shape
         (99, 61, 8)
     """
-    shape, rng = moe_shape(model), np.random.default_rng(seed)
-    policy = _policy_tokens(tokens, policy_fraction)
-    size = (tokens - 1, shape.layers, shape.top_k)
-    own = own_ids(routing, shape)
-    if own is not None:
-        if len(own) < size[0]:
-            raise InputError(f"tokens={tokens}: the routing ids given cover only {len(own) + 1:,}")
-        ids = own[: size[0]]
-    elif routing == "uniform":
-        ids = rng.integers(0, shape.experts, size=size, dtype=np.int32)
-    else:
-        ids = _skewed_ids(size[0], shape, rng)
-    token_ids = rng.integers(0, shape.vocabulary, size=tokens)
-    return Sample(token_ids, (np.arange(tokens) < policy).astype(int), -rng.exponential(0.3, policy), ids)
+    shape = moe_shape(model)
+    return sample_builder(shape, policy_fraction, seed, routing)(tokens)
 
 
-def own_ids(routing: Routing, shape: ModelShape) -> Array | None:
-    """The user's ids, or None if `routing` names a generator."""
-    return load_routing(routing, shape)[0] if routing_kind(routing) == "own" else None
+def sample_builder(shape: ModelShape, policy_fraction: float, seed: int, routing: Routing) -> Callable[[int], Sample]:
+    """Return a function that builds a sample of any length. The user's ids are read only once."""
+    own, sent_as = load_routing(routing, shape) if routing_kind(routing) == "own" else (None, Encoding())
 
+    def build(tokens: int) -> Sample:
+        rng = np.random.default_rng(seed)
+        policy = _policy_tokens(tokens, policy_fraction)
+        rows = tokens - 1
+        if own is not None:
+            if len(own) < rows:
+                raise InputError(f"tokens={tokens}: the routing ids given cover only {len(own) + 1:,}")
+            ids = own[:rows]
+        elif routing == "uniform":
+            ids = rng.integers(0, shape.experts, size=(rows, shape.layers, shape.top_k), dtype=np.int32)
+        else:
+            ids = _skewed_ids(rows, shape, rng)
+        token_ids = rng.integers(0, shape.vocabulary, size=tokens)
+        loss_mask = (np.arange(tokens) < policy).astype(int)
+        return Sample(token_ids, loss_mask, -rng.exponential(0.3, policy), ids, sent_as=sent_as)
 
-def sent_as(routing: Routing, shape: ModelShape) -> str:
-    """Which of `ENCODINGS` is today's: that of the user's reply, or else SGLang's."""
-    return (
-        load_routing(routing, shape)[1]
-        if isinstance(routing, str | os.PathLike) and routing_kind(routing) == "own"
-        else "int32"
-    )
-
-
-def encode_routing(ids: Array, encoding: str, shape: ModelShape) -> str | list[Any]:
-    if encoding == "lists":
-        return list(ids.tolist())
-    if encoding == "int32":
-        return pybase64.b64encode_as_string(flat_bytes(ids, "<i4"))
-    # vLLM takes the type from the expert count; a signed one is used here only to keep -1.
-    np.save(
-        file := io.BytesIO(), ids.astype(np.int16 if ids.min() < 0 else np.uint8 if shape.experts <= 256 else np.uint16)
-    )
-    return pybase64.b64encode_as_string(file.getbuffer())
+    return build
 
 
 def routing_kind(routing: Routing) -> str:
@@ -129,7 +117,7 @@ def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array
     """Popularity falls as rank to the power −0.6. A repeated expert is drawn again."""
     ids = np.zeros((rows, shape.layers, shape.top_k), np.int32)
     tickets = np.ceil(1000 * np.arange(1, shape.experts + 1) ** -0.6).astype(int)
-    for layer in sorted(set(range(shape.layers)) - set(shape.dense_layers)):
+    for layer in shape.routed_layers:
         urn, picks = (np.repeat(rng.permutation(shape.experts), tickets), np.zeros((shape.top_k, rows), int))
         for slot in range(shape.top_k):
             again = np.arange(rows)
@@ -145,7 +133,8 @@ def to_body(sample: Sample, routed: str | list[Any] | None = None) -> dict[str, 
 
     Args:
         sample: What `build_sample` gave.
-        routed: The routing as it travels. By default, base64 of int32.
+        routed: The routing as it travels. By default it is encoded as the sample's reply was, or else as base64
+            of int32.
 
     Returns:
         The body.
@@ -156,7 +145,7 @@ def to_body(sample: Sample, routed: str | list[Any] | None = None) -> dict[str, 
         ['tokens', 'loss_mask', 'rollout_log_probs', 'rollout_routed_experts']
     """
     if routed is None:
-        routed = pybase64.b64encode_as_string(flat_bytes(sample.routing, "<i4"))
+        routed = sample.sent_as.encode(sample.routing)
     return {
         "session_id": sample.session_id,
         "sample": {
@@ -174,10 +163,6 @@ def from_body(body: dict[str, Any], routing: Array) -> Sample:
     tokens, mask = np.array(inner["tokens"], int), np.array(inner["loss_mask"], int)
     log_probs = np.array(inner["rollout_log_probs"], float)
     return Sample(tokens, mask, log_probs, routing, body["session_id"], body["metadata"])
-
-
-def flat_bytes(array: Array, dtype: Any) -> memoryview:
-    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
 def field_sizes(
@@ -217,11 +202,16 @@ def routing_ids(tokens: int, shape: ModelShape) -> int:
     return (tokens - 1) * shape.layers * shape.top_k
 
 
+def routed_bytes(routed: str | list[Any]) -> int:
+    """Return the size of the encoded ids in a JSON body, without a string's quotes."""
+    return len(routed if isinstance(routed, str) else orjson.dumps(routed))
+
+
 def _routing_bytes(tokens: int, shape: ModelShape, routing: Routing) -> tuple[int, bool]:
     """And whether that is exact, and not scaled from the reply's own length."""
     if routing_kind(routing) == "own":
         ids, encoding = load_routing(routing, shape)
-        if encoding != "int32":
-            sent = orjson.dumps(encode_routing(ids := ids[: tokens - 1], encoding, shape))
-            return round((len(sent) - 2 * (encoding == "npy")) * (tokens - 1) / len(ids)), len(ids) == tokens - 1
+        if encoding.form != "int32":
+            ids = ids[: tokens - 1]
+            return round(routed_bytes(encoding.encode(ids)) * (tokens - 1) / len(ids)), len(ids) == tokens - 1
     return 4 * math.ceil(routing_ids(tokens, shape) * 4 / 3), True

@@ -12,7 +12,7 @@ from ..present import figures as f
 from . import costs
 from .codecs import BUFFER, COMPRESSED, PACKED, PEER, SHIPPED, TODAY, VARIATIONS
 from .http import DEFAULT_JSON
-from .timing import USUAL_TOKENS, Measurement, compared_at
+from .timing import USUAL_TOKENS, Measurement
 from .wording import IDS, advice
 
 if TYPE_CHECKING:
@@ -32,22 +32,28 @@ def _note(table: pd.DataFrame, what: str) -> str:
 @f.figure("wire-codecs")
 def plot_codecs(ax: Axes, sweep: pd.DataFrame, *, tokens: int | None = None) -> f.Chart:
     """Each codec's round trip and size at one token count."""
-    table = costs.summarise(sweep, tokens)
-    total_ms = table["total_s"] * 1e3
-    spread = [total_ms - table["total_min_s"] * 1e3, table["total_max_s"] * 1e3 - total_ms]
+    comparison = costs.compare(sweep, tokens)
+    table = comparison.codecs.sort_values("total_min_s", ascending=False, ignore_index=True)
+    time_s = table["name"].map(comparison.time_s)
+    spread_ms = [np.zeros(len(table)), (table["total_max_s"] - time_s) * 1e3]
     colours = [_COLOURS.get(name, f.GREY) for name in table["name"]]
-    bars = ax.barh(range(len(table)), total_ms, 0.7, xerr=spread, color=colours)
-    labels = [f"{seconds(s)}, {number(b / 1e6)} MB" for s, b in zip(table["total_s"], table["bytes"], strict=True)]
+    bars = ax.barh(range(len(table)), time_s * 1e3, 0.7, xerr=spread_ms, color=colours)
+    labels = [f"{seconds(s)}, {number(b / 1e6)} MB" for s, b in zip(time_s, table["bytes"], strict=True)]
     ax.bar_label(bars, labels, padding=5, fontsize="small")
     ax.set_xlim(0, table["total_max_s"].max() * 1.33e3)
     f.label_rows(ax, table["name"].tolist())
-    note = _note(sweep, f"Medians at {tokens or compared_at(sweep['tokens']):,} tokens; whiskers are the range")
-    return f.Chart(advice(table), x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
+    note = _note(sweep, f"Fastest runs at {comparison.tokens:,} tokens; whiskers reach the slowest")
+    return f.Chart(advice(comparison), x="encode plus decode, arrays to arrays (ms)", y="", note=note, data=table)
 
 
 @f.figure("wire-cost-curve")
-def plot_cost_curve(ax: Axes, sweep: pd.DataFrame, *, requests: pd.DataFrame | None = None) -> f.Chart:
-    """Round trip against token count, with a dump's p50 and p99 lengths if one is given."""
+def plot_cost_curve(
+    ax: Axes, sweep: pd.DataFrame, *, tokens: int | None = None, requests: pd.DataFrame | None = None
+) -> f.Chart:
+    """Round trip against token count, with a dump's p50 and p99 lengths if one is given.
+
+    The title compares the codecs at `tokens`, as `findings` and `plot_codecs` do.
+    """
     rates = costs.rates(sweep).set_index("name")["ms_per_1k"]
     data = sweep.assign(total_ms=(sweep["encode_s"] + sweep["decode_s"]) * 1e3)
     runs = data.groupby(["name", "tokens"])["total_ms"]
@@ -69,11 +75,10 @@ def plot_cost_curve(ax: Axes, sweep: pd.DataFrame, *, requests: pd.DataFrame | N
             ax.axvline(length, color=f.GREY, linestyle=style, label=f"dump's {name} length")
     f.log_axis(ax, "x")
     f.log_axis(ax, "y")
-    first = TODAY if TODAY in rates.index else rates.index[0]
-    title = (
-        f"Each 1k tokens costs {number(rates[first])} ms with {first} and {number(rates.iloc[-1])} ms with "
-        f"{rates.index[-1]}"
-    )
+    comparison = costs.compare(sweep, tokens)
+    names = [name for name in dict.fromkeys([TODAY, comparison.chosen]) if name in comparison.time_s]
+    trips = " and ".join(f"{seconds(comparison.time_s[name])} with {name}" for name in names)
+    title = f"At {comparison.tokens:,} tokens, a round trip takes {trips}"
     x, y = "trajectory length (tokens)", "encode plus decode (ms)"
     note = _note(sweep, "Noise only adds time, so lines join the fastest runs and whiskers reach the slowest")
     return f.Chart(title, x=x, y=y, note=note, data=data)
@@ -114,8 +119,7 @@ def plot_http(ax: Axes, http: pd.DataFrame) -> f.Chart:
 def plot_trajectory(ax: Axes, sweep: pd.DataFrame, *, tokens: int = USUAL_TOKENS, turns: int = 30) -> f.Chart:
     """Modelled cumulative cost over an agent's turns."""
     data = costs.trajectory(sweep, tokens=tokens, turns=turns)
-    wanted = data["name"].isin([TODAY, SHIPPED])
-    data = data[wanted] if wanted.any() else data
+    data = data[data["name"].isin(costs.featured(sweep))]
     for (name, sends), rows in data.groupby(["name", "sends"], sort=False):
         style = "-" if sends == "whole prefix" else "--"
         ax.plot(rows["turn"], rows["cpu_s"], style, color=_COLOURS.get(str(name), f.INK), label=f" {name}, {sends}")

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from ..core.models import ModelShape
 from ..core.watch import LoopWatch
+from ..readers.encoding import Encoding
 from .codecs import default_codecs
 from .frame import unpack
 from .payload import Sample, to_body
@@ -19,7 +20,7 @@ class Fields(BaseModel):
     tokens: list[int]
     loss_mask: list[int]
     rollout_log_probs: list[float]
-    rollout_routed_experts: str
+    rollout_routed_experts: str | list[list[list[int]]]
 
 
 class Body(BaseModel):
@@ -34,9 +35,12 @@ def make_app() -> FastAPI:
 
     @app.post("/sample")
     async def set_sample(request: Request) -> None:
-        arrays, shape = unpack(await request.body())
-        state.sample = Sample(arrays["tokens"], arrays["loss_mask"], arrays["log_probs"], arrays["routing"])
-        state.codecs = {codec.name: codec for codec in default_codecs(ModelShape(**shape))}
+        arrays, settings = unpack(await request.body())
+        sent_as = Encoding(**settings["sent_as"])
+        state.sample = Sample(
+            arrays["tokens"], arrays["loss_mask"], arrays["log_probs"], arrays["routing"], sent_as=sent_as
+        )
+        state.codecs = {codec.name: codec for codec in default_codecs(ModelShape(**settings["shape"]))}
 
     @app.post("/watch")
     async def start_watch() -> None:

@@ -23,13 +23,12 @@ from .payload import (
     Routing,
     Sample,
     build_sample,
-    encode_routing,
     field_sizes,
     moe_shape,
-    own_ids,
+    routed_bytes,
     routing_ids,
     routing_kind,
-    sent_as,
+    sample_builder,
     to_body,
 )
 
@@ -47,10 +46,10 @@ class Measurement(Provenance):
 
     model: str = ""
     routing: str = ""  # "uniform", "skewed" or "own"
-    sent_as: str = "int32"  # today, as a key of `ENCODINGS`
+    sent_as: str = "int32"  # today, as a key of `FORMS`
     repeats: int = 0
     seed: int = 0
-    tokens: int | None = None
+    tokens: int | None = None  # of a sweep, the length at which codecs are compared
     policy_fraction: float | None = None
     body_bytes: int | None = None  # these three are of today's paths
     routing_bytes: int | None = None
@@ -72,14 +71,18 @@ def require_memory(tokens: int, shape: ModelShape, bodies: int = _BODIES_IN_MEMO
         )
 
 
-def compared_at(lengths: Iterable[int]) -> int:
-    """The length at which codecs are compared, unless one is asked for."""
-    return int(min(lengths, key=lambda tokens: abs(tokens - USUAL_TOKENS)))
+def compared_at(lengths: Iterable[int], wanted: int | None = None) -> int:
+    """Return the length nearest to the one that is wanted, which by default is 58,000 tokens."""
+    return int(min(lengths, key=lambda tokens: abs(tokens - (wanted or USUAL_TOKENS))))
 
 
-def describe(rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, **settings: Any) -> pd.DataFrame:
-    settings.setdefault("sent_as", sent_as(routing, shape))
-    about = Measurement(model=shape.name, routing=routing_kind(routing), **settings, **provenance())
+def describe(
+    rows: list[dict[str, Any]], shape: ModelShape, routing: Routing, sample: Sample, **settings: Any
+) -> pd.DataFrame:
+    """Return the rows as a table that stores what was measured, and where."""
+    about = Measurement(
+        model=shape.name, routing=routing_kind(routing), sent_as=sample.sent_as.form, **settings, **provenance()
+    )
     return about.attach(pd.DataFrame(rows))
 
 
@@ -98,7 +101,7 @@ def time_paths(
     require_positive(repeats=repeats)
     require_memory(tokens, shape)
     sample = build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
-    body = to_body(sample, routed := encode_routing(sample.routing, sent_as(routing, shape), shape))
+    body = to_body(sample)
     data = stdlib_dumps(body)
     paths: dict[str, Callable[[], Any]] = {
         "server, stdlib": partial(stdlib_dumps, body),
@@ -125,11 +128,12 @@ def time_paths(
         rows,
         shape,
         routing,
+        sample,
         tokens=tokens,
         repeats=repeats,
         seed=seed,
         body_bytes=len(data),
-        routing_bytes=len(routed if isinstance(routed, str) else orjson.dumps(routed)),
+        routing_bytes=routed_bytes(body["sample"]["rollout_routed_experts"]),
         uint8_bytes=routing_ids(tokens, shape),
     )
 
@@ -174,16 +178,15 @@ def time_codecs(
         True
     """
     shape = moe_shape(model)
-    codecs = default_codecs(shape, today=sent_as(routing, shape)) if codecs is None else codecs
+    codecs = default_codecs(shape) if codecs is None else codecs
     if not len(tokens) or not codecs or len({codec.name for codec in codecs}) < len(codecs):
         raise InputError("a sweep needs token counts, and codecs with different names")
     require_positive(repeats=repeats)
     require_memory(max(tokens), shape)
-    own = own_ids(routing, shape)
-    build = partial(
-        build_sample, model=shape, policy_fraction=policy_fraction, seed=seed, routing=routing if own is None else own
-    )
-    risks = {codec.name: hazards(codec, build(2), shape) for codec in codecs}
+    build = sample_builder(shape, policy_fraction, seed, routing)
+    smallest = build(2)
+    risks = {codec.name: hazards(codec, smallest, shape) for codec in codecs}
+    compared = compared_at(tokens, variations_at)
     rng, rows = np.random.default_rng(seed), list[dict[str, Any]]()
     plan = {
         count: [c for c in codecs if variations_at in (None, count) or c.name not in VARIATIONS]
@@ -191,10 +194,19 @@ def time_codecs(
     }
     with progress_bar(sum(count * len(chosen) for count, chosen in plan.items()), "Codecs", progress) as bar:
         for count, chosen in plan.items():
-            enough_s = _ENOUGH_TO_COMPARE_S if count == (variations_at or compared_at(plan)) else _ENOUGH_FOR_A_CURVE_S
+            enough_s = _ENOUGH_TO_COMPARE_S if count == compared else _ENOUGH_FOR_A_CURVE_S
             for row in _runs(build(count), chosen, repeats, enough_s, rng, partial(bar.update, count)):
                 rows.append({"tokens": int(count)} | row | {"fails_on": risks[row["name"]]})
-    return describe(rows, shape, routing, repeats=repeats or _REPEATS, seed=seed, policy_fraction=policy_fraction)
+    return describe(
+        rows,
+        shape,
+        routing,
+        smallest,
+        tokens=compared,
+        repeats=repeats or _REPEATS,
+        seed=seed,
+        policy_fraction=policy_fraction,
+    )
 
 
 def _runs(
@@ -226,8 +238,8 @@ def remembered(
 ) -> pd.DataFrame:
     """`measure(*args, **options)`, saved in `folder` and read back when asked for again.
 
-    The file's name holds a digest of the arguments, so other settings are measured afresh. A codec
-    counts by its name, and a path by its text: after changing what is behind one, delete the file.
+    The file's name holds a digest of the arguments, and of the files that they name, so other inputs are measured
+    afresh. A codec counts by its name: after changing one, delete the file.
     """
     if folder is None:
         return measure(*args, **options)
@@ -238,8 +250,17 @@ def remembered(
         return value.name if isinstance(value, Codec) else str(value)
 
     digest = hashlib.sha256(json.dumps([args, options], default=plain, sort_keys=True).encode())
+    for file in _named_files([*args, *(options[name] for name in sorted(options))]):
+        digest.update(file.read_bytes())
     path = Path(folder, f"{measure.__name__}-{digest.hexdigest()[:10]}.parquet")
     return load_table(path if path.exists() else save_table(measure(*args, **options), path))
+
+
+def _named_files(arguments: list[Any]) -> list[Path]:
+    """Return the replies and model configs that the arguments name."""
+    paths = [Path(value) for value in arguments if isinstance(value, str | os.PathLike)]
+    files = [path / "config.json" if os.path.isdir(path) else path for path in paths]
+    return list(filter(os.path.isfile, files))
 
 
 def _round_trip(codec: Codec, sample: Sample) -> tuple[float, float]:

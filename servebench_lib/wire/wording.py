@@ -10,11 +10,11 @@ from ..core.findings import Findings
 from ..core.source import accounting
 from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
+from ..readers.encoding import FORMS
 from . import costs
 from .codecs import BUFFER, PACKED, PEER, SHIPPED, TODAY
 from .http import DEFAULT_JSON, IN_THREAD
-from .payload import ENCODINGS
-from .timing import Measurement, compared_at
+from .timing import Measurement
 
 IDS = {"uniform": "synthetic, uniform ids", "skewed": "synthetic, skewed ids", "own": "your ids in a synthetic body"}
 
@@ -30,10 +30,9 @@ def findings(
 ) -> Findings:
     """What a sweep shows at `tokens`, with today's paths, the HTTP timings and a dump if given."""
     about = Measurement.of(sweep)
-    tokens = tokens or compared_at(sweep["tokens"])
+    tokens = costs.compared_length(sweep, tokens)
     rates = costs.rates(sweep)
-    shown = rates["name"].isin([TODAY, SHIPPED])
-    rates = rates[shown] if shown.any() else rates.tail(1)
+    rates = rates[rates["name"].isin(costs.featured(sweep))]
     found = (
         _codecs(sweep, tokens) | {"setup": _setup(about)} | (Findings() if requests is None else accounting(requests))
     )
@@ -56,7 +55,7 @@ def bill_findings(bill: pd.DataFrame, sweep: pd.DataFrame, tokens: int, turns: i
         )
     method = (
         f"Modelled for {turns:,} turns that grow to {tokens:,} tokens, each encoded once and parsed twice, from "
-        f"timings with {IDS[about.routing]}. Measured on {about.machine}."
+        f"timings with {IDS[about.routing]}, today sent as {FORMS[about.sent_as]}. Measured on {about.machine}."
     )
     return Findings.of(about.to_dict() | {"tokens": tokens, "turns": turns, "bill": bill}, **sentences, method=method)
 
@@ -66,7 +65,7 @@ def _setup(about: Measurement) -> str:
         return "These are several measurements joined, with synthetic payloads."
     versions = ", ".join(f"{name} {about.versions[name]}" for name in ("python", "numpy", "orjson", "pybase64"))
     return (
-        f"Payloads are {IDS[about.routing]} for {about.model}, today sent as {ENCODINGS[about.sent_as]}. "
+        f"Payloads are {IDS[about.routing]} for {about.model}, today sent as {FORMS[about.sent_as]}. "
         f"Measured on {about.machine}, with {versions}."
     )
 
@@ -89,21 +88,24 @@ def _paths(paths: pd.DataFrame | None) -> Findings:
 
 def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
     """The codec to use, with the others as multiples of it."""
-    codecs, gbps = costs.summarise(sweep, tokens), costs.compression_break_even_gbps(sweep, tokens)
-    table, chosen = codecs.set_index("name"), costs.recommended(codecs)
+    comparison = costs.compare(sweep, tokens)
+    codecs = comparison.codecs
+    chosen = comparison.chosen
+    speed_ups = comparison.speed_ups
+    gbps = costs.compression_break_even_gbps(sweep, tokens)
+    table = codecs.set_index("name")
     others = codecs[codecs["name"].isin({TODAY, PEER, "msgpack"} - {chosen})]
     against = others[["name"]].assign(
-        time=others["total_s"] / table["total_s"][chosen],
+        time=others["name"].map(comparison.time_s) / comparison.time_s[chosen],
         time_low=others["total_min_s"] / table["total_max_s"][chosen],
         time_high=others["total_max_s"] / table["total_min_s"][chosen],
         bytes=others["bytes"] / table["bytes"][chosen],
     )
-    speed_ups = {name: costs.speed_up(codecs, name) for name in table.index}
 
     def takes(name: str) -> str:
-        return f"{seconds(table['total_min_s'][name])} for {number(table['bytes'][name] / 1e6)} MB"
+        return f"{seconds(comparison.time_s[name])} for {number(table['bytes'][name] / 1e6)} MB"
 
-    text = f"{advice(codecs)}. Measured at {tokens:,} tokens, arrays to arrays, its best run takes {takes(chosen)}"
+    text = f"{advice(comparison)}. Measured at {tokens:,} tokens, arrays to arrays, its best run takes {takes(chosen)}"
     text += f", against today's {takes(TODAY)}." if TODAY in table.index and chosen != TODAY else "."
     if "msgpack" in table.index and chosen != "msgpack" and TODAY in table.index:
         text += f" msgpack, a standard format, would give about {times(speed_ups['msgpack'])}: {takes('msgpack')}."
@@ -123,9 +125,10 @@ def _codecs(sweep: pd.DataFrame, tokens: int) -> Findings:
     )
 
 
-def advice(codecs: pd.DataFrame) -> str:
-    chosen = costs.recommended(codecs)
-    if math.isnan(ratio := costs.speed_up(codecs, chosen)) or chosen == TODAY:
+def advice(comparison: costs.Comparison) -> str:
+    chosen = comparison.chosen
+    ratio = comparison.speed_ups[chosen]
+    if math.isnan(ratio) or chosen == TODAY:
         return f"Of the codecs that were timed, use {chosen}"
     return f"Use {chosen}: it is about {times(ratio)} as fast as today's {TODAY}"
 
@@ -155,7 +158,7 @@ def _totals(sweep: pd.DataFrame, rates: pd.DataFrame, tokens: int, turns: int) -
     limits = (f"{number(row['trajectories_per_s'])} such trajectories a second {way}" for way, row in ways.items())
     return Findings.of(
         {"rates": rates, "turns": turns, "trajectory": trajectory},
-        rate=f"Fitted to the measurements, per 1k tokens: {'; '.join(costs_per_1k)}.",
+        rate=f"Fitted to the mean times at all lengths, per 1k tokens: {'; '.join(costs_per_1k)}.",
         trajectory=f"Modelled CPU time for a trajectory of {turns} turns: {'; '.join(cpu)}.",
         saturation=f"Modelled: one event loop saturates at {'; '.join(limits)}.",
     )
@@ -203,7 +206,7 @@ def _http(http: pd.DataFrame | None) -> Findings:
     ]
     return Findings.of(
         {"http": table, "http_settings": about.to_dict()},
-        http=f"Measured over HTTP on loopback at {about.tokens:,} tokens, with ids as base64 of int32: "
+        http=f"Measured over HTTP on loopback at {about.tokens:,} tokens, with ids as {FORMS[about.sent_as]}: "
         f"{timed} (medians of {about.repeats}).",
         thread=f"Parsing and decoding in a thread {verdict}: the client's longest stall is still {stalls[0]} over "
         f"the runs, against {stalls[1]} on the loop.",
