@@ -86,6 +86,7 @@ def parser() -> argparse.ArgumentParser:
 
     output = _Parser(add_help=False, parents=[theme])
     output.add_argument("--json", action="store_true", help="print one JSON object")
+    output.add_argument("--details", action="store_true", help="also print the other tables")
     output.add_argument("--figure", metavar="STEM", help="write the main figure as STEM.png, .svg, .pdf and .csv")
     output.add_argument("--overwrite", action="store_true", help="replace that figure if it exists")
     labels = _Parser(add_help=False)

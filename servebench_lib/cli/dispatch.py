@@ -5,11 +5,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from ..core.errors import DataWarning, InputError
-from . import commands, tools
 from .arguments import as_typed, parser
 from .common import in_flags
+
+_MODULES = {"explain": "capacity", "plan": "capacity", "cache": "capacity", "runs": "compare", "init": "review"}
 
 gc.freeze()  # what was imported lives to the end, and scanning it again and again takes a tenth of a command's time
 
@@ -21,7 +23,8 @@ def run(argv: Sequence[str] | None) -> int:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DataWarning)
             args = parser().parse_args(argv)
-            status: int = (vars(commands) | vars(tools))[args.command](args) or 0
+            module = import_module(f".{_MODULES.get(args.command, args.command)}", __package__)
+            status: int = getattr(module, args.command)(args) or 0
             sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,10 +9,12 @@ class Option(Enum):
     """In a message it reads as the parameter. The command line prints its `flag` instead."""
 
     BLOCK_TOKENS = "block_tokens=...", "--block-tokens"
+    BY = "by=...", "--by"
     CLOSED_LOOP = "closed_loop=...", "--closed-loop"
     FIELDS = 'fields={"ours": "theirs"}', "--map ours=theirs"
     INCLUDE = "include=...", "--with"
     KV_BYTES = "kv_bytes_per_token=...", "--kv-bytes-per-token"
+    LOGS = "logs=...", "--log"
     MODEL = "model=...", "--model"
     OFFLOAD_CLASS = "offload_class=...", "--offload-class"
     OVERWRITE = "overwrite=True", "--overwrite"

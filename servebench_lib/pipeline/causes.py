@@ -22,14 +22,14 @@ class Cause(NamedTuple):
 
 PARTS = {
     "queue": Part("time outside the engine"),
-    "prefill_wait": Part("waiting for prefill", "prefill", "when prefill starts"),
-    "prefill": Part("prefill itself", "", "when prefill starts"),
-    "slot_wait": Part("waiting for a sequence slot", "the sequence cap", "when each request is first scheduled"),
-    "memory_wait": Part("waiting for KV memory", "KV memory", "when each request gets its KV memory"),
-    "link_wait": Part("waiting for the KV-transfer link", "the link", "when each KV transfer starts and ends"),
-    "copy": Part("the KV transfer itself", "", "when each KV transfer starts and ends"),
+    "prefill_wait": Part("queueing for prefill", "prefill", "when prefill starts"),
+    "prefill": Part("prefill", "", "when prefill starts"),
+    "slot_wait": Part("queueing for a sequence slot", "the sequence limit", "when each request is first scheduled"),
+    "memory_wait": Part("queueing for KV cache", "the KV cache", "when each request gets its KV blocks"),
+    "link_wait": Part("queueing for the KV link", "the KV link", "when each KV transfer starts and ends"),
+    "copy": Part("KV transfer", "", "when each KV transfer starts and ends"),
     "worker_wait": Part("waiting for the decode worker", "the decode worker", "when each KV transfer ends"),
-    "unexplained": Part("unexplained time"),
+    "unexplained": Part("unexplained"),
 }
 PART_NAMES = {key: part.name for key, part in PARTS.items()}
 
@@ -37,11 +37,11 @@ PART_NAMES = {key: part.name for key, part in PARTS.items()}
 RESOURCES = {"prefill": ("prefill_wait", "prefill"), "the KV-transfer link": ("link_wait", "copy")}
 
 TPOT_PARTS = {
-    "alone": "the step alone",
-    "batch": "the rest of the batch",
-    "prefill": "others' prompts",
+    "alone": "base step",
+    "batch": "batch size",
+    "prefill": "prefill interference",
     "preempted": "preemption",
-    "unexplained": "unexplained time",
+    "unexplained": "unexplained",
 }
 
 CAUSES = {

@@ -125,18 +125,16 @@ class Memory(Stage):
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"capacity": self.capacity, "after_copy": self.after_copy, "holds_output": self.holds_output}
 
-    def finding(self, run: Run) -> str:
-        when = "once copied, " if self.after_copy else ""
+    def mechanism(self, run: Run) -> str:
         if self.slots:
-            return f"A decode worker runs at most {self.capacity:,.0f} sequences, and requests wait until one finishes."
-        return (
-            f"A decode worker has room for about {number(float(f'{self.capacity:.3g}'))} {run.unit.name}, "
-            f"and {when}requests wait until others finish and free it."
-        )
+            return f"a decode worker runs at most {self.capacity:,.0f} sequences"
+        when = ", allocated after the transfer" if self.after_copy else ""
+        return f"a decode worker's KV cache holds about {number(float(f'{self.capacity:.3g}'))} {run.unit.name}{when}"
 
-    def caveats(self, run: Run) -> list[str]:
+    def caveats(self, run: Run) -> dict[str, str]:
         one_size = alike((run.size + run.output)[run.offloaded])
-        return ["With requests of one size, a cap on sequences looks the same; check its setting."] if one_size else []
+        text = "With requests of one size, a sequence limit and a full KV cache look the same."
+        return {"slots_or_memory": text} if one_size else {}
 
     def joined(self, ours: Array, in_place: Array) -> Array:
         return np.concatenate([ours, in_place]) if self.holds_in_place else ours
@@ -171,8 +169,8 @@ class EarlySetup(Stage):
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
         return ready, ready + self.setup_s
 
-    def finding(self, run: Run) -> str:
-        return f"A transfer spends {seconds(self.setup_s)} on setup before it asks for memory."
+    def mechanism(self, run: Run) -> str:
+        return f"setup takes {seconds(self.setup_s)} before KV blocks are requested"
 
 
 @dataclass(frozen=True)
@@ -199,11 +197,8 @@ class Step(Stage):
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"step_s": float(np.median(run.step_s))}
 
-    def finding(self, run: Run) -> str:
-        return (
-            "A request waits for the decode step in progress, half a step on average; "
-            f"a step takes about {seconds(self.numbers(run)['step_s'])}."
-        )
+    def mechanism(self, run: Run) -> str:
+        return f"requests wait for the current decode step of about {seconds(self.numbers(run)['step_s'])}"
 
 
 @dataclass(frozen=True)
@@ -244,11 +239,8 @@ class Poll(Stage):
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"period_s": self.period_s}
 
-    def finding(self, run: Run) -> str:
-        return (
-            f"A finished transfer waits evenly from nothing to about {seconds(self.period_s)}, whatever the load: "
-            "the worker looks for it on a timer, or once a scheduler pass."
-        )
+    def mechanism(self, run: Run) -> str:
+        return f"the decode worker polls for finished transfers about every {seconds(self.period_s)}"
 
 
 @dataclass(frozen=True)
@@ -269,8 +261,8 @@ class InPlacePrefill(Stage):
         period = queues.latest_before(since, worker, ready, interval.rows.workers[DECODE_WORKER])
         return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
 
-    def finding(self, run: Run) -> str:
-        return "A decode worker that is prefilling a prompt in place notices no transfer until it has finished."
+    def mechanism(self, run: Run) -> str:
+        return "colocated prefills block the decode worker"
 
 
 def _busy_periods(in_place: Run) -> tuple[Array, Array, Array]:
@@ -326,12 +318,9 @@ class Stall(Stage):
             "bunching": {key: getattr(self.bunching, key) for key in ("window_s", "ends", "expected")},
         }
 
-    def finding(self, run: Run) -> str:
+    def mechanism(self, run: Run) -> str:
         found = self.bunching
-        return (
-            f"Decode workers stall, then notice transfers together: {percent(found.ends)} end within "
-            f"{seconds(found.window_s)} of another on their worker, against {percent(found.expected)} expected."
-        )
+        return f"decode workers stall: {percent(found.ends)} of transfers end together, not {percent(found.expected)}"
 
 
 def gaps_s(interval: Interval, moments: Array) -> Array:

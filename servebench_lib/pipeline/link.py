@@ -205,26 +205,26 @@ class Transfer(Server):
         slow = dict(zip(names, self.slow.factors if self.slow else (), strict=True))
         return super().numbers(run) | {"uncached": self.uncached, "block": self.block, "slow": slow}
 
-    def finding(self, run: Run) -> str:
+    def mechanism(self, run: Run) -> str:
         if self.computes:
-            queued = " Requests queue for that work." if self.sharing != "none" else ""
-            return f"KV time grows faster than length, as attention does and no transfer would.{queued}"
+            return "the prompt is recomputed" + ", and requests queue for that" * (self.sharing != "none")
         link = f"one link per {self.per}" if self.per else "one link"
         if self.sharing == "processor sharing":
-            return f"Transfers in flight split {link} between them."
-        return "" if self.sharing == "none" else f"Each transfer waits until those ahead of it on {link} have finished."
+            return f"concurrent transfers share {link}"
+        return "" if self.sharing == "none" else f"transfers queue for {link}"
 
-    def caveats(self, run: Run) -> list[str]:
+    def caveats(self, run: Run) -> dict[str, str]:
         if self.cause == "serial_link" and self.per == DECODE_WORKER:
-            return ["While such a link is busy, a wait for decode memory ahead of it does not show."]
-        unnamed = self.cause and not self.computes and not run.roles
-        return ["With no workers to tell apart, several links may pass for one."] if unnamed else []
+            return {"hidden_memory_wait": "Queueing for KV cache ahead of a busy link would count as the link's."}
+        if self.cause and not self.computes and not run.roles:
+            return {"unnamed_links": "Without worker names, several links may appear as one."}
+        return {}
 
     def marks(self, run: Run) -> dict[str, str]:
-        found = {"blocks": f"Cost rises in steps of {self.block:,.0f} {run.unit.name}."} if self.block else {}
+        found = {"blocks": f"cost rises in blocks of {self.block:,.0f} {run.unit.name}"} if self.block else {}
         if slow := self.slow:
-            others = f", and is one of {len(slow.workers)} slow ones" if slow.workers[1:] else ""
-            found["slow_worker"] = f"The {slow.role} {slow.name(run)} costs {times(slow.factors[0])} the usual{others}."
+            others = f" (one of {len(slow.workers)} slow workers)" if slow.workers[1:] else ""
+            found["slow_worker"] = f"{slow.role} {slow.name(run)} takes {times(slow.factors[0])} as long{others}"
         return found
 
 
@@ -261,10 +261,10 @@ class LinkQueue(Stage):
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"discipline": "fcfs", "per": self.per}
 
-    def finding(self, run: Run) -> str:
-        return Transfer(sharing="fcfs", per=self.per).finding(run)
+    def mechanism(self, run: Run) -> str:
+        return Transfer(sharing="fcfs", per=self.per).mechanism(run)
 
-    def caveats(self, run: Run) -> list[str]:
+    def caveats(self, run: Run) -> dict[str, str]:
         return Transfer(sharing="fcfs", per=self.per).caveats(run)
 
 
@@ -307,5 +307,5 @@ class Handover(Server):
     def design(self, rows: Run) -> Array:
         return np.ones((len(rows), 1))
 
-    def finding(self, run: Run) -> str:
-        return f"Handing a request over takes about {seconds(self.fixed_s)}."
+    def mechanism(self, run: Run) -> str:
+        return f"the handover takes about {seconds(self.fixed_s)}"

@@ -78,18 +78,18 @@ class Prefill(Server):
     def numbers(self, run: Run) -> dict[str, Any]:
         return super().numbers(run) | {"batch_tokens": self.batch_tokens}
 
-    def finding(self, run: Run) -> str:
-        where = f"each {self.per}" if self.per else "one queue"
+    def mechanism(self, run: Run) -> str:
+        where = f"each {self.per}" if self.per else "one server"
         if self.sharing == "none":
-            return "No queue for prefill shows."
+            return ""
         if self.sharing == "processor sharing":
-            return f"Prompts in progress on {where if self.per else 'one server'} slow each other down."
+            return f"concurrent prompts share {where}"
         if self.servers > 1:
-            return f"Prompts queue as if for {self.servers} workers that each take one at a time."
+            return f"prompts queue for {self.servers} workers"
         if self.batch_tokens:
-            return f"Prompts wait at {where}, and those that waited together are prefilled as one batch."
-        order = "first come first served" if self.sharing == "fcfs" else "not in order of arrival"
-        return f"Prompts queue at {where}, {order}."
+            return f"prompts queue at {where} and are prefilled in batches"
+        order = "first come, first served" if self.sharing == "fcfs" else "out of order"
+        return f"prompts queue at {where}, {order}"
 
 
 def _batches(interval: Interval, worker: Array) -> Array:

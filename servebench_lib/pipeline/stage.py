@@ -77,15 +77,15 @@ class Stage(ABC):
         return {}
 
     @abstractmethod
-    def finding(self, run: Run) -> str:
-        """What happens here, as one sentence."""
+    def mechanism(self, run: Run) -> str:
+        """Return what happens here, as a phrase for a table."""
 
-    def caveats(self, run: Run) -> list[str]:
-        """Sentences on what that finding cannot rule out."""
-        return []
+    def caveats(self, run: Run) -> dict[str, str]:
+        """Return what the fit of this stage cannot rule out, by code."""
+        return {}
 
     def marks(self, run: Run) -> dict[str, str]:
-        """Sentences that are worth giving even if requests hardly wait here, by cause and the weightiest last."""
+        """Return the mechanisms that matter even if requests hardly wait here, by cause."""
         return {}
 
 

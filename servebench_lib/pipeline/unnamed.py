@@ -60,15 +60,15 @@ class UnnamedWait(Stage):
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"coincide": self.marked}
 
-    def finding(self, run: Run) -> str:
+    def mechanism(self, run: Run) -> str:
         if self.kind == "shared_link":
-            return "Delays grow in proportion to size and with the traffic nearby, as on links that transfers share."
+            return "delays grow with size and with nearby traffic, as on a shared link"
         if np.isnan(self.marked):
-            return "Delays grow with how long earlier requests decoded, as when those hold a worker's memory or slots."
-        return f"Beyond chance, {percent(self.marked)} of the delayed transfers end {_MARKS[self.kind]}."
+            return "delays grow with the decode time of earlier requests"
+        return f"{percent(self.marked)} of delayed transfers end {_MARKS[self.kind]}"
 
-    def caveats(self, run: Run) -> list[str]:
-        return ["With no worker names, that share is rough; log decode_worker."]
+    def caveats(self, run: Run) -> dict[str, str]:
+        return {"unnamed_workers": "Without worker names, the shares are rough. Log decode_worker."}
 
 
 class _Mark(NamedTuple):

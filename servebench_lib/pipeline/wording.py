@@ -240,7 +240,7 @@ def stages(budget: Budget, without: Collection[str] = ()) -> str:
 
 def stage_sentences(effect: Effect, run: Run) -> list[str]:
     stage = effect.stage
-    first, *rest = filter(None, [stage.finding(run), *stage.caveats(run), *stage.marks(run).values()])
+    first, *rest = filter(None, [stage.mechanism(run), *stage.caveats(run).values(), *stage.marks(run).values(), "."])
     if not effect.regime.usual:
         where = effect.to_dict(run)
         when = f"{number(where['from_s'])} to {number(where['to_s'])} s in"

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from ..core import results
 from ..core.errors import InputError
-from ..core.findings import FIGURE_TYPE, MIME_TYPE, NO_MATH, Findings, Result, table_html, table_text
+from ..core.findings import FIGURE_TYPE, MIME_TYPE, NO_MATH, Findings, Result
 from ..core.inputs import require_new, write_files
+from ..core.render import Page
 from ..core.table import IDENTITY
 from .figures import chart_of, points_of
 from .theme import style
@@ -151,7 +153,7 @@ class ShownFigure:
         return {"image/png": base64.b64encode(png(self.ax)).decode(), "text/plain": chart.title if chart else "Figure"}
 
 
-def show(*items: Axes | Findings | Result | pd.DataFrame | None, otherwise: str = "") -> None:
+def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFrame] | None, otherwise: str = "") -> None:
     """Display each item in turn. In a report, figures are exported as well.
 
     Args:
@@ -168,12 +170,16 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | None, otherwise: str 
     """
     from IPython.display import display
 
-    shown = [item for item in items if (len(item) if isinstance(item, pd.DataFrame | Findings) else item is not None)]
+    shown = [item for item in items if (len(item) if isinstance(item, pd.DataFrame | dict) else item is not None)]
     for item in shown:
-        if isinstance(item, pd.DataFrame):
-            display({"text/html": table_html(item), "text/plain": table_text(item)}, raw=True)
+        if isinstance(item, Findings | Result | results.Findings | results.Result):
+            display(item)
+        elif isinstance(item, pd.DataFrame):
+            display(Page(tables={"": item}).bundle(), raw=True)
+        elif isinstance(item, dict):
+            display(Page(tables=item).bundle(), raw=True)
         elif item is not None:
-            display(item if isinstance(item, Findings | Result) else ShownFigure(item))
+            display(ShownFigure(item))
     if otherwise and not shown:
         note = f'<p class="{NO_MATH}"><em>{html.escape(otherwise)}</em></p>'
         display({"text/html": note, "text/plain": otherwise, MIME_TYPE: []}, raw=True)

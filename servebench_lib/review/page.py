@@ -88,7 +88,9 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
     """Streams, which hold progress and warnings that the findings repeat, give nothing."""
     data = output.get("data", {})
     text, page = data.get("text/plain", ""), data.get("text/html", "")
-    if MIME_TYPE in data:
+    if MIME_TYPE in data and "text/markdown" in data:
+        yield Block("other" if "<table" in page else "findings", page, data["text/markdown"])
+    elif MIME_TYPE in data:
         if new := [sentence for sentence in dict.fromkeys(data[MIME_TYPE]) if sentence not in said]:
             yield Block("findings", html_list(new), "\n".join(f"- {markdown_text(sentence)}" for sentence in new))
         said.update(new)
