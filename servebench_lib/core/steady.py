@@ -1,0 +1,213 @@
+"""Throughput in the steady state: after the first requests have filled the system, and before it drains."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from .pieces import idle_gaps
+from .source import Source
+from .stats import BLOCKS, Array
+from .table import is_outlier, start_times
+
+_NEARLY_ALL = 0.9  # a quantile, so that a few stragglers do not move the window
+_EARLY_SHARE = 0.1
+_LEAST_EARLY = 20
+_FULL = 0.95  # of the requests in flight in the steady state
+_LEAST_WINDOW = 0.25  # of the time under load
+_REPLAY_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """When each request arrived, gave its first token and ended. Unknown times are NaN.
+
+    Attributes:
+        ok: Whether each succeeded.
+        closed: Whether the requests came from clients that wait for their answers.
+        cut_short: Whether the run was stopped with requests in flight.
+        stopped: When the clients were told to send no more, if that is known.
+    """
+
+    arrived: Array
+    first: Array
+    done: Array
+    ok: Array
+    closed: bool = False
+    cut_short: bool = False
+    stopped: float = math.inf
+
+    @classmethod
+    def of(cls, requests: pd.DataFrame, *, closed: bool) -> Self:
+        """The timeline has an element for each row. Skipped rows have no times, and idle gaps are taken out."""
+        used = requests["skip_reason"].isna().to_numpy() & ~is_outlier(requests)
+        ok = (requests["outcome"] == "ok").to_numpy(bool)
+        if np.isnan(start_times(requests)).all():
+            arrived = np.where(used, _replayed_arrivals(requests), np.nan)
+            first = arrived + requests["ttft_s"].to_numpy(float)
+            return cls(arrived, first, arrived + requests["e2e_s"].to_numpy(float), ok, closed=True)
+        gaps = idle_gaps(requests)
+        stamps = start_times(requests), requests["t_first_token"].to_numpy(float), requests["t_done"].to_numpy(float)
+        arrived, first, done = (np.where(used, gaps.closed(times), np.nan) for times in stamps)
+        last_outcome = requests["outcome"].iloc[np.nan_to_num(arrived, nan=-np.inf).argmax()]
+        return cls(arrived, first, done, ok, closed, cut_short=last_outcome in ("cancelled", "unfinished"))
+
+
+@dataclass(frozen=True)
+class Output:
+    """The successes of a run, each spread evenly from `since` to `until`, and the window in which to count them.
+
+    Attributes:
+        rows: The place of each success in the timeline.
+        window: Its start and end. They are NaN if the run has no times.
+        steady: Whether the load lasted long enough to fill the system. If not, the steady rate may be higher.
+    """
+
+    rows: Array
+    since: Array
+    until: Array
+    window: tuple[float, float]
+    steady: bool
+
+    def rates(self, weights: ArrayLike = 1.0) -> Array:
+        """Successes a second in equal blocks of the window, each counted with its weight. Empty without times."""
+        start, end = self.window
+        if not end > start:
+            return np.empty(0)
+        weights = np.nan_to_num(np.asarray(weights, float))
+        weights = weights[self.rows] if weights.ndim else weights
+        totals = [(self._share_done(time) * weights).sum() for time in np.linspace(start, end, BLOCKS + 1)]
+        rates: Array = np.diff(totals) * BLOCKS / (end - start)
+        return rates
+
+    def rate(self, weights: ArrayLike = 1.0) -> float:
+        rates = self.rates(weights)
+        return float(rates.mean()) if len(rates) else math.nan
+
+    def _share_done(self, time: float) -> Array:
+        length = self.until - self.since
+        instant = (time >= self.until).astype(float)
+        share: Array = np.divide(time - self.since, length, out=instant, where=length > 0).clip(0, 1)
+        return share
+
+
+class _Load(NamedTuple):
+    """How a kind of load is counted.
+
+    Attributes:
+        since: The time from which each success counts.
+        end: When the drain begins.
+        lives_s: How long requests stay in the system while it fills.
+        least_window_s: A shorter window shows nothing.
+    """
+
+    since: Array
+    end: float
+    lives_s: Array
+    least_window_s: float = 0.0
+
+
+def steady_output(timeline: Timeline) -> Output:
+    """Find the part of a run in which the system was full and still under load.
+
+    A run that is too short to have one gives the second half of its time under load, or the whole run if that rate is
+    higher. The system is not yet full in the one, and drains in the other.
+    """
+    arrived, done = timeline.arrived, timeline.done
+    rows = np.flatnonzero(timeline.ok & np.isfinite(arrived) & np.isfinite(done))
+    rows = rows[arrived[rows].argsort(kind="stable")]
+    began = float(pd.Series(arrived).min())
+    ended = float(pd.Series(np.fmax(arrived, done)).max())
+    if not len(rows):
+        all_failed = not timeline.ok[np.isfinite(arrived)].any()
+        return Output(rows, done[rows], done[rows], (began, ended if all_failed else math.nan), steady=all_failed)
+
+    load = _closed_loop(timeline, rows) if timeline.closed else _open_loop(timeline, rows)
+    ramp_s = _ramp_s(load.lives_s)
+    end = min(load.end, timeline.stopped)
+    if timeline.cut_short:  # the work done on the requests that were cut off is not on record
+        end = min(end, ended - ramp_s)
+    loaded_s = end - load.since.min()
+
+    def output(start: float, end: float, *, steady: bool) -> Output:
+        return Output(rows, load.since, done[rows], (start, end), steady)
+
+    if end - (began + ramp_s) > max(_LEAST_WINDOW * loaded_s, load.least_window_s):
+        return output(began + ramp_s, end, steady=True)
+    whole_run = output(began, ended, steady=False)
+    at_once = np.ptp(arrived[rows]) <= _EARLY_SHARE * ramp_s
+    if at_once or loaded_s / 2 <= load.least_window_s:
+        return whole_run
+    return max(whole_run, output(end - loaded_s / 2, end, steady=False), key=Output.rate)
+
+
+def _ramp_s(lives_s: Array) -> float:
+    """How long an empty system takes to fill, and nearly all of its first requests take to end.
+
+    After a time t, it holds mean(min(life, t)) / mean(life) of what it will, so a few long requests prolong the ramp.
+    """
+    lives_s = np.sort(lives_s)
+    held = lives_s.cumsum() + lives_s * np.arange(len(lives_s))[::-1]
+    full_after_s = np.interp(_FULL * held[-1], held, lives_s)
+    return float(max(full_after_s, np.quantile(lives_s, _NEARLY_ALL)))
+
+
+def _closed_loop(timeline: Timeline, rows: Array) -> _Load:
+    """A request counts over its whole life, since clients that move in step finish in bursts.
+
+    The load ends when the number in flight falls for good.
+    """
+    timed = np.isfinite(timeline.arrived) & np.isfinite(timeline.done)
+    starts = np.sort(timeline.arrived[timed])
+    ends = np.sort(timeline.done[timed])
+    in_flight = np.arange(1, len(starts) + 1) - ends.searchsorted(starts, "right")
+    clients = int(np.quantile(in_flight, 0.5, method="higher"))
+    last_full = starts[in_flight >= clients][-1]
+    next_end = ends[min(ends.searchsorted(last_full, "right"), len(ends) - 1)]
+    lives_s = timeline.done[rows] - timeline.arrived[rows]
+    wave = max(clients, 1)
+    return _Load(timeline.arrived[rows], float(next_end), _early(lives_s, wave), float(np.median(lives_s[-wave:])))
+
+
+def _open_loop(timeline: Timeline, rows: Array) -> _Load:
+    """A stream counts from its first token, and any other request since the success before it.
+
+    The load ends when a request after the last would have begun to count, or when the queue empties if that is later.
+    """
+    arrived, first, done = timeline.arrived[rows], timeline.first[rows], timeline.done[rows]
+    last_arrival = float(np.nanmax(timeline.arrived))
+    if np.isfinite(first).any():
+        since = np.fmin(first, done)
+        unqueued_s = float((since - arrived).min())
+        end = max(last_arrival + unqueued_s, float(np.quantile(since, _NEARLY_ALL)))
+        return _Load(since, end, unqueued_s + done - since)
+    order = done.argsort(kind="stable")
+    since = np.empty(len(done))
+    since[order] = np.r_[done.min(), done[order][:-1]]
+    return _Load(since, last_arrival + float((done - arrived).min()), _early(done - arrived))
+
+
+def _early(lives_s: Array, least: int = 0) -> Array:
+    """Those of the first requests, which no backlog has delayed yet."""
+    return lives_s[: max(_LEAST_EARLY, least, round(_EARLY_SHARE * len(lives_s)))]
+
+
+def _replayed_arrivals(requests: pd.DataFrame) -> Array:
+    """When each request of a closed-loop benchmark began, for a file that has only their latencies, in order.
+
+    Each goes to the client that is free first. All are NaN unless that gives the duration that the file states.
+    """
+    stated = Source.of(requests).summary
+    latencies = requests["e2e_s"].to_numpy(float)
+    unknown = np.full(len(latencies), np.nan)
+    clients = int(min(stated.get("max_concurrency", 0), len(latencies)))
+    if not clients or np.isnan(latencies).any():
+        return unknown
+    free_at = [0.0] * clients
+    arrivals = [heapq.heapreplace(free_at, free_at[0] + latency) for latency in latencies]
+    agrees = math.isclose(max(free_at), stated.get("duration", math.nan), rel_tol=_REPLAY_TOLERANCE)
+    return np.array(arrivals) if agrees else unknown
