@@ -40,7 +40,7 @@ _KINDS: list[tuple[str, str, Check]] = [
     ("offload_class time_unit by url served_model prompt api_key_variable metric", "text", _one(str)),
     ("labels", "a list of names", _list(_one(str, Real))),
     ("routers", "a list of routers", _list(lambda router: isinstance(router, str) or callable(router))),
-    ("bin_edges sweep_tokens ranks loads rates", "a list of numbers", _list(_NUMBER)),
+    ("bin_edges sweep_tokens ranks loads rates client_counts", "a list of numbers", _list(_NUMBER)),
     (
         "run closed_loop baseline_runs tokens path_tokens repeats turns seed seeds ep_size max_tokens clients replicas",
         "a whole number",

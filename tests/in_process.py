@@ -13,7 +13,7 @@ from servebench_lib.review.chapters import has_tag
 from servebench_lib.review.kernel import export_figures
 
 SMALL = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 1, "ranks": [2], "loads": [0.5]}
-SMALL |= {"seeds": 2, "rates": [30], "duration_s": 0.3}
+SMALL |= {"seeds": 2, "rates": [30], "client_counts": [2], "duration_s": 0.3}
 
 
 def run_source(source, names):

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
         measure_latency_ms as measure_latency_ms,
         measure_throughput_tps as measure_throughput_tps,
     )
-    from .measurement import interrupted_result as interrupted_result, measure as measure
+    from .interrupts import interrupted_result as interrupted_result
+    from .measurement import measure as measure
     from .plots import plot_calls as plot_calls, plot_latency as plot_latency, plot_sweep as plot_sweep
     from .sweeps import slo_table as slo_table, sweep as sweep
     from .wording import findings as findings, sweep_findings as sweep_findings

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import pandas as pd
 
 from ..core import percentiles as core_percentiles
 from ..core.errors import InputError, require_positive
-from ..core.pieces import completion_rates
 from ..core.source import Source
-from ..core.stats import BLOCKS, Array, Estimate, binomial_interval, mean_interval, share_interval
+from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
+from ..core.steady import Output, Timeline, steady_output
 from ..core.table import in_time_order, used
+from ..pipeline.traffic import closed_loop_of
 from .measurement import LoadRun
 
 _LEAST_IN_QUARTER = 10
@@ -54,9 +56,9 @@ def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.9
 
 
 def throughput(calls: pd.DataFrame) -> Estimate:
-    """Successful calls a second, of all clients together, from the first due to the last done.
+    """Successful calls a second, of all clients together, in the steady state.
 
-    Of calls that were measured at a `rate`, it is that of the steady part, without the wait for the last answers.
+    The wait for the first answers and the drain after the last call are left out.
 
     Args:
         calls: Measured calls, or any request table.
@@ -71,7 +73,7 @@ def throughput(calls: pd.DataFrame) -> Estimate:
         >>> rate.low < rate.value < rate.high
         True
     """
-    rates = _rates(calls)
+    rates = output_of(calls).rates()
     return (
         mean_interval(rates).clipped(0)
         if len(rates)
@@ -91,13 +93,37 @@ def backlog_growth(calls: pd.DataFrame) -> float:
     return float((after_s - before_s) / (ended - began)) if ended > began and after_s > 1.2 * before_s else 0.0
 
 
-def _rates(calls: pd.DataFrame, counted: "pd.Series[bool] | bool" = True) -> Array:
-    """Successes a second, in blocks of the run."""
-    if not (rate := LoadRun.of(calls).rate) or not len(rows := used(calls)):
-        return completion_rates(calls, counted)
-    good = in_time_order(calls.assign(good=(calls["outcome"] == "ok") & counted), "good")["good"].to_numpy()
-    served: Array = np.array([block.mean() for block in np.array_split(good, min(BLOCKS, len(rows)))]) * rate
-    return served / (1 + backlog_growth(calls))
+def output_of(calls: pd.DataFrame) -> Output:
+    """The successes of the run's steady state."""
+    timeline = Timeline.of(calls, closed=_is_closed_loop(calls))
+    return steady_output(replace(timeline, stopped=LoadRun.of(calls).duration_s or math.inf))
+
+
+def _is_closed_loop(calls: pd.DataFrame) -> bool:
+    run = LoadRun.of(calls)
+    if run.clients or run.max_in_flight:
+        return bool(run.clients)
+    arrived, done = in_time_order(calls, "t_proxy_recv", "t_done").dropna().to_numpy().T
+    stated = Source.of(calls).summary.get("max_concurrency")
+    return len(arrived) > 1 and closed_loop_of(arrived, done, stated)[0] > 0
+
+
+def failures(calls: pd.DataFrame) -> dict[str, Any]:
+    """Count the calls, and their failures by outcome and by type of error.
+
+    Calls that our own interrupt cancelled are left out. Only measured calls have error types, since the text in a
+    recorded file may be secret.
+    """
+    rows = used(calls)
+    if Source.of(calls).interrupted:
+        rows = rows[rows["outcome"] != "cancelled"]
+    failed = rows[rows["outcome"] != "ok"]
+    measured = LoadRun.key in calls.attrs and "error_type" in calls
+    return {
+        "calls": len(rows),
+        "failures": failed["outcome"].value_counts().to_dict(),
+        "error_types": failed["error_type"].value_counts().to_dict() if measured else {},
+    }
 
 
 def attainment(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estimate:
@@ -117,21 +143,23 @@ def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estima
     successes = latencies(calls, metric)[0]
     if not len(successes):
         return Estimate(0.0 if len(latencies(calls, metric)[1]) else math.nan)
-    if metric != "tpot" and len(rates := _rates(calls, calls[f"{metric}_s"] <= slo_s)):
+    times = core_percentiles.time_per_token(calls) if metric == "tpot" else calls[f"{metric}_s"]
+    if len(rates := output_of(calls).rates(times <= slo_s)):
         return mean_interval(rates).clipped(0)
     return Estimate(throughput(calls).value * float(np.mean(successes <= slo_s)))
 
 
 def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[str, Any]:
     """The numbers behind `findings`. `own_summary` has a benchmark's percentiles of the metrics that its rows lack."""
-    run, table, outcomes = LoadRun.of(calls), percentiles(calls), in_time_order(calls, "outcome")["outcome"]
+    run = LoadRun.of(calls)
+    table = percentiles(calls)
     summary, measured = Source.of(calls).summary, set(table["metric"])
     return {
         "clients": run.clients,
         "offered_per_s": run.rate,
-        "calls": len(outcomes),
-        "failures": {str(name): count for name, count in outcomes[outcomes != "ok"].value_counts().items()},
+        **failures(calls),
         "throughput": throughput(calls),
+        "steady": output_of(calls).steady,
         "percentiles": table,
         "own_summary": {
             key: value for key, value in summary.items() if "_p" in key and key.split("_")[0] not in measured

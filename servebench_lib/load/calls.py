@@ -35,6 +35,7 @@ class NoItems(Usage):
 class Details:
     outcome: str = "ok"
     error: str | None = None
+    error_type: str | None = None
     item_times: list[float] | None = None
     usage: Usage | None = None
     slot_wait_s: float = 0.0
@@ -109,6 +110,7 @@ def make_caller(
             details = details or Details()
             details.outcome = "cancelled" if stopping else _outcome(error)
             details.error = f"{type(error).__name__}: {error}"[:300]
+            details.error_type = _error_type(error)
             record((due, sent, done := clock(), details))
             if strict or stopping:
                 raise
@@ -135,6 +137,12 @@ async def _ready(stream: Any) -> Any:
 
 def _outcome(error: BaseException) -> str:
     return "timeout" if isinstance(error, TimeoutError) else "wrong" if isinstance(error, WrongAnswerError) else "error"
+
+
+def _error_type(error: BaseException) -> str:
+    """Name an error without its text, which may hold a URL, a key or a prompt."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return f"HTTP {status}" if isinstance(status, int) else type(error).__name__
 
 
 async def closed_loop(clients: Sequence[Caller], *, until: float = math.inf, calls_each: float = math.inf) -> None:

@@ -38,6 +38,8 @@ async def openai_chat(
     api_key = (api_key or "").strip()
     if not (api_key.isascii() and api_key.isprintable()):  # or the HTTP library's error would quote it
         raise InputError("api_key: holds a character that a header cannot")
+    base_url, _, query = base_url.partition("?")  # httpx would append the path to the query
+    path = f"/chat/completions?{query}" if query else "/chat/completions"
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     tls, idle, clients = (httpx.create_ssl_context(), list[httpx.AsyncClient](), list[httpx.AsyncClient]())
     draining: set[asyncio.Task[None]] = set()
@@ -66,7 +68,7 @@ async def openai_chat(
         request |= {"stream": True, "stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
         client, response = borrow(), None
         try:
-            response = await client.send(client.build_request("POST", "/chat/completions", json=request), stream=True)
+            response = await client.send(client.build_request("POST", path, json=request), stream=True)
             if not response.is_success:
                 reason = f"HTTP {response.status_code}: {(await response.aread()).decode(errors='replace')}"
                 raise httpx.HTTPStatusError(reason, request=response.request, response=response)

@@ -2,10 +2,8 @@
 
 import asyncio
 import math
-import sys
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,13 +21,12 @@ from ..core.tidy import tidy
 from ..core.values import TEXT
 from ..core.watch import LoopWatch, progress_bar
 from ..core.words import seconds
+from . import interrupts
 from .calls import Check, Details, Row, closed_loop, make_caller, open_loop, same, stop
 
 MAX_CALLS = 20_000_000
-_UNSET: Any = object()
+UNSET: Any = object()
 _BUSY_CPU_SHARE, _LEAST_LAG_S, _LEAST_STALL_S = 0.85, 0.005, 0.1
-# The library's only state: an interrupt in Jupyter ends the cell before anything is assigned.
-_last: deque[pd.DataFrame] = deque(maxlen=1)
 
 
 @dataclass
@@ -45,6 +42,7 @@ class LoadRun(Provenance):
     loop_lag_max_s: float = 0.0
     send_lag_p99_s: float = 0.0
     client_bound: bool = False
+    duration_s: float | None = None  # of a closed loop that runs for a set time
 
 
 async def measure(
@@ -59,7 +57,7 @@ async def measure(
     calls_per_client: int | None = None,
     timeout_s: float | None = None,
     max_in_flight: int = 10_000,
-    expected: Any = _UNSET,
+    expected: Any = UNSET,
     check: Check | None = None,
     warmup_s: float = 1.0,
     seed: int = 0,
@@ -110,13 +108,19 @@ async def measure(
     if sum(load is not None for load in (clients or calls_per_client, rate, times)) > 1:
         raise InputError("choose one load: clients (with calls_per_client), rate, or times")
     offsets = _schedule(rate, arrivals, times, duration_s, seed)
-    if check is None and expected is not _UNSET:
+    if check is None and expected is not UNSET:
         check = partial(same, expected=expected)
     loop, clients, rows = asyncio.get_running_loop(), clients or 1, list[Row]()
     caller = partial(make_caller, async_fn, args, check, timeout_s, strict=False)
-    await closed_loop([caller(rows=[])] * clients, until=loop.time() + warmup_s)
+    try:
+        await closed_loop([caller(rows=[])] * clients, until=loop.time() + warmup_s)
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        interrupts.forget()  # an earlier run's rows must not pass for this one's
+        raise
     planned = len(offsets) if offsets is not None else (calls_per_client or 0) * clients
     about = LoadRun(clients=clients) if offsets is None else LoadRun(rate=rate, max_in_flight=max_in_flight)
+    if offsets is None and not calls_per_client:
+        about.duration_s = duration_s
     source = Source(name or getattr(async_fn, "__name__", "calls"), "measured calls")
 
     def so_far() -> float:
@@ -151,8 +155,7 @@ async def measure(
     except (asyncio.CancelledError, KeyboardInterrupt):
         source.warnings.append("the run was interrupted, so these are the calls made until then")
         source.interrupted = True
-        keep(table())
-        print(f"Interrupted; load.interrupted_result() has the {len(rows):,} rows.", file=sys.stderr)
+        interrupts.keep_calls(table())
         raise
     finally:
         watch.stop()
@@ -192,9 +195,10 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
             "t_done": done,
             "outcome": [d.outcome for d in details],
             "error": [d.error for d in details],
+            "error_type": [d.error_type for d in details],
             "slot_wait_s": [d.slot_wait_s for d in details],
         }
-    ).astype({"error": TEXT, "outcome": TEXT})
+    ).astype({"error": TEXT, "error_type": TEXT, "outcome": TEXT})
     if any(d.item_times is not None for d in details):
         raw["t_first_token"] = [d.item_times[0] - start if d.item_times else np.nan for d in details]
         raw["items"] = [len(d.item_times or ()) for d in details]
@@ -221,14 +225,3 @@ def _table(rows: list[Row], start: float, source: Source, about: LoadRun, lags_s
             f"{raw['slot_wait_s'].max():.3g} s, which counts as latency"
         )
     return about.attach(tidy(raw, source, trusted=True))
-
-
-def keep(table: pd.DataFrame) -> None:
-    _last.append(table)
-
-
-def interrupted_result() -> pd.DataFrame:
-    """What the last interrupted `measure` or `sweep` had gathered."""
-    if not _last:
-        raise InputError("no measurement has been interrupted")
-    return _last[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +12,16 @@ from ..core.percentiles import latency_rows
 from ..core.source import Source
 from ..core.stats import quantile_interval
 from ..core.table import IDENTITY, identified, in_time_order
-from ..core.words import number, seconds
+from ..core.words import percent, seconds
 from ..present import figures as f
 from .analysis import METRICS, known_metric
-from .sweeps import Slo, highest_rate
-from .wording import slo_words
+from .sweeps import Slo
+from .wording import sweep_headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_VERDICTS = {"meets": ("o", f.GREEN), "unsure": ("s", f.ORANGE), "misses": ("X", f.RED), "": ("o", f.INK)}
 
 
 @f.figure("load")
@@ -67,37 +68,63 @@ def plot_calls(ax: Axes, calls: pd.DataFrame) -> f.Chart:
 
 @f.figure("load-sweep")
 def plot_sweep(ax: Axes, table: pd.DataFrame) -> f.Chart:
-    """Latency against throughput, with the SLO."""
-    about = Slo.of(table)
-    rows = table[np.isfinite(table["p50_s"])]
-    if rows.empty:
-        reason = "most calls failed at every rate." if table["n"].sum() else "these runs hold no single calls."
-        raise f.NoFigure(reason)
-    ax.plot(rows["throughput"], rows["p50_s"], "o-", color=f.GREY, label="p50")
-    rows = rows[np.isfinite(rows["tail_s"])]
-    ax.plot(rows["throughput"], rows["tail_s"], color=f.INK, linewidth=1.2)
-    for verdict, marker, colour in (("meets", "o", f.GREEN), ("unsure", "s", f.ORANGE), ("misses", "X", f.RED)):
-        if len(part := rows[rows["verdict"] == verdict]):
-            ax.vlines(
-                part["throughput"],
-                part["tail_low_s"],
-                part["tail_high_s"].replace(np.inf, np.nan).fillna(part["tail_s"]),
-                color=colour,
-            )
-            ax.plot(
-                part["throughput"],
-                part["tail_s"],
-                marker,
-                color=colour,
-                markersize=10,
-                label=f"p{about.quantile * 100:g}, {verdict}",
-            )
-    ax.axhline(about.slo_s, color=f.INK, linestyle=":", label="SLO")
-    f.log_axis(ax, "y")
-    best = highest_rate(table)
-    title = f"No rate tried is shown to keep {slo_words(about)}"
-    if not math.isnan(best):
-        title = f"Offered up to {number(best)} calls a second, it keeps {slo_words(about)}"
-    note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {about.label}"
-    x, y = "throughput (successful calls a second)", f"{METRICS[about.metric]} (s, log scale)"
-    return f.Chart(title, x=x, y=y, note=note, data=table)
+    """Latency against the rate or the number of clients, with the SLO. Below are throughput and failures."""
+    slo = Slo.of(table)
+    if not table["n"].sum():
+        raise f.NoFigure("these runs hold no single calls.")
+    if (table["failed_share"] == 1).all():
+        raise f.NoFigure("every call failed at every load.")
+    _draw_sweep_latency(ax, table, slo)
+    below = f.panel_below(ax, share=0.42)
+    f.set_height(ax, 7)
+    _draw_sweep_throughput(below, table, slo)
+    if slo.load == "clients":
+        ax.set_xscale("log")
+        below.set_xticks(table["clients"], table["clients"].astype(str))
+        below.set_xticks([], minor=True)
+    note = f"Bars are 95% intervals; failures count as infinitely slow. n = {table['n'].sum():,}; {slo.label}"
+    return f.Chart(
+        sweep_headline(table),
+        x="clients (log scale)" if slo.load == "clients" else "offered load (req/s)",
+        y=f"{METRICS[slo.metric]}\n(s, log scale)",
+        note=note,
+        data=table,
+        name="clients" if slo.load == "clients" else "",
+    )
+
+
+def _draw_sweep_latency(ax: Axes, table: pd.DataFrame, slo: Slo) -> None:
+    stat = f"p{slo.quantile * 100:g}"
+    medians = table[np.isfinite(table["p50_s"])]
+    ax.plot(medians[slo.load], medians["p50_s"], "o-", color=f.GREY, label="p50")
+    tails = table[np.isfinite(table["tail_s"])]
+    ax.plot(tails[slo.load], tails["tail_s"], color=f.INK, linewidth=1.2)
+    for verdict, rows in tails.groupby("verdict"):
+        marker, colour = _VERDICTS[str(verdict)]
+        high = rows["tail_high_s"].where(np.isfinite(rows["tail_high_s"]), rows["tail_s"])
+        ax.vlines(rows[slo.load], rows["tail_low_s"], high, color=colour)
+        label = f"{stat}, {verdict}" if verdict else stat
+        ax.plot(rows[slo.load], rows["tail_s"], marker, color=colour, markersize=10, label=label)
+    if len(unbounded := table.loc[np.isinf(table["tail_s"]), slo.load]):
+        style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "color": f.RED, "markersize": 10}
+        ax.plot(unbounded, np.full(len(unbounded), 0.95), "^", label=f"{stat} is a failure", **style)
+    if slo.slo_s:
+        ax.axhline(slo.slo_s, color=f.INK, linestyle=":", label="SLO")
+    if len(medians) or slo.slo_s:
+        ax.margins(y=0.2)
+        f.log_axis(ax, "y")
+
+
+def _draw_sweep_throughput(ax: Axes, table: pd.DataFrame, slo: Slo) -> None:
+    ax.plot(table[slo.load], table["throughput"], "o-", color=f.BLUE)
+    ax.set(ylabel="throughput\n(req/s)", ylim=(0, 1.5 * table["throughput"].fillna(0).max() or 1))
+    for row in table[table["failed"] > 0].to_dict("records"):
+        ax.annotate(
+            f"{percent(row['failed_share'])}\nfailed",
+            (row[slo.load], row["throughput"]),
+            xytext=(0, 12),
+            textcoords="offset points",
+            ha="center",
+            color=f.RED,
+            size="small",
+        )

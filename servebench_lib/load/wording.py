@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from textwrap import shorten
 from typing import Any
 
 import pandas as pd
@@ -10,11 +9,12 @@ import pandas as pd
 from ..core.findings import Findings
 from ..core.source import accounting
 from ..core.stats import Estimate
-from ..core.table import used
-from ..core.words import number, percent, seconds, with_interval
+from ..core.words import counted, number, percent, seconds, with_interval
 from .analysis import METRICS, performance
 from .measurement import LoadRun
-from .sweeps import Slo, highest_rate
+from .sweeps import Slo, highest_load, saturating_load
+
+_NOT_STEADY = " The run is too short to show a steady state, or has no timestamps."
 
 
 def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "e2e") -> Findings:
@@ -23,20 +23,21 @@ def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "
     failures = ", ".join(f"{n:,} {name}" for name, n in run["failures"].items()) or "none"
     own = ", ".join(f"{key.replace('_', ' ')} {seconds(value)}" for key, value in run["own_summary"].items())
     rate = with_interval(run["throughput"])
-    errors = used(calls).query("outcome != 'ok'").reindex(columns=["error"])["error"].replace("", None).value_counts()
-    reason = shorten(str(errors.index[0]), 200) if len(errors) else ""
+    rate += "" if run["steady"] else " or more"
+    reason = next(iter(run["error_types"]), "")
     if run["calls"] and sum(run["failures"].values()) == run["calls"]:
         silent = dict.fromkeys(("load", "throughput", *METRICS, "gap", "summary", "goodput", "closed"), "")
         failed = f"All {run['calls']:,} calls failed: {reason or failures}"
         return Findings.of(run, **silent, failures=f"{failed.rstrip('.')}.") | accounting(calls)
-    failures += f". The commonest error is {reason.rstrip('.')}" if reason else ""
+    failures += f". The commonest error is {reason}" if reason else ""
+    at_rate = f" at {number(run['offered_per_s'])} req/s" if run["offered_per_s"] else ""
     return accounting(calls) | Findings.of(
         run,
         load=_load(LoadRun.of(calls)),
         throughput=""
         if math.isnan(run["throughput"].value)
-        else f"Total throughput is {rate} successful calls a second.",
-        failures=f"Failures among the {run['calls']:,} calls: {failures}." if run["calls"] else "",
+        else f"Total throughput is {rate} successful calls a second.{'' if run['steady'] else _NOT_STEADY}",
+        failures=f"Failures among the {run['calls']:,} calls{at_rate}: {failures}." if run["calls"] else "",
         **{name: _percentiles(run, name) for name in (*METRICS, "gap")},
         summary=f"From the benchmark's own summary, with no intervals: {own}." if own else "",
         goodput=_goodput(run, metric),
@@ -76,26 +77,81 @@ def _goodput(run: dict[str, Any], metric: str) -> str:
 
 
 def slo_words(slo: Slo) -> str:
-    return f"p{slo.quantile * 100:g} {METRICS[slo.metric]} within {seconds(slo.slo_s)}"
+    return f"p{slo.quantile * 100:g} {METRICS[slo.metric]} within {seconds(slo.slo_s or math.nan)}"
+
+
+def load_words(slo: Slo, load: float) -> str:
+    return counted(int(load), "client") if slo.load == "clients" else f"{number(load)} req/s"
 
 
 def sweep_findings(table: pd.DataFrame) -> Findings:
-    """The highest rate that an `slo_table` shows to meet the SLO, and what it leaves open."""
-    slo, best = Slo.of(table), highest_rate(table)
-    missed = table.loc[table["verdict"] == "misses", "rate"].min()
-    unsure = table.loc[table["verdict"] == "unsure", "rate"].tolist()
-    bound = table.loc[table["client_bound"].astype(bool), "rate"].tolist()
-    text = f"No rate tried is shown to keep {slo_words(slo)}."
-    if not math.isnan(best):
-        text = f"The highest rate shown to keep {slo_words(slo)} is {number(best)} calls a second."
-    if len(table) and not (table["throughput"] > 0).any():
-        text = "No call succeeded at any rate."
-    text += (
-        " No rate tried clearly misses it." if pd.isna(missed) else f" The lowest that misses it is {number(missed)}."
-    )
+    """The highest load that an `slo_table` shows to meet the SLO, where its throughput levels off, and its failures."""
+    slo = Slo.of(table)
+    loads = table[slo.load]
+    missed = loads[table["verdict"] == "misses"].min()
+    unsure = loads[table["verdict"] == "unsure"].tolist()
+    bound = loads[table["client_bound"].astype(bool)].tolist()
+    sentences = [f"{sweep_headline(table)}."]
+    if slo.slo_s and pd.isna(missed):
+        sentences.append("No load tried clearly misses it.")
+    elif slo.slo_s:
+        sentences.append(f"The lowest that misses it is {load_words(slo, missed)}.")
     if unsure:
-        text += f" The data cannot tell at {', '.join(map(number, unsure))}; run for longer."
+        sentences.append(f"The data cannot tell at {_listed(slo, unsure)}; run for longer.")
     if bound:
-        text += f" At {', '.join(map(number, bound))} the client itself was lagging, so the server may do better."
-    rates = {"highest_rate": best, "lowest_miss": missed, "unsure_rates": unsure, "client_bound_rates": bound}
-    return Findings.of(asdict(slo) | rates, sweep=text)
+        sentences.append(f"At {_listed(slo, bound)} the client itself was lagging, so the server may do better.")
+    numbers = {
+        f"highest_{slo.load}": highest_load(table),
+        "lowest_miss": missed,
+        "unsure_rates" if slo.load == "rate" else "unsure_clients": unsure,
+        "client_bound_rates" if slo.load == "rate" else "client_bound_clients": bound,
+        "peak_throughput": table["throughput"].max(),
+        "saturating_load": saturating_load(table),
+    }
+    return Findings.of(
+        asdict(slo) | numbers,
+        sweep=" ".join(sentences),
+        saturation=f"{_saturation(table)}." if slo.slo_s and (table["throughput"] > 0).any() else "",
+        sweep_failures=_sweep_failures(table),
+    )
+
+
+def sweep_headline(table: pd.DataFrame) -> str:
+    slo = Slo.of(table)
+    best = highest_load(table)
+    if table.empty:
+        return "No load was measured to its end"
+    if (table["failed_share"] == 1).all():
+        return "No call succeeded at any load"
+    if not slo.slo_s:
+        return _saturation(table)
+    if math.isnan(best):
+        return f"No load tried is shown to keep {slo_words(slo)}"
+    return f"The highest load shown to keep {slo_words(slo)} is {load_words(slo, best)}"
+
+
+def _saturation(table: pd.DataFrame) -> str:
+    slo = Slo.of(table)
+    load = saturating_load(table)
+    if math.isnan(load):
+        return "These runs give no throughput"
+    peak = f"{number(table['throughput'].max())} req/s"
+    if load == table[slo.load].max():
+        return f"Throughput is {peak} at {load_words(slo, load)}, the highest load tried, and may rise further"
+    return f"Throughput peaks at {peak}, and is first within 10% of that at {load_words(slo, load)}"
+
+
+def _sweep_failures(table: pd.DataFrame) -> str:
+    slo = Slo.of(table)
+    described = []
+    for row in table[table["failed"] > 0].to_dict("records"):
+        commonest = f", most often {row['error_type']}" if row["error_type"] else ""
+        share = percent(row["failed_share"])
+        described.append(f"{row['failed']:,} of {row['n']:,} at {load_words(slo, row[slo.load])} ({share}{commonest})")
+    if described:
+        return f"Calls failed in the sweep: {'; '.join(described)}."
+    return "No call failed in the sweep." if table["n"].sum() else ""
+
+
+def _listed(slo: Slo, loads: list[float]) -> str:
+    return ", ".join(load_words(slo, load) for load in loads)

@@ -16,6 +16,7 @@ from nbclient.exceptions import DeadKernelError
 from ..core.errors import InputError
 from ..core.watch import progress_bar
 from .chapters import Chapter
+from .credentials import hide_in_notebook
 
 
 def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) -> None:
@@ -72,4 +73,5 @@ def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> No
     except DeadKernelError as error:
         raise InputError(f"notebook {chapter.name}: its kernel died, perhaps for lack of memory") from error
     chapter.notebook.metadata.papermill.input_path = chapter.file.name
+    hide_in_notebook(chapter.notebook)
     nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")

@@ -23,6 +23,7 @@ from ..parameters import check_parameters
 from ..readers import reading_options
 from ..readers.folders import MANIFEST, file_and_run, review_files, run_files
 from . import chapters, execute, page
+from .credentials import hidden_parameters
 from .inputs import inputs_of
 
 MANIFEST_VERSION = 1
@@ -96,7 +97,7 @@ def write_review(
         manifest = {
             "format_version": MANIFEST_VERSION,
             "inputs": [{"path": str(file), "sha256": sha256(file)} for file in inputs],
-            "parameters": used,
+            "parameters": {name: hidden_parameters(values) for name, values in used.items()},
             "notebooks": [{"path": str(c.file), "sha256": sha256(c.file)} for c in chosen if c.own],
             **provenance(),
         }

@@ -8,7 +8,7 @@ from virtual_clock import run
 
 import servebench_lib as sb
 from servebench_lib import load
-from servebench_lib.load.sweeps import highest_rate
+from servebench_lib.load.sweeps import highest_load
 
 QUIET = {"warmup_s": 0, "progress": False}
 
@@ -125,7 +125,7 @@ def test_the_sweep_finds_the_rate_that_theory_gives():
             server, rates=[20, 80, 120, 160], slo_s=math.log(10) / 45, quantile=0.9, duration_s=60, refine=3, **QUIET
         )
     )
-    assert 40 <= highest_rate(table) <= 55 and table["rate"].max() == 120  # M/M/1 meets it up to 55
+    assert 40 <= highest_load(table) <= 55 and table["rate"].max() == 120  # M/M/1 meets it up to 55
 
 
 def test_the_four_helpers():
