@@ -23,7 +23,8 @@ class Server:
     max_num_seqs: float = 256
     max_num_batched_tokens: float = 2048
     kv_cache_tokens: float = math.inf
-    prefill_first: bool = False  # SGLang's order, with all of the output reserved
+    prefill_first: bool = False  # SGLang's order of steps and of preemption, and its reserve for outputs
+    output_reserve: float = 4096  # the most that it then keeps free for one request
     replicas: int = 1
     noise: float = 0.0  # of each step's time
 
@@ -53,12 +54,25 @@ class Loop:
 
     def memory(self, sequences: list[Sequence]) -> int:
         """What they hold once the next step has made its tokens."""
-        return sum(each.prompt + (each.output if self.server.prefill_first else each.made + 1) for each in sequences)
+        return sum(each.prompt + each.made + 1 for each in sequences)
+
+    def memory_to_admit(self, new: Sequence) -> float:
+        if not self.server.prefill_first:
+            return self.memory([*self.running, new])
+        total = 0.0
+        for each in [*self.running, new]:
+            being_made = each is new or each.left > 0
+            total += each.prompt + min(each.output, each.made + being_made + self.server.output_reserve)
+        return total
 
     def schedule(self) -> tuple[list[Sequence], dict[Sequence, int]]:
         server, preempted = self.server, False
         while self.memory(self.running) > server.kv_cache_tokens and len(self.running) > 1:
-            self.waiting.insert(0, self.running.pop())
+            if server.prefill_first:
+                self.waiting.append(min(reversed(self.running), key=lambda each: (each.made, -each.prompt)))
+                self.running.remove(self.waiting[-1])
+            else:
+                self.waiting.insert(0, self.running.pop())
             preempted = True
         decoding, chunks = [each for each in self.running if not each.left], {}
         budget = server.max_num_batched_tokens - (0 if server.prefill_first else len(decoding))
@@ -66,7 +80,7 @@ class Loop:
             if budget <= 0:
                 break
             if each not in self.running:
-                full = self.running and self.memory([*self.running, each]) > server.kv_cache_tokens
+                full = self.running and self.memory_to_admit(each) > server.kv_cache_tokens
                 if full or len(self.running) >= server.max_num_seqs:
                     break
                 self.running.append(self.waiting.pop(0))

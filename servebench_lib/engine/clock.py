@@ -49,6 +49,7 @@ class Job:
     blocks: Sequence[int] = ()
     has_memory: bool = False
     held: float = 0.0  # KV tokens, as of its last admission
+    made: int = 0  # output tokens that a preemption has added to `tokens`
     queued_at: float = 0.0
     last_step: int = -1  # the engine's count of decode steps when it will be done; -1 unless it is decoding
     first: float = math.nan

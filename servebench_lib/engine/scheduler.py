@@ -2,7 +2,8 @@
 
 A step makes a token for each decoding request, then spends the rest of the token budget on prompts, first come first
 served and a long one in chunks. A request is admitted only if a slot and KV memory are free. When memory runs out, the
-last one admitted is preempted, and is computed again later.
+last one admitted is preempted, and is computed again later. SGLang's scheduler also keeps memory free for the
+outputs, and preempts the request that has made the fewest tokens.
 
 Between two events every step holds the same batch, and is longer than the one before by a constant. Such a burst of
 steps is one event, so the cost follows the requests and not their tokens.
@@ -41,6 +42,8 @@ class Scheduler:
         self._ends: list[tuple[int, int, Job]] = []
         self._slots = self._decoding = self._steps = 0
         self._context = self._held = 0.0
+        self._unmade = 0.0  # output tokens of the admitted requests that have no memory yet
+        self._long: dict[Job, None] = {}  # the admitted requests whose output may exceed the engine's reserve
         # The burst in progress: its start, its first step's time, what each further one adds, and its steps.
         self._began = self._first_s = self._growth_s = 0.0
         self._length = self._version = self._batch = 0
@@ -71,7 +74,7 @@ class Scheduler:
     def _take_room(self, job: Job) -> bool:
         """One that is too large even for an empty engine is let in alone, so that no simulation hangs."""
         engine = self.engine
-        needed = job.tokens + 1 + self._decoding if self._grows else job.reserved
+        needed = self._room_needed(job)
         if self._cache:
             needed -= self._cache.lookup(job.blocks)[1]
         full = self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens)
@@ -79,6 +82,20 @@ class Scheduler:
             return False
         self.hold(job)
         return True
+
+    def _room_needed(self, job: Job) -> float:
+        """Return the KV tokens that must be free to admit this request."""
+        reserve = self.engine.output_reserve
+        if not self._grows:
+            return job.reserved
+        if not reserve:
+            return job.tokens + 1 + self._decoding
+        unreserved = sum(max(each.reserved - each.held - self._decoded(each) - reserve, 0) for each in self._long)
+        return min(job.reserved, job.tokens + 1 + reserve) + self._unmade - unreserved
+
+    def _decoded(self, job: Job) -> int:
+        """Return the decode steps that a request has had since its last admission."""
+        return job.steps - (job.last_step - self._steps) if job.last_step >= 0 else 0
 
     def hold(self, job: Job) -> None:
         """Give a request its slot and its memory, whether there is room or not."""
@@ -89,6 +106,9 @@ class Scheduler:
             job.uncomputed = job.uncomputed and max(job.tokens - cache.lookup(job.blocks)[0], 1)
             self._held -= cache.acquire(job.blocks)
         job.has_memory, job.held = True, tokens
+        self._unmade += job.reserved - tokens
+        if 0 < self.engine.output_reserve < job.reserved - tokens:
+            self._long[job] = None
         self._slots, self._held = self._slots + bool(job.reserved), self._held + tokens
 
     def _schedule(self, visible_from: float) -> None:
@@ -100,7 +120,7 @@ class Scheduler:
             self._grant()
         preempted = False
         while self._grows and self._held + self._decoding > engine.kv_cache_tokens and len(self.running) > 1:
-            self._preempt(next(reversed(self.running)))
+            self._preempt(self._victim())
             preempted = True
         self._chunks = self._take_prompts(visible_from, preempted) if waiting or self._prefilling else []
         self._batch = 0 if self._chunks and engine.prefill_first else self._decoding
@@ -183,6 +203,7 @@ class Scheduler:
             self._steps += length
             self._context += batch * length
             self._held += batch * length * self._grows
+            self._unmade -= batch * length * self._grows
         for job, chunk in self._chunks:
             job.uncomputed -= chunk * length
             if job.uncomputed <= 0:
@@ -218,13 +239,27 @@ class Scheduler:
     def _leave(self, job: Job) -> None:
         """Give back its slot and its memory. Its `tokens` and `steps` are brought up to date."""
         if job.last_step >= 0:
-            made = job.steps - (job.last_step - self._steps)
+            made = self._decoded(job)
+            job.made += 1 + made
             job.tokens, job.steps, job.last_step = job.tokens + 1 + made, job.steps - made, -1
             job.held += made * self._grows
             self._decoding, self._context = self._decoding - 1, self._context - job.tokens
         del self.running[job]
+        self._long.pop(job, None)
+        self._unmade -= job.reserved - job.held
         job.has_memory, self._slots = False, self._slots - bool(job.reserved)
         self._held -= job.held - (self._cache.release(job.blocks) if self._cache else 0)
+
+    def _victim(self) -> Job:
+        """Return the last request admitted, or in SGLang the one with the least output and then the longest prompt."""
+        if not self.engine.prefill_first:
+            return next(reversed(self.running))
+
+        def progress(job: Job) -> tuple[float, float]:
+            made = job.made + (job.last_step >= 0) + self._decoded(job)
+            return made, job.made - job.tokens
+
+        return min(reversed(self.running), key=progress)
 
     def _preempt(self, job: Job) -> None:
         if job in self._prefilling:

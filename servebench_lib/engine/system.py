@@ -46,6 +46,8 @@ class Engine:
     async_scheduling: bool = False  # the next step is fixed while this one runs
     # A request's KV memory grows with its output and may be preempted, or is reserved as it is admitted.
     memory: Literal["grows", "prompt", "prompt and output"] = "grows"
+    # Where memory grows, admission keeps room for each request's remaining output up to this many tokens, as in SGLang.
+    output_reserve: float = 0
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,11 @@ def test_every_timestamp_is_the_plain_loops(seed):
         "kv_cache_tokens": rng.choice([1500, 3000, np.inf]),
         "prefill_first": rng.random() < 0.3,
     }
-    server, requests = Server(**limits), traffic(60, rng.choice([1, 10, 100]), seed, prompt=120, output=40)
+    requests = traffic(60, rng.choice([1, 10, 100]), seed, prompt=120, output=40)
+    limits["output_reserve"] = rng.choice([3, 20, 4096]) * limits["prefill_first"]
+    server = Server(**limits)
     cost = StepCost(server.step_s, server.per_sequence_s, server.per_context_token_s, server.per_prefill_token_s)
-    engine = Engine(cost, **limits, memory="prompt and output" if server.prefill_first else "grows")
+    engine = Engine(cost, **limits)
     stamps = simulate(System(Pool(engine)), Workload.of(*(requests[name].to_numpy() for name in requests)))
     truth = serve(server, requests)
     assert stamps.first == pytest.approx(truth["t_first_token"]) and stamps.done == pytest.approx(truth["t_done"])
