@@ -16,7 +16,7 @@ from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.wording import TIME_NAMES
 from .evidence import cannot_simulate, not_simulated, out_of_reach
-from .levers import Levers
+from .levers import ENGINE_LEVERS, Levers
 from .outcomes import measured, outcomes
 
 _OWN_WITHIN, _RESAMPLED_WITHIN = 1.3, 1.6  # ratios of the unchanged simulation's median to the run's
@@ -112,6 +112,8 @@ class Baseline:
         phrases = []
         for name, phrase in levers.phrases.items():
             today = f" instead of {self.today[name]}" if self.today.get(name) else ""
+            if name in ENGINE_LEVERS and self.model and self.model.ranks > 1:
+                today = f" on each of {self.model.ranks} ranks"
             phrases.append(f"a {phrase}" if name == "link_speed" else phrase + today)
         return in_words(phrases) or "no change"
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..pipeline.model import Model
 from .baseline import Baseline
+from .flags import accepted
 from .levers import Levers
 from .sustained import Point, Slo, sustained
 
@@ -33,21 +34,17 @@ def meets(model: Model, slo: Slo, levers: Levers) -> bool:
 
 
 def engine_settings(model: Model) -> list[Levers]:
-    """Today's first, then other sequence caps and token budgets within what engines are run with."""
-    engine = model.system.decode.engine
+    """Today's first, then other sequence caps and token budgets within what engines are run with and accept."""
+    today_cap = model.per_engine("max_num_seqs")
 
     def near(value: float, factors: tuple[float, ...], ends: tuple[int, int]) -> list[int | None]:
         others = {int(np.clip(value * factor, *ends)) for factor in factors} - {value}
         return [None, *sorted(others)]
 
-    caps = near(engine.max_num_seqs, (0.5, 2, 4), (min(_CAPS[0], round(min(engine.max_num_seqs, 1e6))), _CAPS[1]))
-    budgets = near(engine.max_num_batched_tokens, (0.25, 4), _BUDGETS)
-    return [
-        Levers(max_num_seqs=cap, max_num_batched_tokens=budget)
-        for cap, budget in product(caps, budgets)
-        if (budget or engine.max_num_batched_tokens) >= (cap or min(engine.max_num_seqs, _CAPS[1]))
-        or not (cap or budget)
-    ]
+    caps = near(today_cap, (0.5, 2, 4), (round(min(_CAPS[0], today_cap)), _CAPS[1]))
+    budgets = near(model.per_engine("max_num_batched_tokens"), (0.25, 4), _BUDGETS)
+    tried = (Levers(max_num_seqs=cap, max_num_batched_tokens=budget) for cap, budget in product(caps, budgets))
+    return list(dict.fromkeys(accepted(model, levers) for levers in tried))
 
 
 def fewest_replicas(model: Model, slo: Slo, guess: int, levers: Levers, most: int = _MOST_REPLICAS) -> Levers | None:
@@ -77,10 +74,11 @@ def grids_of(baseline: Baseline) -> tuple[dict[str, list[Any]], dict[str, str]]:
     grids: dict[str, list[Any]] = {name: list(FACTORS) for name in ("link_speed", "decode_memory")}
     counts = {name: baseline.today[name] or 1 for name in COUNTS}
     if "max_num_seqs" in baseline.model.known:
-        counts["max_num_seqs"] = round(baseline.model.system.decode.engine.max_num_seqs)
+        counts["max_num_seqs"] = round(baseline.model.per_engine("max_num_seqs"))
     for name, count in counts.items():
         grids[name] = np.unique(np.geomspace(count, count * FACTORS[-1], 26).round().astype(int)).tolist()
-    reasons = {name: baseline.declines(Levers()._replace(**{name: grid[-1]})) for name, grid in grids.items()}
+    tops = {name: accepted(baseline.model, Levers()._replace(**{name: grid[-1]})) for name, grid in grids.items()}
+    reasons = {name: baseline.declines(levers) for name, levers in tops.items()}
     return {name: grids[name] for name in grids if not reasons[name]}, {k: v for k, v in reasons.items() if v}
 
 
@@ -88,7 +86,7 @@ def smallest_change(model: Model, slo: Slo, start: Levers, grids: dict[str, list
     """Raise whichever lever gains most for its step, then lower each wherever the SLOs allow."""
 
     def levers(places: dict[str, int]) -> Levers:
-        return start._replace(**{name: grids[name][place] for name, place in places.items() if place})
+        return accepted(model, start._replace(**{name: grids[name][place] for name, place in places.items() if place}))
 
     @cache
     def excess(pulled: Levers, draw: int) -> float:

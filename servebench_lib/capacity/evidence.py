@@ -10,6 +10,7 @@ from ..pipeline.attribution import RUN_NUMBER, Pipeline
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
+from .flags import refusal
 from .levers import ENGINE_LEVERS, Levers
 
 _ONE_SYSTEM = 1.15
@@ -54,7 +55,7 @@ def not_one_system(pipeline: Pipeline) -> str:
 
 def out_of_reach(model: Model, levers: Levers) -> str:
     checks = (_layout, _load) if model.colocated else (_layout, _link, _memory, _prefill, _decode, _routes, _load)
-    return next(filter(None, (check(model, levers) for check in (*checks, _fits))), "")
+    return next(filter(None, (check(model, levers) for check in (*checks, _fits, refusal))), "")
 
 
 def queued(model: Model) -> list[str]:
@@ -120,7 +121,7 @@ def _memory(model: Model, levers: Levers) -> str:
 
 def _fits(model: Model, levers: Levers) -> str:
     engine, rows = model.system.decode.engine, model.traffic.rows
-    capacity = (levers.kv_cache_tokens or engine.kv_cache_tokens) * levers.decode_memory
+    capacity = ((levers.kv_cache_tokens or 0) * model.ranks or engine.kv_cache_tokens) * levers.decode_memory
     needs = (rows.size + rows.output * (engine.memory != "prompt"))[model.scored]
     too_large = capacity < engine.kv_cache_tokens and (needs > capacity).any()
     return "some of the requests would not fit in a worker's KV memory at all" if too_large else ""

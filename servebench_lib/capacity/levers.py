@@ -36,7 +36,10 @@ _LEAST_REQUESTS, _LEAST_A_CLIENT = 200, 3
 
 
 class Levers(NamedTuple):
-    """A change to the system. Those that rest at 1 are factors, and those that rest at None are the new value."""
+    """A change to the system. Those that rest at 1 are factors, and those that rest at None are the new value.
+
+    The `ENGINE_LEVERS` are one engine's, so one data-parallel rank's.
+    """
 
     link_speed: float = 1.0
     traffic: float = 1.0
@@ -111,7 +114,7 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
         )
         pool, chosen = _routed(pool, count, workload.prefill_worker, model.routing[PREFILL_WORKER], rng)
         system, workload = replace(system, prefill=pool), replace(workload, prefill_worker=chosen)
-    return _with_settings(system, levers), workload, rows
+    return _with_settings(system, levers, model.ranks), workload, rows
 
 
 def _continued(model: Model, workload: Workload, rows: Array, draw: int, rng: np.random.Generator) -> Workload:
@@ -135,7 +138,7 @@ def _continued(model: Model, workload: Workload, rows: Array, draw: int, rng: np
     return longer
 
 
-def _with_settings(system: System, levers: Levers) -> System:
+def _with_settings(system: System, levers: Levers, ranks: int) -> System:
     link, speed = system.link, levers.prefill_speed
     link = replace(
         link,
@@ -143,7 +146,8 @@ def _with_settings(system: System, levers: Levers) -> System:
         sends_cached=link.sends_cached and not levers.skip_cached,
         slow={} if levers.mend_slow_worker else link.slow,
     )
-    system = replace(system, link=link).with_decode(**{k: v for k, v in levers.pulled.items() if k in ENGINE_LEVERS})
+    limits = {name: value * ranks for name, value in levers.pulled.items() if name in ENGINE_LEVERS}
+    system = replace(system, link=link).with_decode(**limits)
     engine = system.decode.engine
     system = system.with_decode(kv_cache_tokens=engine.kv_cache_tokens * levers.decode_memory)
     if pool := system.prefill:

@@ -12,10 +12,10 @@ from ..core.findings import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import Tasks
 from ..pipeline.model import Model
-from ..pipeline.settings import FLAGS
 from . import deployments
 from .baseline import MODEL_ERROR, Baseline
 from .deployments import COUNTS, FACTORS, point_of
+from .flags import flags_of, settings_of
 from .levers import Levers
 from .sustained import Point, Slo, limit_of, most_traffic
 
@@ -224,15 +224,10 @@ def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
     """`size` is the product of the factors by which it differs from today's system."""
     baseline, model, today = plan.baseline, _model(plan), plan.baseline.today
     point, ttft, tpot = _times(plan, tasks, levers)
-    engine = model.system.decode.engine
-    settings = {name: getattr(levers, name) or getattr(engine, name) for name in _SETTINGS}
-    settings = {
-        name: value for name, value in settings.items() if value < math.inf and (model.colocated or name in model.known)
-    }
+    settings = settings_of(model, levers)
     counts = {name: getattr(levers, name) or today[name] for name in (("replicas",) if model.colocated else COUNTS)}
     factors = [count / (today[name] or 1) for name, count in counts.items() if count]
-    factors += [max(ratio := value / getattr(engine, name), 1 / (ratio or 0.5)) for name, value in settings.items()]
-    flags = FLAGS[plan.scheduler or "vllm"]
+    factors += [max(ratio := value / model.per_engine(name), 1 / (ratio or 0.5)) for name, value in settings.items()]
     change = levers._replace(traffic=1, replicas=None if levers.replicas == today["replicas"] else levers.replicas)
     return (
         counts
@@ -244,7 +239,7 @@ def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
             "decode_memory": float(levers.decode_memory),
             "gpus": plan.gpus * _engines(baseline, levers),
             "cost_per_million_tokens": plan.cost(_engines(baseline, levers), point),
-            "flags": " ".join(f"{flags[name]} {value}" for name, value in settings.items()),
+            "flags": flags_of(model, settings, plan.scheduler or "vllm"),
             "size": math.prod(factors) * levers.link_speed * levers.decode_memory,
         }
     )

@@ -14,6 +14,7 @@ from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.settings import LIMITS
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import BEFORE_THE_TRANSFER
+from .flags import accepted, flags_of
 from .levers import Levers
 from .outcomes import measured, outcome
 
@@ -29,7 +30,7 @@ def _ends(name: str) -> tuple[str, str, str]:
 
 _NUMBERS = [column for name in (*_TIMES, *_RATES) for column in (*_ends(name), f"baseline_{name}")]
 _BLANK = (
-    dict.fromkeys(("lever", "change", "declined", "effect", "tpot_effect", "only_if"), "")
+    dict.fromkeys(("lever", "change", "flags", "declined", "effect", "tpot_effect", "only_if"), "")
     | dict.fromkeys([*_NUMBERS, *_ends("gain"), "utilisation", "past_busiest"], math.nan)
     | {"both_routes": False, "at_best": False}
 )
@@ -104,17 +105,19 @@ class WhatIf(Result):
 
 def usual_levers(model: Model) -> list[Levers]:
     """Twice the speed or the room, or a quarter more workers."""
-    link, engine = model.system.link, model.system.decode.engine
+    link = model.system.link
     more = {role: count + math.ceil(count / 4) if count else None for role, count in model.workers.items()}
     if model.colocated:
-        limit = {LIMITS[model.limit]: 2 * round(getattr(engine, LIMITS[model.limit]))} if model.limit else {}
-        budgets = (round(engine.max_num_batched_tokens * factor) for factor in (0.25, 4))
+        limit: dict[str, Any] = {}
+        if model.limit:
+            limit[LIMITS[model.limit]] = 2 * round(model.per_engine(LIMITS[model.limit]))
+        budgets = (round(model.per_engine("max_num_batched_tokens") * factor) for factor in (0.25, 4))
         levers = [Levers(**limit), Levers(replicas=more[DECODE_WORKER]), Levers(prefill_speed=2)]
         levers += [Levers(max_num_batched_tokens=budget) for budget in budgets]
     else:
         levers = [Levers(prefill_speed=2), Levers(link_speed=2), Levers(decode_memory=2)]
         levers += (
-            [Levers(max_num_seqs=2 * round(engine.max_num_seqs))]
+            [Levers(max_num_seqs=2 * round(model.per_engine("max_num_seqs")))]
             if model.limit == "max_num_seqs" and "max_num_seqs" in model.known
             else []
         )
@@ -125,7 +128,7 @@ def usual_levers(model: Model) -> list[Levers]:
         ]
     return [
         each
-        for each in levers
+        for each in (accepted(model, each) for each in levers)
         if each.pulled and (model.covers == "ttft" or not BEFORE_THE_TRANSFER & set(each.pulled))
     ]
 
@@ -162,6 +165,7 @@ def _numbers(baseline: Baseline, levers: Levers, screen: bool) -> dict[str, Any]
     else:
         after = pd.DataFrame([best, *(outcome(model, levers, draw, among) for draw in range(1, len(before)))])
     row: dict[str, Any] = {
+        "flags": flags_of(model, levers.pulled, model.ran_with.scheduler or "vllm"),
         "both_routes": both_routes,
         "at_best": bool(only_if := at_best(model, levers)),
         "only_if": only_if,

@@ -47,10 +47,10 @@ def assumed_limits(model: Model, levers: Levers, past_busiest: float = 0.0) -> s
     engine, sentences = model.system.decode.engine, []
     if model.colocated:
         assumed = {
-            "max_num_seqs": f"a cap of {engine.max_num_seqs:,} sequences"
+            "max_num_seqs": f"a cap of {model.per_engine('max_num_seqs'):,} sequences"
             if engine.max_num_seqs < math.inf
             else "no cap",
-            "max_num_batched_tokens": f"{engine.max_num_batched_tokens:,} tokens a step",
+            "max_num_batched_tokens": f"{model.per_engine('max_num_batched_tokens'):,} tokens a step",
             "kv_cache_tokens": "KV memory that never runs out",
         }
         if names := [text for name, text in assumed.items() if name not in {*model.known, *levers.pulled}]:

@@ -50,6 +50,7 @@ class Source(Stored):
     interrupted: bool = False  # a measurement, whose calls in flight were cancelled by us
     absent: list[str] = field(default_factory=list)  # fields that the file lacks, though their columns hold zeros
     summary: dict[str, float] = field(default_factory=dict)  # a benchmark's own totals
+    saved_at_s: float | None = None  # the date in a benchmark's result, which has no time zone, read as UTC
     runs: int = 1  # that its file holds
     folder: str = ""  # the run's own, if it has one
 

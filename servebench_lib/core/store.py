@@ -126,6 +126,7 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
     source.synthetic, source.summary, source.remarks = saved.synthetic, saved.summary, saved.remarks
     source.interrupted, source.absent, source.estimated = saved.interrupted, saved.absent, saved.estimated
+    source.saved_at_s = saved.saved_at_s
 
 
 def _restore(table: pd.DataFrame, path: str) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -15,7 +15,7 @@ from ..core.source import Source
 from ..core.stats import Array
 from ..core.table import EXTRA_STAMPS, STAMPS, identities, is_outlier, is_success, start_times
 from .causes import PARTS, TPOT_PARTS
-from .colocated import DEFAULT_BUDGET, EngineFit, delays_decoding, fit_engine, prefills_elsewhere
+from .colocated import DEFAULT_BUDGET, EngineFit, assumed_budget, delays_decoding, fit_engine, prefills_elsewhere
 from .covariates import columns_followed
 from .decode import Poll
 from .link import Transfer
@@ -23,6 +23,7 @@ from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
 from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
 from .selection import Regime, fit_interval, sample
+from .settings import RanWith
 from .stage import Stage
 from .steps import Batches, StepFit, fit_steps
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
@@ -71,8 +72,8 @@ class Pipeline:
         client_only: Whether they have no timestamp between arrival and first token.
     """
 
-    def __init__(self, requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> None:
-        self.ran_with = dict(ran_with or {})
+    def __init__(self, requests: pd.DataFrame, ran_with: RanWith | None = None) -> None:
+        self.ran_with = ran_with or RanWith()
         self.requests, self.run, self.succeeded = requests, Run.of(requests), is_success(requests)
         only_kv = requests["ttft_s"][self.succeeded].isna().all() and requests["kv_s"][self.succeeded].notna().any()
         self.scope: Scope = "kv" if only_kv else "ttft"
@@ -155,7 +156,7 @@ class Pipeline:
         run = replace(self.run, offloaded=self.run.offloaded & (not self.client_only))
         if (np.isfinite(run.done - run.first) & (run.output > 1)).sum() < MIN_REQUESTS:
             return None
-        return fit_steps(Batches(run), self.succeeded, self.ran_with.get("max_num_batched_tokens", DEFAULT_BUDGET))
+        return fit_steps(Batches(run), self.succeeded, assumed_budget(self.ran_with))
 
     @cached_property
     def engine(self) -> EngineFit | None:
@@ -163,7 +164,7 @@ class Pipeline:
         if not self.client_only or (steps := self._steps_with_prefill) is None or np.isnan(self.run.received).all():
             return None
         found = fit_engine(steps, self.traffic(0 if RUN_NUMBER in self.requests else None), self.ran_with)
-        return found if self.ran_with or found.limit or not prefills_elsewhere(steps) else None
+        return found if self.ran_with.given or found.limit or not prefills_elsewhere(steps) else None
 
     @cached_property
     def steps(self) -> StepFit | None:

@@ -19,7 +19,7 @@ from .attribution import Effect, Pipeline, Scope, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
 from .covariates import columns_followed, slowest_group
 from .episodes import find_episodes
-from .settings import SETTINGS
+from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
 from .worker_names import pipeline_of
 
@@ -122,6 +122,8 @@ class Budget(Result):
             cost._asdict()
             | {"free_tokens": steps.free_tokens}
             | {name: getattr(fit.engine, name) if fit and name in known else None for name in SETTINGS}
+            | {"engines": fit.ran_with.engines if fit else 1}
+            | {"per_engine": {name: fit.per_engine(name) if fit and name in known else None for name in SETTINGS}}
             | {"overhead_s": fit.system.overhead_s if fit else None}
             | {"basis": {name: known.get(name, "assumed") for name in SETTINGS}}
         )
@@ -265,7 +267,7 @@ def shown_parts(parts: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["part", "share", "mean", "basis"])
 
 
-def budget_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Budget:
+def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:
     """The budget, still without its `findings`."""
     return budget_from(pipeline_of(requests, ran_with))
 

@@ -17,15 +17,17 @@ import pandas as pd
 from ..core.stats import Array
 from ..engine.simulation import simulate
 from ..engine.system import Engine, Pool, StepCost, System
+from ..readers.limits import BUDGET, CAP
 from .costs import Regression
 from .run import DECODE_WORKER
-from .settings import LIMITS
-from .steps import StepFit
+from .settings import LIMITS, RanWith
+from .steps import Batches, StepFit
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 from .traffic import Traffic
 
 DEFAULT_BUDGET, _DEFAULT_CAPS = 2048, (256, 1024, inf)  # vLLM's
 _BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _PINNED = 0.9  # of a limit: slots that were just freed take a step or two to fill
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
 _JITTER = 0.02
@@ -40,6 +42,7 @@ class EngineFit:
     """The system that one-server traffic ran on.
 
     Attributes:
+        system: Engines that the run does not tell apart are one in it, with the sum of their limits.
         known: For each setting that is not assumed, whether it was "given" or "inferred".
         rival: The system with the other kind of scheduling, if the run does not rule that out.
     """
@@ -47,16 +50,23 @@ class EngineFit:
     steps: StepFit
     system: System
     known: dict[str, str]
+    ran_with: RanWith
     rival: System | None = None
 
     @property
     def engine(self) -> Engine:
         return self.system.decode.engine
 
+    def per_engine(self, setting: str) -> int:
+        """Return one engine's share of a limit that is known."""
+        return round(float(getattr(self.engine, setting)) / self.ran_with.engines)
+
     @property
     def scheduler(self) -> str | None:
         """The engine whose scheduler this is, if that is known."""
-        return ("sglang" if self.engine.prefill_first else "vllm") if "scheduler" in self.known else None
+        if "scheduler" not in self.known:
+            return None
+        return self.ran_with.scheduler or ("sglang" if self.engine.prefill_first else "vllm")
 
     @cached_property
     def occupancy(self) -> "Occupancy":
@@ -66,7 +76,7 @@ class EngineFit:
     def limit_waits(self) -> dict[str, Array]:
         """Each request's seconds of waiting at each of `LIMITS`, in the order of `steps.batches.rows`."""
         start, held = self.steps.batches.start, self.occupancy
-        demand = {"max_num_seqs": held.running, "kv_cache": held.tokens + held.next_prompt}
+        demand = {"max_num_seqs": held.running, "kv_cache": held.committed + held.next_prompt}
         free, waits = np.ones(len(held.times) - 1, bool), {}
         for limit, setting in LIMITS.items():
             full = free & (demand[limit] >= _PINNED * getattr(self.engine, setting)) & (setting in self.known)
@@ -147,7 +157,8 @@ class Occupancy:
     Attributes:
         admitted: When each request's prefill began, at the latest.
         running: The requests that were admitted and not done. `tokens` are theirs.
-        next_prompt: The tokens of the request that was admitted next.
+        committed: Those tokens, and the memory that the engine keeps free for their outputs.
+        next_prompt: The memory that the request which was admitted next needed.
     """
 
     def __init__(self, steps: StepFit, engine: Engine) -> None:
@@ -159,7 +170,20 @@ class Occupancy:
         decoding, context = batches.at(self._middle)
         self.running = decoding + self.count(self.admitted, batches.first)
         self.tokens = context + self.count(self.admitted, batches.first, size)
-        self.next_prompt = np.r_[size[order], 0][self.admitted[order].searchsorted(self._middle)]
+        self.committed = self.tokens + self._kept_free(batches, engine.output_reserve)
+        needed = size + np.minimum(batches.steps, engine.output_reserve)
+        self.next_prompt = np.r_[needed[order], 0][self.admitted[order].searchsorted(self._middle)]
+
+    def _kept_free(self, batches: Batches, reserve: float) -> Array:
+        """Return the sum of the running requests' remaining outputs, each up to `reserve` tokens."""
+        if not reserve:
+            return np.zeros(len(self._middle))
+        kept = np.minimum(batches.steps, reserve)
+        shrinks_from = np.clip(batches.done - kept * batches.tpot_s, batches.first, batches.done)
+        rate = np.divide(1, batches.tpot_s, out=np.zeros(len(kept)), where=batches.tpot_s > 0)
+        shrinking = self.count(shrinks_from, batches.done, rate * batches.done)
+        shrinking -= self._middle * self.count(shrinks_from, batches.done, rate)
+        return self.count(self.admitted, shrinks_from, kept) + shrinking
 
     def count(self, since: Array, until: Array, amount: Array | None = None) -> Array:
         """How many of these intervals are open between each two `times`, or the sum of their amounts."""
@@ -184,13 +208,16 @@ def prefills_elsewhere(steps: StepFit) -> bool:
     return bool(tokens_s > max(2 * steps.batches.step_s, _API_SERVER_S, delays_s / _LEAST_DELAY))
 
 
-def fit_engine(steps: StepFit, traffic: Traffic, ran_with: Mapping[str, Any]) -> EngineFit:
-    """`ran_with` has those of `SETTINGS` that are known, and perhaps the `scheduler`, "vllm" or "sglang"."""
-    known = dict.fromkeys(ran_with, "given") | dict.fromkeys(shown := _shown_by_gaps(steps, ran_with), "inferred")
-    engine, calibrated = _assumed(steps, {**shown, **ran_with}), cache(_Judge(traffic).calibrated)
+def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
+    """Return the engine with the settings that are given, those that the run shows, and defaults for the others."""
+    shown = _shown_by_gaps(steps, ran_with.given)
+    known = dict.fromkeys(ran_with.given, "given") | dict.fromkeys(shown, "inferred")
+    engine = _assumed(steps, ran_with, shown)
+    calibrated = cache(_Judge(traffic).calibrated)
     best, miss = calibrated(engine)
     choices: dict[str, Iterable[Any]] = {name: [value] for name, value in _pinned(steps, engine).items()}
-    choices |= {} if engine.prefill_first else {"max_num_batched_tokens": _BUDGETS}
+    if engine.chunked_prefill and not engine.prefill_first:
+        choices[BUDGET] = [budget * ran_with.engines for budget in _BUDGETS]
     for name, values in choices.items():
         if name not in known and min(miss, calibrated(_synchronous(best))[1]) > _CLEARLY_BETTER:
             tried = [calibrated(replace(best.decode.engine, **{name: value})) for value in values]
@@ -199,10 +226,24 @@ def fit_engine(steps: StepFit, traffic: Traffic, ran_with: Mapping[str, Any]) ->
                 best, miss, known = system, its_miss, known | {name: "inferred"}
     synchronous, its_miss = calibrated(_synchronous(best))
     if "max_num_seqs" not in known:
-        cap = next(cap for cap in _DEFAULT_CAPS if cap >= steps.batches.running.max())
+        cap = _assumed_cap(best.decode.engine, ran_with.engines, steps.batches.running.max())
         best, synchronous = best.with_decode(max_num_seqs=cap), synchronous.with_decode(max_num_seqs=cap)
     likelier, other = (synchronous, best) if its_miss < miss else (best, synchronous)
-    return EngineFit(steps, likelier, known, other if max(miss, its_miss) < 1.5 * min(miss, its_miss) else None)
+    rival = other if max(miss, its_miss) < 1.5 * min(miss, its_miss) else None
+    return EngineFit(steps, likelier, known, ran_with, rival)
+
+
+def assumed_budget(ran_with: RanWith) -> int:
+    """Return the summed token budget that is given, or else the default of an engine with the other settings."""
+    default = ran_with.accepted_budget(DEFAULT_BUDGET, ran_with.per_engine.get(CAP, 0))
+    return ran_with.summed.get(BUDGET, default * ran_with.engines)
+
+
+def _assumed_cap(engine: Engine, engines: int, most_running: float) -> float:
+    """Return the lowest of vLLM's defaults that the run does not exceed. vLLM lowers its default to the budget."""
+    most = inf if engine.prefill_first else engine.max_num_batched_tokens
+    caps = (min(cap * engines, most) for cap in _DEFAULT_CAPS)
+    return next((cap for cap in caps if cap >= most_running), inf)
 
 
 def _synchronous(system: System) -> Engine:
@@ -210,17 +251,20 @@ def _synchronous(system: System) -> Engine:
     return replace(system.decode.engine, async_scheduling=False)
 
 
-def _assumed(steps: StepFit, settings: Mapping[str, Any]) -> Engine:
-    """With vLLM's default token budget, and no other limit that is not known."""
-    sglang = settings.get("scheduler") == "sglang"
-    fields: dict[str, Any] = {
-        "max_num_batched_tokens": DEFAULT_BUDGET,
-        "prefill_first": sglang,
-        "async_scheduling": True,
-    }
-    fields |= {"memory": "prompt and output" if sglang else "grows"}
-    fields |= {name: value for name, value in settings.items() if name != "scheduler"}
-    return Engine(in_engine(steps.cost, sglang), steps.free_tokens, **fields)
+def _assumed(steps: StepFit, ran_with: RanWith, shown: Mapping[str, Any]) -> Engine:
+    """Return the engine with the default token budget, and no other limit that is not given or `shown`."""
+    settings = {BUDGET: assumed_budget(ran_with), **shown, **ran_with.given}
+    sglang = settings.pop("scheduler", None) == "sglang"
+    prefill_first = sglang and ran_with.engines == 1  # of several engines, the others go on decoding
+    return Engine(
+        in_engine(steps.cost, prefill_first),
+        steps.free_tokens,
+        chunked_prefill=ran_with.rules.chunked_prefill,
+        prefill_first=prefill_first,
+        async_scheduling=True,
+        output_reserve=SGLANG_OUTPUT_RESERVE if sglang else 0,
+        **settings,
+    )
 
 
 def in_engine(cost: StepCost, prefill_first: bool) -> StepCost:
@@ -258,7 +302,7 @@ def _pinned(steps: StepFit, engine: Engine) -> dict[str, float]:
     if long.sum() < 3 or not stalled_s.any():
         return {}
     spread: dict[str, tuple[float, float]] = {}
-    for name, level in {"max_num_seqs": held.running, "kv_cache_tokens": held.tokens + held.next_prompt / 2}.items():
+    for name, level in {"max_num_seqs": held.running, "kv_cache_tokens": held.committed + held.next_prompt / 2}.items():
         low, high, top = np.quantile(level, [0.3, 0.9, 0.98], weights=stalled_s, method="inverted_cdf")
         # Preempted requests pass for held. There are none just after an admission, since they are resumed first.
         after = level[np.minimum(held.times.searchsorted(batches.first[long]), len(level) - 1)]

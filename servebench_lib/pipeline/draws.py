@@ -21,6 +21,7 @@ from .prefill import Prefill
 from .regression import Fit, split
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
 from .selection import Regime
+from .settings import SETTINGS, RanWith
 from .stage import Server, Stage
 from .traffic import Traffic
 
@@ -43,7 +44,7 @@ class ColocatedDraws:
 
     def __init__(self, fit: EngineFit, traffic: Traffic, requests: pd.DataFrame) -> None:
         self._fit, self._traffic, self.known = fit, traffic, fit.known
-        self.workers = {PREFILL_WORKER: None, DECODE_WORKER: fit.system.decode.count}
+        self.workers = {PREFILL_WORKER: None, DECODE_WORKER: (fit.system.decode.count or 1) * fit.ran_with.replicas}
         self.tuned_on = np.zeros(len(traffic.rows), bool)
 
         self._blocks = _blocks(requests.take(traffic.rows.position))
@@ -56,7 +57,7 @@ class ColocatedDraws:
             workload, offloaded=np.zeros(len(workload), bool), steps=np.rint(workload.steps * ratio).astype(int)
         )
         if rng is None:
-            return Draw(fit.system, workload)
+            return Draw(_as_replicas(fit.system, fit.ran_with), workload)
         steps = fit.steps.redrawn(rng)
         capacity = fit.engine.kv_cache_tokens * _error(
             rng, _CAPACITY_ERROR * (fit.known.get("kv_cache_tokens") != "given")
@@ -66,7 +67,32 @@ class ColocatedDraws:
             free_tokens=steps.free_tokens,
             kv_cache_tokens=capacity,
         )
-        return Draw(system, workload)
+        return Draw(_as_replicas(system, fit.ran_with), workload)
+
+
+def _as_replicas(system: System, ran_with: RanWith) -> System:
+    """Return the separate servers that a fit took for one engine.
+
+    Each has its share of the limits and of the load, so a unit of its own load costs that many times as much. The fit
+    counted the rest of a request's own prefill as overhead.
+    """
+    replicas = ran_with.replicas
+    if replicas == 1:
+        return system
+    engine = system.decode.engine
+    pooled = engine.cost
+    prefill_first = ran_with.scheduler == "sglang" and ran_with.ranks == 1
+    cost = StepCost(pooled.step_s, *(each * replicas for each in pooled[1:]))
+    cost = in_engine(cost, prefill_first)
+    limits = {name: np.rint(getattr(engine, name) / replicas).item() for name in SETTINGS}
+    added_s = cost.per_prompt_s - pooled.per_prompt_s
+    added_per_token_s = cost.per_prefill_token_s - pooled.per_prefill_token_s
+    return replace(
+        system,
+        decode=Pool(replace(engine, cost=cost, prefill_first=prefill_first, **limits), replicas),
+        overhead_s=max(system.overhead_s - added_s, 0),
+        overhead_per_token_s=max(system.overhead_per_token_s - added_per_token_s, 0),
+    )
 
 
 class StagedDraws:
@@ -83,7 +109,7 @@ class StagedDraws:
         self._regimes = [] if pipeline.client_only else [regime for regime in pipeline.kv_regimes if regime.usual]
         self._memory, self._overlap = self._stage(Memory), 0.0
         self.known = {"max_num_seqs" if self._memory.slots else "kv_cache_tokens": "inferred"} if self._memory else {}
-        self.known |= dict.fromkeys(pipeline.ran_with, "given")
+        self.known |= dict.fromkeys(pipeline.ran_with.given, "given")
         self.tuned_on = np.zeros(len(self._rows), bool)
         self._queue = self._prefill and _queue_of(self._prefill)
         named = {role: len(self._rows.named(role)) or None for role in (PREFILL_WORKER, DECODE_WORKER)}
@@ -142,7 +168,8 @@ class StagedDraws:
         elif memory:
             engine = replace(engine, kv_cache_tokens=memory.capacity * _error(rng, _CAPACITY_ERROR))
         engine = replace(engine, memory="prompt" if memory and not memory.holds_output else "prompt and output")
-        engine = replace(engine, **{k: v for k, v in self._pipeline.ran_with.items() if k != "scheduler"})
+        given: dict[str, Any] = self._pipeline.ran_with.summed
+        engine = replace(engine, **given)
         return Pool(engine, self.workers[DECODE_WORKER] or 1), np.rint(steps).astype(int)
 
     def _local_prefill(self, rng: Rng) -> tuple[Pool, Array]:

@@ -11,7 +11,7 @@ from ..core.words import capitalised, in_words, percent, seconds, with_interval
 from .budget import Budget
 from .causes import TPOT_PARTS
 from .colocated import EngineFit
-from .settings import FLAGS, LIMITS, SCHEDULERS
+from .settings import LIMITS, SCHEDULERS
 from .steps import StepFit
 from .thresholds import WORTH_NAMING
 
@@ -59,8 +59,10 @@ def limit_reached(fit: EngineFit) -> str:
 def limit_and_flag(fit: EngineFit) -> str:
     assert fit.limit
     schedulers = [fit.scheduler] if fit.scheduler else list(SCHEDULERS)
-    flags = " or ".join(f"{FLAGS[each][LIMITS[fit.limit]]} in {SCHEDULERS[each]}" for each in schedulers)
-    return f"{capitalised(limit_reached(fit))}, set by {flags}."
+    flags = " or ".join(f"{fit.ran_with.flag(LIMITS[fit.limit], each)} in {SCHEDULERS[each]}" for each in schedulers)
+    engines = fit.ran_with.engines
+    shared = f" ({fit.per_engine(LIMITS[fit.limit]):,} on each of {engines} engines)" if engines > 1 else ""
+    return f"{capitalised(limit_reached(fit))}{shared}, set by {flags}."
 
 
 def tpot_headline(budget: Budget) -> str:

@@ -10,6 +10,7 @@ from ..engine.simulation import Timestamps
 from ..engine.system import System
 from .attribution import Pipeline, Scope
 from .draws import ColocatedDraws, Draw, StagedDraws
+from .settings import RanWith
 from .traffic import Routing, Traffic
 
 _DRAWS, _DRAWS_OF_MANY, _MANY = 6, 4, 1500
@@ -49,6 +50,7 @@ class Model:
     rough_waits: bool
     has_tpot: bool
     known: dict[str, str]
+    ran_with: RanWith
     limit: str | None
     workers: dict[str, int | None]
     routing: dict[str, tuple[Routing, float]]
@@ -83,6 +85,7 @@ class Model:
         )
         seeds = range(1, 1 + (_DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY))
         decode_s = {part: each.sum() for part, each in pipeline.decode_seconds.items()}
+        replicas = pipeline.ran_with.replicas if engine else 1
         return cls(
             draws=[source.draw(rng) for rng in (None, *map(np.random.default_rng, seeds))],
             traffic=traffic,
@@ -96,6 +99,7 @@ class Model:
             rough_waits=bool(stalls_s.any()),
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
+            ran_with=pipeline.ran_with,
             limit=pipeline.limit,
             workers=source.workers,
             routing={role: traffic.routing(role, rows.offloaded | pipeline.client_only) for role in source.workers},
@@ -103,12 +107,22 @@ class Model:
             fits_local=pipeline.local_prefill is not None,
             link_shown=pipeline.link_shown,
             link_doubt=pipeline.link_doubt,
-            most_decoding=pipeline.steps.batches.running.max() if pipeline.steps else np.nan,
+            most_decoding=pipeline.steps.batches.running.max() / replicas if pipeline.steps else np.nan,
         )
 
     @property
     def system(self) -> System:
         return self.draws[0].system
+
+    @property
+    def ranks(self) -> int:
+        """The number of engines that each simulated decode engine stands for. It has the sum of their limits."""
+        return self.ran_with.ranks if self.colocated else self.ran_with.engines
+
+    def per_engine(self, setting: str) -> float:
+        """Return today's value of a limit on one engine, which is what a lever sets, or infinity for no limit."""
+        value = getattr(self.system.decode.engine, setting) / self.ranks
+        return round(value) if np.isfinite(value) else np.inf
 
     @property
     def measured(self) -> Timestamps:

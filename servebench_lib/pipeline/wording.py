@@ -17,8 +17,8 @@ from ..readers.server_logs import Logs, Servers, load_logs
 from .attribution import Effect, Pipeline
 from .budget import Budget, budget_of
 from .engine_wording import engine_findings
+from .logged import logged_settings
 from .run import Run
-from .settings import checked_settings
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 
 _TOPICS = (
@@ -59,7 +59,8 @@ def explain(
         where: Select requests by any columns, as `narrow` does.
         by: A column, for a budget of each of its values as `groups`.
         ran_with: Any of the engine's `max_num_seqs`, `max_num_batched_tokens` and `kv_cache_tokens`, and its
-            `scheduler`, "vllm" or "sglang". They override the logs, which override what the run suggests.
+            `scheduler`, "vllm" or "sglang". They are one engine's, and override the logs, which override what the run
+            suggests.
         logs: Paths or globs of the server's logs, to take those settings from. Logs in the run's folder count too.
         utc_offset_h: How many hours the logs' clock is ahead of UTC.
 
@@ -73,10 +74,10 @@ def explain(
         >>> sb.explain(sb.load_requests(sb.sample("one_server.csv"))).limit
         'max_num_seqs'
     """
-    settings, servers = checked_settings(ran_with or {}), Servers()
+    servers = Servers()
     if logs or requests["t_prefill_done"].isna().all():
         [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
-        settings = servers.engine_limits(max(requests["decode_worker"].nunique(), 1)) | settings
+    settings = logged_settings(requests, servers).overridden(ran_with or {})
     budget = budget_of(narrow(requests, where=where) if where else requests, settings)
     budget = worded(replace(budget, by=by, logged=servers.occupancy))
     return replace(budget, findings=budget.findings | servers.findings)

@@ -1,8 +1,5 @@
 """A dump that names its decode workers in a column of its own, which nobody mapped."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import pandas as pd
 
 from ..core.columns import own_columns, widened
@@ -10,13 +7,14 @@ from ..core.errors import Option
 from ..core.source import Source, Stored
 from ..core.values import to_text
 from .attribution import Pipeline, effects_of
+from .settings import RanWith
 from .thresholds import MIN_REQUESTS
 
 _MOST_TRIED, _WORTH_TRYING = 6, 0.05
 _WORDS = ("decode", "worker", "inst", "host", "node", "pod", "rank", "route", "engine", "server")
 
 
-def pipeline_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = None) -> Pipeline:
+def pipeline_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Pipeline:
     """The whole run's fit, as a view of the selection if the table is narrowed."""
     whole = widened(requests)
     fitted = _with_names_tried(whole, ran_with)
@@ -25,7 +23,7 @@ def pipeline_of(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None = Non
     return fitted.view(fitted.requests.assign(skip_reason=requests["skip_reason"]))
 
 
-def _with_names_tried(requests: pd.DataFrame, ran_with: Mapping[str, Any] | None) -> Pipeline:
+def _with_names_tried(requests: pd.DataFrame, ran_with: RanWith | None) -> Pipeline:
     """If waits stay unexplained without names, each column of labels is tried as `decode_worker`.
 
     One is taken if queues on each of its values explain most of those waits, which no other grouping would.

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,10 @@ from ..core.table import STAMPS
 from . import sglang_log, vllm_log
 from .files import peek, read_bytes
 from .folders import is_data
-from .settings import Log, shown
+from .json_logs import as_plain_lines
+from .limits import Limits, agreed
+from .settings import NODE_SETTINGS, Log, Start, shown
+from .starts import limits_by_server, side_by_side, starts_serving
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _ZONES = [half / 2 for half in range(-24, 29)]
@@ -39,6 +42,7 @@ class Servers:
         lines: A row a batch line: `time_s` from the run's first request, `log`, `kind`, `rank`, `batch` and `queued`,
             and of vLLM's `kv_usage`.
         engine: "vllm" or "sglang".
+        limits: Those of each unified server that is known to have been running.
     """
 
     logs: list[str] = field(default_factory=list)
@@ -46,6 +50,7 @@ class Servers:
     lines: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     warnings: list[str] = field(default_factory=list)
     engine: str = ""
+    limits: list[Limits] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -61,21 +66,6 @@ class Servers:
         bits = {int(found[0]) for each in types if (found := re.search(r"\d+", each))}
         return bits.pop() / 8 if len(bits) == 1 else None
 
-    def engine_limits(self, engines: int) -> dict[str, Any]:
-        """Those of a unified server, under vLLM's names, if its data-parallel ranks show as this many `engines`."""
-        if not (found := self.started_with.get("unified")):
-            return {}
-        known = {name: values[0] for name, values in found.items() if len(values) == 1 and type(values[0]) is int}
-        ranks = known.get("dp_size") or known.get("data_parallel_size") or 1
-        a_rank = {
-            "max_num_seqs": known.get("max_running_requests_per_rank") or known.get("max_running_requests", 0) // ranks,
-            "max_num_batched_tokens": known.get("chunked_prefill_size", 0),
-            "kv_cache_tokens": known.get("max_total_num_tokens") or known.get("max_total_tokens", 0),
-        }
-        a_rank = {name: known.get(name, 0) for name in a_rank} if self.engine == "vllm" else a_rank
-        limits = {name: value * max(ranks // engines, 1) for name, value in a_rank.items() if value > 0}
-        return {"scheduler": self.engine} | limits
-
     @property
     def occupancy(self) -> pd.DataFrame:
         """At each logged `time_s`, the requests `running` and `waiting` on all ranks, and the mean `kv_usage`."""
@@ -90,6 +80,14 @@ class Servers:
     def findings(self) -> Findings:
         sentences = {f"log_warning_{number}": f"Warning: {text}." for number, text in enumerate(self.warnings)}
         return Findings.of({"log_warnings": self.warnings}, **sentences)
+
+
+class _Unmatched(NamedTuple):
+    """A log that belongs to a run, though their clocks cannot be compared."""
+
+    path: Path
+    log: Log
+    faults: list[str]
 
 
 def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: float = 0.0) -> list[Servers]:
@@ -113,11 +111,15 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     patterns = [os.path.expanduser(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     given = [Path(path).absolute() for log in patterns for path in sorted(glob.glob(log)) or [log]]
     beside = [_logs_beside(run) for run in runs]
-    found, spans = [Servers() for _ in runs], [span_of(run) for run in runs]
-    for path in dict.fromkeys([*given, *(path for paths in beside for path in paths)]):
+    spans = [span_of(run) for run in runs]
+    dated = [_dated_span(run) if math.isnan(span[0]) else span for run, span in zip(runs, spans, strict=True)]
+    found = [Servers() for _ in runs]
+    serving: list[list[list[Start]]] = [[] for _ in runs]
+    unmatched: list[list[_Unmatched]] = [[] for _ in runs]
+    for path in _distinct_files([*given, *(path for paths in beside for path in paths)]):
         offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
         try:
-            log, faults = _read(path, utc_offset_h * 3600, pd.Series([spans[index][0] for index in offered]).median())
+            log, faults = _read(path, utc_offset_h * 3600, pd.Series([dated[index][0] for index in offered]).median())
         except InputError as error:
             if path in given:
                 raise
@@ -126,19 +128,35 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
         if not utc_offset_h and (ahead_h := _hours_ahead(log, [(runs[index], *spans[index]) for index in offered])):
             log = _read(path, ahead_h * 3600, log.since)[0]
             faults.append(f"{path}: its clock is taken to be UTC{ahead_h:+g}, at which its requests match the run's")
-        overlapped = [index for index in offered if log.since <= spans[index][1] and spans[index][0] <= log.until]
+        overlapped = [index for index in offered if log.since <= dated[index][1] and dated[index][0] <= log.until]
         for index in overlapped:
-            _add(found[index], path, log, *spans[index])
+            _note_log(found[index], path, log, faults)
+            _add_lines(found[index], path, log, *spans[index])
+            since, until = dated[index]
+            serving[index].append(starts_serving(log, since))
+            if any(since < start.at_s <= until for start in log.starts):
+                found[index].warnings.append(
+                    f"{path}: the server started during the run, so its settings then are not used"
+                )
         # A clock that cannot be compared does not part a run from the log in its own folder, or from its only log.
         untimed = [
-            i for i in offered if math.isnan(spans[i][0]) and (path in beside[i] or len(runs) == 1) and log.starts
+            index
+            for index in offered
+            if math.isnan(spans[index][0]) and (path in beside[index] or len(runs) == 1) and index not in overlapped
         ]
-        for index in untimed:
-            _add(found[index], path, log._replace(lines=log.lines[:0]), math.inf, math.inf)
-        for index in (*overlapped, *untimed):
-            found[index].warnings += faults
-        if not overlapped and not untimed and (path in given or not math.isnan(spans[offered[0]][0])):
-            found[offered[0]].warnings.append(_no_overlap(path, log, [spans[index] for index in offered]))
+        if log.starts and untimed:
+            for index in untimed:
+                unmatched[index].append(_Unmatched(path, log, faults))
+        elif not overlapped and (path in given or not math.isnan(spans[offered[0]][0])):
+            found[offered[0]].warnings.append(_no_overlap(path, log, [dated[index] for index in offered]))
+    for servers, starts, others, span in zip(found, serving, unmatched, dated, strict=True):
+        if any(starts):
+            _add_settings(servers, starts)
+            servers.warnings += [_no_overlap(other.path, other.log, [span]) for other in others]
+            continue
+        for other in others:
+            _note_log(servers, *other)
+        _add_settings(servers, side_by_side([other.log for other in others]))
     for text in dict.fromkeys(text for servers in found for text in servers.warnings):
         warnings.warn(text, DataWarning, stacklevel=2)
     return found
@@ -155,6 +173,24 @@ def span_of(run: pd.DataFrame) -> tuple[float, float]:
     """In epoch seconds, or NaN for a run on another clock."""
     since, until = run[list(STAMPS)].min().min(), run[list(STAMPS)].max().max()
     return (since, until) if since > EPOCH_S else (math.nan, math.nan)
+
+
+def _dated_span(run: pd.DataFrame) -> tuple[float, float]:
+    """Return the span of a run on a monotonic clock from the date at which its result was saved, or NaN without one."""
+    source = Source.of(run)
+    if source.saved_at_s is None:
+        return math.nan, math.nan
+    stamps = run[list(STAMPS)]
+    length_s = np.nanmax([stamps.max().max() - stamps.min().min(), source.summary.get("duration", 0)])
+    return source.saved_at_s - length_s, source.saved_at_s
+
+
+def _distinct_files(paths: list[Path]) -> list[Path]:
+    """Return the paths without those that lead to an earlier one's file, which would count as one more server."""
+    first: dict[str, Path] = {}
+    for path in paths:
+        first.setdefault(os.path.realpath(path), path)
+    return list(first.values())
 
 
 def _is_log(data: bytes) -> bool:
@@ -176,7 +212,8 @@ def _read(path: Path, offset_s: float, near_s: float) -> tuple[Log, list[str]]:
     """With its warnings. `near_s` is a run's time, if that is known."""
     source = Source(str(path))
     note_inputs(path)
-    if vllm_log.matches(data := read_bytes(path, source)) and not sglang_log.matches(data):
+    data = as_plain_lines(read_bytes(path, source))
+    if vllm_log.matches(data) and not sglang_log.matches(data):
         log = vllm_log.read(data, source, offset_s, path.stat().st_mtime if math.isnan(near_s) else near_s)
     else:
         log = sglang_log.read(data, source, offset_s)
@@ -199,23 +236,34 @@ def _hours_ahead(log: Log, runs: list[tuple[pd.DataFrame, float, float]]) -> flo
     return best if misses.get(best, 1) < min(_MATCHES, misses.get(0, 1) / 2) else 0.0
 
 
-def _add(servers: Servers, path: Path, log: Log, since: float, until: float) -> None:
-    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
+def _note_log(servers: Servers, path: Path, log: Log, faults: list[str]) -> None:
     servers.logs.append(str(path))
     servers.engine = log.engine
+    servers.warnings += faults
+
+
+def _add_lines(servers: Servers, path: Path, log: Log, since: float, until: float) -> None:
+    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
     if len(lines):
         servers.lines = pd.concat(
             [servers.lines, lines.assign(log=str(path), time_s=(lines["time_s"] - since).clip(lower=0))]
         )
-    if any(since < at_s <= until for at_s, _ in log.starts):
-        servers.warnings.append(f"{path}: the server started during the run, so its settings then are not used")
-    earlier = [settings for at_s, settings in sorted(log.starts, key=lambda start: start[0]) if at_s <= since]
-    latest = {str(each.get("disaggregation_mode")): each for each in earlier if each}
-    for mode, settings in latest.items() if earlier and earlier[-1] else ():  # damaged ones are not replaced by older
-        known = servers.started_with.setdefault(mode if mode in ("prefill", "decode") else "unified", {})
-        for name, value in settings.items():
-            if value not in known.setdefault(name, []):
+
+
+def _add_settings(servers: Servers, logs: list[list[Start]]) -> None:
+    """Add the starts that may have served the run, log by log. A limit counts only if all of a server's agree on it."""
+    for start in itertools.chain(*logs):
+        for name, value in start.settings.items():
+            known = servers.started_with.setdefault(start.role, {})
+            if name not in NODE_SETTINGS and value not in known.setdefault(name, []):
                 known[name].append(value)
+    possible = limits_by_server(logs)
+    servers.limits = [agreed(starts) for starts in possible]
+    if any(len(agreed(starts).per_rank) < len(start.per_rank) for starts in possible for start in starts):
+        servers.warnings.append(
+            f"{', '.join(servers.logs)}: the run cannot be matched to one of the server's starts in time, "
+            f"so the limits in which they differ are not used. Give those with {Option.RAN_WITH}"
+        )
 
 
 def _no_overlap(path: Path, log: Log, spans: list[tuple[float, float]]) -> str:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from .limits import Limits
+
 _HARMLESS = re.compile(
     r"(model|model_tag|tokenizer|version|scheduling_policy|distributed_executor_backend|all2all_backend"
     r"|model_path|tokenizer_path|served_model_name|speculative_draft_model_path|device|quantization|load_format"
@@ -21,24 +23,44 @@ _HARMLESS = re.compile(
     r"|(tokenizer|disaggregation|deepep|offload|speculative_attention|prefill_cp)_mode|(speculative|eplb)_algorithm"
     r"|((prefill_|decode_|mm_)?attention|sampling|grammar|lora|mamba|moe_a2a|moe_runner|[dn]sa_(prefill|decode)"
     r"|hicache_(io|storage)|disaggregation_transfer)_backend|disaggregation_ib_device|hicache_mem_layout"
-    r"|(reasoning|tool_call)_parser|cuda_graph_config\.\w+\.(backend|bs|max_bs))"
+    r"|performance_mode|(reasoning|tool_call)_parser|cuda_graph_config\.\w+\.(backend|bs|max_bs))"
 )
 _OPENED = re.compile(r"cuda_graph_config(\.(prefill|decode))?")  # nested settings whose names are the engine's own
 # These differ between any two starts, or bear on access and not on speed.
 _LEFT_OUT = re.compile(
-    r"key|secret|passw|credential|auth|cert|cookie|(?<!per_)token$|node_rank"
+    r"key|secret|passw|credential|auth|cert|cookie|(?<!per_)token$"
     r"|(^|_)(seeds?|ports?|hosts?|hostname|addr|address|ip|urls?|uri|endpoints?|ipc|pid|id|dir|folder)($|_)",
     re.IGNORECASE,
 )
+# These say which part of a server a log is from.
+NODE_SETTINGS = ("node_rank", "headless", "data_parallel_rank", "data_parallel_start_rank")
 _PLAIN_TEXT = re.compile(r"[\w./,+\-]{0,200}")  # so not a URL, which may be signed
 _OBJECT = re.compile(r"(?<=[=\[ ])<([\w.]+)[^<>]*>(?=[,)\]}])")  # as Python prints an enum or an object
+
+
+class Start(NamedTuple):
+    """One start of a server, at `at_s` in epoch seconds. `settings` is empty if their line is damaged."""
+
+    at_s: float
+    settings: dict[str, Any]
+    limits: Limits
+
+    @property
+    def role(self) -> str:
+        mode = self.settings.get("disaggregation_mode")
+        return mode if mode in ("prefill", "decode") else "unified"
+
+    @property
+    def is_further_node(self) -> bool:
+        """Whether it joined a server whose first node has a log of its own."""
+        return any(self.settings.get(name) for name in NODE_SETTINGS)
 
 
 class Log(NamedTuple):
     """What is read of any engine's log. Times are epoch seconds."""
 
     engine: str
-    starts: list[tuple[float, dict[str, Any]]]
+    starts: list[Start]
     lines: pd.DataFrame
     since: float
     until: float
@@ -91,7 +113,16 @@ def _kept(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif _is_safe(value, bool(_HARMLESS.fullmatch(name))):
         yield name, value
     else:
-        yield name, Withheld(hash(json.dumps(value, sort_keys=True)))
+        yield name, Withheld(hash(json.dumps(_comparable(value), sort_keys=True)))
+
+
+def _comparable(value: Any) -> Any:
+    """Return a nested configuration without the entries that are left out at the top level, such as a random id."""
+    if isinstance(value, dict):
+        return {name: _comparable(inner) for name, inner in value.items() if not _LEFT_OUT.search(name)}
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    return value
 
 
 def _is_safe(value: Any, harmless: bool) -> bool:

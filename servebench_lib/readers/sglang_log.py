@@ -1,5 +1,6 @@
 """An SGLang server's log: its batch lines, and what it starts with."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -13,13 +14,15 @@ from ..core.inputs import note_inputs
 from ..core.source import Source, Stored
 from ..core.stats import Array
 from .files import log_lines, read_bytes
-from .settings import Log, parse_settings
+from .limits import sglang_limits
+from .settings import Log, Start, parse_settings
 
 # SGLang's own "[time DP0 TP0] ", or "timeZ  INFO module: " from the logger of a Dynamo worker.
 STAMP = r"(?P<time>\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?Z?)(?P<tags>[^\]]{0,200}?)(?:\]|: ) *"
 _LINE = re.compile(STAMP + r"(?P<kind>Decode|Prefill) batch(?: \[\d+\])?[,.](?P<pairs>.*)")
 _START = re.compile(STAMP + r"server_args=(?P<settings>.*)")
-_LIMITS = re.compile(STAMP + r"max_total_num_tokens=(?P<tokens>\d+),.* max_running_requests=(?P<cap>\d+)")
+_LIMITS = re.compile(STAMP + r"(?P<pairs>max_total_num_tokens=\d+,.* max_running_requests=\d+)")
+_LIMIT = re.compile(r"(\w+)=(-?\d+)")
 _MARK = re.compile(rb"(Decode|Prefill) batch( \[\d+\])?[,.] #")
 _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _QUEUED = re.compile(r"#queue-req: (\d+)")
@@ -118,24 +121,32 @@ def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
     return ServerSize(ranks, elsewhere, routers[-1].decode() if routers else None, int(sizes[-1]) if sizes else None)
 
 
-def read(data: bytes, source: Source, offset_s: float) -> Log:
+def _starts(data: bytes, source: Source, offset_s: float) -> list[Start]:
+    measured = [  # what each start came to, once memory was measured
+        (number, {name: int(value) for name, value in _LIMIT.findall(match["pairs"])})
+        for number, line in log_lines(data, "max_total_num_tokens=")
+        if (match := _LIMITS.search(line))
+    ]
+    found = [(number, match) for number, line in log_lines(data, "server_args=") if (match := _START.search(line))]
     starts = []
-    for number, line in log_lines(data, "server_args="):
-        if match := _START.search(line):
-            at_s = epoch_s([match["time"]], source, offset_s)[0]
-            try:
-                starts.append((at_s, parse_settings(match["settings"])))
-            except ValueError:
-                starts.append((at_s, {}))
-                source.warnings.append(f"the settings in line {number} are cut off or damaged")
-    for _, line in log_lines(data, "max_total_num_tokens="):  # what a start came to, once memory was measured
-        if match := _LIMITS.search(line):
-            at_s = epoch_s([match["time"]], source, offset_s)[0]
-            if settings := next((each for began_s, each in reversed(starts) if began_s <= at_s), None):
-                settings |= {
-                    "max_total_num_tokens": int(match["tokens"]),
-                    "max_running_requests_per_rank": int(match["cap"]),
-                }
+    for number, match in found:
+        try:
+            settings = parse_settings(match["settings"])
+        except ValueError:
+            settings = {}
+            source.warnings.append(f"the settings in line {number} are cut off or damaged")
+        next_start = next((other for other, _ in found if other > number), math.inf)
+        logged: dict[str, int] = next((limits for at, limits in reversed(measured) if number < at < next_start), {})
+        if settings and logged:
+            settings["max_total_num_tokens"] = logged["max_total_num_tokens"]
+            settings["max_running_requests_per_rank"] = logged["max_running_requests"]
+        at_s = epoch_s([match["time"]], source, offset_s)[0]
+        starts.append(Start(at_s, settings, sglang_limits(settings, logged)))
+    return starts
+
+
+def read(data: bytes, source: Source, offset_s: float) -> Log:
+    starts = _starts(data, source, offset_s)
     lines = batch_lines(data, source, ranked=False, offset_s=offset_s)
     lines = lines.drop(columns="tokens")
     if lines.empty and not starts:
@@ -144,5 +155,5 @@ def read(data: bytes, source: Source, offset_s: float) -> Log:
         )
     last = re.findall(STAMP, data[-100_000:].decode(errors="replace"))[-1:]
     ends = epoch_s([stamp for stamp, _ in last], source, offset_s)
-    times = [*lines["time_s"], *(at_s for at_s, _ in starts), *ends]
+    times = [*lines["time_s"], *(start.at_s for start in starts), *ends]
     return Log("sglang", starts, lines, min(times), max(times))

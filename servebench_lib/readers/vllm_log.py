@@ -9,29 +9,32 @@ import pandas as pd
 
 from ..core.source import Source
 from .files import log_lines
-from .settings import Log, parse_settings, safe_settings
+from .limits import BUDGET, KV_CACHE, vllm_limits
+from .settings import Log, Start, parse_settings, safe_settings
 
 _MARK = re.compile(rb"Avg prompt throughput|non-default args: |vLLM API server|Initializing an? (V\d )?LLM engine")
 # The logger's own stamp has no year. A custom format may have one.
 _STAMP = re.compile(r"(?<![\d-])(?:(?P<year>\d{4})-)?(?P<rest>\d\d-\d\d)[ T](?P<time>\d\d:\d\d:\d\d)(?P<utc>[.,\d]*Z)?")
-_ARGUMENTS = re.compile(r"(?:non-default args: |\bargs: (?=Namespace\())(.*)")
+_ARGUMENTS = re.compile(r"(?:(?P<only_changed>non-default args: )|\bargs: (?=Namespace\())(?P<text>.*)")
 _ENGINE = re.compile(r"Initializing an? (?:V\d )?LLM engine \(v?(?P<version>[^)]*)\) with config: (?P<config>.*)")
 _CONFIG = re.compile(
     r"\b(dtype|max_seq_len|(?:tensor|pipeline|data)_parallel_size|quantization|enforce_eager|kv_cache_dtype"
     r"|enable_prefix_caching)=([\w.]+)"
 )
-_MEASURED = {
-    "kv_cache_tokens": re.compile(r"GPU KV cache size: ([\d,]+) tokens"),
-    "gpu_blocks": re.compile(r"# (?:GPU|cuda) blocks: (\d+)"),
-    "max_num_batched_tokens": re.compile(r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)"),
-}
+_CHUNKED = re.compile(r"\b(?:enable_chunked_prefill|chunked_prefill_enabled)=(True|False)")
+# The last compile range ends at the token budget, unless there is speculation.
+_COMPILED_UP_TO = re.compile(r"speculative_config=None.*'compile_ranges_\w+': \[(?:\d+, )*(\d+)\]")
+_BUDGET = re.compile(r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)")
+_KV_TOKENS = re.compile(r"(?P<device>\w+)(?: \+ host)? KV cache size: (?P<tokens>\d[\d,]*) tokens")
+_KV_BLOCKS = re.compile(r"# \w+ blocks: (\d+)")
 _ROLE = re.compile(r"kv_role'?[=:] ?'kv_(producer|consumer)'")
-_READY = re.compile(r"Starting vLLM (API )?server|Application startup complete|Available routes are")
+_SERVING = re.compile(r"Starting vLLM (API )?server|Application startup complete|Available routes are")
 _PERIODIC = re.compile(
     r"(?:Engine (?P<rank>\d+): )?Avg prompt throughput.*?Running: (?P<batch>\d+) reqs"
-    r".*?(?:Waiting|Pending): (?P<queued>\d+) reqs.*?GPU KV cache usage: (?P<kv>[\d.]+)%"
+    r".*?(?:Waiting|Pending): (?P<queued>\d+) reqs.*?KV cache usage: (?P<kv>[\d.]+)%"
 )
 _BLOCK_TOKENS = 16
+_PLACEHOLDER_BUDGET = 2048  # vLLM also logs this one for a config that it builds with defaults and never serves with
 
 
 def matches(data: bytes) -> bool:
@@ -42,26 +45,52 @@ class _Start:
     """It failed if it never came to serve, and then a server that was started before may still be running."""
 
     def __init__(self, at_s: float) -> None:
-        self.at_s, self.ready, self.crashed = at_s, False, False
-        self.settings: dict[str, Any] = {}
+        self.at_s = at_s
+        self.ready = False
+        self.crashed = False
+        self.has_api_server = False
+        self.omits_defaults = False
+        self.arguments: dict[str, Any] = {}
+        self.logged: dict[str, Any] = {}  # the settings that the engine itself reports
+        self.facts: dict[str, Any] = {}  # what else its limits follow from
 
     def read(self, line: str) -> None:
         if engine := _ENGINE.search(line):
-            config = {name: _literal(value) for name, value in reversed(_CONFIG.findall(engine["config"]))}
-            self.settings = safe_settings(config | {"version": engine["version"]}) | self.settings
-        for name, pattern in _MEASURED.items():
-            if found := pattern.search(line):
-                self.settings[name] = int(found[1].replace(",", ""))
-        if (blocks := self.settings.pop("gpu_blocks", None)) is not None:
-            self.settings["kv_cache_tokens"] = blocks * (self.settings.get("block_size") or _BLOCK_TOKENS)
+            self._read_config(engine["version"], engine["config"])
+        if budget := _BUDGET.search(line):
+            self._note_budget(int(budget[1]))
+        if cache := _KV_TOKENS.search(line):
+            self.logged[KV_CACHE] = int(cache["tokens"].replace(",", ""))
+            self.facts["device"] = cache["device"]
+        if blocks := _KV_BLOCKS.search(line):
+            self.logged[KV_CACHE] = int(blocks[1]) * (self.arguments.get("block_size") or _BLOCK_TOKENS)
         if role := _ROLE.search(line):
-            self.settings["disaggregation_mode"] = "prefill" if role[1] == "producer" else "decode"
-        self.ready |= _READY.search(line) is not None
+            self.logged["disaggregation_mode"] = "prefill" if role[1] == "producer" else "decode"
+        self.has_api_server |= _SERVING.search(line) is not None
+        self.ready |= self.has_api_server
         self.crashed |= "Traceback (most recent call last)" in line and not self.ready
+
+    def _read_config(self, version: str, config: str) -> None:
+        settings = {name: _literal(value) for name, value in reversed(_CONFIG.findall(config))}
+        self.logged = safe_settings(settings | {"version": version}) | self.logged
+        if chunked := _CHUNKED.search(config):
+            self.facts["enable_chunked_prefill"] = _literal(chunked[1])
+        if compiled := _COMPILED_UP_TO.search(config):
+            self.facts[BUDGET] = int(compiled[1])
+
+    def _note_budget(self, budget: int) -> None:
+        if not self.ready and self.logged.get(BUDGET, _PLACEHOLDER_BUDGET) == _PLACEHOLDER_BUDGET:
+            self.logged[BUDGET] = budget
 
     @property
     def failed(self) -> bool:
-        return not self.ready and (self.crashed or "kv_cache_tokens" not in self.settings)
+        return not self.ready and (self.crashed or KV_CACHE not in self.logged)
+
+    def result(self) -> Start:
+        stated = {name: value for name, value in self.arguments.items() if value is not None}
+        server_defaults = self.omits_defaults and self.has_api_server
+        limits = vllm_limits(stated, self.logged | self.facts, server_defaults=server_defaults)
+        return Start(self.at_s, self.arguments | self.logged | stated, limits)
 
 
 def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
@@ -80,7 +109,8 @@ def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
         elif arguments := _ARGUMENTS.search(line):
             starts.append(_Start(times[-1]))
             try:
-                starts[-1].settings = parse_settings(arguments[1])
+                starts[-1].arguments = parse_settings(arguments["text"])
+                starts[-1].omits_defaults = bool(arguments["only_changed"])
             except ValueError:
                 source.warnings.append(f"the settings in line {number} are cut off or damaged")
         elif _ENGINE.search(line) and (not starts or starts[-1].ready):  # with no API server, no arguments are logged
@@ -94,9 +124,7 @@ def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
             f"{failed} of its {len(starts)} starts failed or are cut off, and their settings are not used"
         )
     lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "queued", "kv_usage"])
-    return Log(
-        "vllm", [(each.at_s, each.settings) for each in starts if not each.failed], lines, min(times), max(times)
-    )
+    return Log("vllm", [start.result() for start in starts if not start.failed], lines, min(times), max(times))
 
 
 def _literal(text: str) -> Any:

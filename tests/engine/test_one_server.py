@@ -124,7 +124,8 @@ def test_settings_come_from_a_flag_or_a_log(cli, write):
         "server.log",
     )
     engine = cli("explain", dump, "--log", log, "--ran-with", "max_num_batched_tokens=2048", "--json")[1]["engine"]
-    assert [engine[name] for name in engine["basis"]] == [96, 2048, 100_000]
+    assert [engine[name] for name in engine["basis"]] == [96, 4096, 100_000]
+    assert list(engine["per_engine"].values()) == [48, 2048, 50_000]
     for wrong in ("max_seqs=3", "max_num_seqs=many", "scheduler=tgi"):
         status, _, error = cli("explain", dump, "--ran-with", wrong)
         assert status == 2 and "--ran-with" in error and wrong.split("=")[0] in error

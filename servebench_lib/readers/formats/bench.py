@@ -1,6 +1,7 @@
 """Results of `vllm bench serve` and SGLang's `bench_serving`: one JSON object a run."""
 
 import re
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ def read(files: Files) -> pd.DataFrame:
     sglang = "mean_e2e_latency_ms" in result or "total_throughput" in result
     source.format = "SGLang benchmark" if sglang else "vLLM benchmark"
     source.summary = _summary(result)
+    source.saved_at_s = _saved_at_s(result)
     if "ttfts" not in result:
         flag = "--output-details" if sglang else "--save-detailed"
         source.warnings.append(f"this is a summary with no requests in it; rerun with {flag}")
@@ -66,6 +68,14 @@ def read(files: Files) -> pd.DataFrame:
     _add_slot_waits(rows, result, source)
     _add_server_times(rows, source)
     return rows.drop(columns=[name for name in (*_EXTRAS.values(), "t_prefill_sent") if rows[name].isna().all()])
+
+
+def _saved_at_s(result: dict[Any, Any]) -> float | None:
+    """Return the `date` that vLLM's benchmark takes from the client's local clock when the run has ended."""
+    try:
+        return datetime.strptime(str(result.get("date")), "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
+    except ValueError:
+        return None
 
 
 def _count_real_outputs(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:

@@ -1,0 +1,57 @@
+"""Engine settings as a server takes them: the pairs of sequence cap and token budget that it accepts, and its flags."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..pipeline.model import Model
+from ..pipeline.settings import SCHEDULERS
+from ..readers.limits import BUDGET, CAP
+from .levers import Levers
+
+
+def accepted(model: Model, levers: Levers) -> Levers:
+    """Return the change with its token budget raised as far as the engine needs in order to start."""
+    if not (levers.max_num_seqs or levers.max_num_batched_tokens):
+        return levers
+    today = _today(model)
+    budget = levers.max_num_batched_tokens or today.get(BUDGET)
+    if budget is None:
+        return levers
+    cap = levers.max_num_seqs or today.get(CAP) or model.most_decoding / model.ranks
+    budget = model.ran_with.accepted_budget(budget, cap)
+    return levers._replace(max_num_batched_tokens=None if budget == today.get(BUDGET) else budget)
+
+
+def refusal(model: Model, levers: Levers) -> str:
+    """Return why the engine would not start with this change. Only settings that the user or a log gave count."""
+    ran_with = model.ran_with
+    budget = levers.max_num_batched_tokens or ran_with.per_engine.get(BUDGET)
+    if not (ran_with.scheduler and budget and (levers.max_num_seqs or levers.max_num_batched_tokens)):
+        return ""
+    stated_cap = 0 if ran_with.rules.default_cap else ran_with.per_engine.get(CAP, 0)
+    needed = ran_with.accepted_budget(budget, levers.max_num_seqs or stated_cap)
+    if needed <= math.ceil(budget):
+        return ""
+    return f"{SCHEDULERS[ran_with.scheduler]} would not start with that; it needs a token budget of {needed:,}"
+
+
+def settings_of(model: Model, levers: Levers) -> dict[str, int]:
+    """Return one engine's cap and budget after a change. Today's are left out if the engine would refuse the pair."""
+    changed = {name: value for name, value in levers.pulled.items() if name in (CAP, BUDGET)}
+    settings = _today(model) | changed
+    budget = settings.get(BUDGET)
+    if budget and model.ran_with.accepted_budget(budget, settings.get(CAP, 0)) != budget:
+        return changed  # as when one cap was inferred for several engines
+    return settings
+
+
+def flags_of(model: Model, settings: Mapping[str, Any], scheduler: str) -> str:
+    """Return the flags that set the sequence cap and the token budget among these settings."""
+    return model.ran_with.flags({name: settings[name] for name in (CAP, BUDGET) if name in settings}, scheduler)
+
+
+def _today(model: Model) -> dict[str, int]:
+    """Return one engine's cap and budget, as far as it has them. Those of a decode worker count only if known."""
+    values = {name: model.per_engine(name) for name in (CAP, BUDGET) if model.colocated or name in model.known}
+    return {name: int(value) for name, value in values.items() if value < math.inf}
