@@ -1,5 +1,6 @@
 """What the library raises and warns about bad input, and the options that those messages name."""
 
+import re
 from enum import Enum
 from numbers import Real
 from pathlib import Path
@@ -30,6 +31,10 @@ class Option(Enum):
 
 class InputError(ValueError):
     """A file or an argument that cannot be used. The message names it and the cause."""
+
+    def without_quotes(self) -> str:
+        """Return the message without the text that it quotes from a file, for a report that others will read."""
+        return re.sub(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1(?!\w)""", "(not shown)", str(self))
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this one line instead of the calls that led here."""
