@@ -13,7 +13,6 @@ a bit a value. In a bit plane the first value is the lowest bit, and the last by
 """
 
 import io
-import itertools
 import json
 import math
 import struct
@@ -24,27 +23,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-VERSION, BITS_VERSION = 1, 2
+VERSION = 1
+BITS_VERSION = 2
 MAX_HEADER_BYTES = 1 << 24
-_MAGIC, _CHECKSUM = b"SBWF", 1
-_PREFIX, _CRC = struct.Struct("<4sHHI"), struct.Struct("<I")
+_MAGIC = b"SBWF"
+_CHECKSUM_FLAG = 1
+_PREFIX = struct.Struct("<4sHHI")
+_CRC = struct.Struct("<I")
 _INTEGERS = ("|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8")
 _DTYPES = (*_INTEGERS, "<f2", "<f4", "<f8", "|b1")
-_BLOCK = 1 << 16  # elements
-_MAX_AXES, _MAX_BITS = 32, 31
+_BLOCK = 1 << 16  # This many values fit in the CPU's cache.
+_MAX_AXES = 32
+_MAX_BITS = 31
 
+_Array = NDArray[Any]
 _Entry = dict[str, Any]
 _Range = tuple[int, int]
-_Writer = Callable[[slice, NDArray[Any]], None]
+_Writer = Callable[[slice, _Array], None]
 
 
 class FrameError(ValueError):
-    """Bytes that are not a whole, well-formed frame, or a value that a frame cannot hold."""
+    """Raised for bytes that are not a whole, well-formed frame, or for a value that a frame cannot hold."""
 
 
-def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
-    """The smallest integer type that holds these integers."""
-    return np.dtype(_narrowest(_range(_flat(values))))
+def narrowest(values: _Array) -> np.dtype[Any]:
+    """Return the smallest integer type that holds these integers."""
+    return np.dtype(_narrowest(*_range(_flat(values))))
 
 
 def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False, bits: bool = False) -> bytes:
@@ -71,7 +75,7 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
 
     def allocate(size: int) -> memoryview:
         nonlocal file
-        file = io.BytesIO(bytes(size))  # which gives its bytes up again without a copy
+        file = io.BytesIO(bytes(size))  # `getvalue` returns these bytes without a copy.
         return file.getbuffer()
 
     _pack(arrays, metadata, checksum, bits, allocate).release()
@@ -81,7 +85,7 @@ def pack(arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: boo
 def pack_buffer(
     arrays: Mapping[str, ArrayLike], metadata: Any = None, *, checksum: bool = False, bits: bool = False
 ) -> memoryview:
-    """The same frame as `pack` gives, in a buffer that a server can send as it is.
+    """Return the same frame as `pack` gives, in a buffer that a server can send as it is.
 
     It is quicker for a large frame, since numpy asks the system for huge pages and `bytes` does not.
 
@@ -101,7 +105,7 @@ def pack_buffer(
     return _pack(arrays, metadata, checksum, bits, lambda size: np.empty(size, np.uint8).data)
 
 
-def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tuple[dict[str, NDArray[Any]], Any]:
+def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tuple[dict[str, _Array], Any]:
     """Read a frame. Its structure and lengths are checked before any array is touched.
 
     Args:
@@ -126,26 +130,26 @@ def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tupl
     magic, version, flags, header_bytes = _PREFIX.unpack_from(data)
     if magic != _MAGIC:
         raise FrameError(f"not a frame: it starts with {magic!r}, not {_MAGIC!r}")
-    if version not in (VERSION, BITS_VERSION) or flags & ~_CHECKSUM:
+    if version not in (VERSION, BITS_VERSION) or flags & ~_CHECKSUM_FLAG:
         raise FrameError(f"frame version {version} with flags {flags} is not supported")
-    end, position = len(data) - _CRC.size * flags, _PREFIX.size + header_bytes
-    if position > end or header_bytes > MAX_HEADER_BYTES:
+    header_end = _PREFIX.size + header_bytes
+    content_end = len(data) - _CRC.size * flags
+    if header_end > content_end or header_bytes > MAX_HEADER_BYTES:
         raise FrameError(f"truncated or oversized header: it claims {header_bytes:,} bytes of {len(data):,}")
     try:
-        header, starts = json.loads(bytes(data[_PREFIX.size : position])), {}
-        entries, metadata = header["arrays"], header["metadata"]
+        header = json.loads(bytes(data[_PREFIX.size : header_end]))
+        entries = header["arrays"]
         for entry in entries:
             _check(entry, version)
-            if entry["name"] in starts:
-                raise ValueError(f"{entry['name']!r} comes twice")
-            starts[entry["name"]] = position + -position % 8
-            if (position := starts[entry["name"]] + _size(entry)) > end:
-                raise FrameError(f"truncated frame: {entry['name']!r} needs more than its {len(data):,} bytes")
-        if position != end:
-            raise FrameError(f"malformed frame: {end - position:,} bytes follow the last array")
+        starts, end = _layout(entries, header_end)
+        if end > content_end:
+            raise FrameError(f"truncated frame: its arrays need more than its {len(data):,} bytes")
+        if end < content_end:
+            raise FrameError(f"malformed frame: {content_end - end:,} bytes follow the last array")
         if flags and zlib.crc32(data[:end]) != _CRC.unpack_from(data, end)[0]:
             raise FrameError("damaged frame: the checksum does not match")
-        return {entry["name"]: _read(data[starts[entry["name"]] :], entry, widen) for entry in entries}, metadata
+        arrays = {entry["name"]: _read(data[starts[entry["name"]] :], entry, widen) for entry in entries}
+        return arrays, header["metadata"]
     except FrameError:
         raise
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
@@ -155,33 +159,40 @@ def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tupl
 def _pack(
     arrays: Mapping[str, ArrayLike], metadata: Any, checksum: bool, bits: bool, allocate: Callable[[int], memoryview]
 ) -> memoryview:
-    """Types are guessed from a sample and checked while writing, so memory is read once unless the guess was wrong."""
+    """Return the frame, in memory from `allocate`.
+
+    Each array's range is guessed from a sample and checked while writing, so it is read once unless the guess is wrong.
+    """
     values = {name: np.asarray(array) for name, array in arrays.items()}
     for name, array in values.items():
         if not isinstance(name, str) or array.dtype.newbyteorder("<").str not in _DTYPES or array.ndim > _MAX_AXES:
             raise FrameError(
                 f"array {name!r} of {array.dtype}: needs a text name, a number type and at most {_MAX_AXES} axes"
             )
-    entries = [_entry(name, array, _guess(array), bits) for name, array in values.items()]
+    entries = [_entry(name, array, _guess_range(array), bits) for name, array in values.items()]
     while True:
         header = _header(entries, metadata, checksum)
-        starts = list(
-            itertools.accumulate(map(_size, entries), lambda at, size: at + -at % 8 + size, initial=len(header))
-        )
-        frame = allocate(starts[-1] + _CRC.size * checksum)
-        frame[: len(header)], needed = header, []
-        for entry, array, at in zip(entries, values.values(), starts, strict=False):
-            frame[at : at + -at % 8] = bytes(-at % 8)
-            needed.append(_entry(entry["name"], array, _write(frame[at + -at % 8 :], entry, array), bits))
+        starts, end = _layout(entries, len(header))
+        frame = allocate(end + _CRC.size * checksum)
+        frame[: len(header)] = header
+        position = len(header)
+        needed = []
+        for entry, (name, array) in zip(entries, values.items(), strict=True):
+            start = starts[name]
+            frame[position:start] = bytes(start - position)
+            true_range = _write(frame[start:], entry, array)
+            needed.append(_entry(name, array, true_range, bits))
+            position = start + _size(entry)
         if needed == entries:
             break
         entries = needed
     if checksum:
-        _CRC.pack_into(frame, starts[-1], zlib.crc32(frame[: starts[-1]]))
+        _CRC.pack_into(frame, end, zlib.crc32(frame[:end]))
     return frame
 
 
 def _header(entries: list[_Entry], metadata: Any, checksum: bool) -> bytes:
+    """Return the fixed prefix and the JSON header."""
     try:
         header = json.dumps({"metadata": metadata, "arrays": entries}, separators=(",", ":")).encode()
     except (TypeError, ValueError, RecursionError) as error:
@@ -189,20 +200,24 @@ def _header(entries: list[_Entry], metadata: Any, checksum: bool) -> bytes:
     if len(header) > MAX_HEADER_BYTES:
         raise FrameError(f"the header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
     version = BITS_VERSION if any("bits" in entry for entry in entries) else VERSION
-    return _PREFIX.pack(_MAGIC, version, _CHECKSUM * checksum, len(header)) + header
+    return _PREFIX.pack(_MAGIC, version, _CHECKSUM_FLAG * checksum, len(header)) + header
 
 
-def _entry(name: str, array: NDArray[Any], span: _Range, bits: bool) -> _Entry:
+def _entry(name: str, array: _Array, span: _Range, bits: bool) -> _Entry:
+    """Return the header's entry for an array whose values have this range."""
     original = array.dtype.newbyteorder("<").str
-    entry = {"name": name, "shape": array.shape, "dtype": original, "original": original}
-    if original not in _INTEGERS:
-        return entry
-    dtype, needed = _narrowest(span), max((span[1] - span[0]).bit_length(), 1)
-    saves = bits and needed <= _MAX_BITS and needed < 8 * np.dtype(dtype).itemsize
-    return entry | {"dtype": dtype} | ({"bits": needed, "offset": span[0]} if saves else {})
+    entry: _Entry = {"name": name, "shape": array.shape, "dtype": original, "original": original}
+    if original in _INTEGERS:
+        low, high = span
+        entry["dtype"] = _narrowest(low, high)
+        needed = max((high - low).bit_length(), 1)
+        if bits and needed <= _MAX_BITS and needed < _type_bits(entry):
+            entry.update(bits=needed, offset=low)
+    return entry
 
 
 def _check(entry: _Entry, version: int) -> None:
+    """Raise `ValueError` unless a received entry is well-formed."""
     name, shape, dtype, original = (entry[key] for key in ("name", "shape", "dtype", "original"))
     narrowed = dtype in _INTEGERS and original in _INTEGERS
     if not isinstance(name, str) or not (narrowed or dtype == original in _DTYPES):
@@ -210,28 +225,45 @@ def _check(entry: _Entry, version: int) -> None:
     if not isinstance(shape, list) or len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError(f"bad shape for {name!r}")
     if "bits" in entry:
-        whole = version == BITS_VERSION and narrowed and type(entry["bits"]) is type(entry["offset"]) is int
-        if not (
-            whole and 0 < entry["bits"] < 8 * np.dtype(dtype).itemsize and np.iinfo(dtype).min <= entry["offset"] <= 0
-        ):
+        allowed = version == BITS_VERSION and narrowed and type(entry["bits"]) is type(entry["offset"]) is int
+        if not (allowed and 0 < entry["bits"] < _type_bits(entry) and np.iinfo(dtype).min <= entry["offset"] <= 0):
             raise ValueError(f"bad bits or offset for {name!r}")
 
 
+def _layout(entries: list[_Entry], position: int) -> tuple[dict[str, int], int]:
+    """Return where each array starts and where the last one ends, after a header that ends at `position`."""
+    starts = {}
+    for entry in entries:
+        if entry["name"] in starts:
+            raise ValueError(f"{entry['name']!r} comes twice")
+        position += -position % 8
+        starts[entry["name"]] = position
+        position += _size(entry)
+    return starts, position
+
+
+def _type_bits(entry: _Entry) -> int:
+    return 8 * int(np.dtype(entry["dtype"]).itemsize)
+
+
 def _size(entry: _Entry) -> int:
+    """Return the bytes that an array takes in the frame."""
     count: int = math.prod(entry["shape"])
-    whole, rest = divmod(int(entry.get("bits", 8 * np.dtype(entry["dtype"]).itemsize)), 8)
-    return whole * count + rest * -(-count // 8)
+    byte_planes, bit_planes = divmod(int(entry.get("bits", _type_bits(entry))), 8)
+    return byte_planes * count + bit_planes * ((count + 7) // 8)
 
 
-def _planes(data: memoryview, entry: _Entry) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The byte planes and the bit planes, a row each."""
-    count, (whole, rest) = math.prod(entry["shape"]), divmod(entry["bits"], 8)
+def _planes(data: memoryview, entry: _Entry) -> tuple[_Array, _Array]:
+    """Return views of an array's byte planes and bit planes, with a row for each plane."""
+    count = math.prod(entry["shape"])
+    byte_planes, bit_planes = divmod(entry["bits"], 8)
     raw = np.frombuffer(data, np.uint8, _size(entry))
-    return raw[: whole * count].reshape(whole, count), raw[whole * count :].reshape(rest, -(-count // 8))
+    split = byte_planes * count
+    return raw[:split].reshape(byte_planes, count), raw[split:].reshape(bit_planes, (count + 7) // 8)
 
 
-def _write(data: memoryview, entry: _Entry, array: NDArray[Any]) -> _Range:
-    """Returns the range that the values really have."""
+def _write(data: memoryview, entry: _Entry, array: _Array) -> _Range:
+    """Write an array, and return the range that its values really have."""
     flat = _flat(array)
     if "bits" in entry:
         return _range(flat, _plane_writer(data, entry))
@@ -243,13 +275,16 @@ def _write(data: memoryview, entry: _Entry, array: NDArray[Any]) -> _Range:
 
 
 def _plane_writer(data: memoryview, entry: _Entry) -> _Writer:
-    (byte_planes, bit_planes), unsigned = _planes(data, entry), np.dtype(f"u{np.dtype(entry['dtype']).itemsize}")
+    """Return a function that writes one block of values into the planes."""
+    byte_planes, bit_planes = _planes(data, entry)
+    unsigned = np.dtype(f"u{_type_bits(entry) // 8}")
 
-    def write(place: slice, block: NDArray[Any]) -> None:
+    def write(place: slice, block: _Array) -> None:
         rest = block.astype(unsigned)
         rest += unsigned.type(-entry["offset"])
         for plane in byte_planes:
-            plane[place], rest = rest, rest >> 8
+            plane[place] = rest  # This keeps the lowest byte.
+            rest = rest >> 8
         top = rest.astype(np.uint8)
         for bit, plane in enumerate(bit_planes):
             plane[place.start // 8 : place.stop // 8] = np.packbits(top & (1 << bit), bitorder="little")
@@ -257,55 +292,66 @@ def _plane_writer(data: memoryview, entry: _Entry) -> _Writer:
     return write
 
 
-def _read(data: memoryview, entry: _Entry, widen: bool) -> NDArray[Any]:
+def _read(data: memoryview, entry: _Entry, widen: bool) -> _Array:
+    """Return the array at the start of `data`."""
     count = math.prod(entry["shape"])
-    if "bits" not in entry:
-        array = np.frombuffer(data, entry["dtype"], count).reshape(entry["shape"])
-        return array.astype(entry["original"]) if widen else array
+    flat = _read_planes(data, entry, count) if "bits" in entry else np.frombuffer(data, entry["dtype"], count)
+    if widen:
+        flat = flat.astype(entry["original"])
+    return flat.reshape(entry["shape"])
+
+
+def _read_planes(data: memoryview, entry: _Entry, count: int) -> _Array:
+    """Return the values in the planes, which are joined from the highest down."""
     byte_planes, bit_planes = _planes(data, entry)
-    values: NDArray[Any] = np.empty(count, entry["dtype"])
+    values: _Array = np.empty(count, entry["dtype"])
     for at in range(0, count, _BLOCK):
         block = values[at : at + _BLOCK]
         top = np.zeros(len(block), np.uint8)
         for plane in bit_planes[::-1]:
-            top += top + np.unpackbits(plane[at // 8 : (at + _BLOCK) // 8], count=len(block), bitorder="little")
+            bit = np.unpackbits(plane[at // 8 : (at + _BLOCK) // 8], count=len(block), bitorder="little")
+            top += top + bit  # Adding `top` to itself shifts it left.
         block[:] = top
         for plane in byte_planes[::-1]:
             block <<= 8
             block |= plane[at : at + _BLOCK]
         block += block.dtype.type(entry["offset"])
     values.flags.writeable = False
-    return (values.astype(entry["original"]) if widen else values).reshape(entry["shape"])
+    return values
 
 
-def _flat(array: NDArray[Any]) -> NDArray[Any]:
+def _flat(array: _Array) -> _Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
 
 
-def _range(flat: NDArray[Any], write: _Writer | None = None) -> _Range:
-    """With zero in it. Each block is passed on to `write`, as unsigned, while it is still in cache.
+def _range(flat: _Array, write: _Writer | None = None) -> _Range:
+    """Return the smallest range that holds the values and zero.
 
-    Read as unsigned, a negative number is huge, so one look mostly shows both ends.
+    Each block is passed on to `write`, as unsigned, while it is still in cache. Read as unsigned, a negative number is
+    huge, so the minimum is needed only for a block whose maximum is too large for the type.
     """
     low = high = 0
     if flat.dtype.kind in "iu":
-        unsigned, most = flat.view(f"u{flat.itemsize}"), np.iinfo(flat.dtype).max
+        unsigned = flat.view(f"u{flat.itemsize}")
+        type_max = np.iinfo(flat.dtype).max
         for at in range(0, len(flat), _BLOCK):
-            block = unsigned[place := slice(at, at + _BLOCK)]
-            top = block.item(block.argmax())  # which is quicker than max
-            if top > most:
-                low, top = min(low, int(flat[place].min())), int(flat[place].max())
+            place = slice(at, at + _BLOCK)
+            block = unsigned[place]
+            top = block.item(block.argmax())  # This is faster than `max`.
+            if top > type_max:
+                low = min(low, int(flat[place].min()))
+                top = int(flat[place].max())
             high = max(high, top)
             if write:
                 write(place, block)
     return low, high
 
 
-def _guess(array: NDArray[Any]) -> _Range:
-    """From both ends, where padding tends to be, and from places in between."""
+def _guess_range(array: _Array) -> _Range:
+    """Return the range of both ends, where padding tends to be, and of about a thousand values in between."""
     parts = (array.flat[:4096], array.flat[-4096:], array.flat[:: max(array.size // 1021, 1)])
     return _range(_flat(np.concatenate(parts)))
 
 
-def _narrowest(span: _Range) -> str:
-    return next(dtype for dtype in _INTEGERS if np.iinfo(dtype).min <= span[0] and span[1] <= np.iinfo(dtype).max)
+def _narrowest(low: int, high: int) -> str:
+    return next(dtype for dtype in _INTEGERS if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from itertools import product
 from threading import Event
 from typing import Any
 
@@ -11,21 +12,25 @@ import pandas as pd
 
 from ..core.errors import require_positive
 from ..core.loopback import serve
-from ..core.models import DEFAULT_MODEL, ModelLike, ModelShape
+from ..core.models import DEFAULT_MODEL, ModelLike
 from ..core.watch import LoopWatch, progress_bar
-from .codecs import SHIPPED, TODAY, check_lossless, default_codecs
+from .codecs import ORJSON, SHIPPED, TODAY, Codec, default_codecs
 from .frame import pack
-from .payload import Routing, Sample, build_sample, moe_shape
-from .timing import USUAL_TOKENS, describe, require_memory
+from .measurement import USUAL_TOKENS, describe, require_memory
+from .payload import Payload, Routing, Sample
+from .trips import check_lossless
 
-DEFAULT_JSON, IN_THREAD = "default JSON", "default JSON, parsed in a thread"
-_VARIANTS = {  # route, the codec that reads it, and whether that runs in a thread
-    DEFAULT_JSON: ("/dict", TODAY, False),
-    IN_THREAD: ("/dict", TODAY, True),
-    "returned model": ("/model", TODAY, False),
-    "orjson": ("/codec/orjson", "orjson", False),
-    SHIPPED: (f"/codec/{SHIPPED}", SHIPPED, False),
+DEFAULT_JSON = "default JSON"
+IN_THREAD = "default JSON, parsed in a thread"
+_VARIANTS = {  # Each has a route and the codec that reads its reply.
+    DEFAULT_JSON: ("/dict", TODAY),
+    IN_THREAD: ("/dict", TODAY),
+    "returned model": ("/model", TODAY),
+    ORJSON: (f"/codec/{ORJSON}", ORJSON),
+    SHIPPED: (f"/codec/{SHIPPED}", SHIPPED),
 }
+_BODIES_IN_MEMORY = 14  # The server holds its own copies.
+_WARM_UP = -1  # This is the number of the run before the first.
 
 
 def time_http(
@@ -38,59 +43,69 @@ def time_http(
     repeats: int = 3,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """A row a request: its latency, arrays to arrays, and each side's longest event-loop stall.
+    """Return a row for each request: its latency from arrays to arrays, and each side's longest event-loop stall.
 
-    The client gets a loop and a thread of its own, so this works inside Jupyter and out.
+    The client gets a loop and a thread of its own, so this also works inside Jupyter.
     """
-    shape = moe_shape(model)
+    payload = Payload(model, policy_fraction, seed, routing)
     require_positive(repeats=repeats)
-    require_memory(tokens, shape, bodies=14)
-    sample = build_sample(tokens, shape, policy_fraction=policy_fraction, seed=seed, routing=routing)
-    stop = Event()
+    require_memory(tokens, payload, _BODIES_IN_MEMORY)
+    sample = payload.sample(tokens)
+    interrupted = Event()
     with serve(f"{__package__}.server:make_app") as url, ThreadPoolExecutor(1) as thread:
         try:
-            rows, behaviour = thread.submit(
-                asyncio.run, _fetch_all(url, sample, shape, repeats, progress, stop)
-            ).result()
+            return thread.submit(asyncio.run, _fetch_all(url, payload, sample, repeats, progress, interrupted)).result()
         finally:
-            stop.set()
-    return describe(rows, shape, routing, sample, tokens=tokens, repeats=repeats, seed=seed, **behaviour)
+            interrupted.set()
 
 
 async def _fetch_all(
-    url: str, sample: Sample, shape: ModelShape, repeats: int, progress: bool, stop: Event
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    url: str, payload: Payload, sample: Sample, repeats: int, progress: bool, interrupted: Event
+) -> pd.DataFrame:
+    """Give the server the sample, and time each variant in turn. The warm-up checks that the sample comes back."""
     import httpx
 
-    codecs, rows = {codec.name: codec for codec in default_codecs(shape)}, []
-    turns = [(run, name) for run in range(-1, repeats) for name in _VARIANTS]
+    codecs = {codec.name: codec for codec in default_codecs(payload.shape)}
+    rows = []
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as client:
-        settings = {"shape": asdict(shape), "sent_as": asdict(sample.sent_as)}
+        settings = {"shape": asdict(payload.shape), "sent_as": asdict(sample.sent_as)}
         (await client.post("/sample", content=pack(sample.arrays(), settings))).raise_for_status()
-        with progress_bar(len(turns), "Over HTTP", progress) as bar:
-            for run, name in turns:
-                if stop.is_set():
+        with progress_bar((repeats + 1) * len(_VARIANTS), "Over HTTP", progress) as bar:
+            for run, name in product(range(_WARM_UP, repeats), _VARIANTS):
+                if interrupted.is_set():
                     break
-                route, reader, threaded = _VARIANTS[name]
-                decode = codecs[reader].decode
-                await client.post("/watch")
-                watch, start = LoopWatch(0.001), time.perf_counter()
-                data = (await client.get(route)).raise_for_status().content
-                await asyncio.to_thread(decode, data) if threaded else decode(data)
-                latency_s, client_s = time.perf_counter() - start, max(watch.stop())
-                server_s = (await client.delete("/watch")).json()
-                if run < 0:  # the warm-up also shows that what arrives is the sample
+                route, reader = _VARIANTS[name]
+                data, times = await _fetch(client, route, codecs[reader], in_thread=name == IN_THREAD)
+                if run == _WARM_UP:
                     check_lossless(replace(codecs[reader], encode=lambda _, sent=data: sent), sample)  # type: ignore[misc]
                 else:
-                    rows.append(
-                        {
-                            "name": name,
-                            "run": run,
-                            "bytes": len(data),
-                            "latency_s": latency_s,
-                            "server_stall_s": server_s,
-                            "client_stall_s": client_s,
-                        }
-                    )
+                    rows.append({"name": name, "run": run, "bytes": len(data), **times})
                 bar.update()
-        return rows, (await client.get("/behaviour")).json()
+        behaviour = (await client.get("/behaviour")).json()
+    return describe(pd.DataFrame(rows), payload, tokens=len(sample.tokens), repeats=repeats, **behaviour)
+
+
+async def _fetch(client: Any, route: str, codec: Codec, in_thread: bool) -> tuple[bytes, dict[str, float]]:
+    """Fetch and decode one reply. Return its bytes, and its latency and stalls."""
+    await client.post("/watch")
+    watch = LoopWatch(0.001)
+    start = time.perf_counter()
+    data = (await client.get(route)).raise_for_status().content
+    if in_thread:
+        await asyncio.to_thread(codec.decode, data)
+    else:
+        codec.decode(data)
+    latency_s = time.perf_counter() - start
+    client_stall_s = max(watch.stop())
+    server_stall_s = (await client.delete("/watch")).json()
+    return data, {"latency_s": latency_s, "server_stall_s": server_stall_s, "client_stall_s": client_stall_s}
+
+
+def thread_effect(http: pd.DataFrame) -> str:
+    """Return what parsing in a thread does to the client's stall. It takes three runs that do not overlap to tell."""
+    stalls_s = http.set_index("name")["client_stall_s"]
+    threaded = stalls_s.loc[[IN_THREAD]]
+    on_loop = stalls_s.loc[[DEFAULT_JSON]]
+    if len(threaded) < 3 or threaded.max() >= on_loop.min():
+        return "no clear difference"
+    return "helps" if threaded.median() < on_loop.median() / 2 else "helps only a little"

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +16,8 @@ from ..readers.encoding import Encoding
 from ..readers.routing import load_routing
 
 Routing = str | os.PathLike[str] | Array
-_ENVELOPE_BYTES = 152  # the body with its lists and its routing string empty
-_LOG_PROB_BYTES = 19.645  # the mean printed length of the negative of exponential(0.3)
+_ENVELOPE_BYTES = 152  # This is the body with its lists and its routing string empty.
+_LOG_PROB_BYTES = 19.645  # This is the mean printed length of the negative of exponential(0.3).
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,12 @@ class Sample:
     sent_as: Encoding = field(default_factory=Encoding)
 
     def arrays(self) -> dict[str, Array]:
+        """Return the four arrays by name."""
         return {name: getattr(self, name) for name in ("tokens", "loss_mask", "log_probs", "routing")}
 
 
 def moe_shape(model: ModelLike) -> ModelShape:
+    """Return the shape of a model, which must be a MoE model."""
     shape = model_shape(model)
     if not (0 < shape.top_k <= shape.experts and shape.vocabulary > 0):
         raise InputError(f"model={shape.name!r}: not a MoE model; it needs experts, top-k and a vocabulary")
@@ -55,7 +56,7 @@ def build_sample(
     seed: int = 0,
     routing: Routing = "uniform",
 ) -> Sample:
-    """A synthetic trajectory, as arrays.
+    """Build a synthetic trajectory, as arrays.
 
     Args:
         tokens: Its length. Of your own ids, the first `tokens − 1` rows are used.
@@ -73,52 +74,64 @@ def build_sample(
         >>> sb.wire.build_sample(100, "deepseek-v3").routing.shape
         (99, 61, 8)
     """
-    shape = moe_shape(model)
-    return sample_builder(shape, policy_fraction, seed, routing)(tokens)
+    return Payload(model, policy_fraction, seed, routing).sample(tokens)
 
 
-def sample_builder(shape: ModelShape, policy_fraction: float, seed: int, routing: Routing) -> Callable[[int], Sample]:
-    """Return a function that builds a sample of any length. The user's ids are read only once."""
-    own, sent_as = load_routing(routing, shape) if routing_kind(routing) == "own" else (None, Encoding())
+class Payload:
+    """The settings of `build_sample`, for samples of any length. The user's ids are read only once.
 
-    def build(tokens: int) -> Sample:
-        rng = np.random.default_rng(seed)
-        policy = _policy_tokens(tokens, policy_fraction)
-        rows = tokens - 1
-        if own is not None:
-            if len(own) < rows:
-                raise InputError(f"tokens={tokens}: the routing ids given cover only {len(own) + 1:,}")
-            ids = own[:rows]
-        elif routing == "uniform":
-            ids = rng.integers(0, shape.experts, size=(rows, shape.layers, shape.top_k), dtype=np.int32)
+    Attributes:
+        kind: "uniform", "skewed" or "own".
+        sent_as: How the ids travel today.
+    """
+
+    def __init__(self, model: ModelLike, policy_fraction: float, seed: int, routing: Routing) -> None:
+        self.shape = moe_shape(model)
+        self.policy_fraction = policy_fraction
+        self.seed = seed
+        if isinstance(routing, str) and routing in ("uniform", "skewed"):
+            self.kind = routing
+            self.sent_as = Encoding()
         else:
-            ids = _skewed_ids(rows, shape, rng)
-        token_ids = rng.integers(0, shape.vocabulary, size=tokens)
+            self.kind = "own"
+            self.own_ids, self.sent_as = load_routing(routing, self.shape)
+
+    def sample(self, tokens: int) -> Sample:
+        """Return a sample of this length. The order of the draws is part of the payload's definition."""
+        policy = self.policy_tokens(tokens)
+        rng = np.random.default_rng(self.seed)
+        ids = self._ids(tokens - 1, rng)
+        token_ids = rng.integers(0, self.shape.vocabulary, tokens)
         loss_mask = (np.arange(tokens) < policy).astype(int)
-        return Sample(token_ids, loss_mask, -rng.exponential(0.3, policy), ids, sent_as=sent_as)
+        return Sample(token_ids, loss_mask, -rng.exponential(0.3, policy), ids, sent_as=self.sent_as)
 
-    return build
+    def policy_tokens(self, tokens: int) -> int:
+        """Return how many of the tokens have a log-prob."""
+        if tokens < 2 or not 0 <= self.policy_fraction <= 1:
+            raise InputError(
+                f"tokens={tokens}, policy_fraction={self.policy_fraction}: needs 2 tokens or more and a fraction from "
+                "0 to 1"
+            )
+        return int(tokens * self.policy_fraction)
 
-
-def routing_kind(routing: Routing) -> str:
-    """The generator's name, or "own"."""
-    return routing if isinstance(routing, str) and routing in ("uniform", "skewed") else "own"
-
-
-def _policy_tokens(tokens: int, policy_fraction: float) -> int:
-    if tokens < 2 or not 0 <= policy_fraction <= 1:
-        raise InputError(
-            f"tokens={tokens}, policy_fraction={policy_fraction}: needs 2 tokens or more and a fraction from 0 to 1"
-        )
-    return int(tokens * policy_fraction)
+    def _ids(self, rows: int, rng: np.random.Generator) -> Array:
+        shape = self.shape
+        if self.kind == "uniform":
+            return rng.integers(0, shape.experts, (rows, shape.layers, shape.top_k), np.int32)
+        if self.kind == "skewed":
+            return _skewed_ids(rows, shape, rng)
+        if len(self.own_ids) < rows:
+            raise InputError(f"tokens={rows + 1}: the routing ids given cover only {len(self.own_ids) + 1:,}")
+        return self.own_ids[:rows]
 
 
 def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array:
-    """Popularity falls as rank to the power −0.6. A repeated expert is drawn again."""
+    """Return ids whose popularity falls as rank to the power −0.6. An expert that a token repeats is drawn again."""
     ids = np.zeros((rows, shape.layers, shape.top_k), np.int32)
     tickets = np.ceil(1000 * np.arange(1, shape.experts + 1) ** -0.6).astype(int)
     for layer in shape.routed_layers:
-        urn, picks = (np.repeat(rng.permutation(shape.experts), tickets), np.zeros((shape.top_k, rows), int))
+        urn = np.repeat(rng.permutation(shape.experts), tickets)
+        picks = np.zeros((shape.top_k, rows), int)
         for slot in range(shape.top_k):
             again = np.arange(rows)
             while len(again):
@@ -129,7 +142,7 @@ def _skewed_ids(rows: int, shape: ModelShape, rng: np.random.Generator) -> Array
 
 
 def to_body(sample: Sample, routed: str | list[Any] | None = None) -> dict[str, Any]:
-    """The body that carries a sample today, as Python objects ready for `json.dumps`.
+    """Return the body that carries a sample today, as Python objects ready for `json.dumps`.
 
     Args:
         sample: What `build_sample` gave.
@@ -159,16 +172,22 @@ def to_body(sample: Sample, routed: str | list[Any] | None = None) -> dict[str, 
 
 
 def from_body(body: dict[str, Any], routing: Array) -> Sample:
-    inner = body["sample"]
-    tokens, mask = np.array(inner["tokens"], int), np.array(inner["loss_mask"], int)
-    log_probs = np.array(inner["rollout_log_probs"], float)
-    return Sample(tokens, mask, log_probs, routing, body["session_id"], body["metadata"])
+    """Return the sample in a parsed body whose routing has been decoded."""
+    fields = body["sample"]
+    return Sample(
+        np.array(fields["tokens"], int),
+        np.array(fields["loss_mask"], int),
+        np.array(fields["rollout_log_probs"], float),
+        routing,
+        body["session_id"],
+        body["metadata"],
+    )
 
 
 def field_sizes(
     tokens: int, model: ModelLike = DEFAULT_MODEL, *, policy_fraction: float = 0.5, routing: Routing = "uniform"
 ) -> pd.DataFrame:
-    """The bytes of each field in today's body, without building it.
+    """Return the bytes of each field in today's body, without building it.
 
     Args:
         tokens: The trajectory's length.
@@ -185,11 +204,12 @@ def field_sizes(
         >>> round(float(sb.wire.field_sizes(58_000)["share"].max()), 2)
         0.99
     """
-    shape, policy = moe_shape(model), _policy_tokens(tokens, policy_fraction)
-    digits = 1 + sum(max(0, 1 - 10**power / shape.vocabulary) for power in range(1, 12))
-    rows = [
-        ("rollout_routed_experts", *_routing_bytes(tokens, shape, routing)),
-        ("tokens", round(tokens * (digits + 1)) - 1, False),
+    payload = Payload(model, policy_fraction, 0, routing)
+    policy = payload.policy_tokens(tokens)
+    mean_digits = 1 + sum(max(0, 1 - 10**power / payload.shape.vocabulary) for power in range(1, 12))
+    rows = [  # Each value of a list but the last is followed by a comma.
+        ("rollout_routed_experts", *_routing_bytes(payload, tokens - 1)),
+        ("tokens", round(tokens * (mean_digits + 1)) - 1, False),
         ("rollout_log_probs", max(0, round(policy * (_LOG_PROB_BYTES + 1)) - 1), False),
         ("loss_mask", 2 * tokens - 1, True),
         ("keys and session_id", _ENVELOPE_BYTES, True),
@@ -198,20 +218,15 @@ def field_sizes(
     return table.assign(share=table["bytes"] / table["bytes"].sum())
 
 
-def routing_ids(tokens: int, shape: ModelShape) -> int:
-    return (tokens - 1) * shape.layers * shape.top_k
-
-
 def routed_bytes(routed: str | list[Any]) -> int:
     """Return the size of the encoded ids in a JSON body, without a string's quotes."""
     return len(routed if isinstance(routed, str) else orjson.dumps(routed))
 
 
-def _routing_bytes(tokens: int, shape: ModelShape, routing: Routing) -> tuple[int, bool]:
-    """And whether that is exact, and not scaled from the reply's own length."""
-    if routing_kind(routing) == "own":
-        ids, encoding = load_routing(routing, shape)
-        if encoding.form != "int32":
-            ids = ids[: tokens - 1]
-            return round(routed_bytes(encoding.encode(ids)) * (tokens - 1) / len(ids)), len(ids) == tokens - 1
-    return 4 * math.ceil(routing_ids(tokens, shape) * 4 / 3), True
+def _routing_bytes(payload: Payload, rows: int) -> tuple[int, bool]:
+    """Return the size of the encoded ids, and whether it is exact rather than scaled up from a shorter reply."""
+    if payload.sent_as.form == "int32":
+        raw_bytes = 4 * rows * payload.shape.layers * payload.shape.top_k
+        return 4 * math.ceil(raw_bytes / 3), True
+    ids = payload.own_ids[:rows]
+    return round(routed_bytes(payload.sent_as.encode(ids)) * rows / len(ids)), len(ids) == rows

@@ -4,6 +4,7 @@ import math
 from typing import Any
 from unittest import mock
 
+import httpx
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
@@ -30,6 +31,7 @@ class Body(BaseModel):
 
 
 def make_app() -> FastAPI:
+    """Return the app. It serves the sample that was last posted to it."""
     app = FastAPI()
     state = app.state
 
@@ -37,9 +39,7 @@ def make_app() -> FastAPI:
     async def set_sample(request: Request) -> None:
         arrays, settings = unpack(await request.body())
         sent_as = Encoding(**settings["sent_as"])
-        state.sample = Sample(
-            arrays["tokens"], arrays["loss_mask"], arrays["log_probs"], arrays["routing"], sent_as=sent_as
-        )
+        state.sample = Sample(**arrays, sent_as=sent_as)  # type: ignore[arg-type]
         state.codecs = {codec.name: codec for codec in default_codecs(ModelShape(**settings["shape"]))}
 
     @app.post("/watch")
@@ -62,21 +62,17 @@ def make_app() -> FastAPI:
     async def as_bytes(name: str) -> Response:
         return Response(state.codecs[name].encode(state.sample), media_type="application/octet-stream")
 
-    @app.get("/tiny")
-    async def tiny_model(infinite: bool = False) -> Fields:
-        log_prob = -math.inf if infinite else -1.0
-        return Fields(tokens=[], loss_mask=[], rollout_log_probs=[log_prob], rollout_routed_experts="")
+    @app.get("/infinite")
+    async def infinite_log_prob() -> Fields:
+        return Fields(tokens=[], loss_mask=[], rollout_log_probs=[-math.inf], rollout_routed_experts="")
 
     @app.get("/behaviour")
     async def behaviour() -> dict[str, Any]:
-        """What this FastAPI does to a returned model, found by calling the app in process."""
-        import httpx
-
+        """Return what this FastAPI does to a returned model, found by calling the app in process."""
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            with mock.patch.object(JSONResponse, "render", autospec=True, return_value=b"") as render:
-                await client.get("/tiny")
-            reply = await client.get("/tiny", params={"infinite": True})
+            with mock.patch.object(JSONResponse, "render", autospec=True, side_effect=JSONResponse.render) as render:
+                reply = await client.get("/infinite")
         sent = reply.text.partition('probs":[')[2].partition("]")[0]
         return {"model_uses_stdlib_json": render.called, "minus_infinity": sent or f"HTTP {reply.status_code}"}
 

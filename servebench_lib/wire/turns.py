@@ -1,4 +1,4 @@
-"""Putting a rollout's rows together again when each turn sends only its new ones. It needs only numpy."""
+"""Join a rollout's rows again when each turn sends only its new ones. It needs only numpy."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class Turns:
         self.count = self.rows = 0
 
     def add(self, rows: NDArray[Any], *, turn: int, first_row: int) -> None:
-        """Raises `FrameError`, and adds nothing, unless these are the next turn's rows. Turns count from 0."""
+        """Add the next turn's rows. Any others raise `FrameError` and add nothing. Turns count from 0."""
         if turn != self.count:
             fault = f"turn {turn} is repeated" if turn < self.count else f"turn {self.count} is missing"
             raise FrameError(f"{fault}: got turn {turn}, but expected turn {self.count}")
@@ -32,10 +32,11 @@ class Turns:
         if not rows.ndim or (self._parts and rows.shape[1:] != self._parts[0].shape[1:]):
             raise FrameError(f"turn {turn} has the shape {rows.shape}, which does not continue the turns before it")
         self._parts.append(rows)
-        self.count, self.rows = self.count + 1, self.rows + len(rows)
+        self.count += 1
+        self.rows += len(rows)
 
     def joined(self) -> NDArray[Any]:
-        """All rows so far, in a type that holds those of every turn."""
+        """Return all rows so far, in a type that holds those of every turn."""
         if not self._parts:
             raise FrameError("no turn has been added")
         return np.concatenate(self._parts)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from servebench_lib.wire.wording import bill_findings
 
 import servebench_lib as sb
 from servebench_lib.core.words import seconds
-from servebench_lib.wire.wording import bill_findings
 
 
 def sweep_of(times_s):
