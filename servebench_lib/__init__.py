@@ -25,9 +25,10 @@ if TYPE_CHECKING:
     from .core.bundled import sample as sample
     from .core.columns import narrow as narrow
     from .core.errors import DataWarning as DataWarning, InputError as InputError
-    from .core.findings import Findings as Findings
     from .core.models import ModelShape as ModelShape, model_shape as model_shape
-    from .core.source import accounting as accounting, label as label
+    from .core.records import accounting as accounting
+    from .core.results import Findings as Findings
+    from .core.source import label as label
     from .core.stats import Estimate as Estimate
     from .core.store import load_table as load_table, save_table as save_table
     from .core.table import used as used

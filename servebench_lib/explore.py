@@ -18,13 +18,14 @@ import pandas as pd
 from . import kv, overview, pipeline
 from .core.columns import narrow, own_columns
 from .core.errors import DataWarning, ExistsError, InputError
-from .core.findings import NO_MATH, Findings, html_list, table_html
+from .core.render import NO_MATH
+from .core.results import Findings
 from .core.source import Source
 from .core.table import identified, start_times, used
 from .pipeline import Budget, explain_request, plot_request
 from .pipeline.attribution import Pipeline
 from .pipeline.budget import budget_from
-from .pipeline.wording import worded
+from .pipeline.findings import with_findings
 from .pipeline.worker_names import pipeline_of
 from .present import figures
 from .present.output import close, hover_layer, png, save_figure
@@ -48,12 +49,12 @@ def overview_explorer(requests: pd.DataFrame | Budget, *, reading: Mapping[str, 
         plots = {
             "budget": partial(pipeline.plot_budget, budget),
             "budget over time": partial(pipeline.plot_over_time, budget),
-            "time per token": partial(pipeline.plot_time_per_token, budget),
+            "TPOT": partial(pipeline.plot_time_per_token, budget),
             "phases": partial(overview.plot_phases, selected, by=budget.by),
             "TTFT": partial(overview.plot_ttft, selected, by=budget.by),
             "timeline": partial(overview.plot_timeline, selected),
         }
-        return Seen(worded(budget).findings | overview.findings(selected), plots)
+        return Seen(with_findings(budget).findings, plots)
 
     return Explorer(requests, view, dict(reading or {})).box
 
@@ -70,7 +71,7 @@ def kv_explorer(
         options: dict[str, Any] = {**(settings or {}), "by": budget.by}
         analysis = kv.analyse(budget, **options)
         names = ("evidence", "causes", "cost", "fit", "tail", "bins", "payoff")
-        return Seen(analysis.summary, {name: partial(getattr(kv, f"plot_{name}"), analysis) for name in names})
+        return Seen(analysis.findings, {name: partial(getattr(kv, f"plot_{name}"), analysis) for name in names})
 
     return Explorer(requests, view, dict(reading or {})).box
 
@@ -222,7 +223,7 @@ class Explorer:
             raise InputError(f"No request is in this selection ({self._selection}). Widen it, or press Select all.")
         self._budget = replace(budget_from(self._whole.view(selected)), by=self.by.value or None)
         self._seen = self._view(self._budget)
-        self.text.value = html_list(list(self._seen.findings.values()))
+        self.text.value = self._seen.findings.page().html()
         self.request.options = used(identified(selected)).nlargest(_SLOWEST, ["ttft_s", "kv_s"])["request_id"].tolist()
         if not self.figure.options:
             self.figure.options, self.figure.index = [*self._seen.plots, _ONE_REQUEST], 0
@@ -238,8 +239,8 @@ class Explorer:
             raise InputError("there is nothing to draw; choose a dump, or widen the selection")
         if self.figure.value == _ONE_REQUEST:
             request = explain_request(self._budget, self.request.value.strip() or None)
-            ax, others = plot_request(request), table_html(request.shown()[1]) if len(request.waited_for) else ""
-            self.detail.value = html_list(list(request.findings.values())) + others
+            ax = plot_request(request)
+            self.detail.value = request.findings.page().html()
         else:
             ax = self._seen.plots[self.figure.value]()
         chart = figures.chart_of(ax)

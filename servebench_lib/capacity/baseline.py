@@ -12,11 +12,13 @@ from ..core.errors import InputError
 from ..core.stats import Array, Estimate, interval_of_draws
 from ..core.words import in_words
 from ..pipeline.attribution import Pipeline, Scope
+from ..pipeline.causes import TIME_NAMES
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
-from ..pipeline.wording import TIME_NAMES
+from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .evidence import cannot_simulate, not_simulated, out_of_reach
-from .levers import ENGINE_LEVERS, Levers
+from .flags import flags_of
+from .levers import Levers
 from .outcomes import measured, outcomes
 
 _OWN_WITHIN, _RESAMPLED_WITHIN = 1.3, 1.6  # ratios of the unchanged simulation's median to the run's
@@ -119,15 +121,22 @@ class Baseline:
         colocated = self.model and self.model.colocated
         return counts | {"replicas": counts["decode_workers"] if colocated else None, "clients": self.clients}
 
+    def engines(self, levers: Levers) -> float:
+        """Return the replicas, or the workers of both kinds, after a change. NaN if the run does not show them all."""
+        names = ("replicas",) if self.today["replicas"] else ("prefill_workers", "decode_workers")
+        return float(sum(getattr(levers, name) or self.today[name] or math.nan for name in names))
+
     def describe(self, levers: Levers) -> str:
-        """A change in words, with each count beside today's."""
-        phrases = []
-        for name, phrase in levers.phrases.items():
-            today = f" instead of {self.today[name]}" if self.today.get(name) else ""
-            if name in ENGINE_LEVERS and self.model and self.model.ranks > 1:
-                today = f" on each of {self.model.ranks} ranks"
-            phrases.append(f"a {phrase}" if name == "link_speed" else phrase + today)
-        return in_words(phrases) or "no change"
+        """Return a change as text, with the engine's own flags for its settings."""
+        phrases = levers.phrases
+        for name, value in levers.pulled.items():
+            if name in (CAP, BUDGET) and self.model:
+                phrases[name] = flags_of(self.model, {name: value})
+        if KV_CACHE in phrases and self.model and self.model.ranks > 1:
+            phrases[KV_CACHE] += " per rank"
+        for name in phrases.keys() & {name for name, count in self.today.items() if count}:
+            phrases[name] += f" (now {self.today[name]:,})"
+        return in_words(list(phrases.values())) or "no change"
 
     def estimate(self, name: str, after: pd.DataFrame, *, both_routes: bool = False) -> Estimate:
         """One column of the `outcomes` of a change.

@@ -15,7 +15,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..core.errors import Option
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, share_interval
 from ..core.table import block_size, start_times
@@ -76,9 +76,6 @@ class CacheCurve(Result):
         own = {name: getattr(self, name) for name in _KEYS}
         ends = zip(("ceiling", "ceiling_low", "ceiling_high"), self.ceiling, strict=True)
         return own | dict(ends) | {"flat_gb": self.flat_gb}
-
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.curve.dropna(axis="columns", how="all")
 
 
 def has_hashes(requests: pd.DataFrame) -> bool:

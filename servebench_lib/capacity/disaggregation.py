@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import Tasks
 from ..engine.system import Link, Pool
@@ -50,9 +50,6 @@ class Layouts(Result):
         keys = ("engines", "link_gbps", "kv_bytes_per_token", "table", "gain", "better", "declined")
         assumed = {"simulated": True, "link_efficiency": LINK_EFFICIENCY, "setup_s": SETUP_S}
         return {name: getattr(self, name) for name in keys} | assumed
-
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.table.dropna(axis="columns", how="all")
 
 
 def compare_layouts(asked: Layouts, tasks: Tasks) -> Layouts:

@@ -46,9 +46,10 @@ def settings_of(model: Model, levers: Levers) -> dict[str, int]:
     return settings
 
 
-def flags_of(model: Model, settings: Mapping[str, Any], scheduler: str) -> str:
-    """Return the flags that set the sequence cap and the token budget among these settings."""
-    return model.ran_with.flags({name: settings[name] for name in (CAP, BUDGET) if name in settings}, scheduler)
+def flags_of(model: Model, settings: Mapping[str, Any], scheduler: str | None = None) -> str:
+    """Return the flags that set the sequence limit and the token budget, by default in the run's own engine."""
+    limits = {name: settings[name] for name in (CAP, BUDGET) if name in settings}
+    return model.ran_with.flags(limits, scheduler or model.scheduler or "vllm")
 
 
 def _today(model: Model) -> dict[str, int]:

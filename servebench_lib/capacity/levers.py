@@ -13,15 +13,15 @@ from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.traffic import Routing
 
 _PHRASES = {
-    "link_speed": "link {:g}× as fast",
-    "skip_cached": "cached prefixes not sent",
+    "link_speed": "a link {:g}× as fast",
+    "skip_cached": "not sending cached prefixes",
     "traffic": "{:g}× the traffic",
-    "decode_memory": "{:g}× the decode memory",
+    "decode_memory": "{:g}× the decode KV cache",
     "prefill_speed": "prefill {:g}× as fast",
-    "mend_slow_worker": "the slow worker mended",
+    "mend_slow_worker": "the slow worker fixed",
     "offload_above": "offloading above {:,.0f} uncached tokens",
-    "max_num_seqs": "a cap of {:,} sequences",
-    "max_num_batched_tokens": "a budget of {:,} tokens a step",
+    "max_num_seqs": "--max-num-seqs {}",
+    "max_num_batched_tokens": "--max-num-batched-tokens {}",
     "kv_cache_tokens": "a KV cache of {:,} tokens",
 }
 COUNTED = {

@@ -52,7 +52,8 @@ def summed_up(
     chosen, ok = (model.scored if among is None else among)[rows], model.served[rows]
     found: dict[str, float] = {}
     for name, time_s in latencies(model, stamps, workload, rows).items():
-        known = time_s[chosen & np.isfinite(time_s)]
+        counted = model.succeeded[rows] if name == "tpot" else chosen  # as in the budget, TPOT is of both routes
+        known = time_s[counted & np.isfinite(time_s)]
         values = np.maximum(np.percentile(known, _PERCENTILES), 1e-9) if len(known) else [math.nan] * len(_PERCENTILES)
         found |= {f"{name}_p{at}_s": float(value) for at, value in zip(_PERCENTILES, values, strict=True)}
     lasted_s = max(float(stamps.done.max() - stamps.arrived.min()), 1e-9)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import Tasks
 from ..pipeline.model import Model
@@ -108,10 +108,6 @@ class Plan(Result):
         today = self.curve[self.curve["system"] == TODAY] if len(self.curve) else self.curve
         return found | {"curve": today, "replay": self.baseline.to_dict()}
 
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        columns = ["change", "gpus", "ttft_s", "tpot_s", "cost_per_million_tokens"]
-        return self.findings, self.options[columns].dropna(axis="columns", how="all")
-
 
 def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     """Fill in what was `asked`."""
@@ -179,7 +175,7 @@ def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
         else _RESOURCES.get(busiest, "prefill_wait" if model.colocated else "worker_wait"),
         saturates_first=past.saturated and at_limit.excess(slo) < 0.8,
         past_busiest=past_busiest,
-        cost_at_limit=plan.cost(_engines(plan.baseline, Levers()), at_limit),
+        cost_at_limit=plan.cost(plan.baseline.engines(Levers()), at_limit),
     )
 
 
@@ -214,12 +210,6 @@ def _workers(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
     return plan, [each for each in (first, *tasks.map(search, without)) if each]
 
 
-def _engines(baseline: Baseline, levers: Levers) -> float:
-    """Replicas, or workers of both kinds. NaN if the run does not show them all."""
-    names = ("replicas",) if baseline.today["replicas"] else COUNTS
-    return float(sum(getattr(levers, name) or baseline.today[name] or math.nan for name in names))
-
-
 def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
     """`size` is the product of the factors by which it differs from today's system."""
     baseline, model, today = plan.baseline, _model(plan), plan.baseline.today
@@ -237,9 +227,9 @@ def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
             "change": baseline.describe(change),
             "link_speed": float(levers.link_speed),
             "decode_memory": float(levers.decode_memory),
-            "gpus": plan.gpus * _engines(baseline, levers),
-            "cost_per_million_tokens": plan.cost(_engines(baseline, levers), point),
-            "flags": flags_of(model, settings, plan.scheduler or "vllm"),
+            "gpus": plan.gpus * baseline.engines(levers),
+            "cost_per_million_tokens": plan.cost(baseline.engines(levers), point),
+            "flags": flags_of(model, settings),
             "size": math.prod(factors) * levers.link_speed * levers.decode_memory,
         }
     )

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.words import in_words, number, seconds, times, with_interval
-from ..pipeline.wording import TIME_NAMES
+from ..pipeline.causes import TIME_NAMES
 from ..present import figures as f
 from .cache import CacheCurve
+from .cache_findings import cache_headline
 from .disaggregation import Layouts
-from .plan_wording import layout_headline, options_headline, plan_headline, slo_of
+from .plan_findings import capacity_headline, layout_headline, options_headline, slo_of
 from .plans import TODAY, Plan
 from .predictions import WhatIf, moves_the_tail
-from .wording import cache_headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ _OVER_LINES = {"facecolor": "white", "edgecolor": "none", "pad": 2}
 @f.figure("levers")
 def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
     """Median TTFT with each change, beside the simulation of no change."""
-    made, name = result.made, f"median {TIME_NAMES[result.baseline.covers]}"
+    made, name = result.made, f"{TIME_NAMES[result.baseline.covers]} p50"
     if not made:
         raise f.NoFigure(f"{result.baseline.declined or 'every change was declined'}.")
     f.set_height(ax, 2.6 + 0.55 * len(made))
@@ -35,7 +35,7 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
         colour = _COLOURS.get(p.effect, f.GREY)
         ax.hlines(row, p.p50_low_s, p.p50_high_s, color=colour, lw=3)
         ax.plot(p.p50_s, row, "o", color=colour, ms=10)
-        token = f"; a token {seconds(p.tpot_p50_s)}" if p.tpot_effect in ("better", "worse") else ""
+        token = f"; TPOT {seconds(p.tpot_p50_s)}" if p.tpot_effect in ("better", "worse") else ""
         ax.annotate(
             seconds(p.p50_s) + (f"; p90 {seconds(p.p90_s)}" if moves_the_tail(p) else "") + token,
             (p.p50_high_s, row),
@@ -52,7 +52,7 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
             color=f.GREY,
             ls=":",
             lw=1.5,
-            label=f"the run: {seconds(run_s)}",
+            label=f"measured: {seconds(run_s)}",
         )
     moves_tail = any(map(moves_the_tail, made))
     ax.set_xlim(
@@ -62,10 +62,10 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
     f.label_rows(ax, [p.change for p in made])
     title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
     if best.effect != "better" and not result.asked:
-        title = f"No change that was tried surely lowers {name}"
+        title = f"No change that was tried clearly lowers {name}"
     note = "Simulated, with 95% intervals. "
     today = [f"p90 is {seconds(best.baseline_p90_s)}"] if moves_tail else []
-    today += [f"a token takes {seconds(best.baseline_tpot_p50_s)}"] if moves_tokens else []
+    today += [f"TPOT is {seconds(best.baseline_tpot_p50_s)}"] if moves_tokens else []
     note += f"With no change, {in_words(today)}. " if today else ""
     note += f"n = {result.baseline.requests:,}; {result.label}"
     return f.Chart(title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
@@ -102,9 +102,9 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
     f.log_axis(ax, "y")
     if below:
         f.set_height(ax, 6.5)
-        below.set(ylabel=f"{stat} time per\ntoken (ms)", ylim=(0, None))
-    note = f"Simulated until the queue settles. n = {plan.baseline.requests:,}; {plan.label}"
-    return f.Chart(plan_headline(plan), x="requests a second", y=f"{stat} TTFT (s, log)", note=note, data=curve)
+        below.set(ylabel=f"TPOT {stat} (ms)", ylim=(0, None))
+    note = f"Simulated until the queue settles. SLO: {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
+    return f.Chart(capacity_headline(plan), x="offered load (req/s)", y=f"TTFT {stat} (s, log)", note=note, data=curve)
 
 
 @f.figure("plan-options")
@@ -115,8 +115,8 @@ def plot_options(ax: Axes, plan: Plan) -> f.Chart:
     column, x = ("gpus", "GPUs") if options["gpus"].notna().all() else ("size", "size of the change (× today's)")
     labels = [
         f"TTFT {seconds(row['ttft_s'])}"
-        + (f", a token {seconds(row['tpot_s'])}" if row["tpot_s"] > 0 else "")
-        + (f"\n{number(cost)} a million tokens" if (cost := row["cost_per_million_tokens"]) > 0 else "")
+        + (f", TPOT {seconds(row['tpot_s'])}" if row["tpot_s"] > 0 else "")
+        + (f"\n{number(cost)} per 1M tokens" if (cost := row["cost_per_million_tokens"]) > 0 else "")
         for row in options.to_dict("records")
     ]
     _ranked_bars(ax, options["change"], options[column], labels, 0)
@@ -136,7 +136,7 @@ def plot_layouts(ax: Axes, result: Layouts) -> f.Chart:
     if 0 < result.gain.value < math.inf:
         note += f"The best split serves {with_interval(result.gain, times)} as much as the replicas. "
     note += f"The SLO is {slo_of(result.plan)}. {result.plan.label}"
-    return f.Chart(layout_headline(result), x="sustained requests a second", note=note, data=result.table)
+    return f.Chart(layout_headline(result), x="sustained throughput (req/s)", note=note, data=result.table)
 
 
 def _ranked_bars(ax: Axes, names: pd.Series[str], values: pd.Series[float], labels: list[str], best: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.stats import Array, Estimate, alike, interval_of_draws
 from ..pipeline.model import Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
@@ -97,11 +97,6 @@ class WhatIf(Result):
             f"{prefix}what_if": made[0] if self.asked and made else None,
         }
 
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        p50, low, high, p90 = (f"{self.baseline.covers}_{name}" for name in (*_ends("p50_s"), "p90_s"))
-        columns = ["change", "baseline_p50_s", p50, low, high, "baseline_p90_s", p90, "tpot_p50_s", _RATES[1]]
-        return self.findings, self.table[columns].head(len(self.made)).dropna(axis="columns", how="all")
-
 
 def usual_levers(model: Model) -> list[Levers]:
     """Twice the speed or the room, or a quarter more workers."""
@@ -165,7 +160,7 @@ def _numbers(baseline: Baseline, levers: Levers, screen: bool) -> dict[str, Any]
     else:
         after = pd.DataFrame([best, *(outcome(model, levers, draw, among) for draw in range(1, len(before)))])
     row: dict[str, Any] = {
-        "flags": flags_of(model, levers.pulled, model.ran_with.scheduler or "vllm"),
+        "flags": flags_of(model, levers.pulled),
         "both_routes": both_routes,
         "at_best": bool(only_if := at_best(model, levers)),
         "only_if": only_if,

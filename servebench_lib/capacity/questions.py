@@ -9,21 +9,21 @@ import pandas as pd
 
 from ..core.errors import InputError, Option, require_positive
 from ..core.models import ModelLike, token_bytes
-from ..core.source import accounting
 from ..core.watch import Tasks
 from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
-from ..pipeline.settings import SCHEDULERS
 from ..readers.server_logs import Logs, kv_value_bytes_of
-from . import cache, wording
+from . import cache
 from .baseline import Baseline
+from .cache_findings import cache_findings
 from .disaggregation import Layouts, compare_layouts
 from .evidence import cannot_simulate
 from .levers import Levers
-from .plan_wording import layout_findings, plan_findings
+from .plan_findings import layout_findings, plan_findings
 from .plans import Plan, make_plan
 from .predictions import WhatIf, predict, usual_levers
 from .sustained import Slo
+from .what_if_findings import what_if_findings
 
 _MOST_COUNT, _MOST_TOKENS = 100_000, 10**10
 _NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
@@ -104,7 +104,7 @@ def what_if(
     changes = {each.key: each for each in ([levers] if levers.pulled else usual)}
     rows = predict(baseline, list(changes.values()), screen=not levers.pulled)
     result = WhatIf(rows, baseline, bool(levers.pulled), budget.label, changes)
-    return replace(result, findings=wording.what_if_findings(result))
+    return replace(result, findings=what_if_findings(result, budget))
 
 
 def plan(
@@ -152,26 +152,24 @@ def plan(
         baseline = replace(baseline, declined="the run does not show what sets the time per token")
     if assumed := slo_ttft_s is None and slo_tpot_s is None:
         slo_ttft_s = float(f"{1.1 * first.requests['total_s'].quantile(percentile / 100):.2g}")
-    engine = first.pipeline.engine
     result = Plan(
         slo_ttft_s,
         slo_tpot_s,
         percentile,
         traffic,
         baseline,
-        first.label + (f" and {len(others)} more" if others else ""),
+        first.label,
         slo_assumed=assumed,
         runs=1 + len(others),
         gpus=gpus,
         gpu_hour_price=gpu_hour_price,
-        scheduler=(engine and engine.scheduler)
-        or next((k for k, v in SCHEDULERS.items() if v in first.source.format), None),
+        scheduler=first.pipeline.scheduler,
         declined=baseline.declined,
     )
     if not baseline.declined:
         with Tasks("Simulations", executor, progress) as tasks:
             result = make_plan(result, tasks)
-    return replace(result, findings=plan_findings(result))
+    return replace(result, findings=plan_findings(result, first.pipeline.requests))
 
 
 def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Baseline:
@@ -275,7 +273,7 @@ def cache_curve(
     if wrong := [size for size in (() if capacities is None else capacities) if not 0 <= size < 1e18]:
         raise InputError(f"capacity {wrong[0]!r}: must be a number of tokens, 0 or more")
     result = cache.measure(requests, capacities, _count("block_tokens", block_tokens), per_token)
-    return replace(result, findings=wording.cache_findings(result, shape) | accounting(requests))
+    return replace(result, findings=cache_findings(result, requests, shape))
 
 
 def _count(name: str, value: int | None, most: int = _MOST_COUNT) -> int | None:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
         plot_request as plot_request,
         plot_time_per_token as plot_time_per_token,
     )
+    from .questions import explain as explain
     from .request import explain_request as explain_request
     from .trace import save_trace as save_trace
-    from .wording import explain as explain
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

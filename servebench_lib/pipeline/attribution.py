@@ -23,7 +23,7 @@ from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
 from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
 from .selection import Regime, fit_interval, sample
-from .settings import RanWith
+from .settings import SCHEDULERS, RanWith
 from .stage import Stage
 from .steps import Batches, StepFit, fit_steps
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
@@ -244,6 +244,13 @@ class Pipeline:
         )
 
     @cached_property
+    def scheduler(self) -> str | None:
+        """The engine that served the run, by the fit, the settings or the tool that wrote the file."""
+        known = (self.engine and self.engine.scheduler) or self.ran_with.scheduler
+        written_by = Source.of(self.requests).format
+        return known or next((key for key, name in SCHEDULERS.items() if name in written_by), None)
+
+    @cached_property
     def link_shown(self) -> bool:
         """Whether anything shows that a transfer's cost is spent on a link, and not in other work on the prompt."""
         regime = self.copy_regime
@@ -260,13 +267,10 @@ class Pipeline:
         if self.link_shown or not (regime := self.copy_regime):
             return ""
         if getattr(regime.model.server, "computes", False):
-            return "KV time grows faster than length, as computing does and a transfer does not"
+            return "KV time grows faster than length, so it looks like compute and not a transfer"
         copy_s, prefill_s = (self.seconds[part].sum() for part in ("copy", "prefill"))
         if copy_s > _FAR_SLOWER * prefill_s > 0 and not regime.fit.poor:
-            return (
-                "timestamps cannot tell a very slow link from work on the decode side, such as tokenising again; "
-                "log t_copy_start and t_copy_end"
-            )
+            return "a very slow link and decode-side work look alike; log t_copy_start and t_copy_end"
         return ""
 
     def charges(self) -> Iterator[Charge]:

@@ -1,7 +1,6 @@
 """The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from ..core.columns import groups_of, named_columns, own_columns, with_columns
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
 from ..core.table import failed_share, is_outlier, queue_share
-from ..core.words import percent, seconds, with_interval
 from .attribution import Effect, Pipeline, Scope, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
 from .covariates import columns_followed, slowest_group, without_unnamed_values
@@ -136,14 +134,16 @@ class Budget(Result):
 
     @cached_property
     def part_names(self) -> dict[str, str]:
-        """In words, which say no more than this run shows."""
+        """The display name of each part, which claims no more than this run shows."""
         names = dict(PART_NAMES)
         if self.pipeline.link_doubt:
-            names["copy"] = "the transfer or decode-side work"
+            names["copy"] = "KV transfer or decode-side work"
+        if self.pipeline.engine:
+            names["worker_wait"] = "waiting for the next step"
         if any(effect.stage.cause == "recompute" for effect in self.effects):
-            names["worker_wait"] = "computing on the decode worker"
+            names["worker_wait"] = "recomputing on the decode worker"
         if self.client_only and self.parts["basis"]["prefill"] == "inferred":
-            names["prefill"] = "the request's own cost" + " and its waits" * self.unsplit
+            names["prefill"] = "queueing, prefill and overhead" if self.unsplit else "prefill and overhead"
         return names
 
     @property
@@ -252,23 +252,6 @@ class Budget(Result):
             "slowest_parts": self.slowest_parts.to_dict("index"),
             "largest": self.largest,
         }
-
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, shown_parts(self.parts, self.part_names)
-
-
-def shown_parts(parts: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
-    """For a reader: those that took time, and those that the file cannot show."""
-    rows = []
-    for part, row in parts.to_dict("index").items():
-        if not row.get("known", True):
-            rows.append((names[str(part)], "unknown", "", "the file cannot show it"))
-        elif row["mean_s"] > 0:
-            share = with_interval(Estimate(row["share"], row["low"], row["high"]), percent)
-            rows.append(
-                (names[str(part)], share, seconds(row["mean_s"]), "" if part == "unexplained" else row["basis"])
-            )
-    return pd.DataFrame(rows, columns=["part", "share", "mean", "basis"])
 
 
 def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:

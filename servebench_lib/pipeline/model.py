@@ -53,6 +53,7 @@ class Model:
     has_tpot: bool
     known: dict[str, str]
     ran_with: RanWith
+    scheduler: str | None
     limit: str | None
     workers: dict[str, int | None]
     routing: dict[str, tuple[Routing, float]]
@@ -103,6 +104,7 @@ class Model:
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
             ran_with=pipeline.ran_with,
+            scheduler=pipeline.scheduler,
             limit=pipeline.limit,
             workers=source.workers,
             routing={role: traffic.routing(role, rows.offloaded | pipeline.client_only) for role in source.workers},

@@ -13,10 +13,9 @@ from ..core.words import capitalised, percent, seconds
 from ..present import figures as f
 from .budget import Budget
 from .causes import TPOT_PARTS
-from .engine_wording import limit_reached, tpot_headline
+from .findings import bottleneck, limit_reached, time_name
 from .request import RequestBudget
 from .thresholds import MIN_REQUESTS
-from .wording import headline, time_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,9 +42,9 @@ def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
     groups = {f"{whose} requests": budget.parts}
     groups |= {f"{budget.by}={label}"[:30]: group.parts for label, group in budget.groups.items()}
     if len(budget.requests) >= MIN_REQUESTS and not budget.by:
-        groups["their slowest tenth"] = budget.slowest_parts
+        groups["slowest 10%"] = budget.slowest_parts
     if budget.without_episodes and budget.without_episodes.largest and not budget.by:
-        groups["without episodes"] = budget.without_episodes.parts
+        groups["without bursts"] = budget.without_episodes.parts
     left = np.zeros(len(groups))
     f.set_height(ax, 2.3 + 0.75 * max(len(groups), len(_shown(budget)) / 2))
     for part in _shown(budget):
@@ -64,7 +63,7 @@ def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
     interval = f"The largest part's 95% interval is {low} to {high}. " if low != high else ""
     note = f"{interval}{_counted(budget)}"
     data = pd.concat(groups, names=["requests"]).reset_index()
-    return f.Chart(headline(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
+    return f.Chart(bottleneck(budget), x=f"share of {time_name(budget)} (%)", y="", note=note, data=data)
 
 
 @f.figure("budget-over-time")
@@ -90,7 +89,7 @@ def plot_over_time(ax: Axes, budget: Budget) -> f.Chart:
         )
         bottom += height
     for index, (start_s, end_s) in enumerate(zip(budget.episodes["start_s"], budget.episodes["end_s"], strict=True)):
-        label = "" if index else "episode"
+        label = "" if index else "burst"
         ax.plot([start_s, end_s], [bottom.max() * 1.05] * 2, "v-", color=f.INK, label=label)
     ax.set_ylim(0, bottom.max() * 1.1)
     ax.grid(False, axis="x")
@@ -165,8 +164,10 @@ def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
     ax.set_ylim(0, 1e3 * min(1.08 * data["tpot_s"].max(), 2 * data["tpot_s"].quantile(0.95)))
     above = int((1e3 * data["tpot_s"] > ax.get_ylim()[1]).sum())
     note = (f"{above:,} slower requests lie above the frame. " if above else "") + f"{count}; {budget.label}"
-    x_label = "sequences running while the request decoded (mean)"
-    return f.Chart(tpot_headline(budget), x=x_label, y="time per token (ms)", note=note, data=data)
+    shares = budget.tpot_parts["share"]
+    title = f"TPOT p50 is {seconds(budget.tpot['p50_s'])}; {percent(shares.max())} of the mean is "
+    title += TPOT_PARTS[str(shares.idxmax())]
+    return f.Chart(title, x="mean batch size while the request decoded", y="TPOT (ms)", note=note, data=data)
 
 
 @f.figure("engine-over-time")
@@ -187,14 +188,17 @@ def plot_engine(ax: Axes, budget: Budget) -> f.Chart:
         if "kv_cache_tokens" in fit.known and logged["kv_usage"].notna().any():
             held = logged["kv_usage"] * fit.engine.kv_cache_tokens / 1e3
             below.plot(logged["time_s"], held, color=f.PINK, label="held, logged", **dots)
-    for panel, setting, unit, words in ((ax, "max_num_seqs", 1, "cap"), (below, "kv_cache_tokens", 1e3, "KV cache")):
+    for panel, setting, unit, words in (
+        (ax, "max_num_seqs", 1, "limit"),
+        (below, "kv_cache_tokens", 1e3, "KV cache"),
+    ):
         if basis := fit.known.get(setting):
             value, top = getattr(fit.engine, setting), panel.get_ylim()[1]
             panel.axhline(value / unit, color=f.RED, ls="--", lw=1.5, label=f"{words}: {value:,} ({basis})")
             panel.set_ylim(top=top if value / unit > 3 * top else max(top, 1.05 * value / unit))
         panel.set_ylim(bottom=0)
     below.set_ylabel("KV tokens (thousands)")
-    title = capitalised(limit_reached(fit)) if fit.limit else "Requests waited for neither a slot nor KV memory"
+    title = capitalised(limit_reached(fit)) if fit.limit else "The run did not reach an engine limit"
     whole_run = Source.of(widened(budget.pipeline.requests)).label
     note = "Lines are from the requests' timestamps, so a preempted request or a shared prefix counts in full. "
     note += f"{f'The engine is {name}. ' if name else ''}n = {len(fit.steps.batches.rows):,}; {whole_run}"

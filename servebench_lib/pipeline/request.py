@@ -7,19 +7,21 @@ import numpy as np
 import pandas as pd
 
 from ..core.columns import named_columns, with_columns
+from ..core.display import Column, display_table
 from ..core.errors import InputError
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.stats import Array
 from ..core.table import is_outlier
 from ..core.words import in_words, percent, seconds
 from .attribution import Pipeline
 from .budget import Budget
-from .causes import PART_NAMES, PARTS
+from .causes import PARTS
+from .findings import time_name
 from .run import DECODE_WORKER, PREFILL_WORKER
-from .wording import time_name
 
 _WAITS = ("prefill_wait", "slot_wait", "memory_wait", "link_wait", "worker_wait")
-_WORTH_NAMING, _MOST_NAMED = 0.01, 3
+_WORTH_NAMING = 0.01
+_MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,6 @@ class RequestBudget(Result):
     waited_for: pd.DataFrame
     budget: Budget = field(repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
-
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.waited_for.replace({"part": PART_NAMES})
 
 
 def explain_request(budget: Budget, request_id: str | int | None = None) -> RequestBudget:
@@ -133,23 +132,37 @@ def _in_the_way(pipeline: Pipeline, row: int, part: str, by: str | None) -> pd.D
 
 
 def _findings(request: RequestBudget, identity: "pd.Series[Any]", *, reused: bool) -> Findings:
-    budget, spent = request.budget, request.parts[request.parts["share"] >= _WORTH_NAMING]
-    workers = in_words(list(dict.fromkeys(identity[["prefill_worker", "decode_worker"]].dropna())))
-    when = f" started {request.start_s:,.1f} s in and" if request.start_s >= 0 else ""
-    listed = [
-        f"{budget.part_names[str(part)]} {seconds(row['seconds'])} ({percent(row['share'])})"
-        for part, row in spent.sort_values("seconds", ascending=False).iterrows()
-    ]
-    behind = []
-    for part, ids in request.waited_for.groupby("part", sort=False)["request_id"]:
-        more = [f"{len(ids) - _MOST_NAMED:,} more"] if len(ids) > _MOST_NAMED else []
-        behind.append(f"While {budget.part_names[str(part)]}, it met {in_words([*ids.head(_MOST_NAMED), *more])}.")
+    budget = request.budget
+    part = Column("part", "part", budget.part_names)
+    spent = request.parts[request.parts["share"] >= _WORTH_NAMING].sort_values("share", ascending=False).reset_index()
+    headline = f"Request {request.request_id} had a {time_name(budget)} of {seconds(request.total_s)}"
+    if len(spent):
+        headline += f", and {percent(spent['share'][0])} of it was {budget.part_names[spent['part'][0]]}"
+    facts = [f"rank {request.rank:,} of {len(budget.requests):,}, slowest first"]
+    if request.start_s >= 0:
+        facts.append(f"arrived at {request.start_s:,.1f} s")
+    workers = identity[["prefill_worker", "decode_worker"]].dropna().unique().tolist()
+    if workers:
+        facts.append(f"served by {in_words(workers)}")
+    others = display_table(
+        request.waited_for.sort_values("overlap_s", ascending=False),
+        Column("request", "request_id"),
+        part._replace(heading="during"),
+        Column("overlap", "overlap_s", seconds),
+        Column("from (s)", "from_s", "{:,.2f}".format),
+        Column("to (s)", "to_s", "{:,.2f}".format),
+        Column(budget.pipeline.run.unit.noun, budget.pipeline.run.unit.column),
+        *(Column(str(name), name) for name in named_columns(budget.pipeline.requests, budget.by)),
+    )
+    keys = ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")
     return Findings.of(
-        {name: getattr(request, name) for name in ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")},
-        request=f"Request {request.request_id}{when} had a {time_name(budget)} of {seconds(request.total_s)}"
-        f"{f' on {workers}' if workers else ''}, which ranks {request.rank:,} of {len(budget.requests):,} by slowness.",
-        reused="Several requests have this id, and this is the slowest of them." if reused else "",
-        parts=f"Its parts: {in_words(listed)}." if listed else "",
-        waited_for=" ".join(behind) or "No other request was found in its way.",
-        source=f"From {budget.label}.",
+        f"{headline}.",
+        context=f"{budget.label}: {'; '.join(facts)}",
+        tables={
+            "Parts": display_table(spent, part, Column("time", "seconds", seconds), Column("share", "share", percent)),
+            f"Requests in its way ({len(others):,} in all)": others[:_MOST_LISTED],
+        },
+        details={"The other requests in its way": others[_MOST_LISTED:]},
+        caveats=[("reused_id", "Several requests have this id, and this is the slowest of them.")] * reused,
+        numbers={name: getattr(request, name) for name in keys},
     )

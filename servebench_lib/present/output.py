@@ -142,7 +142,7 @@ class ShownFigure:
     """A figure on its way to the screen. A review has its kernel export each of these as well."""
 
     ax: Axes
-    summary: Result | None = None  # that it is the figure of; a review exports its slide
+    summary: results.Result | None = None  # that it is the figure of; a review exports its slide
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         chart = chart_of(self.ax)
@@ -157,7 +157,7 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
     """Display each item in turn. In a report, figures are exported as well.
 
     Args:
-        *items: Figures, findings, results and tables. None and empty ones are passed over.
+        *items: Figures, results, tables, and dicts of tables such as a result's `details`. None and empty ones are passed over.
         otherwise: What to say in a notebook if there is nothing else. A report leaves it out.
 
     Returns:
@@ -165,8 +165,8 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
 
     Example:
         >>> import servebench_lib as sb
-        >>> sb.show(sb.Findings(note="Shown as text."))
-        - Shown as text.
+        >>> sb.show(sb.Findings.of("Shown as text."))
+        Shown as text.
     """
     from IPython.display import display
 

@@ -12,7 +12,7 @@ from ..pipeline.trace import save_trace
 from ..present.figures import chart_of
 from ..present.output import DPI, ShownFigure, close, write_figure
 from ..summary import plot_slide
-from ..summary.screen import Summary
+from ..summary.answer import Summary
 
 
 def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:

@@ -1,6 +1,6 @@
-"""The first screen: what to do, one figure, what would help and how sure that is, as text, a page and a slide."""
+"""The answer that opens a review: its headline, one figure, its tables and its caveats."""
 
+from .answer import summarise
 from .slide import plot_slide, show
-from .wording import summarise
 
 __all__ = ["plot_slide", "show", "summarise"]

@@ -1,0 +1,180 @@
+"""A budget's headline and caveats."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.errors import Option
+from ..core.pieces import busy_span_s
+from ..core.records import reading_caveats, records_table
+from ..core.results import Findings
+from ..core.table import queue_share, used
+from ..core.words import capitalised, counted, number, percent, seconds, with_interval
+from . import budget_tables
+from .budget import Budget
+from .causes import PARTS, TIME_NAMES, TPOT_PARTS
+from .colocated import EngineFit
+from .stage_tables import follows_table, stage_caveats, stage_table, unexplained_caveats, what_to_log
+from .thresholds import MIN_REQUESTS, WORTH_NAMING
+from .traffic import AT_ONCE
+
+_WIDE_INTERVAL = 0.4  # of the time, between the ends of the largest part's interval
+_MUCH_UNEXPLAINED = 0.05
+_PAUSE = 3  # times the typical gap between tokens
+_OWN_WORK = {"prefill": ("prefill", "compute"), "copy": ("the KV link", "transfer")}  # a resource, and its work
+
+
+def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
+    """Return the budget with its headline, tables and caveats."""
+    requests = budget.pipeline.requests
+    numbers = budget.to_dict() | budget_tables.engine_numbers(budget) | {"log_warnings": list(log_warnings)}
+    tables = {}
+    details = {}
+    caveats = [*reading_caveats(requests), *(("log_warning", f"{text}.") for text in log_warnings)]
+    if budget.largest:
+        tpot_parts = {"Where TPOT goes": budget_tables.main_parts(budget.tpot_parts, TPOT_PARTS)}
+        tpot_leads = budget.pipeline.engine and not budget.by
+        inferred = [effect for effect in budget.effects if budget.parts["basis"][effect.stage.part] == "inferred"]
+        tables = {
+            "Latency": budget_tables.latency(budget),
+            f"By {budget.by}": budget_tables.groups(budget),
+            f"Where {time_name(budget)} goes": budget_tables.time_parts(budget),
+            "Fitted queues": stage_table(inferred, budget.pipeline.run),
+            **(tpot_parts if tpot_leads else {}),
+        }
+        details = {
+            f"All parts of {time_name(budget)}": budget_tables.all_parts(budget),
+            **({} if tpot_leads else tpot_parts),
+            "Bursts": budget_tables.bursts(budget),
+            "Unexplained time correlates with": follows_table(budget.follows),
+            "Engine settings": budget_tables.settings(budget),
+            "Engine": budget_tables.engine(budget, numbers),
+        }
+        caveats += [*_data_caveats(budget), *_model_caveats(budget), *stage_caveats(inferred, budget.pipeline.run)]
+        if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0):
+            pause = seconds(numbers["longest_gap_s"])
+            caveats.append(("stream_pauses", f"TPOT hides pauses: the median stream stalls for up to {pause}."))
+    findings = Findings.of(
+        f"{bottleneck(budget)}.",
+        context=_context(budget),
+        tables=tables,
+        details=details | {"Records": records_table(requests)},
+        caveats=caveats,
+        numbers=numbers,
+    )
+    return replace(budget, findings=findings)
+
+
+def time_name(budget: Budget) -> str:
+    """Return "TTFT", or "KV time" for a file that times only its transfers."""
+    return TIME_NAMES[budget.covers]
+
+
+def bottleneck(budget: Budget) -> str:
+    """Name the resource that takes the most time, since one change acts on both its queue and its work."""
+    time = time_name(budget)
+    if budget.largest is None:
+        return _why_no_budget(budget)
+    if budget.unsplit:
+        return f"{time} p50 is {seconds(budget.time['p50_s'])}; without arrival times, it cannot be split further"
+    shares = budget.parts["share"][next(iter(budget.resources.values()))]
+    if len(shares) > 1 and shares.min() >= WORTH_NAMING:
+        resource, work = _OWN_WORK[shares.index[1]]
+        queueing, own = map(percent, shares)
+        return f"{percent(shares.sum())} of {time} is {resource}: {queueing} queueing and {own} {work}"
+    part = str(shares.idxmax())
+    share = percent(shares.max())
+    if part == "unexplained":
+        return f"The data cannot tell where {share} of {time} goes"
+    engine = budget.pipeline.engine
+    if engine and engine.limit and part in ("slot_wait", "memory_wait"):
+        return f"{share} of {time} is queueing: {limit_reached(engine)}"
+    return f"{share} of {time} is {budget.part_names[part]}"
+
+
+def limit_reached(fit: EngineFit) -> str:
+    """Return a clause that names the limit which the run reached."""
+    if fit.limit == "max_num_seqs":
+        return f"the server is at its limit of {fit.engine.max_num_seqs:,} running sequences"
+    tokens = fit.engine.kv_cache_tokens
+    if fit.known["kv_cache_tokens"] == "given":
+        return f"the KV cache is full at {tokens:,} tokens"
+    return f"the KV cache is full at about {float(f'{tokens:.3g}'):,.0f} tokens"
+
+
+def _why_no_budget(budget: Budget) -> str:
+    queueing = queue_share(budget.pipeline.requests)
+    if queueing.value > 0:
+        return f"Queueing is {with_interval(queueing, percent)} of E2E latency. The file has no TTFT to split"
+    if budget.pipeline.requests.empty and "ttft_p50" in budget.source.summary:
+        return f"The file states a TTFT p50 of {seconds(budget.source.summary['ttft_p50'])}, but lists no requests"
+    if budget.failed_share == 1:
+        return f"There is no {time_name(budget)} to split: every request failed"
+    return f"There is no {time_name(budget)} to split: the file does not time any successful request's first token"
+
+
+def _context(budget: Budget) -> str:
+    rows = used(budget.pipeline.requests)
+    text = f"{budget.label}: {counted(len(rows), 'request')}"
+    span_s = busy_span_s(rows) if len(rows) > 1 else np.nan
+    if span_s < AT_ONCE * rows["e2e_s"].quantile(0.5):
+        text += " sent all at once"
+    elif span_s > 0:
+        text += f" at {number(len(rows) / span_s)} req/s"
+    if budget.offloaded_only and not rows["offloaded"].all():
+        return f"{text}; {time_name(budget)} is of the {len(budget.requests):,} offloaded ones"
+    if budget.pipeline.engine:
+        engines = max(rows["decode_worker"].nunique(), 1) * budget.pipeline.ran_with.engines
+        return f"{text}, {counted(engines, 'engine')}"
+    return text
+
+
+def _data_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
+    """Yield what in the run's requests limits the answer."""
+    time = time_name(budget)
+    requests = used(budget.pipeline.requests)
+    unlisted = requests.reindex(columns=["unlisted"])["unlisted"].notna() & (requests["outcome"] == "ok")
+    if budget.failed_share > 0:
+        yield "failures", f"{percent(budget.failed_share)} of requests failed and are left out; the tail may be worse."
+    elif budget.left_out > unlisted.sum():
+        yield "untimed", f"Requests without a {time} are left out ({budget.left_out - unlisted.sum():,})."
+    if len(budget.requests) < MIN_REQUESTS and budget.pipeline.whole is budget.pipeline:
+        yield "too_few", f"Fitting the queues takes at least {MIN_REQUESTS} requests."
+    calm = budget.without_episodes
+    if calm and calm.largest:
+        worst = budget.episodes.sort_values("share").iloc[-1]
+        otherwise = f" Outside bursts, {calm.part_names[calm.largest]} leads." if calm.largest != budget.largest else ""
+        yield "burst", f"One burst at {worst['start_s']:,.0f} s holds {percent(worst['share'])} of {time}.{otherwise}"
+    group = budget.slow_group
+    if group and group["column"] != budget.by:
+        medians = f"{seconds(group['p50_s'])} against {seconds(group['others_p50_s'])}"
+        yield "slow_group", f"One value of {group['column']} is slower ({medians}). Group by it ({Option.BY})."
+
+
+def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
+    """Yield what the fit cannot settle."""
+    if budget.unsplit:
+        return
+    leading, runner_up = [budget.parts.loc[parts] for parts in list(budget.resources.values())[:2]]
+    part = str(leading["share"].idxmax())
+    engine = budget.pipeline.engine
+    if engine and engine.limit and part not in ("slot_wait", "memory_wait"):
+        yield "limit_reached", f"At times, {limit_reached(engine)}."
+    if budget.lead.low <= 0 and runner_up["share"].sum() >= WORTH_NAMING:
+        yield "close_ranking", "The two largest causes are too close to rank."
+    elif leading["high"][part] - leading["low"][part] > _WIDE_INTERVAL:
+        yield "wide_interval", "The run is too short or bursty to generalise from."
+    if part == "copy" and budget.pipeline.link_doubt:
+        yield "link_doubt", f"{capitalised(budget.pipeline.link_doubt)}."
+    elif budget.client_only and budget.pipeline.steps and not engine:
+        yield "remote_prefill", f"Prefill seems to run on other workers. If this is one server, pass {Option.LOGS}."
+    elif leading["basis"][part] == "inferred" and PARTS[part].to_measure and not engine:
+        yield "inferred", f"The split is inferred by a model. To measure it, log {PARTS[part].to_measure}."
+    if budget.client_only and not engine and budget.parts["basis"]["prefill_wait"] == "inferred":
+        yield "client_timestamps", "With only client timestamps, any queue looks like prefill's."
+    unexplained = budget.parts["share"]["unexplained"]
+    if unexplained >= _MUCH_UNEXPLAINED:
+        yield "unexplained", f"{percent(unexplained)} is unexplained. {what_to_log(budget.to_log)}"
+    follows = budget.follows[:0] if budget.source.narrowed else budget.follows  # it is of the whole run
+    yield from unexplained_caveats(budget.pipeline, budget.pipeline.seconds["unexplained"], follows)
