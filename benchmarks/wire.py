@@ -8,9 +8,13 @@ import pandas as pd
 import zstandard
 
 import servebench_lib as sb
-from servebench_lib.core.findings import table_text
+from servebench_lib.core.render import Page
 
 COMPARED = ("stdlib-json", "frame", "frame-buffer", "frame-packed")
+
+
+def table_text(table: pd.DataFrame) -> str:
+    return Page(tables={"": table}).text()
 
 
 def beside_json(codecs: pd.DataFrame) -> str:

@@ -82,7 +82,7 @@ def _recommended(codecs: pd.DataFrame) -> str:
 def rivals(codecs: pd.DataFrame, time: str) -> pd.DataFrame:
     """Return the lossless codecs of other formats whose `time` is below the frame's fastest run."""
     others = codecs[~codecs.index.str.startswith(SHIPPED) & (codecs["fails_on"] == "")]
-    return others[others[time] < codecs["total_min_s"][SHIPPED]]
+    return others[others[time].lt(codecs["total_min_s"][SHIPPED])]
 
 
 def break_even_gbps(codecs: pd.DataFrame) -> float:

@@ -120,7 +120,8 @@ def plot_trajectory(ax: Axes, sweep: pd.DataFrame, *, tokens: int = USUAL_TOKENS
     f.log_axis(ax, "y")
     final_s = data.query("turn == @turns")["cpu_s"]
     title = (
-        f"Modelled: {turns} turns take {seconds(final_s.max())} of CPU at most and {seconds(final_s.min())} at least"
+        f"Modelled: {turns} turns take {seconds(final_s.max())} of CPU the slowest way and {seconds(final_s.min())} "
+        "the fastest"
     )
     note = _note(sweep, f"Modelled from measured rates, growing evenly to {tokens:,} tokens")
     return f.Chart(title, x="turn", y="CPU time so far (s, log scale)", note=note, data=data)

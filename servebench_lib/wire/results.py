@@ -123,14 +123,14 @@ def _caveats(comparison: Comparison, generated_zstd: bool) -> Iterator[tuple[str
             yield "close_call", f"{name} is too close to {SHIPPED} to rank: their runs overlap."
     for value, lossy in codecs.groupby("fails_on"):
         if value:
-            yield "lossy", f"A {value} is lost or refused by {in_words(list(lossy.index))}."
+            yield "lossy", f"A {value!s} is lost or refused by {in_words(list(lossy.index))}."
     if generated_zstd:
         yield "generated_ids", "Generated ids do not compress as real ones do, so judge zstd on your own routing."
 
 
 def _add_paths(found: Findings, paths: pd.DataFrame) -> dict[str, Any]:
     """Add the tables of today's body and paths, and return their numbers."""
-    size = paths.attrs
+    size: dict[Any, Any] = paths.attrs
     found.tables[f"Today's body at {size['tokens']:,} tokens"] = value_table(
         {
             "size": megabytes(size["body_bytes"]),
@@ -139,7 +139,7 @@ def _add_paths(found: Findings, paths: pd.DataFrame) -> dict[str, Any]:
         }
     )
     found.tables[f"Encoding and parsing that body (n = {size['repeats']})"] = display_table(paths, *_PATHS)
-    return dict(size, paths=paths)
+    return size | {"paths": paths}
 
 
 def _add_http(found: Findings, http: pd.DataFrame) -> dict[str, Any]:
@@ -187,15 +187,17 @@ def bill_findings(sweeps: list[pd.DataFrame], tokens: int, turns: int) -> Findin
     bill = costs.rollout_bill(sweeps, tokens=tokens, turns=turns)
     today = bill.iloc[0]
     best = bill[bill["model"] == today["model"]].sort_values("cpu_s").iloc[0]
+    settings: dict[Any, Any] = sweeps[0].attrs
     title = _rollout_title(tokens, turns)
     models = bill.groupby("model", sort=False)
     return Findings.of(
-        f"Today, a rollout of {today['model']} takes {seconds(today['cpu_s'])} of CPU and sends {number(today['gb'])} "
-        f"GB. With the cheapest fix ({best['fix']}) it takes {seconds(best['cpu_s'])} and sends {number(best['gb'])} GB.",
+        f"Today, a rollout of {today['model']} takes {seconds(today['cpu_s'])} of CPU and sends "
+        f"{number(today['gb'])} GB. With the cheapest fix ({best['fix']}) it takes {seconds(best['cpu_s'])} and sends "
+        f"{number(best['gb'])} GB.",
         context=Measurement.of(sweeps[0]).label(),
         tables={f"{model}. {title}": display_table(rows, *_TOTALS) for model, rows in models},
         caveats=[("modelled", "Each turn's body is taken to be encoded once and parsed twice, without socket time.")],
-        numbers=dict(sweeps[0].attrs, tokens=tokens, turns=turns, bill=bill),
+        numbers=settings | {"tokens": tokens, "turns": turns, "bill": bill},
     )
 
 

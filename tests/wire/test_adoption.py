@@ -64,7 +64,8 @@ def test_a_noisy_first_point_does_not_bend_the_cost_curve():
     times = {1000: (0.001, 0.02, 0.03), 4000: (0.004, 0.004, 0.005)}
     rows = [(n, "frame", run, s, 0, n) for n, runs in times.items() for run, s in enumerate(runs)]
     ax = sb.wire.plot_cost_curve(pd.DataFrame(rows, columns=["tokens", "name", "run", "encode_s", "decode_s", "bytes"]))
-    assert ax.lines[0].get_ydata().tolist() == [1, 4] and ax.collections[0].get_segments()[0][:, 1].tolist() == [1, 30]
+    assert ax.lines[0].get_ydata().tolist() == [1, 4]
+    assert ax.collections[0].get_segments()[0][:, 1].tolist() == [1, 30]
 
 
 def test_the_replies_of_sglang_and_vllm(write):

@@ -97,7 +97,7 @@ def test_the_notebook_times_the_reply_and_shows_none_of_its_text(write, engine, 
     expected = body_bytes(ROUTED[engine])
     assert sb.wire.summarise(scope["sweep"]).set_index("name")["bytes"]["stdlib-json"] == expected
     assert scope["http"].set_index("name")["bytes"]["default JSON"] == expected
-    text = " ".join(scope["findings"].values())
+    text = scope["findings"].page(details=True).text()
     assert "int32" not in text and "6-layer MoE model" in text
     assert SECRET not in text + capsys.readouterr().out
     assert [SECRET.encode() in file.read_bytes() for file in saved.iterdir()] == [False] * 3

@@ -1,7 +1,9 @@
 import base64
 import hashlib
+import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -10,8 +12,10 @@ import pytest
 
 import servebench_lib as sb
 from servebench_lib import wire
-from servebench_lib.wire.codecs import check_lossless, stdlib_dumps
-from servebench_lib.wire.costs import compression_break_even_gbps, recommended, trajectory
+from servebench_lib.wire.codecs import stdlib_dumps
+from servebench_lib.wire.costs import trajectory
+from servebench_lib.wire.http import DEFAULT_JSON, IN_THREAD, thread_effect
+from servebench_lib.wire.trips import check_lossless
 
 WIDE = sb.ModelShape("wide", layers=4, dense_layers=(0,), top_k=4, experts=512, vocabulary=1000)
 
@@ -35,7 +39,7 @@ def test_a_lossy_codec_is_never_timed():
     with pytest.raises(sb.InputError, match="'uint8' is not lossless: it changes routing"):
         wire.time_codecs([100], WIDE, codecs=[wraps], progress=False)
     hungry = replace(frame, encode=lambda s: np.ones(10**7).any() and frame.encode(s))
-    assert check_lossless(hungry, wire.build_sample(10, WIDE))["peak_bytes"] == pytest.approx(8e7, rel=0.2)
+    assert check_lossless(hungry, wire.build_sample(10, WIDE))[1]["peak_bytes"] == pytest.approx(8e7, rel=0.2)
 
 
 def test_skewed_ids_are_distinct_and_skewed():
@@ -78,11 +82,13 @@ def test_the_models_worked_by_hand():
         for k in (1, 4)
         for run in (0, 1)
     )
-    assert wire.rates(sweep).loc[0, ["name", "ms_per_1k"]].tolist() == ["stdlib-json", 5000]
+    assert wire.rates(sweep).loc[0, ["name", "ms_per_1k"]].tolist() == ["stdlib-json", pytest.approx(5000)]
     final = trajectory(sweep, tokens=4000, turns=4).query("name == 'stdlib-json' and turn == 4")
-    assert final["cpu_s"].tolist() == [(1 + 2 + 3 + 4) * (3 + 1 + 2), 4 * (3 + 1 + 2)]
-    assert final["trajectories_per_s"].tolist() == [1 / 30, 1 / 12]
-    assert compression_break_even_gbps(sweep) == pytest.approx(4e6 * 8 / 4 / 1e9)
+    assert final["cpu_s"].tolist() == pytest.approx([(1 + 2 + 3 + 4) * (3 + 1 + 2), 4 * (3 + 1 + 2)])
+    assert final["trajectories_per_s"].tolist() == pytest.approx([1 / 30, 1 / 12])
+    found = wire.findings(sweep)
+    assert found.numbers.break_even_gbps == pytest.approx(4e6 * 8 / 4 / 1e9)
+    assert "generated_ids" in found
 
 
 def test_the_quoted_ratio_rests_on_warm_runs_at_the_usual_length(monkeypatch):
@@ -97,12 +103,14 @@ def test_the_quoted_ratio_rests_on_warm_runs_at_the_usual_length(monkeypatch):
 
         return replace(frame, name=name, encode=encode)
 
-    monkeypatch.setattr("servebench_lib.wire.codecs.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr("servebench_lib.wire.timing.USUAL_TOKENS", 50)
+    monkeypatch.setattr("servebench_lib.wire.trips.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("servebench_lib.wire.measurement.USUAL_TOKENS", 50)
     codecs = [taking("stdlib-json", 2), taking("frame", 0.04)]
     sweep = wire.time_codecs([60, 200], WIDE, codecs=codecs, progress=False)
     assert sweep.query("name == 'stdlib-json'").groupby("tokens").size().to_dict() == {60: 3, 200: 1}
-    assert "about 50× as fast as today's stdlib-json. Measured at 60 tokens" in wire.findings(sweep)["codecs"]
+    numbers = wire.findings(sweep).numbers
+    assert numbers.codec_tokens == 60
+    assert numbers.speed_ups["frame"] == 50
 
 
 def test_a_trip_that_pays_for_fresh_memory_is_not_the_codecs_time(monkeypatch):
@@ -116,7 +124,7 @@ def test_a_trip_that_pays_for_fresh_memory_is_not_the_codecs_time(monkeypatch):
 
         return replace(frame, name=name, encode=encode)
 
-    monkeypatch.setattr("servebench_lib.wire.codecs.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("servebench_lib.wire.trips.time", SimpleNamespace(perf_counter=lambda: clock.now))
     codecs = [taking("frame", 0.035, 0.12), taking("stdlib-json", 1, 1)]
     sweep = wire.time_codecs([60], WIDE, codecs=codecs, progress=False)
     assert sweep.query("name == 'frame'")["encode_s"].tolist() == pytest.approx([0.035] * 3)
@@ -135,7 +143,7 @@ def test_saved_results_are_redrawn_without_measuring(tmp_path):
 def test_the_real_path_starts_and_stops_its_server():
     http = wire.time_http(300, repeats=1, progress=False).set_index("name")
     assert http["bytes"]["default JSON"] > 5 * http["bytes"]["frame"] and (http["latency_s"] > 0).all()
-    assert not [child for child in psutil.Process().children() if "servebench_lib.loopback" in child.cmdline()]
+    assert not [child for child in psutil.Process().children() if "servebench_lib.core.loopback" in child.cmdline()]
 
 
 def test_the_command(cli):
@@ -144,17 +152,57 @@ def test_the_command(cli):
     assert len(out["paths"]) == 4 and {"stdlib-json", "vllm-npy", "frame"} <= {codec["name"] for codec in out["codecs"]}
 
 
-def test_five_codecs_are_timed_and_one_is_named_with_one_ratio():
-    sweep = sb.wire.time_codecs([400], progress=False)
-    said, title = sb.wire.findings(sweep)["codecs"], sb.wire.plot_codecs(sweep).get_title()
-    assert sweep["name"].nunique() == 5 and said.startswith("Use ") and "msgpack" in said
-    assert said.startswith(" ".join(title.split()))
+def test_five_codecs_are_timed_and_the_json_ones_are_flagged():
+    sweep = wire.time_codecs([400], progress=False)
+    found = wire.findings(sweep)
+    assert sweep["name"].nunique() == 5
+    assert found.numbers.chosen in ("frame", "msgpack")
+    assert "lossy" in found
+    assert "generated_ids" not in found
 
 
 @pytest.mark.parametrize(
-    ("slowest_s", "fails_on", "chosen"), [(0.9, "", "msgpack"), (1.1, "", "frame"), (0.9, "NaN", "frame")]
+    ("msgpack_s", "fails_on", "chosen", "codes"),
+    [
+        ([0.7, 0.9], "", "msgpack", []),
+        ([0.7, 1.1], "", "frame", ["close_call"]),
+        ([1.5, 1.6], "", "frame", []),
+        ([0.7, 0.9], "NaN", "frame", ["lossy"]),
+    ],
 )
-def test_the_frame_is_recommended_unless_a_lossless_codec_beats_it_in_every_run(slowest_s, fails_on, chosen):
-    rows = [("frame", 1.2, 1.0, 1.4, ""), ("msgpack", 0.8, 0.7, slowest_s, fails_on)]
-    codecs = pd.DataFrame(rows, columns=["name", "total_s", "total_min_s", "total_max_s", "fails_on"])
-    assert recommended(codecs) == chosen
+def test_the_frame_is_recommended_unless_a_lossless_codec_beats_it_in_every_run(msgpack_s, fails_on, chosen, codes):
+    rows = [("frame", time_s, "") for time_s in (1.0, 1.4)] + [("msgpack", time_s, fails_on) for time_s in msgpack_s]
+    sweep = pd.DataFrame(rows, columns=["name", "encode_s", "fails_on"]).assign(tokens=100, decode_s=0.0, bytes=1)
+    found = wire.findings(sweep)
+    assert found.numbers.chosen == chosen
+    assert found.caveats["code"].tolist() == codes
+
+
+@pytest.mark.parametrize(
+    ("threaded_s", "effect"),
+    [
+        ([0.1, 0.2, 0.3], "helps"),
+        ([0.7, 0.8, 0.9], "helps only a little"),
+        ([0.1, 0.2, 1.05], "no clear difference"),
+        ([0.1], "no clear difference"),
+    ],
+)
+def test_a_thread_helps_only_if_three_runs_show_it(threaded_s, effect):
+    rows = [(IN_THREAD, stall_s) for stall_s in threaded_s] + [(DEFAULT_JSON, stall_s) for stall_s in (1.0, 1.1, 1.2)]
+    assert thread_effect(pd.DataFrame(rows, columns=["name", "client_stall_s"])) == effect
+
+
+def test_peak_memory_without_glibc(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", Mock(side_effect=OSError))
+    frame = wire.default_codecs(WIDE)[-1]
+    hungry = replace(frame, encode=lambda sample: np.ones(10**7).any() and frame.encode(sample))
+    assert check_lossless(hungry, wire.build_sample(10, WIDE))[1]["peak_bytes"] == pytest.approx(8e7, rel=0.01)
+    assert not tracemalloc.is_tracing()
+
+
+@pytest.mark.parametrize("flags", [["--all-codecs"], ["--turns", 3], ["--sizes-only"]], ids=lambda flags: flags[0])
+def test_the_command_fits_one_screen(cli, flags):
+    status, out, _ = cli("wire", "--tokens", 100, "--repeats", 2, *flags)
+    assert status == 0
+    assert 5 < len(out.splitlines()) <= 45
+    assert max(map(len, out.splitlines())) <= 115

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from servebench_lib.wire.wording import bill_findings
+from builders import record, table
 
 import servebench_lib as sb
 from servebench_lib.core.words import seconds
+from servebench_lib.wire.results import bill_findings
 
 
 def sweep_of(times_s):
@@ -35,7 +36,7 @@ def test_the_extra_runs_of_short_lengths_do_not_pull_the_rate(monkeypatch):
         clock.now += {2: 0, 20: 0.2, 400: 16}[len(sample.tokens)]
         return frame.encode(sample)
 
-    monkeypatch.setattr("servebench_lib.wire.codecs.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("servebench_lib.wire.trips.time", SimpleNamespace(perf_counter=lambda: clock.now))
     codec = replace(frame, name="stdlib-json", encode=encode)
     sweep = sb.wire.time_codecs([20, 400], "mixtral-8x7b", codecs=[codec], progress=False)
     assert sweep.groupby("tokens").size().to_dict() == {20: 3, 400: 1}
@@ -78,19 +79,30 @@ def test_the_text_and_the_figures_compare_the_same_times():
     )
     found = sb.wire.findings(sweep)
     bars = sb.wire.plot_codecs(sweep)
-    assert "about 25×" in title_of(bars)
-    assert found["codecs"].startswith(title_of(bars))
-    assert "takes 40 ms for 1 MB, against today's 1 s" in found["codecs"]
+    codecs = next(iter(found.tables.values())).set_index("codec")
+    assert found.numbers.speed_ups["frame"] == 25
+    assert codecs["speed-up"]["frame"] == "25×"
+    assert "25×" in found.headline
+    assert found.headline == f"{title_of(bars)}."
+    assert codecs["fastest round trip"].tolist() == ["1 s", "40 ms"]
     assert [bar.get_width() for bar in bars.patches] == pytest.approx([1000, 40])
     assert "1 s with stdlib-json and 40 ms with frame" in title_of(sb.wire.plot_cost_curve(sweep))
-    assert found.numbers.against_chosen["time"].item() == pytest.approx(25)
 
 
-def test_the_bills_figure_ends_at_the_fix_that_its_text_names():
+def test_the_bills_figure_ends_at_the_fix_that_its_headline_names():
     sweep = sweep_of({("stdlib-json", 1000): [1], ("frame", 1000): [0.1], ("frame-buffer", 1000): [0.02]})
-    bill = sb.wire.rollout_bill(sweep, tokens=4000, turns=4)
-    text = bill_findings(bill, sb.wire.timing.Measurement(routing="uniform").attach(sweep), 4000, 4)["bill_0"]
+    headline = bill_findings([sweep], 4000, 4).headline
     title = title_of(sb.wire.plot_trajectory(sweep, tokens=4000, turns=4))
     for cpu_s in (10, 0.08):
-        assert seconds(cpu_s) in text
+        assert seconds(cpu_s) in headline
         assert seconds(cpu_s) in title
+
+
+@pytest.mark.parametrize(("timed", "extrapolated"), [(1000, True), (4000, False)])
+def test_a_dumps_total_worked_by_hand(timed, extrapolated):
+    """Ten requests of 2,000 tokens cost 20 s at 1 ms a token."""
+    requests = table([record(index, input_length=1990, output_length=10) for index in range(10)])
+    found = sb.wire.findings(sweep_of({("frame", timed): [timed / 1000]}), requests=requests)
+    assert found.numbers.dump["cpu_s"].item() == pytest.approx(20)
+    assert found.numbers.records["used"] == 10
+    assert ("extrapolated" in found) == extrapolated
