@@ -87,7 +87,7 @@ def pack_buffer(
 ) -> memoryview:
     """Return the same frame as `pack` gives, in a buffer that a server can send as it is.
 
-    It is quicker for a large frame, since numpy asks the system for huge pages and `bytes` does not.
+    It is faster for a large frame, since numpy asks the system for huge pages and `bytes` does not.
 
     Args:
         arrays: Arrays of numbers, by name.
@@ -110,7 +110,7 @@ def unpack(frame: bytes | bytearray | memoryview, *, widen: bool = True) -> tupl
 
     Args:
         frame: What `pack` or `pack_buffer` gave.
-        widen: Give copies in the sender's types. False is quicker, and gives read-only arrays in the narrow types, on
+        widen: Give copies in the sender's types. False is faster, and gives read-only arrays in the narrow types, on
             which arithmetic can wrap.
 
     Returns:

@@ -53,8 +53,8 @@ class Measurement(Provenance):
         if not self.model:  # `concat` keeps what tables store only if it is the same in all.
             return "Several measurements joined, with synthetic payloads"
         return (
-            f"{self.model}, {_IDS[self.routing]}, sent today as {FORMS[self.sent_as]}; "
-            f"n = up to {self.repeats} on {self.machine}"
+            f"{self.model}, {_IDS[self.routing]}, today as {FORMS[self.sent_as]}; "
+            f"up to {self.repeats} runs on {self.machine}"
         )
 
 

@@ -50,9 +50,9 @@ _TOTALS = (
     Column("sends", "sends"),
     Column("GB sent", "gb"),
     Column("CPU time", "cpu_s", seconds, ("cpu_min_s", "cpu_max_s")),
-    Column("busiest loop blocked", "stall_s", seconds),
+    Column("total stall", "stall_s", seconds),
     Column("longest stall", "longest_stall_s", seconds),
-    Column("rollouts/s to saturate it", "trajectories_per_s"),
+    Column("max rollouts/s", "trajectories_per_s"),
 )
 HTTP_TIMES = {"latency_s": "latency", "server_stall_s": "server stall", "client_stall_s": "client stall"}
 
@@ -71,7 +71,7 @@ def findings(
     comparison = compare(sweep, tokens)
     tokens, codecs, chosen = comparison
     rates = costs.rates(sweep)
-    rollout = costs.trajectory(sweep, tokens, turns).query("turn == @turns")
+    rollout = costs.trajectory(sweep, tokens, turns).query("turn == @turns").sort_values("cpu_s", ascending=False)
     gbps = break_even_gbps(codecs)
     found = Findings.of(
         f"{advice(comparison)}.",
@@ -138,7 +138,7 @@ def _add_paths(found: Findings, paths: pd.DataFrame) -> dict[str, Any]:
             "routing at one byte per id": megabytes(size["uint8_bytes"]),
         }
     )
-    found.tables[f"Encoding and parsing that body (n = {size['repeats']})"] = display_table(paths, *_PATHS)
+    found.tables[f"The JSON calls alone, for that body (n = {size['repeats']})"] = display_table(paths, *_PATHS)
     return size | {"paths": paths}
 
 
@@ -163,7 +163,7 @@ def _add_http(found: Findings, http: pd.DataFrame) -> dict[str, Any]:
 def _add_dump(found: Findings, requests: pd.DataFrame, longest_timed: int) -> dict[str, Any]:
     """Add a dump's records and the cost of one body for each of its requests, and return their numbers."""
     reading = accounting(requests)
-    found.update(reading, headline=found.headline)
+    found.update(reading, headline=found.headline)  # This takes over its caveats.
     found.details |= reading.tables
     lengths = costs.request_lengths(requests)
     if lengths.empty:
@@ -174,10 +174,8 @@ def _add_dump(found: Findings, requests: pd.DataFrame, longest_timed: int) -> di
     rates = found.numbers.rates
     millions = lengths.sum() / 1e6
     dump = rates[["name"]].assign(cpu_s=rates["ms_per_1k"] * millions, gb=rates["mb_per_1k"] * millions)
-    title = (
-        f"One body for each of the {len(lengths):,} requests in {Source.of(requests).label}, "
-        f"of p50 {number(p50)} and p99 {number(p99)} tokens (modelled)"
-    )
+    title = f"One body per request of {Source.of(requests).label} (modelled, n = {len(lengths):,})"
+    found.details["Request lengths (tokens)"] = value_table({"p50": number(p50), "p99": number(p99)})
     found.details[title] = display_table(dump, _CODEC, Column("GB sent", "gb"), Column("CPU time", "cpu_s", seconds))
     return dict(vars(reading.numbers), dump=dump, dump_lengths={"n": len(lengths), "p50": p50, "p99": p99})
 
