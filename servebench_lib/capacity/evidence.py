@@ -5,7 +5,6 @@ import pandas as pd
 
 from ..core.errors import Option
 from ..core.table import rows_removed
-from ..core.words import percent
 from ..pipeline.attribution import RUN_NUMBER, Pipeline
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
@@ -41,7 +40,7 @@ def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
 
 
 def not_one_system(pipeline: Pipeline) -> str:
-    """Of runs that were joined: one set of costs must give each one's time per token."""
+    """Of runs that were joined: one set of costs must give each one's TPOT."""
     if (steps := pipeline.steps) is None or pipeline.first_run is None:
         return ""
     numbers, timed = pipeline.requests[RUN_NUMBER].to_numpy()[steps.batches.rows.position], steps.batches.timed
@@ -65,8 +64,9 @@ def queued(model: Model) -> list[str]:
 
 
 def not_simulated(model: Model, time: str) -> str:
-    rough = " or a wait known too roughly to simulate" if model.rough_waits else ""
-    return f"{percent(model.shares['unexplained'])} of {time} is unexplained{rough}"
+    if model.rough_waits:
+        return f"too much of {time} is unexplained or known too roughly to simulate"
+    return f"too much of {time} is unexplained"
 
 
 def _hidden(model: Model, what: str) -> str:
@@ -151,7 +151,7 @@ def _decode(model: Model, levers: Levers) -> str:
 
 def _routes(model: Model, levers: Levers) -> str:
     if levers.offload_above is not None and not model.fits_local:
-        return "it takes enough requests on both routes, offloaded and served in place"
+        return "it takes enough requests on both routes, offloaded and colocated"
     return ""
 
 

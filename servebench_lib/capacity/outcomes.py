@@ -33,7 +33,7 @@ def measured(model: Model, among: Array | None = None) -> dict[str, float]:
 
 
 def latencies(model: Model, stamps: Timestamps, workload: Workload, rows: Array) -> dict[str, Array]:
-    """Each request's TTFT, KV time and time per token. NaN for what the model does not cover."""
+    """Each request's TTFT, KV time and TPOT. NaN for what the model does not cover."""
     total_s, unknown = stamps.first - stamps.arrived + model.before_s[rows], np.full(len(rows), np.nan)
     tpot_s = np.divide(stamps.done - stamps.first, workload.output - 1, out=unknown.copy(), where=workload.output > 1)
     times = {"ttft": total_s, "kv": unknown if model.client_only else stamps.first - stamps.prefill_done}

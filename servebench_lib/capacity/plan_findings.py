@@ -12,6 +12,7 @@ from ..core.source import count_records
 from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import PARTS
 from ..pipeline.settings import SCHEDULERS
+from ..readers.limits import BUDGET, CAP
 from .disaggregation import LINK_EFFICIENCY, SETUP_S, Layouts
 from .flags import flags_of
 from .levers import Levers
@@ -117,7 +118,7 @@ def _flags_table(plan: Plan) -> pd.DataFrame:
     model = plan.baseline.model
     rows = []
     for place, (_, option) in enumerate(plan.options.iterrows(), 1):
-        settings = option[["max_num_seqs", "max_num_batched_tokens"]].dropna().astype(int).to_dict()
+        settings = {name: int(option[name]) for name in (CAP, BUDGET) if option[name] > 0}
         for scheduler in [plan.scheduler] if plan.scheduler else SCHEDULERS:
             if model and settings:
                 rows.append((place, SCHEDULERS[scheduler], flags_of(model, settings, scheduler)))

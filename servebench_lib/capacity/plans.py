@@ -43,7 +43,7 @@ class Plan(Result):
         gpus: Those of one replica or worker.
         max_traffic: The factor of today's traffic that today's system holds within the SLOs. It is 0 if no traffic
             is light enough, and NaN if the run cannot tell. `max_requests_per_s` and the next are the same as rates.
-        gives_out: The part whose queue ends it, or "tpot" if it is the time per token.
+        gives_out: The part whose queue ends it, or "tpot" if it is TPOT.
         saturates_first: Whether it ends because a backlog begins to grow, while the times are still within the SLOs.
         past_busiest: The largest batch at that limit, over the largest that any run had.
         cost_at_limit: Of a million output tokens.
@@ -139,7 +139,7 @@ def _model(plan: Plan) -> Model:
 
 
 def _times(plan: Plan, tasks: Tasks, levers: Levers) -> tuple[Point, Estimate, Estimate]:
-    """The best guess, and TTFT and time per token with their intervals."""
+    """The best guess, and TTFT and TPOT with their intervals."""
     model = _model(plan)
     points = tasks.map(partial(point_of, model, levers, plan.slo.q), range(len(model.draws)))
     error = MODEL_ERROR * math.hypot(0.5, math.log(np.fmax(points[0].most_decoding / model.most_decoding, 1)))

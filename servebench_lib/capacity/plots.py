@@ -73,7 +73,7 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
 
 @f.figure("plan")
 def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
-    """TTFT, and time per token if it has an SLO, against the rate: for today's system and for the first option."""
+    """TTFT, and TPOT if it has an SLO, against the rate: for today's system and for the first option."""
     if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
         raise f.NoFigure(f"{plan.declined or 'the run gives no evidence on other traffic'}.")
     stat, below = f"p{plan.percentile:g}", f.panel_below(ax) if plan.slo_tpot_s else None

@@ -48,7 +48,7 @@ def what_if(
     replicas: int | None = None,
     closed_loop: int | None = None,
 ) -> WhatIf:
-    """Predict TTFT, time per token and throughput with the given changes made together, or rank the usual levers.
+    """Predict TTFT, TPOT and throughput with the given changes made together, or rank the usual changes.
 
     Of a run that times only its transfers, it predicts KV time.
 
@@ -125,7 +125,7 @@ def plan(
     Args:
         budget: What `explain` gave. Several runs of one server are fitted together, and the first is today's traffic.
         slo_ttft_s: The longest TTFT that is acceptable. With no SLO at all, a tenth above today's.
-        slo_tpot_s: The longest time per output token that is acceptable.
+        slo_tpot_s: The longest TPOT that is acceptable.
         percentile: Where the SLOs apply, between 0 and 100.
         traffic: The factor of today's traffic that the options must hold.
         gpus: The GPUs of one replica or worker.
@@ -149,7 +149,7 @@ def plan(
     baseline = baseline_of([first, *others], closed_loop) if first.covers == "ttft" else _NO_TTFT
     baseline.require_simulable(Levers(traffic=traffic))
     if slo_tpot_s and baseline.model and not baseline.model.has_tpot:
-        baseline = replace(baseline, declined="the run does not show what sets the time per token")
+        baseline = replace(baseline, declined="the run does not show what sets TPOT")
     if assumed := slo_ttft_s is None and slo_tpot_s is None:
         slo_ttft_s = float(f"{1.1 * first.requests['total_s'].quantile(percentile / 100):.2g}")
     result = Plan(
@@ -196,7 +196,7 @@ def layouts(
 
     Args:
         plan: What `plan` gave. Its SLOs and prices hold here too.
-        link_gbps: The rate of each decode worker's link, in gigabits a second.
+        link_gbps: The rate of each decode worker's link, in Gb/s.
         model: A preset or a `config.json`, for the bytes that a token's KV takes.
         kv_value_bytes: The bytes of one KV value: 2, or 1 for fp8.
         kv_bytes_per_token: The KV bytes of one token, instead of `model`.

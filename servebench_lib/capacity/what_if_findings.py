@@ -32,6 +32,7 @@ def what_if_findings(result: WhatIf, budget: Budget) -> Findings:
     """Return the change to try, and each change that helps beside the run and its simulation."""
     rows = _with_notes(result)
     helps = rows["effect"].isin(["better", "tail"]) | (rows["tpot_effect"] == "better") | result.asked
+    helps |= rows["lever"].isin([key for key in result.changes if _lifts_the_limit(result, key)])
     declined = pd.DataFrame(result.to_dict()["declined"])
     best = _best(result)
     numbers = result.to_dict()
@@ -64,8 +65,12 @@ def _best(result: WhatIf) -> Any:
         and "prefill_speed" not in result.changes[p.lever].pulled  # nobody can set that
         and min(p.p50_s / p.baseline_p50_s, p.p90_s / p.baseline_p90_s) < _WORTH_TRYING
     ]
-    limit = LIMITS.get(result.baseline.model.limit or "") if result.baseline.model else None
-    return min(gains, key=lambda p: limit not in result.changes[p.lever].pulled, default=None)
+    return max(gains, key=lambda p: _lifts_the_limit(result, p.lever), default=None)
+
+
+def _lifts_the_limit(result: WhatIf, lever: str) -> bool:
+    model = result.baseline.model
+    return bool(model and model.limit and LIMITS[model.limit] in result.changes[lever].pulled)
 
 
 def _headline(result: WhatIf, best: Any) -> str:
@@ -73,7 +78,7 @@ def _headline(result: WhatIf, best: Any) -> str:
     if not result.made:
         return f"No prediction: {result.baseline.declined or result.predictions[0].declined}."
     if best is None:
-        return f"No setting or worker count that was simulated clearly lowers {time}."
+        return f"No simulated setting or worker count reliably cuts {time} p50 or p90 by a tenth."
     effects = [f"{time} p50 {_VERBS[best.effect]} {seconds(best.p50_s)}"]
     p90_ratio = best.p90_s / best.baseline_p90_s
     if abs(math.log(p90_ratio)) > abs(math.log(best.p50_s / best.baseline_p50_s)) + math.log(_TAIL_LEADS):
@@ -91,7 +96,8 @@ def _headline(result: WhatIf, best: Any) -> str:
 
 
 def _overloaded(utilisation: float, baseline: Baseline) -> bool:
-    return utilisation >= 1 and not baseline.clients
+    """Return whether requests arrive faster than they are served. That takes a steady open loop."""
+    return bool(utilisation >= 1 and baseline.model and not (baseline.clients or baseline.model.traffic.at_once))
 
 
 def _with_notes(result: WhatIf) -> pd.DataFrame:

@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     add("--kv-value-bytes", type=float, metavar="N", help="bytes a KV value (as the log says, or 2; 1 for fp8)")
     add("--kv-bytes-per-token", type=float, metavar="N", help="KV bytes a token, instead of --model")
     link = _Parser(add_help=False, parents=[kv_size])
-    link.add_argument("--link-gbps", type=float, metavar="N", help="the link's rate in gigabits a second")
+    link.add_argument("--link-gbps", type=float, metavar="N", help="the link's rate in Gb/s")
 
     by = _Parser(add_help=False)
     by.add_argument("--by", metavar="COLUMN", help="also give the result for each value of this column")
@@ -81,7 +81,7 @@ def parser() -> argparse.ArgumentParser:
     slos = _Parser(add_help=False)
     add = slos.add_argument
     add("--slo-ttft", type=float, dest="slo_ttft_s", metavar="SECONDS", help="the longest TTFT allowed")
-    add("--slo-tpot", type=float, dest="slo_tpot_s", metavar="SECONDS", help="the longest time per token allowed")
+    add("--slo-tpot", type=float, dest="slo_tpot_s", metavar="SECONDS", help="the highest TPOT allowed")
     add("--percentile", type=float, metavar="P", help="where the SLOs apply (90)")
 
     output = _Parser(add_help=False, parents=[theme])
@@ -152,7 +152,7 @@ def parser() -> argparse.ArgumentParser:
         help="set a notebook parameter; VALUE is JSON or text",
     )
 
-    purpose = "Say where TTFT and time per token go, and what would help."
+    purpose = "Say where TTFT and TPOT go, and what would help."
     add = command("explain", purpose, dump, reading, by, logs, ran_with, levers, loop, output).add_argument
     add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
     add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")

@@ -18,7 +18,7 @@ def plain(value: Any) -> str:
     if pd.api.types.is_bool(value):
         return "yes" if value else "no"
     if pd.api.types.is_float(value):
-        return number(value)
+        return number(float(value))
     return f"{value:,}" if pd.api.types.is_integer(value) else " ".join(str(value).split())
 
 

@@ -9,7 +9,7 @@ from .display import value_table
 from .results import Findings
 from .source import Source, count_records
 from .table import rows_removed
-from .words import capitalised, in_words
+from .words import capitalised, heading, in_words, number
 
 ROWS_REMOVED = "Rows were removed after loading, so some traffic is missing from the fit. Select with narrow() instead."
 
@@ -49,6 +49,12 @@ def records_table(table: pd.DataFrame, records: dict[str, Any] | None = None) ->
     values["derived from durations"] = ", ".join(source.derived)
     values |= {f"note {place}": text for place, text in enumerate(source.remarks, 1)}
     return value_table(values)
+
+
+def stated_summary(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Return the totals that a benchmark states in its own result, as a table under its title."""
+    values = {heading(name): number(value) for name, value in Source.of(table).summary.items()}
+    return {"The benchmark's own summary (times in s)": value_table(values)}
 
 
 def reading_caveats(table: pd.DataFrame) -> Iterator[tuple[str, str]]:

@@ -59,7 +59,7 @@ def percent(share: float) -> str:
     """Return a share in whole percent, with a decimal only where that would read as 0% or 100%."""
     if not math.isfinite(share):
         return "unknown"
-    near_an_end = 0.0005 <= abs(share) < 0.01 or 0.99 < share < 0.9995
+    near_an_end = 0.0005 <= abs(share) < 0.0095 or 0.99 < share < 0.9995
     return f"{share:z.1%}" if near_an_end else f"{share:z,.0%}"
 
 

@@ -4,12 +4,12 @@ import pandas as pd
 
 from ..core.display import Column, display_table, value_table
 from ..core.percentiles import percentiles_of
-from ..core.records import reading_caveats, records_table
+from ..core.records import reading_caveats, records_table, stated_summary
 from ..core.results import Findings
 from ..core.source import Source, count_records
 from ..core.stats import share_interval
 from ..core.table import PHASES, failed_share, in_time_order, is_outlier, queue_share, succeeded, used
-from ..core.words import METRIC_NAMES, counted, heading, number, percent, seconds, with_interval
+from ..core.words import METRIC_NAMES, counted, heading, percent, seconds, with_interval
 
 _PHASES = [name.removesuffix("_s") for name in PHASES]
 _PHASE_COLUMNS = ["route_class", "phase", "n", "mean_s", "p50_s", "p50_low_s", "p50_high_s", "p90_s", "p99_s"]
@@ -78,7 +78,7 @@ def findings(requests: pd.DataFrame) -> Findings:
         tables={
             "Latency of successful requests": latency,
             "Shares (95% CI)": value_table({name: with_interval(share, percent) for name, share in shares.items()}),
-            "The benchmark's own summary (s)": value_table({heading(k): number(v) for k, v in source.summary.items()}),
+            **stated_summary(requests),
         },
         details={
             "Route classes": classes(requests),

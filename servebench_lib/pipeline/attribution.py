@@ -87,7 +87,7 @@ class Pipeline:
     def view(self, selection: pd.DataFrame) -> "Pipeline":
         """The same fit, reporting on the rows that this narrowed table has not skipped.
 
-        Requests that were served in place are no part of a fit to offloaded ones, so those alone get their own.
+        Requests that were colocated are no part of a fit to offloaded ones, so those alone get their own.
         """
         selected = is_success(selection)
         if not (self.covered & selected).any():

@@ -93,12 +93,12 @@ class Budget(Result):
 
     @property
     def tpot(self) -> dict[str, float]:
-        """The time per output token, after the first."""
+        """The TPOT, after the first."""
         return {"p50_s": self.tokens["tpot_s"].median(), "p90_s": self.tokens["tpot_s"].quantile(0.9)}
 
     @cached_property
     def tpot_parts(self) -> pd.DataFrame:
-        """As `parts`, for the mean time per token. The intervals also hold what the fit cannot tell apart."""
+        """As `parts`, for the mean TPOT. The intervals also hold what the fit cannot tell apart."""
         if not (steps := self.pipeline.steps):
             return pd.DataFrame()
         table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), _INFERRED_TPOT)

@@ -77,7 +77,7 @@ def groups(budget: Budget) -> pd.DataFrame:
         for label, group in budget.groups.items()
     ]
     return display_table(
-        pd.DataFrame(sorted(rows, key=lambda row: -row["p50_s"])),
+        pd.DataFrame(rows).sort_values("p50_s", ascending=False) if rows else pd.DataFrame(),
         Column("group", "group"),
         Column("requests", "requests"),
         Column(f"{time} p50", "p50_s", seconds),

@@ -36,6 +36,7 @@ PART_NAMES = {key: part.name for key, part in PARTS.items()}
 # The parts that one resource causes: the wait for it, and its own work.
 RESOURCES = {"prefill": ("prefill_wait", "prefill"), "the KV-transfer link": ("link_wait", "copy")}
 
+HIDDEN_MEMORY_WAIT = "Queueing for KV cache ahead of a busy link would count as the link's."
 TIME_NAMES = {"ttft": "TTFT", "kv": "KV time"}  # what a budget can cover
 
 TPOT_PARTS = {

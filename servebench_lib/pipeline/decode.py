@@ -24,7 +24,7 @@ _LEAST_POLLS = 20  # in a run
 
 @dataclass(frozen=True)
 class Memory(Stage):
-    """Engines differ in whether output tokens, and requests served in place, count towards `capacity`.
+    """Engines differ in whether output tokens, and colocated requests, count towards `capacity`.
 
     With `slots`, it is a cap on sequences instead, and each request takes one.
     """
@@ -245,7 +245,7 @@ class Poll(Stage):
 
 @dataclass(frozen=True)
 class InPlacePrefill(Stage):
-    """The dump shows these prefills itself: from arrival to first token of the requests served in place."""
+    """The dump shows these prefills itself: from arrival to first token of the colocated requests."""
 
     part = "worker_wait"
     cause = "worker_stall"

@@ -1,13 +1,14 @@
 """A budget's headline and caveats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..core.errors import Option
 from ..core.pieces import busy_span_s
-from ..core.records import reading_caveats, records_table
+from ..core.records import reading_caveats, records_table, stated_summary
 from ..core.results import Findings
 from ..core.table import queue_share, used
 from ..core.words import capitalised, counted, number, percent, seconds, with_interval
@@ -28,8 +29,9 @@ _OWN_WORK = {"prefill": ("prefill", "compute"), "copy": ("the KV link", "transfe
 def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
     """Return the budget with its headline, tables and caveats."""
     requests = budget.pipeline.requests
-    numbers = budget.to_dict() | budget_tables.engine_numbers(budget) | {"log_warnings": list(log_warnings)}
-    tables = {}
+    numbers = budget.to_dict() | budget_tables.engine_numbers(budget)
+    numbers["log_warnings"] = list(log_warnings)
+    tables = stated_summary(requests)
     details = {}
     caveats = [*reading_caveats(requests), *(("log_warning", f"{text}.") for text in log_warnings)]
     if budget.largest:
@@ -40,7 +42,7 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
             "Latency": budget_tables.latency(budget),
             f"By {budget.by}": budget_tables.groups(budget),
             f"Where {time_name(budget)} goes": budget_tables.time_parts(budget),
-            "Fitted queues": stage_table(inferred, budget.pipeline.run),
+            "Fitted mechanisms": stage_table(inferred, budget.pipeline.run),
             **(tpot_parts if tpot_leads else {}),
         }
         details = {
@@ -51,12 +53,13 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
             "Engine settings": budget_tables.settings(budget),
             "Engine": budget_tables.engine(budget, numbers),
         }
-        caveats += [*_data_caveats(budget), *_model_caveats(budget), *stage_caveats(inferred, budget.pipeline.run)]
-        if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0):
-            pause = seconds(numbers["longest_gap_s"])
-            caveats.append(("stream_pauses", f"TPOT hides pauses: the median stream stalls for up to {pause}."))
+        caveats += [
+            *_data_caveats(budget, numbers),
+            *_model_caveats(budget),
+            *stage_caveats(inferred, budget.pipeline.run),
+        ]
     findings = Findings.of(
-        f"{bottleneck(budget)}.",
+        f"{bottleneck(budget)}{_slow_worker(budget)}.",
         context=_context(budget),
         tables=tables,
         details=details | {"Records": records_table(requests)},
@@ -103,9 +106,17 @@ def limit_reached(fit: EngineFit) -> str:
     return f"the KV cache is full at about {float(f'{tokens:.3g}'):,.0f} tokens"
 
 
+def _slow_worker(budget: Budget) -> str:
+    """Return a clause that names a slow worker, if its transfers belong to the bottleneck."""
+    if not budget.largest or "copy" not in next(iter(budget.resources.values())):
+        return ""
+    marks = (effect.stage.marks(budget.pipeline.run) for effect in budget.effects)
+    return next((f"; {each['slow_worker']}" for each in marks if "slow_worker" in each), "")
+
+
 def _why_no_budget(budget: Budget) -> str:
     queueing = queue_share(budget.pipeline.requests)
-    if queueing.value > 0:
+    if round(queueing.value, 3) > 0:
         return f"Queueing is {with_interval(queueing, percent)} of E2E latency. The file has no TTFT to split"
     if budget.pipeline.requests.empty and "ttft_p50" in budget.source.summary:
         return f"The file states a TTFT p50 of {seconds(budget.source.summary['ttft_p50'])}, but lists no requests"
@@ -130,7 +141,7 @@ def _context(budget: Budget) -> str:
     return text
 
 
-def _data_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
+def _data_caveats(budget: Budget, numbers: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield what in the run's requests limits the answer."""
     time = time_name(budget)
     requests = used(budget.pipeline.requests)
@@ -146,6 +157,8 @@ def _data_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
         worst = budget.episodes.sort_values("share").iloc[-1]
         otherwise = f" Outside bursts, {calm.part_names[calm.largest]} leads." if calm.largest != budget.largest else ""
         yield "burst", f"One burst at {worst['start_s']:,.0f} s holds {percent(worst['share'])} of {time}.{otherwise}"
+    if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0):
+        yield "stream_pauses", f"TPOT hides pauses: a typical stream stalls for {seconds(numbers['longest_gap_s'])}."
     group = budget.slow_group
     if group and group["column"] != budget.by:
         medians = f"{seconds(group['p50_s'])} against {seconds(group['others_p50_s'])}"

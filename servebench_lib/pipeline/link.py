@@ -11,6 +11,7 @@ import pandas as pd
 from ..core.stats import Array, alike, rank_correlation
 from ..core.words import seconds, times
 from . import queues
+from .causes import HIDDEN_MEMORY_WAIT
 from .costs import Regression
 from .regression import Fit
 from .run import DECODE_WORKER, Interval, Run
@@ -215,7 +216,7 @@ class Transfer(Server):
 
     def caveats(self, run: Run) -> dict[str, str]:
         if self.cause == "serial_link" and self.per == DECODE_WORKER:
-            return {"hidden_memory_wait": "Queueing for KV cache ahead of a busy link would count as the link's."}
+            return {"hidden_memory_wait": HIDDEN_MEMORY_WAIT}
         if self.cause and not self.computes and not run.roles:
             return {"unnamed_links": "Without worker names, several links may appear as one."}
         return {}

@@ -30,11 +30,11 @@ class Model:
         held_out: Those of `scored` on which no parameter was tuned by simulation.
         shares: Each part's share of the time, with the slowest twentieth counted only as far as the rest.
         rough_waits: Whether the share of `unexplained` holds waits that the budget names but no stage can simulate.
-        has_tpot: Whether the costs of a step explain the time per token.
+        has_tpot: Whether the costs of a step explain TPOT.
         known: The decode engine's settings that are not assumed, each "given" or "inferred".
         workers: By role, those that the run names or that its queue behaves like.
         colocated: Whether each request was served by one engine.
-        fits_local: Whether enough requests were served in place, beside offloaded ones, to fit that route.
+        fits_local: Whether enough requests were colocated, beside offloaded ones, to fit that route.
         link_shown: As `Pipeline` has it, with `link_doubt`.
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
     """

@@ -143,7 +143,7 @@ def plot_request(ax: Axes, request: RequestBudget) -> f.Chart:
 
 @f.figure("time-per-token")
 def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
-    """Each request's time per token against the sequences that ran beside it, over the fit and its parts."""
+    """Each request's TPOT against the sequences that ran beside it, over the fit and its parts."""
     if not (steps := budget.pipeline.steps):
         raise f.NoFigure(f"it needs {MIN_REQUESTS} requests with arrival, first token, end and output length.")
     batches, parts = steps.batches, steps.per_step_s()

@@ -134,7 +134,7 @@ def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[s
 
 
 def _steps(tpot_s: "pd.Series[float]", steps: "pd.Series[float]") -> Array:
-    """The time per token, borrowed from a neighbour for short replies; 0 if unknown."""
+    """TPOT, borrowed from a neighbour for short replies; 0 if unknown."""
     enough = steps >= min(_STEPS_TO_AVERAGE, max(steps.max(), 1))
     return tpot_s.where(enough).ffill().bfill().fillna(0).to_numpy(float)
 

@@ -10,7 +10,7 @@ from ..core.errors import Option
 from ..core.stats import Array
 from ..core.words import in_words, number, seconds
 from .attribution import Effect, Pipeline
-from .causes import PART_NAMES
+from .causes import CAUSES, PART_NAMES
 from .run import Run
 from .thresholds import WORTH_NAMING
 
@@ -21,12 +21,12 @@ def stage_table(effects: list[Effect], run: Run) -> pd.DataFrame:
     """Return a row for each fitted stage that matters, with its mechanism."""
     rows = []
     for effect in effects:
-        mechanisms = list(effect.stage.marks(run).values())
-        if effect.share >= WORTH_NAMING:
-            mechanisms.insert(0, effect.stage.mechanism(run))
         where = effect.to_dict(run)
         period = "" if effect.regime.usual else f"{number(where['from_s'])} to {number(where['to_s'])} s"
-        rows += [where | {"mechanism": text, "period": period} for text in mechanisms if text]
+        mechanisms = [(CAUSES[cause].part, text) for cause, text in effect.stage.marks(run).items()]
+        if effect.share >= WORTH_NAMING:
+            mechanisms.insert(0, (effect.stage.part, effect.stage.mechanism(run)))
+        rows += [{"part": part, "mechanism": text, "period": period} for part, text in mechanisms if text]
     return display_table(
         pd.DataFrame(rows),
         Column("part", "part", PART_NAMES),

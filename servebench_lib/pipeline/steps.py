@@ -1,6 +1,6 @@
-"""What a decode step costs, from each request's time per token and what ran beside it.
+"""What a decode step costs, from each request's TPOT and what ran beside it.
 
-A request's time per token is the mean of its steps. So it is regressed, robustly, on the means over its decoding of
+A request's TPOT is the mean of its steps. So it is regressed, robustly, on the means over its decoding of
 the sequences running, their context, and the others' prompt tokens in a step. Gaps between tokens add equations.
 """
 
@@ -27,7 +27,7 @@ _LEAST_SCATTER = 0.005
 # Plain linear costs are tried too, and kept if they fit clearly better.
 _ROOFLINE, _ROOFLINE_LOG_ODDS = 0.35, 3.0
 _MOST_FREE_TOKENS = 256  # about the ratio of a GPU's FLOPs to its bytes a second
-_MOST_RESIDUAL = 0.1  # of a request's time per token, that is still taken for noise in its parts
+_MOST_RESIDUAL = 0.1  # of a request's TPOT, that is still taken for noise in its parts
 
 
 class Prefills(NamedTuple):
@@ -129,7 +129,7 @@ class StepFit:
 
     Attributes:
         design: The terms of `StepCost`, then the decoding sequences beyond `free_tokens`, which pay for compute.
-        scatter: The relative spread of times per token about the fit.
+        scatter: The relative spread of TPOTs about the fit.
         alone_s: A prompt's time from `Prefills.begin` to its first token, as a fixed cost, a cost a token and a pair.
         rival: The fit with the other shape of cost, if the run does not rule that out.
     """
@@ -156,7 +156,7 @@ class StepFit:
 
     @cached_property
     def ratio(self) -> Array:
-        """Each request's time per token over the fit's; 1 for a reply that is too short to say."""
+        """Each request's TPOT over the fit's; 1 for a reply that is too short to say."""
         return np.where(self.batches.timed, self.batches.tpot_s / self.predicted_s, 1)
 
     @property

@@ -52,10 +52,15 @@ class Traffic:
         return cls(run.take(rows[kept]), *times, clients, source if clients else "")
 
     @cached_property
+    def at_once(self) -> bool:
+        """Whether all requests arrived together, so that the run has no arrival rate."""
+        return bool(np.ptp(self.open_arrival_s) < AT_ONCE * np.median(self.done - self.start))
+
+    @cached_property
     def gaps_s(self) -> Array:
         """Before each arrival, without idle gaps. Requests that all came at once get Poisson ones, as served."""
         gaps_s, lasted_s = np.diff(self.open_arrival_s), self.done.max() - self.start[0]
-        if gaps_s.sum() < AT_ONCE * np.median(self.done - self.start):
+        if self.at_once:
             gaps_s = np.random.default_rng(0).exponential(size=len(self.start))
             return np.asarray(gaps_s * lasted_s / gaps_s.sum())
         gaps_s = np.minimum(gaps_s, longest_usual_gap_s(self.open_arrival_s))

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.stats import Array, Estimate, alike, jackknife, line, rank_correlation
 from ..core.words import percent
+from .causes import HIDDEN_MEMORY_WAIT
 from .fleet import Transfers, memory_share
 from .link import Transfer
 from .regression import Fit
@@ -28,10 +29,9 @@ _LAGS_S = np.geomspace(0.002, 0.25, 8)
 _SHIFTS, _NEIGHBOURS = np.array([-3.5, -2.5, -1.5, 1.5, 2.5, 3.5]), 10
 _PARTS = {"worker_stall": "worker_wait", "decode_memory": "memory_wait"}
 _MARKS = {
-    "worker_stall": "just after some worker finishes a prefill in place",
-    "decode_memory": "when they would if another request's end had freed their memory or slot",
-    "serial_link": "their own cost after another transfer does, as in a queue for a link. "
-    "A wait for memory ahead of the link may hide in that",
+    "worker_stall": "just after a colocated prefill",
+    "decode_memory": "as if released by a finished request",
+    "serial_link": "one transfer time after another",
 }
 
 
@@ -68,7 +68,10 @@ class UnnamedWait(Stage):
         return f"{percent(self.marked)} of delayed transfers end {_MARKS[self.kind]}"
 
     def caveats(self, run: Run) -> dict[str, str]:
-        return {"unnamed_workers": "Without worker names, the shares are rough. Log decode_worker."}
+        found = {"unnamed_workers": "Without worker names, the shares are rough. Log decode_worker."}
+        if self.kind == "serial_link":
+            found["hidden_memory_wait"] = HIDDEN_MEMORY_WAIT
+        return found
 
 
 class _Mark(NamedTuple):

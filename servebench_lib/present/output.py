@@ -16,11 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core import results
 from ..core.errors import InputError
-from ..core.findings import FIGURE_TYPE, MIME_TYPE, NO_MATH, Findings, Result
 from ..core.inputs import require_new, write_files
-from ..core.render import Page
+from ..core.render import NO_MATH, Page
+from ..core.results import SENTENCES_TYPE, Findings, Result
 from ..core.table import IDENTITY
 from .figures import chart_of, points_of
 from .theme import style
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it; nowhere if the data gave none
 DPI, _PAGE_DPI, _PAD_INCHES = 200, 144, 0.1
 
 
@@ -142,7 +142,7 @@ class ShownFigure:
     """A figure on its way to the screen. A review has its kernel export each of these as well."""
 
     ax: Axes
-    summary: results.Result | None = None  # that it is the figure of; a review exports its slide
+    summary: Result | None = None  # that it is the figure of; a review exports its slide
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         chart = chart_of(self.ax)
@@ -157,7 +157,7 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
     """Display each item in turn. In a report, figures are exported as well.
 
     Args:
-        *items: Figures, results, tables, and dicts of tables such as a result's `details`. None and empty ones are passed over.
+        *items: Figures, results, tables, and dicts of tables such as `result.details`. Empty ones are skipped.
         otherwise: What to say in a notebook if there is nothing else. A report leaves it out.
 
     Returns:
@@ -172,7 +172,7 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
 
     shown = [item for item in items if (len(item) if isinstance(item, pd.DataFrame | dict) else item is not None)]
     for item in shown:
-        if isinstance(item, Findings | Result | results.Findings | results.Result):
+        if isinstance(item, Findings | Result):
             display(item)
         elif isinstance(item, pd.DataFrame):
             display(Page(tables={"": item}).bundle(), raw=True)
@@ -182,7 +182,7 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
             display(ShownFigure(item))
     if otherwise and not shown:
         note = f'<p class="{NO_MATH}"><em>{html.escape(otherwise)}</em></p>'
-        display({"text/html": note, "text/plain": otherwise, MIME_TYPE: []}, raw=True)
+        display({"text/html": note, "text/plain": otherwise, SENTENCES_TYPE: []}, raw=True)
 
 
 def close(ax: Axes) -> None:

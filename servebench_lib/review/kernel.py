@@ -6,11 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.findings import FIGURE_TYPE
 from ..pipeline.budget import Budget
 from ..pipeline.trace import save_trace
 from ..present.figures import chart_of
-from ..present.output import DPI, ShownFigure, close, write_figure
+from ..present.output import DPI, FIGURE_TYPE, ShownFigure, close, write_figure
 from ..summary import plot_slide
 from ..summary.answer import Summary
 

@@ -11,10 +11,12 @@ import jinja2
 import mistune
 from nbformat import NotebookNode
 
-from ..core.findings import FIGURE_TYPE, MIME_TYPE, html_list, markdown_text
+from ..core.render import markdown_text
+from ..core.results import SENTENCES_TYPE
+from ..present.output import FIGURE_TYPE
 from .chapters import Chapter, has_tag
 
-_INTERVALS = "Ranges in brackets are 95% intervals unless the sentence says otherwise."
+_INTERVALS = "Ranges in brackets are 95% confidence intervals unless stated otherwise."
 
 
 class Block(NamedTuple):
@@ -74,13 +76,13 @@ def _part(chapter: Chapter, said: set[str]) -> PageChapter:
         elif cell.cell_type == "code":
             has_code.add(len(sections) - 1)
             leading = cell.outputs if has_tag(cell, "findings") else ()
-            sentences += [s for output in leading for s in output.get("data", {}).get(MIME_TYPE, ())]
+            sentences += [s for output in leading for s in output.get("data", {}).get(SENTENCES_TYPE, ())]
             blocks = [block for output in cell.outputs for block in _blocks(output, said)]
             (part.summary if has_tag(cell, "summary") else sections[-1].blocks).extend(blocks)
     part.title = f"{chapter.side.capitalize()}: {part.title}" if chapter.side else part.title
     part.sections = [s for index, s in enumerate(sections) if not (s.only_prose and index and index in has_code)]
     if not part.summary and not any(section.shows for section in sections) and not chapter.own:
-        part.sections, part.line = [], " ".join(sentences[:2]) or "There is nothing to show for this run."
+        part.sections, part.line = [], " ".join(dict.fromkeys(sentences)) or "There is nothing to show for this run."
     return part
 
 
@@ -88,14 +90,11 @@ def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
     """Streams, which hold progress and warnings that the findings repeat, give nothing."""
     data = output.get("data", {})
     text, page = data.get("text/plain", ""), data.get("text/html", "")
-    if MIME_TYPE in data and "text/markdown" in data:
+    if page in said or data.get(SENTENCES_TYPE) == []:  # the second is a note for JupyterLab alone
+        return
+    if SENTENCES_TYPE in data:
+        said.add(page)
         yield Block("other" if "<table" in page else "findings", page, data["text/markdown"])
-    elif MIME_TYPE in data:
-        if new := [sentence for sentence in dict.fromkeys(data[MIME_TYPE]) if sentence not in said]:
-            yield Block("findings", html_list(new), "\n".join(f"- {markdown_text(sentence)}" for sentence in new))
-        said.update(new)
-        if data[MIME_TYPE] and (table := page.removeprefix(html_list(data[MIME_TYPE]))):
-            yield Block("other", table)
     elif "image/png" in data:
         if data["image/png"] in said:
             return
