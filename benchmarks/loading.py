@@ -46,7 +46,7 @@ def confined(records: int) -> str:
         pieces.append(piece)
     requests = pd.concat(pieces, ignore_index=True)
     started = time.perf_counter()
-    found = sb.explain(requests).findings.on("parts", "episodes", "stages")
+    found = sb.explain(requests).findings.page(details=True).text()
     return f"{found}\nExplained in {time.perf_counter() - started:.1f} s"
 
 

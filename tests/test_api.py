@@ -103,13 +103,6 @@ def test_every_number_in_the_other_findings_is_an_attribute(worded):
     assert sb.balance.study(requests, ranks=[2], loads=[0.5], seeds=2).router in sb.balance.ROUTERS
 
 
-def test_a_mistyped_topic_warns_but_one_that_the_data_did_not_give_does_not(recwarn):
-    found = sb.kv.analyse(sb.kv.synthetic_dump("size", transfers=3)).findings
-    assert found.on("cost", "unfinished") == {} and not recwarn
-    with pytest.warns(UserWarning, match="no topic 'cuase'.*cause"):
-        found.on("cuase")
-
-
 def test_the_plain_kv_tables_are_those_of_the_analysis():
     requests = sb.load_requests(sb.sample())
     analysis = sb.kv.analyse(requests)

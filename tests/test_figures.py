@@ -23,7 +23,8 @@ def test_titles_and_footnotes_fit_and_nothing_is_restyled(cause):
 
 def test_the_overview_worked_by_hand():
     requests = table([record(i, kv_s=0.75) for i in range(10)])
-    assert "prefill is 50% (50% to 50%), KV time is 38%" in sb.overview.findings(requests)["phases"]
+    shares = sb.overview.findings(requests).numbers.phase_shares
+    assert (shares["prefill"], shares["kv"]) == ((0.5, 0.5, 0.5), (0.375, 0.375, 0.375))
     assert sb.overview.phases(requests).set_index("phase")["p50_s"]["ttft"] == 2
 
 
@@ -107,9 +108,6 @@ def test_a_part_that_the_file_cannot_show_is_unknown_and_headings_are_words():
     budget = sb.explain(
         table([record(i, route_class=None, t_prefill_sent=None, t_prefill_done=None) for i in range(30)])
     )
-    shown = budget.shown()[1].set_index("part")
-    assert shown["share"]["the KV transfer itself"] == "unknown" and not budget.parts["known"]["copy"]
-    assert [heading(name) for name in ("ttft_p50_low_s", "output_tokens_per_s")] == [
-        "median TTFT, low (s)",
-        "output tokens a second",
-    ]
+    shown = budget.details["All parts of TTFT"].set_index("part").loc["KV transfer"]
+    assert (shown["share (95% CI)"], shown["note"]) == ("", "not in this file") and not budget.parts["known"]["copy"]
+    assert [heading(name) for name in ("ttft_p50_s", "output_tokens_per_s")] == ["TTFT p50 (s)", "output tokens/s"]

@@ -15,11 +15,10 @@ from servebench_lib.review.chapters import defaults, has_tag
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.filterwarnings("error:no topic")
 @pytest.mark.parametrize(
     "path", [path for path in NOTEBOOKS if "capacity" not in path.stem], ids=lambda path: path.stem
 )
-def test_a_notebook_runs_whole_and_asks_for_no_unknown_topic(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_whole(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = nbformat.read(path, as_version=4).cells
     hints = [hint for cell in cells for hint in re.findall(r"`(sb.save_figure.*?)`", cell.source)]

@@ -56,9 +56,10 @@ def test_findings_and_titles(seed):
     ]
     findings += [sb.load.findings(requests, slo_s=1), sb.load.sweep_findings(sb.load.slo_table([requests], slo_s=1))]
     levers, plan = sb.capacity.what_if(budget), sb.capacity.plan(budget, traffic=2, progress=False)
-    findings += [levers.findings, plan.findings, {"summary": str(sb.summarise(budget, levers))}]
+    findings += [levers.findings, plan.findings, sb.summarise(budget, levers).findings]
     findings += [sb.explain_request(budget).findings] if budget.largest else []
-    sentences = [text for found in [*findings, loads.findings if loads else {}] for text in found.values()]
+    findings += [loads.findings] if loads else []
+    sentences = [line for found in findings for line in found.page(details=True).text().splitlines()]
     plots = [(sb.kv.plot_fit, analysis), (sb.kv.plot_bins, analysis), (sb.kv.plot_tail, analysis)]
     plots += [
         (sb.kv.plot_evidence, analysis.diagnosis),
@@ -84,15 +85,15 @@ def test_lengths_with_nothing_in_common_have_no_like_mix():
 def test_calls_that_people_try(capsys):
     requests = sb.load_requests(sb.sample())
     analysis = sb.kv.analyse(requests)
-    sb.show(analysis.diagnosis, analysis, analysis.findings.on("fit") | analysis.findings.on("bins"))
-    assert capsys.readouterr().out.count("share a link") == 2
+    sb.show(analysis.diagnosis, analysis, analysis.details, analysis.bins)
+    assert capsys.readouterr().out.count(analysis.headline[:40]) == 2
     assert len(sb.used(sb.narrow(requests, workers="d0"))) == (requests["decode_worker"] == "d0").sum()
     assert chart_of(sb.compare.plot_distributions(sb.compare.compare_runs(requests, requests), metric="tpot")).name
     with pytest.warns(sb.DataWarning, match="removed after loading"):
-        assert "blind" in sb.kv.diagnose(requests[::2]).findings
+        assert "rows_removed" in sb.kv.diagnose(requests[::2]).findings
     merged = requests.merge(pd.DataFrame({"decode_worker": ["d0"], "rack": [1]}), how="left")
     for joined in (merged, pd.concat([requests, sb.kv.synthetic_dump("size")], ignore_index=True)):
-        assert "(synthetic)" in sb.accounting(joined)["records"]
+        assert "(synthetic)" in sb.accounting(joined).headline
 
 
 def test_two_wire_sweeps_can_be_plotted_together():

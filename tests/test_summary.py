@@ -18,50 +18,44 @@ from servebench_lib.pipeline import trace
 from servebench_lib.pipeline.causes import PARTS
 
 
-def words(summary):
-    return len(str(summary).replace("█", "").split())
-
-
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.long
-def test_the_summary_is_short_and_leads_with_the_true_largest_part(seed):
+def test_the_summary_leads_with_the_true_largest_part(seed):
     dump, truth = simulate(troubled(seed))
     summary = sb.summarise(sb.explain(read(dump)))
     resources = truth.rename(columns={"prefill_wait": "prefill", "link_wait": "link", "copy": "link"}).sum()
     largest = resources.groupby(level=0).sum().idxmax()
-    words_for = {"link": "KV.transfer", "prefill": "prefill"}.get(largest) or PARTS[largest].name
-    assert re.search(words_for, summary.verdict.split(". ")[-1], re.IGNORECASE)
-    assert words(summary) <= 150 and len(summary.levers) and "synthetic" in summary.lead[0]
+    words_for = {"link": "KV (link|transfer)", "prefill": "prefill"}.get(largest) or PARTS[largest].name
+    assert re.search(words_for, summary.headline.split(". ")[0])
+    assert "synthetic" in summary.findings.context
 
 
-def test_the_real_files_have_short_summaries(shared):
-    for name in ("aiperf/glm52_pd_c8_profile_export.jsonl.gz", "dynamo/memory_bound.jsonl.gz", "measured/nixl_gpu.csv"):
-        assert words(sb.summarise(sb.explain(sb.load_requests(shared / "data" / name)))) <= 150
+def test_explain_opens_with_the_headline_and_shows_a_warning(cli, write):
+    _, headline, *_, caveats = cli("explain", write(sb.sample().read_bytes()[:-5000]))[1].split("\n\n")
+    assert "the KV link" in headline and "Try a link 2× as fast" in headline
+    assert "cut off" in caveats
 
 
-def test_explain_opens_with_it_and_a_warning_stays_on_top(cli, write):
-    out = cli("explain", write(sb.sample().read_bytes()[:-5000]))[1].partition("In more detail")[0]
-    assert (
-        out.startswith("Try first: a link 2× as fast. The KV-transfer link takes")
-        and "a link 2× as fast" in out
-        and "cut off" in " ".join(out.split())
-    )
+def simulated(summary):
+    return next(iter(summary.tables.values())).set_index("change")
 
 
-def test_the_unchanged_replay_comes_first_beside_the_run():
+def test_the_run_and_its_unchanged_simulation_come_first():
     budget = sb.explain(sb.load_requests(sb.sample()))
     levers = sb.capacity.what_if(budget)
-    change, median, sure = sb.summarise(budget, levers).rows[1]
-    assert (change, median) == ("no change", seconds(levers.to_dict()["replay"]["replay_p50_s"]))
-    assert f"the run's {seconds(budget.time['p50_s'])}" in sure
+    assert simulated(sb.summarise(budget, levers))["TTFT p50"][:2].to_dict() == {
+        "measured": seconds(budget.requests["total_s"].median()),
+        "simulated, no change": seconds(levers.to_dict()["replay"]["replay_p50_s"]),
+    }
 
 
 @pytest.mark.long
 def test_the_median_of_a_long_runs_stretches_is_not_given_as_the_runs():
-    budget = sb.explain(read(serve(Server(), traffic(12_000, per_s=8, output=30))))
-    levers = sb.capacity.what_if(budget, traffic=1.2)
-    assert levers.baseline.requests < len(budget.requests)
-    assert sb.summarise(budget, levers).rows[1][2].startswith("matches the run within")
+    requests = read(serve(Server(), traffic(12_000, per_s=8, output=30)))
+    budget = sb.explain(requests)
+    summary = sb.summarise(budget, sb.capacity.what_if(budget, traffic=1.2))
+    assert simulated(summary)["TTFT p50"]["measured"] == seconds(requests["ttft_s"].median())
+    assert "sampled" in summary.findings
 
 
 def test_a_run_with_only_transfers_gets_levers_for_kv_time(cli, write):
@@ -71,13 +65,13 @@ def test_a_run_with_only_transfers_gets_levers_for_kv_time(cli, write):
     best = out["kv_levers"][0]
     assert best["lever"] == "link_speed=2" and best["kv_p50_s"] == pytest.approx(faster["kv_s"].median(), rel=0.1)
     assert out["levers"] == [] and out["what_if"] is None and "TTFT" not in " ".join(out["findings"])
-    assert "median KV time would be" in cli("explain", path)[1]
+    assert "KV time p50" in cli("explain", path)[1]
     assert "no TTFT" in cli("plan", path, "--slo-ttft", 1)[1]
 
 
 def test_a_copy_that_is_lost_in_unexplained_time_gets_no_prediction(shared):
     levers = sb.capacity.what_if(sb.explain(sb.load_requests(shared / "data/measured/nixl_gpu.csv")), link_speed=2)
-    assert "is unexplained" in levers.predictions[0].declined
+    assert "unexplained" in levers.predictions[0].declined
 
 
 def test_the_slide_is_sixteen_by_nine_and_holds_all_its_text(tmp_path):

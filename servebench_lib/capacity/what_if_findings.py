@@ -160,6 +160,10 @@ def _caveats(result: WhatIf, best: Any) -> Iterator[tuple[str, str]]:
         if p.at_best and (result.asked or p.effect in ("better", "tail")):
             yield "at_best", f'A gain marked "at best" holds only if {p.only_if}.'
     levers = result.changes[best.lever] if best else Levers()
+    model = result.baseline.model
+    if model and model.colocated and model.limit == "kv_cache":
+        flag = model.ran_with.flag(KV_CACHE, model.scheduler or "vllm")
+        yield "kv_cache_size", f"A larger KV cache takes a higher {flag}, an fp8 cache or more GPUs."
     adds_load = result.asked and best.effect != "better"
     yield from simulation_caveats(result.baseline, levers, best.past_busiest if best else 0, adds_load=adds_load)
 

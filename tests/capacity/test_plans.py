@@ -57,7 +57,7 @@ def test_the_first_option_meets_both_slos_at_the_cost_that_it_states():
     tokens_an_hour = 3600 * per_s * one_server().pipeline.requests["output_length"].mean()
     assert first["gpus"] == 2 * first["replicas"]
     assert first["cost_per_million_tokens"] == pytest.approx(3 * first["gpus"] / tokens_an_hour * 1e6, rel=0.03)
-    assert f"--max-num-seqs {first['max_num_seqs']}" in planned().findings["flags"]
+    assert f"--max-num-seqs {first['max_num_seqs']}" in planned().details["Flags of each option"]["flags"][0]
 
 
 @pytest.mark.long
@@ -74,7 +74,7 @@ def test_a_heavier_run_narrows_the_plan_and_another_servers_is_refused():
 @pytest.mark.long
 def test_a_slow_link_makes_replicas_the_better_layout():
     slow = sb.capacity.layouts(planned(), link_gbps=0.5, kv_bytes_per_token=100_000, replicas=2, progress=False)
-    assert slow.better == "replicas" and slow.findings["layout"].startswith("Simulated")
+    assert slow.better == "replicas" and "simulation" in slow.headline
     assert slow.table["requests_per_s"][1] < 0.5e9 / 8 / 100_000 / 400  # what the link alone could carry
 
 
@@ -104,7 +104,7 @@ def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
 @pytest.mark.long
 def test_a_plan_says_when_nothing_meets_the_slo_and_when_nothing_is_needed(cli):
     never, already = (cli("plan", sb.sample(), "--slo-ttft", slo, "--json")[1] for slo in (0.01, 60))
-    assert (never["max_traffic"], never["options"]) == (0, []) and "No change that was tried" in never["findings"][1]
+    assert (never["max_traffic"], never["options"]) == (0, []) and "No change that was tried" in never["headline"]
     assert already["max_traffic"] > 1 and [option["size"] for option in already["options"]] == [1]
 
 
@@ -113,11 +113,11 @@ def test_a_burst_that_ends_before_its_backlog_shows_is_saturated():
     burst = pd.DataFrame({"t_proxy_recv": arrived, "t_first_token": np.arange(60) + 1.0, "input_length": 1000})
     plan = sb.capacity.plan(sb.explain(read(burst)), slo_ttft_s=100, closed_loop=0, progress=False)
     assert plan.saturates_first and plan.max_traffic.value == pytest.approx(0.5, rel=0.05)
-    assert "only because the run is short" in plan.findings["max_traffic"]
+    assert "saturates_first" in plan.findings
     today = plan.curve[plan.curve["system"] == "today's system"]
     assert today["saturated"].equals(today["traffic"] > 0.5)
 
 
 def test_a_quiet_run_gives_no_limit():
     plan = sb.capacity.plan(budget_of(System(transfers=150, per_s=0.01)), slo_ttft_s=60, traffic=5, progress=False)
-    assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.findings["options"]
+    assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.headline

@@ -65,7 +65,7 @@ def test_a_lever_is_predicted(levers):
 )
 def test_a_lever_with_no_evidence_is_declined(system, named, levers, reason):
     result = sb.capacity.what_if(budget_of(system, named), **levers)
-    assert result.to_dict()["what_if"] is None and reason in result.findings["declined"]
+    assert result.to_dict()["what_if"] is None and reason in result.headline
 
 
 def test_nothing_is_predicted_when_the_simulation_misses(monkeypatch):
@@ -88,7 +88,7 @@ def closed_loop(clients, count=400):
 @pytest.mark.parametrize("clients", [2, 12])
 def test_a_closed_loop_is_found_and_its_clients_wait_for_their_answers(clients):
     result, truth = sb.capacity.what_if(sb.explain(closed_loop(6)), clients=clients), closed_loop(clients)
-    assert result.baseline.clients == 6 and "looks like" in result.findings["closed_loop"]
+    assert result.baseline.clients == 6 and "closed_loop" in result.findings
     assert result.made[0].p50_s == pytest.approx(truth["ttft_s"].median(), rel=0.1)
     assert result.made[0].requests_per_s == pytest.approx(len(truth) / truth["t_done"].max(), rel=0.1)
 

@@ -88,7 +88,7 @@ def test_more_clients_are_predicted():
 
 def test_a_trade_off_and_the_assumed_limits_are_said():
     found = sb.capacity.what_if(budget_of(CAPPED, 12), max_num_seqs=128).findings
-    assert "helps TTFT but slows each token" in found["lever_0"] and "KV memory that never runs out" in found["limits"]
+    assert "but TPOT rises" in found.headline and "unlimited KV cache" in found["assumed_settings"]
 
 
 def test_prompts_of_one_length_leave_the_split_of_a_step_open():

@@ -56,7 +56,7 @@ def test_memory_before_or_after_the_copy(copy_first):
 def test_without_names_the_workers_are_counted_and_memory_is_found():
     dump, seconds = simulate(System(prefill_s_per_1k=0.09, capacity=150_000), named=False)
     budget, truth = sb.explain(read(dump)), true_shares(seconds)
-    assert "for 3 workers" in budget.findings["stages"]
+    assert "for 3 workers" in str(budget)
     assert budget.parts["share"]["prefill_wait"] == pytest.approx(truth["prefill_wait"], abs=0.01)
     assert budget.parts["share"]["memory_wait"] == pytest.approx(truth["memory_wait"], abs=0.05)
     assert budget.to_log[0] == "decode_worker" and sb.capacity.what_if(budget, decode_memory=2).made == []
@@ -67,7 +67,7 @@ def test_a_clients_stamps_are_enough_for_the_prefill_queue():
     client = dump.loc[seconds.index, ["input_length", "cache_hit", "t_proxy_recv", "t_first_token", "t_done"]]
     budget = sb.explain(read(client))
     assert budget.parts["share"]["prefill_wait"] == pytest.approx(true_shares(seconds)["prefill_wait"], abs=0.05)
-    assert set(budget.parts["basis"]) == {"inferred"} and "any copy" in budget.findings["basis"]
+    assert set(budget.parts["basis"]) == {"inferred"} and "client_timestamps" in budget.findings
 
 
 def test_stamps_are_used_where_there_are_any(write, cli):
@@ -109,7 +109,7 @@ def test_unexplained_time_is_traced_to_the_users_own_column(column):
     kv_s *= rng.lognormal(0, 0.05, 300)
     rows = [record(i, kv_s[i], kv_ms=kv_s[i] * 1e3, **row) for i, row in enumerate(extra.to_dict("records"))]
     budget = sb.explain(table(rows))
-    assert budget.follows["column"].tolist() == [column] and column in budget.findings["follows"]
+    assert budget.follows["column"].tolist() == [column] and column in budget.findings["follows_column"]
     assert column in sb.kv.diagnose(table(rows)).findings["cause"]
 
 

@@ -34,7 +34,7 @@ def test_aiperf(write):
     assert count_records(requests) == {"read": 3, "used": 2, "skipped": {"warm-up": 1}}
     assert requests["outcome"].tolist() == ["ok", "error"]
     assert requests.loc[0, ["ttft_s", "e2e_s", "input_length"]].tolist() == pytest.approx([0.5, 2, 90])
-    assert "the KV diagnosis needs t_prefill_done" in sb.overview.findings(requests)["needs"]
+    assert "KV time" in set(sb.overview.findings(requests).details["Not in this file"]["phase"])
 
 
 def test_a_map_applies_to_every_format(write):

@@ -166,7 +166,7 @@ def test_a_table_in_format_version_1_opens(write):
     stored.attrs = {"servebench_format_version": 1, "servebench": source}
     path = write(stored.to_parquet())
     assert count_records(sb.load_table(path)) == {"read": 6, "used": 4, "skipped": {"warm-up": 2}}
-    assert "(synthetic)" in sb.accounting(sb.load_requests(path))["records"]
+    assert "(synthetic)" in sb.accounting(sb.load_requests(path)).headline
 
 
 def test_a_saved_table_comes_back_with_its_accounting(write, tmp_path):

@@ -1,6 +1,7 @@
 """What current versions of the engines and benchmarks write."""
 
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -71,8 +72,8 @@ def test_a_unified_servers_queue_is_the_finding_and_its_aborts_are_failures(writ
     )
     requests = sb.load_requests(write(log))
     assert requests["outcome"].tolist() == ["ok", "ok", "cancelled"] and requests["e2e_s"][:2].tolist() == [4, 1]
-    assert sb.explain(requests).findings["verdict"].startswith("Queueing is 75%")
-    assert sb.accounting(requests)["derived"].endswith(": t_done.")
+    assert sb.explain(requests).headline.startswith("Queueing is 75%")
+    assert re.search(r"derived from durations +t_done\n", f"{sb.accounting(requests)}\n")
 
 
 @pytest.mark.parametrize(("transfer_ms", "ttft_s"), [(500, 1.1), (1100, 1.7)], ids=["optimistic", "in turn"])

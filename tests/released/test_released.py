@@ -1,6 +1,7 @@
 """The promises to users. Each folder here holds what the release of that commit wrote or shipped."""
 
 import hashlib
+import inspect
 import json
 import pkgutil
 import re
@@ -10,11 +11,11 @@ from pathlib import Path
 import nbformat
 import numpy as np
 import pytest
-from in_process import SMALL, run_cells
 
 import servebench_lib as sb
 from servebench_lib.cli.arguments import parser
 from servebench_lib.core.bundled import ROOT
+from servebench_lib.review.chapters import defaults
 from servebench_lib.review.writing import publish
 
 HERE = Path(__file__).parent
@@ -45,13 +46,28 @@ def test_the_flags_that_the_docs_show_exist():
     assert {(name, flag) for name, flag in wanted if flag not in commands[name]._option_string_actions} == set()
 
 
-@pytest.mark.filterwarnings("error:no topic")
-@pytest.mark.parametrize("number", range(7))
+def test_the_notebooks_keep_their_released_parameters():
+    released = json.loads((HERE / "b948333/parameters.json").read_text())
+    for name, parameters in released.items():
+        notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+        assert set(parameters) <= set(defaults(notebook)), name
+
+
+def test_the_released_names_and_flags_remain():
+    released = json.loads((HERE / "b948333/interface.json").read_text())
+    for name, arguments in released["names"].items():
+        found = pkgutil.resolve_name(f"servebench_lib:{name}")
+        assert not arguments or set(arguments) <= set(inspect.signature(found).parameters), name
+    [commands] = [action.choices for action in parser()._actions if action.dest == "command"]
+    for command, flags in released["flags"].items():
+        assert set(flags) <= set(commands[command]._option_string_actions), command
+
+
+@pytest.mark.parametrize("case", json.loads((HERE / "b948333/json_keys.json").read_text()), ids=lambda c: c["args"][0])
 @pytest.mark.long
-def test_a_released_notebook_runs(number, tmp_path):
-    shutil.unpack_archive(HERE / "68285db/notebooks.tar.xz", tmp_path)
-    [path] = tmp_path.glob(f"0{number}_*.ipynb")
-    assert "reading" in run_cells(nbformat.read(path, as_version=4).cells, SMALL)
+def test_the_released_json_keys_remain(cli, case):
+    args = [sb.sample(arg) if arg.endswith((".json", ".jsonl", ".csv", ".log")) else arg for arg in case["args"]]
+    assert set(case["keys"]) <= set(cli(*args, "--json")[1])
 
 
 @pytest.mark.parametrize("release", ["a6b7971", "68285db"])
@@ -59,7 +75,8 @@ def test_a_released_notebook_runs(number, tmp_path):
 def test_a_saved_table_opens(release, load):
     table = load(HERE / release / "table.parquet")
     assert table[list(REQUESTS[0])].to_dict("records") == REQUESTS
-    assert "(synthetic)" in sb.accounting(table)["records"] and "1 not a JSON object" in sb.accounting(table)["records"]
+    assert "(synthetic)" in sb.label(table)
+    assert sb.accounting(table).numbers.records["skipped"] == {"not a JSON object": 1}
     assert sb.explain(table).ttft["mean_s"] == 0.25
 
 
