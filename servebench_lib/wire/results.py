@@ -130,16 +130,18 @@ def _caveats(comparison: Comparison, generated_zstd: bool) -> Iterator[tuple[str
 
 def _add_paths(found: Findings, paths: pd.DataFrame) -> dict[str, Any]:
     """Add the tables of today's body and paths, and return their numbers."""
-    size: dict[Any, Any] = paths.attrs
+    settings: dict[Any, Any] = paths.attrs
+    size = {key: settings[key] for key in ("tokens", "body_bytes", "uint8_bytes", "repeats")}
+    size["routing_share"] = settings["routing_bytes"] / size["body_bytes"]
     found.tables[f"Today's body at {size['tokens']:,} tokens"] = value_table(
         {
             "size": megabytes(size["body_bytes"]),
-            "share that is routing": percent(size["routing_bytes"] / size["body_bytes"]),
+            "share that is routing": percent(size["routing_share"]),
             "routing at one byte per id": megabytes(size["uint8_bytes"]),
         }
     )
     found.tables[f"The JSON calls alone, for that body (n = {size['repeats']})"] = display_table(paths, *_PATHS)
-    return size | {"paths": paths}
+    return settings | {"size": size, "paths": paths}
 
 
 def _add_http(found: Findings, http: pd.DataFrame) -> dict[str, Any]:
