@@ -20,6 +20,7 @@ _LEAST_EARLY = 20
 _FULL = 0.95  # of the requests in flight in the steady state
 _LEAST_WINDOW = 0.25  # of the time under load
 _REPLAY_TOLERANCE = 0.02
+_COLLAPSED = 0.5  # of the whole run's rate
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,43 @@ def steady_output(timeline: Timeline) -> Output:
     if at_once or loaded_s / 2 <= load.least_window_s:
         return whole_run
     return max(whole_run, output(end - loaded_s / 2, end, steady=False), key=Output.rate)
+
+
+def whole_run_rate(timeline: Timeline) -> float:
+    """Return the successes a second from the first arrival until the load has ended and the last success has come.
+
+    The wait for requests that hang after that is left out. The rate is NaN if the run has no times.
+    """
+    successes = timeline.done[timeline.ok & np.isfinite(timeline.arrived + timeline.done)]
+    began, end = _whole_run(timeline)
+    return len(successes) / (end - began) if end > began else math.nan
+
+
+def collapsed(timeline: Timeline) -> bool:
+    """Return whether the run stopped serving, so that no rate describes it.
+
+    In its last quarter, successes came at under half the whole run's rate, and failures made up most of the requests
+    or of their time in flight.
+    """
+    began, end = _whole_run(timeline)
+    if timeline.cut_short:  # the requests that were cut off may only have needed more time
+        end -= pd.Series(timeline.done - timeline.arrived)[timeline.ok].max()
+    since = end - (end - began) / BLOCKS
+    in_flight = (timeline.arrived <= end) & ~(timeline.done <= since)
+    ok = timeline.ok[in_flight]
+    held_s = (np.fmin(timeline.done, end) - np.fmax(timeline.arrived, since))[in_flight]
+    mostly_failed = ok.sum() < len(ok) / 2
+    mostly_hung = held_s[ok].sum() < held_s.sum() / 2
+    slowed = ok.sum() < _COLLAPSED * whole_run_rate(timeline) * (end - since)
+    return bool(slowed and (mostly_failed or mostly_hung))
+
+
+def _whole_run(timeline: Timeline) -> tuple[float, float]:
+    """Return when the load began, and when it had ended and the last success had come. Both are NaN without times."""
+    arrived = pd.Series(timeline.arrived)
+    done = pd.Series(timeline.done)
+    stopped = min(done.max(), timeline.stopped) if timeline.stopped < math.inf else arrived.max()
+    return float(arrived.min()), float(np.fmax(stopped, done[timeline.ok].max()))
 
 
 def _ramp_s(lives_s: Array) -> float:

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from .interrupts import interrupted_result as interrupted_result
     from .measurement import measure as measure
     from .plots import plot_calls as plot_calls, plot_latency as plot_latency, plot_sweep as plot_sweep
-    from .sweeps import slo_table as slo_table, sweep as sweep
-    from .wording import findings as findings, sweep_findings as sweep_findings
+    from .results import findings as findings
+    from .slo import slo_table as slo_table
+    from .sweep_results import sweep_findings as sweep_findings
+    from .sweeps import sweep as sweep
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

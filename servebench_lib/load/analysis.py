@@ -8,31 +8,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core import percentiles as core_percentiles
 from ..core.errors import InputError, require_positive
+from ..core.percentiles import all_gaps, latencies, percentile_table, time_per_token
 from ..core.source import Source
-from ..core.stats import Array, Estimate, binomial_interval, mean_interval, share_interval
-from ..core.steady import Output, Timeline, steady_output
-from ..core.table import in_time_order, used
+from ..core.stats import Estimate, binomial_interval, mean_interval, share_interval
+from ..core.steady import Timeline, collapsed, steady_output, whole_run_rate
+from ..core.table import failed_share, in_time_order, used
+from ..core.words import METRIC_NAMES
 from ..pipeline.traffic import closed_loop_of
-from .measurement import LoadRun
+from .table import LoadRun
 
-_LEAST_IN_QUARTER = 10
-METRICS = {"e2e": "latency", "ttft": "time to the first item", "tpot": "time per output token"}
-
-
-def known_metric(metric: str) -> str:
-    if metric not in METRICS:
-        raise InputError(f"metric={metric!r}: expected one of {', '.join(METRICS)}")
-    return metric
+_METRICS = ("e2e", "ttft", "tpot")
 
 
-def latencies(calls: pd.DataFrame, metric: str = "e2e") -> tuple[Array, Array]:
-    return core_percentiles.latencies(calls, known_metric(metric))
+def metric_name(metric: str) -> str:
+    """Return a metric's display name, and refuse one that cannot have an SLO."""
+    if metric not in _METRICS:
+        raise InputError(f"metric={metric!r}: expected one of {', '.join(_METRICS)}")
+    return METRIC_NAMES[metric]
 
 
 def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.99)) -> pd.DataFrame:
-    """Percentiles of latency, of the time to the first item and of the time per token.
+    """Return percentiles of E2E latency, TTFT, TPOT and ITL, whose `metric` is "gap".
 
     Args:
         calls: Measured calls, or any request table.
@@ -49,16 +46,17 @@ def percentiles(calls: pd.DataFrame, quantiles: Sequence[float] = (0.5, 0.9, 0.9
         >>> sb.load.percentiles(requests, [0.5])["metric"].tolist()
         ['e2e', 'ttft', 'tpot']
     """
-    samples = {metric: latencies(calls, metric) for metric in METRICS}
-    if "gaps_s" in calls:
-        samples["gap"] = (gaps := core_percentiles.all_gaps(calls), gaps)
-    return core_percentiles.percentile_table(samples.items(), quantiles)
+    samples = {metric: latencies(calls, metric) for metric in _METRICS}
+    gaps = all_gaps(calls)
+    samples["gap"] = gaps, gaps
+    return percentile_table(samples.items(), quantiles)
 
 
 def throughput(calls: pd.DataFrame) -> Estimate:
-    """Successful calls a second, of all clients together, in the steady state.
+    """Return the successful req/s of all clients together, in the steady state.
 
-    The wait for the first answers and the drain after the last call are left out.
+    The wait for the first answers and the drain after the last call are left out. If only the first calls succeed, it
+    is near zero; `findings` then says so, and gives the whole run's rate too.
 
     Args:
         calls: Measured calls, or any request table.
@@ -73,98 +71,70 @@ def throughput(calls: pd.DataFrame) -> Estimate:
         >>> rate.low < rate.value < rate.high
         True
     """
-    rates = output_of(calls).rates()
-    return (
-        mean_interval(rates).clipped(0)
-        if len(rates)
-        else Estimate(Source.of(calls).summary.get("request_throughput", math.nan))
-    )
+    return _steady_rate(calls)
 
 
-def backlog_growth(calls: pd.DataFrame) -> float:
-    """The seconds that an open loop's latency gains each second: the offered rate over the served one, less one.
-
-    It is taken from the quickest calls of the first and the last quarter, which a passing queue leaves alone.
-    """
-    rows = in_time_order(calls, "t_proxy_recv", "e2e_s", "outcome").dropna().query("outcome == 'ok'")
-    if (quarter := len(rows) // 4) < _LEAST_IN_QUARTER:
-        return 0.0
-    (began, before_s), (ended, after_s) = (part.iloc[:, :2].quantile(0.1) for part in (rows[:quarter], rows[-quarter:]))
-    return float((after_s - before_s) / (ended - began)) if ended > began and after_s > 1.2 * before_s else 0.0
-
-
-def output_of(calls: pd.DataFrame) -> Output:
-    """The successes of the run's steady state."""
-    timeline = Timeline.of(calls, closed=_is_closed_loop(calls))
-    return steady_output(replace(timeline, stopped=LoadRun.of(calls).duration_s or math.inf))
+def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estimate:
+    """Return the steady-state req/s of the calls that succeed within `slo_s`, with its 95% interval."""
+    require_positive(slo_s=slo_s)
+    metric_name(metric)
+    successes, every_call = latencies(calls, metric)
+    if not len(successes):
+        return Estimate(0.0 if len(every_call) else math.nan)
+    times_s = time_per_token(calls) if metric == "tpot" else calls[f"{metric}_s"]
+    return _steady_rate(calls, times_s <= slo_s, float(np.mean(successes <= slo_s)))
 
 
-def _is_closed_loop(calls: pd.DataFrame) -> bool:
-    run = LoadRun.of(calls)
-    if run.clients or run.max_in_flight:
-        return bool(run.clients)
-    arrived, done = in_time_order(calls, "t_proxy_recv", "t_done").dropna().to_numpy().T
-    stated = Source.of(calls).summary.get("max_concurrency")
-    return len(arrived) > 1 and closed_loop_of(arrived, done, stated)[0] > 0
+def _steady_rate(calls: pd.DataFrame, counted: Any = 1, share: float = 1) -> Estimate:
+    """Return the rate of the `counted` successes. A file with no times gives their `share` of its own stated rate."""
+    rates = steady_output(_timeline(calls)).rates(counted)
+    if len(rates):
+        return mean_interval(rates).clipped(0)
+    return Estimate(share * Source.of(calls).summary.get("request_throughput", math.nan))
 
 
-def failures(calls: pd.DataFrame) -> dict[str, Any]:
-    """Count the calls, and their failures by outcome and by type of error.
+def attainment(calls: pd.DataFrame, slo_s: float, metric: str) -> Estimate:
+    """Return the share of calls that succeed within `slo_s`, with the wider of its block and binomial intervals."""
+    within = latencies(calls, metric)[1] <= slo_s
+    if not len(within):
+        return Estimate()
+    share = share_interval(within, np.ones(len(within)))
+    low, high = binomial_interval(within.sum(), len(within))
+    return Estimate(share.value, min(low, share.low), max(high, share.high))
 
-    Calls that our own interrupt cancelled are left out. Only measured calls have error types, since the text in a
-    recorded file may be secret.
+
+def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[str, Any]:
+    """Return a run's counts and rates. Calls that our own interrupt cancelled are not counted.
+
+    Only measured calls have error types, since the text in a recorded file may be secret.
     """
     rows = used(calls)
     if Source.of(calls).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]
     failed = rows[rows["outcome"] != "ok"]
     measured = LoadRun.key in calls.attrs and "error_type" in calls
+    timeline = _timeline(calls)
+    has_collapsed = collapsed(timeline)
     return {
         "calls": len(rows),
+        "failed": len(failed),
+        "failed_share": failed_share(rows),
         "failures": failed["outcome"].value_counts().to_dict(),
         "error_types": failed["error_type"].value_counts().to_dict() if measured else {},
-    }
-
-
-def attainment(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estimate:
-    """The share of calls that succeed within `slo_s`."""
-    require_positive(slo_s=slo_s)
-    values = latencies(calls, metric)[1]
-    if not len(values):
-        return Estimate()
-    share = share_interval(values <= slo_s, np.ones(len(values)))
-    exact = binomial_interval(int((values <= slo_s).sum()), len(values))
-    return Estimate(share.value, float(np.fmin(share.low, exact[0])), float(np.fmax(share.high, exact[1])))
-
-
-def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estimate:
-    """Calls a second that succeed within `slo_s`."""
-    require_positive(slo_s=slo_s)
-    successes = latencies(calls, metric)[0]
-    if not len(successes):
-        return Estimate(0.0 if len(latencies(calls, metric)[1]) else math.nan)
-    times = core_percentiles.time_per_token(calls) if metric == "tpot" else calls[f"{metric}_s"]
-    if len(rates := output_of(calls).rates(times <= slo_s)):
-        return mean_interval(rates).clipped(0)
-    return Estimate(throughput(calls).value * float(np.mean(successes <= slo_s)))
-
-
-def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[str, Any]:
-    """The numbers behind `findings`. `own_summary` has a benchmark's percentiles of the metrics that its rows lack."""
-    run = LoadRun.of(calls)
-    table = percentiles(calls)
-    summary, measured = Source.of(calls).summary, set(table["metric"])
-    return {
-        "clients": run.clients,
-        "offered_per_s": run.rate,
-        **failures(calls),
         "throughput": throughput(calls),
-        "steady": output_of(calls).steady,
-        "percentiles": table,
-        "own_summary": {
-            key: value for key, value in summary.items() if "_p" in key and key.split("_")[0] not in measured
-        },
-        "slo_s": slo_s,
-        "attainment": attainment(calls, slo_s, metric=metric) if slo_s else Estimate(),
+        "whole_run_throughput": whole_run_rate(timeline),
         "goodput": goodput(calls, slo_s, metric=metric) if slo_s else Estimate(),
+        "steady": steady_output(timeline).steady and not has_collapsed,
+        "collapsed": has_collapsed,
     }
+
+
+def _timeline(calls: pd.DataFrame) -> Timeline:
+    """Return the run's timeline. A file that we did not measure shows by its arrivals whether its loop was closed."""
+    run = LoadRun.of(calls)
+    clients = run.clients
+    if not (clients or run.max_in_flight):
+        arrived, done = in_time_order(calls, "t_proxy_recv", "t_done").dropna().to_numpy().T
+        if len(arrived) > 1:
+            clients, _ = closed_loop_of(arrived, done, Source.of(calls).summary.get("max_concurrency"))
+    return replace(Timeline.of(calls, closed=bool(clients)), stopped=run.duration_s or math.inf)

@@ -1,25 +1,23 @@
 """A streaming call to an OpenAI-compatible chat endpoint, fit for `measure`."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import httpx
 import orjson
+from httpx_sse import EventSource, ServerSentEvent
 
 from ..core.errors import InputError
-from .calls import NoItems, Usage, stop
-
-if TYPE_CHECKING:
-    import httpx
-    from httpx_sse import ServerSentEvent
+from .calls import NoItems, Usage
+from .loops import stop
 
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 _DRAIN_S = 2.0
-_TELLING_PART, _LONGEST_ERROR = 6, 2000  # characters of a key, and of an error's text
+_KEY_PIECE_CHARS = 6
+_MAX_ERROR_CHARS = 2000
 
 
 @asynccontextmanager
@@ -32,30 +30,22 @@ async def openai_chat(
     server's usage report, because a chunk can hold several tokens. `body` adds request fields.
     The key is masked in any error that echoes it. Its calls are labelled `name`, or else with the model.
     """
-    import httpx
-    from httpx_sse import EventSource
-
-    api_key = (api_key or "").strip()
-    if not (api_key.isascii() and api_key.isprintable()):  # or the HTTP library's error would quote it
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):  # or the HTTP library's error would quote it
         raise InputError("api_key: holds a character that a header cannot")
-    base_url, _, query = base_url.partition("?")  # httpx would append the path to the query
-    path = f"/chat/completions?{query}" if query else "/chat/completions"
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    tls, idle, clients = (httpx.create_ssl_context(), list[httpx.AsyncClient](), list[httpx.AsyncClient]())
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    base_url, mark, query = base_url.partition("?")
+    url = f"{base_url.rstrip('/')}/chat/completions{mark}{query}"
+    fields: dict[str, Any] = {"model": model, **(body or {}), "stream": True}
+    fields["stream_options"] = {"include_usage": True, **(fields.get("stream_options") or {})}
+    tls = httpx.create_ssl_context()
+    # Each call in flight has a client: one pool would cap them, and searches all its connections on every request.
+    clients: list[httpx.AsyncClient] = []
+    idle: list[httpx.AsyncClient] = []
     draining: set[asyncio.Task[None]] = set()
 
-    def borrow() -> httpx.AsyncClient:
-        # A client for each call in flight: one pool would cap them, and searches all its
-        # connections on every request.
-        if not idle:
-            clients.append(
-                httpx.AsyncClient(base_url=base_url, headers=headers, timeout=None, verify=tls, trust_env=False)
-            )
-            return clients[-1]
-        return idle.pop()
-
-    async def give_back(client: httpx.AsyncClient, response: httpx.Response, events: AsyncIterator[Any]) -> None:
-        """What follows [DONE] is no part of the call, but is read so that the connection can be used again."""
+    async def drain(client: httpx.AsyncClient, response: httpx.Response, events: AsyncIterator[Any]) -> None:
+        """Read what follows [DONE], which is no part of the call, so that the connection can be used again."""
         with suppress(TimeoutError, httpx.HTTPError):
             async with asyncio.timeout(_DRAIN_S):
                 async for _ in events:
@@ -64,68 +54,79 @@ async def openai_chat(
         idle.append(client)
 
     async def chat(prompt: str) -> AsyncIterator[Any]:
-        request: dict[str, Any] = {"model": model, "messages": [{"role": "user", "content": prompt}], **(body or {})}
-        request |= {"stream": True, "stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
-        client, response = borrow(), None
+        if not idle:
+            clients.append(httpx.AsyncClient(headers=headers, timeout=None, verify=tls, trust_env=False))
+            idle.append(clients[-1])
+        client = idle.pop()
+        request = {"messages": [{"role": "user", "content": prompt}], **fields}
+        response = None
         try:
-            response = await client.send(client.build_request("POST", path, json=request), stream=True)
+            response = await client.send(client.build_request("POST", url, json=request), stream=True)
             if not response.is_success:
                 reason = f"HTTP {response.status_code}: {(await response.aread()).decode(errors='replace')}"
                 raise httpx.HTTPStatusError(reason, request=response.request, response=response)
             # An event stream is UTF-8 and may open with a byte-order mark, whatever its headers say.
-            response.headers["content-type"], response.encoding = "text/event-stream", "utf-8-sig"
+            response.headers["content-type"] = "text/event-stream"
+            response.encoding = "utf-8-sig"
             events = EventSource(response).aiter_sse()
             async for item in _items(events):
                 yield item
         except BaseException as error:
-            error.args = tuple(_masked(each, api_key) if isinstance(each, str) else each for each in error.args)
+            error.args = tuple(_masked(each, key) if isinstance(each, str) else each for each in error.args)
             if response:
                 await response.aclose()
             idle.append(client)
             raise
-        draining.add(task := asyncio.create_task(give_back(client, response, events)))
+        task = asyncio.create_task(drain(client, response, events))
+        draining.add(task)
         task.add_done_callback(draining.discard)
 
     chat.__name__ = name or model
     try:
         yield chat
     finally:
-        await stop(list(draining))
+        await stop(*draining)
         for client in clients:
             await client.aclose()
 
 
 def _masked(text: str, key: str) -> str:
-    """Pieces of the key count too, since a server may cut it short or escape some of it."""
-    text, size = text[:_LONGEST_ERROR], min(len(key), _TELLING_PART)
-    pieces = (start for start in range(len(text) - size + 1) if text[start : start + size] in key)
-    hidden = {at for start in pieces for at in range(start, start + size)}
-    return "".join("*" if at in hidden else letter for at, letter in enumerate(text))
+    """Return the text with stars for the key and for its pieces, since a server may cut it short or escape some."""
+    letters = list(text[:_MAX_ERROR_CHARS])
+    size = min(len(key), _KEY_PIECE_CHARS)
+    for start in range(len(letters) - size + 1):
+        if text[start : start + size] in key:
+            letters[start : start + size] = "*" * size
+    return "".join(letters)
 
 
 async def _items(events: AsyncIterator[ServerSentEvent]) -> AsyncIterator[Any]:
-    """The deltas that hold tokens, and the usage. Every choice must come to a proper end."""
-    reasons: dict[int, str | None] = {}
-    usage, spoke = Usage(math.nan, math.nan), False
+    """Yield the deltas that hold tokens, and the usage. Every choice must come to a proper end."""
+    finished: dict[int, bool] = {}
+    usage = {"prompt_tokens": math.nan, "completion_tokens": math.nan}
+    any_token = False
     async for event in events:
-        if event.data.strip() == "[DONE]":
+        data = event.data.strip()
+        if data == "[DONE]":
             break
-        chunk = orjson.loads(event.data) if event.data.strip() else {}
+        chunk = orjson.loads(data or "{}")
         if chunk.get("error") or event.event == "error":
             raise RuntimeError(f"the server reported {chunk.get('error') or chunk}")
         for choice in chunk.get("choices") or ():
-            delta, index, reason = choice.get("delta") or {}, choice.get("index", 0), choice.get("finish_reason")
+            index = choice.get("index", 0)
+            delta = choice.get("delta") or {}
+            reason = choice.get("finish_reason")
             if reason in ("abort", "error"):
                 raise EOFError(f"choice {index} ended with the finish_reason {reason!r}")
-            reasons[index] = reason or reasons.get(index)
-            only_an_end_token = reason and not spoke and delta.get("content") == ""
-            if any(delta.get(name) for name in _TOKEN_FIELDS) or only_an_end_token:
-                spoke = True
+            finished[index] = bool(reason or finished.get(index))
+            only_an_end_token = reason and not any_token and delta.get("content") == ""
+            if any(map(delta.get, _TOKEN_FIELDS)) or only_an_end_token:
+                any_token = True
                 yield delta
         if counts := chunk.get("usage"):
-            given = (counts.get("prompt_tokens"), counts.get("completion_tokens"))
-            yield (usage := Usage(*(old if new is None else new for old, new in zip(usage, given, strict=True))))
-    if not reasons or not all(reasons.values()):
+            usage |= {field: counts[field] for field in usage if counts.get(field) is not None}
+            yield Usage(*usage.values())
+    if not finished or not all(finished.values()):
         raise EOFError("the stream broke off before a finish_reason")
-    if not spoke:  # a proper reply, though with no token to time
-        yield NoItems(*usage)
+    if not any_token:  # a proper reply, though with no token to time
+        yield NoItems(*usage.values())

@@ -1,7 +1,5 @@
 """A small OpenAI-compatible server to measure. It runs no model: its delays are sleeps."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import AsyncIterator, Iterator
@@ -10,7 +8,11 @@ from typing import Any
 
 from ..core.loopback import serve
 
-SLOTS, PREFILL_S, CHUNK_S, CHUNKS, TOKENS_PER_CHUNK = 8, 0.02, 0.015, 4, 3
+_SLOTS = 8
+_PREFILL_S = 0.02
+_CHUNK_S = 0.015
+_DELTAS = [{"reasoning_content": "word "}, *[{"content": "word word word "}] * 3]
+_USAGE = {"prompt_tokens": 8, "completion_tokens": 10}
 
 
 @contextmanager
@@ -24,10 +26,12 @@ def demo_server() -> Iterator[str]:
 
 
 def make_app() -> Any:
+    """Return the server's ASGI app."""
     from fastapi import FastAPI
     from fastapi.responses import StreamingResponse
 
-    app, slots = FastAPI(), asyncio.Semaphore(SLOTS)
+    app = FastAPI()
+    slots = asyncio.Semaphore(_SLOTS)
 
     def event(delta: dict[str, str], finish: str | None = None) -> str:
         return f"data: {json.dumps({'choices': [{'delta': delta, 'finish_reason': finish}]})}\n\n"
@@ -35,12 +39,11 @@ def make_app() -> Any:
     async def reply() -> AsyncIterator[str]:
         yield event({"role": "assistant", "content": ""})
         async with slots:
-            await asyncio.sleep(PREFILL_S)
-            for chunk in range(CHUNKS):
-                await asyncio.sleep(CHUNK_S)
-                yield event({"content": "word " * TOKENS_PER_CHUNK} if chunk else {"reasoning_content": "word "})
-        usage = {"prompt_tokens": 8, "completion_tokens": 1 + (CHUNKS - 1) * TOKENS_PER_CHUNK}
-        yield (event({}, "stop") + f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n")
+            await asyncio.sleep(_PREFILL_S)
+            for delta in _DELTAS:
+                await asyncio.sleep(_CHUNK_S)
+                yield event(delta)
+        yield event({}, "stop") + f"data: {json.dumps({'choices': [], 'usage': _USAGE})}\n\ndata: [DONE]\n\n"
 
     @app.post("/v1/chat/completions")
     async def completions() -> Any:

@@ -11,7 +11,7 @@ from virtual_clock import run
 
 import servebench_lib as sb
 from servebench_lib import load
-from servebench_lib.load import measurement
+from servebench_lib.load import sweeps
 
 QUIET = {"warmup_s": 0, "progress": False}
 DURATION_S = 40
@@ -112,13 +112,13 @@ def test_overload_with_timeouts_gives_the_servers_throughput(rate, timeout_s):
 
 @pytest.mark.parametrize("loads", [{"rates": [10, 30, 60, 120]}, {"clients": [1, 4, 16, 128]}], ids=["rate", "clients"])
 def test_both_sweeps_agree_with_the_server(loads, monkeypatch):
-    server, measure = Shedding(timeout_s=2), measurement.measure
+    server, measure = Shedding(timeout_s=2), sweeps.measure
 
     async def measure_apart(*args, **options):
         server.run += 1
         return await measure(*args, **options)
 
-    monkeypatch.setattr(measurement, "measure", measure_apart)
+    monkeypatch.setattr(sweeps, "measure", measure_apart)
     table = run(load.sweep(server, duration_s=DURATION_S, timeout_s=2, **loads, **QUIET))
     own = pd.DataFrame(map(server.count, range(1, 5))).drop(columns="success_p50_s")
     assert own["errors"].all() and own["timeouts"].any()
@@ -138,8 +138,9 @@ def test_failures_under_load_only_are_in_a_sweeps_findings_and_figure():
 
     table = run(load.sweep(refuses_when_busy, rates=[10, 80], slo_s=1, arrivals="constant", refine=0, **QUIET))
     assert table["failed_share"].tolist() == pytest.approx([0, 0.5], abs=0.06)
-    said = load.sweep_findings(table)["sweep_failures"]
-    assert f"{table['failed'][1]} of 800 at 80 req/s" in said and "MemoryError" in said
+    [shown] = load.sweep_findings(table).tables.values()
+    assert shown.loc[1, ["offered", "calls", "commonest error"]].tolist() == ["80", "800", "MemoryError"]
+    assert shown["failed"].tolist() == [f"{share:.0%}" for share in table["failed_share"]]
     assert any("failed" in text.get_text() for ax in load.plot_sweep(table).figure.axes for text in ax.texts)
 
 

@@ -8,7 +8,7 @@ from virtual_clock import run
 
 import servebench_lib as sb
 from servebench_lib import load
-from servebench_lib.load.sweeps import highest_load
+from servebench_lib.load.slo import highest_load
 
 QUIET = {"warmup_s": 0, "progress": False}
 
@@ -114,7 +114,9 @@ def test_an_interrupt_keeps_the_rows_and_leaves_no_task(how):
 def test_saved_calls_are_a_request_table(tmp_path):
     calls = run(load.measure(echo, clients=3, duration_s=2, **QUIET))
     back = sb.load_requests(sb.save_table(calls, tmp_path / "calls.parquet"))
-    assert "100 ms" in sb.overview.findings(back)["e2e"] and load.throughput(back).value == pytest.approx(30)
+    assert sb.overview.findings(back).numbers.failed == 0
+    assert load.percentiles(back)["successes_s"][0] == pytest.approx(0.1)
+    assert load.throughput(back).value == pytest.approx(30)
 
 
 def test_the_sweep_finds_the_rate_that_theory_gives():

@@ -38,8 +38,11 @@ def test_error_text_and_wrong_answers_reach_no_finding_or_figure(fates, tmp_path
     found = [load.findings(calls, slo_s=1), load.sweep_findings(table), load.findings(recorded)]
     for number, ax in enumerate([load.plot_calls(calls), load.plot_latency(calls), load.plot_sweep(table)]):
         sb.save_figure(ax, tmp_path / "out" / str(number))
-    (tmp_path / "out/said.txt").write_text("\n".join(f"{each}\n{each.numbers}" for each in found) + table.to_csv())
-    assert leaks(tmp_path / "out") == [] and "ConnectionError" in found[0]["failures"]
+    (tmp_path / "out/said.txt").write_text(
+        "\n".join(f"{each.page(details=True).bundle()}\n{each.numbers}" for each in found) + table.to_csv()
+    )
+    assert leaks(tmp_path / "out") == []
+    assert "ConnectionError" in found[0].numbers.error_types and "ConnectionError" in str(found[0])
     assert calls["error"].str.contains("FAKESECRET").any()
 
 
