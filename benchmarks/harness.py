@@ -7,7 +7,8 @@ import warnings
 
 import servebench_lib as sb
 
-SECONDS, ROUNDS = 2, 5
+SECONDS = 2
+ROUNDS = 5
 
 
 async def noop(_: object) -> None:
@@ -15,7 +16,8 @@ async def noop(_: object) -> None:
 
 
 async def bare_closed() -> float:
-    latencies, end = [], time.perf_counter() + SECONDS
+    latencies = []
+    end = time.perf_counter() + SECONDS
     while (start := time.perf_counter()) < end:
         await noop(0)
         latencies.append(time.perf_counter() - start)
@@ -24,7 +26,8 @@ async def bare_closed() -> float:
 
 async def bare_spawn(batch: int = 100) -> float:
     """Small batches are the fastest way to spawn and finish tasks."""
-    count, end = 0, time.perf_counter() + SECONDS
+    count = 0
+    end = time.perf_counter() + SECONDS
     while time.perf_counter() < end:
         for task in [asyncio.create_task(noop(0)) for _ in range(batch)]:
             await task
@@ -40,8 +43,11 @@ async def rate_of(**load: float | str) -> float:
 async def main() -> None:
     rounds = []
     for _ in range(ROUNDS):
-        bare, ours, spawn = await bare_closed(), await rate_of(clients=1), await bare_spawn()
-        rounds.append((bare, ours / bare, spawn, await rate_of(rate=spawn / 2, arrivals="constant") / (spawn / 2)))
+        bare = await bare_closed()
+        closed = await rate_of(clients=1) / bare
+        spawn = await bare_spawn()
+        held = await rate_of(rate=spawn / 2, arrivals="constant") / (spawn / 2)
+        rounds.append((bare, closed, spawn, held))
     bare, closed, spawn, held = map(statistics.median, zip(*rounds, strict=True))
     print(f"Closed loop: {closed:.0%} of a bare timed loop's {bare:,.0f} calls a second")
     print(f"Open loop: {held:.2%} of the rate asked for, at half of bare asyncio's {spawn:,.0f} tasks a second")

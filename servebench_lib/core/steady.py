@@ -149,11 +149,14 @@ def steady_output(timeline: Timeline) -> Output:
 def whole_run_rate(timeline: Timeline) -> float:
     """Return the successes a second from the first arrival until the load has ended and the last success has come.
 
-    The wait for requests that hang after that is left out. The rate is NaN if the run has no times.
+    The wait for requests that hang after that is left out. The rate is NaN if the run's times are unknown.
     """
-    successes = timeline.done[timeline.ok & np.isfinite(timeline.arrived + timeline.done)]
+    ends = timeline.done[timeline.ok & np.isfinite(timeline.arrived)]
     began, end = _whole_run(timeline)
-    return len(successes) / (end - began) if end > began else math.nan
+    only_arrivals = len(ends) and np.isnan(ends).all()
+    if only_arrivals or not end > began:
+        return math.nan
+    return float(np.isfinite(ends).sum() / (end - began))
 
 
 def collapsed(timeline: Timeline) -> bool:

@@ -114,6 +114,7 @@ def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[s
     failed = rows[rows["outcome"] != "ok"]
     measured = LoadRun.key in calls.attrs and "error_type" in calls
     timeline = _timeline(calls)
+    whole_run = whole_run_rate(timeline)
     has_collapsed = collapsed(timeline)
     return {
         "calls": len(rows),
@@ -122,9 +123,9 @@ def performance(calls: pd.DataFrame, slo_s: float | None, metric: str) -> dict[s
         "failures": failed["outcome"].value_counts().to_dict(),
         "error_types": failed["error_type"].value_counts().to_dict() if measured else {},
         "throughput": throughput(calls),
-        "whole_run_throughput": whole_run_rate(timeline),
+        "whole_run_throughput": whole_run,
         "goodput": goodput(calls, slo_s, metric=metric) if slo_s else Estimate(),
-        "steady": steady_output(timeline).steady and not has_collapsed,
+        "steady": steady_output(timeline).steady and not (has_collapsed or math.isnan(whole_run)),
         "collapsed": has_collapsed,
     }
 

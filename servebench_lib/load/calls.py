@@ -1,7 +1,7 @@
 """One call of the measured function: timed, checked and recorded."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -49,16 +49,11 @@ def make_caller(
     """
     clock = asyncio.get_running_loop().time
 
-    async def get_answer(details: Details) -> Any:
-        answer = async_fn(args)
-        if type(answer) is CoroutineType or not _is_stream(answer):
-            answer = await answer
-        if not hasattr(answer, "__aiter__"):
-            return answer
+    async def read(stream: AsyncIterable[Any], details: Details) -> list[Any]:
         items = []
         times = details["item_times"] = []
         usage = None
-        async for item in answer:
+        async for item in stream:
             if isinstance(item, Usage):
                 usage = item
                 details |= usage._asdict()
@@ -74,15 +69,22 @@ def make_caller(
         sent = clock()
         if due is None:
             due = sent
-        details: Details = {"slot_wait_s": slot_wait_s} if slot_wait_s > 0 else {}
+        details: Details = {"slot_wait_s": slot_wait_s} if slot_wait_s > 0.0 else {}
         try:
-            if timeout_s is None:  # entering a timeout costs as much as all the rest
-                answer = await get_answer(details)
-            elif sent < due + timeout_s:
-                async with asyncio.timeout_at(due + timeout_s):
-                    answer = await get_answer(details)
-            else:
+            if timeout_s and sent >= due + timeout_s:
                 raise TimeoutError("its time ran out before it could be sent")
+            pending = async_fn(args)
+            if type(pending) is not CoroutineType and _is_stream(pending):
+                pending = _ready(pending)
+            if timeout_s is None:  # entering a timeout, or even another coroutine, would add to every latency
+                answer = await pending
+                if hasattr(answer, "__aiter__"):
+                    answer = await read(answer, details)
+            else:
+                async with asyncio.timeout_at(due + timeout_s):
+                    answer = await pending
+                    if hasattr(answer, "__aiter__"):
+                        answer = await read(answer, details)
             done = clock()
             if timeout_s and done > due + timeout_s:  # a call that blocks cannot be cancelled in time
                 raise TimeoutError("it answered after its time had run out")
@@ -100,9 +102,13 @@ def make_caller(
     return call
 
 
-def _is_stream(started: Any) -> bool:
-    """Return whether to iterate. A Ray response can always be awaited and iterated, but a stream has `__anext__`."""
-    return hasattr(started, "__anext__" if hasattr(started, "__await__") else "__aiter__")
+def _is_stream(pending: Any) -> bool:
+    """Return whether to iterate. Any Ray response can be awaited and iterated, but only a stream has `__anext__`."""
+    return hasattr(pending, "__anext__" if hasattr(pending, "__await__") else "__aiter__")
+
+
+async def _ready(stream: Any) -> Any:
+    return stream
 
 
 def _failure(error: BaseException) -> Details:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -123,12 +123,13 @@ def _draw_throughput(ax: Axes, table: pd.DataFrame) -> None:
     ax.plot(table["throughput"], "o-", color=f.BLUE)
     collapsed = table.loc[table["collapsed"].eq(True), "whole_run_throughput"]
     if len(collapsed):
-        ax.plot(collapsed, "D", color=f.ORANGE, label="whole run (never settled)")
+        ax.plot(collapsed, "D", color=f.ORANGE, label="whole run, if it never settled")
     highest = table[["throughput", "whole_run_throughput"]].max(axis="columns").fillna(0)
     ax.set(ylabel="throughput\n(req/s)", ylim=(0, 1.6 * highest.max() or 1))
-    for load, height, share in zip(table.index, highest, table["failed_share"], strict=True):
-        if share > 0:
-            text = f"{percent(share)}\nfailed"
-            ax.annotate(
-                text, (load, height), (0, 12), textcoords="offset points", ha="center", color=f.RED, size="small"
-            )
+    failing = table.assign(height=highest).query("failed_share > 0")
+    for place, (load, row) in enumerate(failing.iterrows()):
+        offset = (0, 10 + 14 * (place % 2))  # neighbours alternate, since bisected loads lie close together
+        spot: Any = (load, row["height"])
+        ax.annotate(percent(row["failed_share"]), spot, offset, textcoords="offset points", ha="center", color=f.RED)
+    if len(failing):
+        ax.plot([], [], linestyle="", label="%: failed calls")

@@ -45,7 +45,7 @@ def findings(calls: pd.DataFrame, *, slo_s: float | None = None, metric: str = "
         "goodput (req/s)": with_interval(found.goodput),
         target: with_interval(found.attainment, percent),
         **{f"failed: {outcome}": f"{count:,}" for outcome, count in found.failures.items()},
-        "commonest error": next(iter(found.error_types), ""),
+        "top error": next(iter(found.error_types), ""),
     }
     stated = {heading(key): seconds(time) for key, time in found.own_summary.items()}
     answered = table.query("n > 0")
@@ -83,8 +83,8 @@ def _headline(found: SimpleNamespace, target: str) -> str:
     rate = found.throughput.value
     if found.collapsed:
         text = (
-            f"Throughput collapsed: it is {number(rate)} req/s after the ramp-up "
-            f"and {number(found.whole_run_throughput)} req/s over the whole run"
+            f"Throughput did not hold: it is {number(found.whole_run_throughput)} req/s over the whole run "
+            f"and {number(rate)} req/s after the ramp-up"
         )
     elif math.isnan(rate):
         text = "This run does not show its throughput"

@@ -15,7 +15,7 @@ _NEAR_PEAK = 0.9
 _CAVEATS = {
     "never_settled": "The run never settled at {}: by its end most calls failed or hung.",
     "not_steady": "Throughput is a lower bound at {}: the run is too short, or has no timestamps.",
-    "unsure": "The data cannot tell whether the SLO is met at {}; a longer run may.",
+    "unsure": "The data cannot tell whether the SLO is met at {}; run for longer.",
     "client_bound": "The client itself lagged at {}, so the server may do better.",
     "no_miss": "No load up to {} clearly misses the SLO, so the limit may be higher.",
 }
@@ -50,7 +50,7 @@ def sweep_findings(table: pd.DataFrame) -> Findings:
         Column(slo.stat, "tail_s", seconds, ("tail_low_s", "tail_high_s")),
         Column("SLO", "verdict"),
         Column("failed", "failed_share", percent),
-        Column("commonest error", "error_type"),
+        Column("top error", "error_type"),
     )
     return Findings.of(
         ". ".join(sweep_headline(table)) + ".",

@@ -139,9 +139,9 @@ def test_failures_under_load_only_are_in_a_sweeps_findings_and_figure():
     table = run(load.sweep(refuses_when_busy, rates=[10, 80], slo_s=1, arrivals="constant", refine=0, **QUIET))
     assert table["failed_share"].tolist() == pytest.approx([0, 0.5], abs=0.06)
     [shown] = load.sweep_findings(table).tables.values()
-    assert shown.loc[1, ["offered", "calls", "commonest error"]].tolist() == ["80", "800", "MemoryError"]
+    assert shown.loc[1, ["offered", "calls", "top error"]].tolist() == ["80", "800", "MemoryError"]
     assert shown["failed"].tolist() == [f"{share:.0%}" for share in table["failed_share"]]
-    assert any("failed" in text.get_text() for ax in load.plot_sweep(table).figure.axes for text in ax.texts)
+    assert shown["failed"][1] in [text.get_text() for ax in load.plot_sweep(table).figure.axes for text in ax.texts]
 
 
 def test_a_sweep_over_clients_bisects_to_the_most_that_meet_the_slo():

@@ -109,6 +109,12 @@ def test_a_short_closed_loop_has_its_caveats_and_a_long_open_one_none():
     assert codes(load.findings(run(load.measure(asyncio.sleep, 0.1, rate=50, **QUIET)))) == set()
 
 
+def test_a_trace_of_arrivals_has_no_throughput():
+    found = load.findings(sb.load_requests(sb.sample("conversations.jsonl"))).numbers
+    assert np.isnan([found.throughput.value, found.whole_run_throughput]).all()
+    assert not (found.steady or found.collapsed)
+
+
 def test_a_sweep_that_was_saved_without_failure_columns_opens(tmp_path):
     table = run(load.sweep(Server(), rates=[10, 20], slo_s=1, quantile=0.5, **QUIET))
     saved = sb.load_table(sb.save_table(table.loc[:, :"client_bound"], tmp_path / "sweep.parquet"))
