@@ -59,7 +59,7 @@ def percent(share: float) -> str:
     """Return a share in whole percent, with a decimal only where that would read as 0% or 100%."""
     if not math.isfinite(share):
         return "unknown"
-    near_an_end = 0.0005 <= abs(share) < 0.01 or 0.99 < share < 0.9995
+    near_an_end = 0.0005 <= abs(share) < 0.0095 or 0.99 < share < 0.9995
     return f"{share:z.1%}" if near_an_end else f"{share:z,.0%}"
 
 
@@ -73,6 +73,8 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
     value, low, high = map(word, estimate)
     if math.isnan(estimate.value) or math.isnan(estimate.low) or low == high:
         return value
+    if estimate.low <= 0 and math.isinf(estimate.high):
+        return f"{value} (no interval)"
     units = {text.lstrip("-0123456789.,") for text in (value, low, high)}
     shared_unit = units.pop() if len(units) == 1 else ""
     return f"{value} ({low.removesuffix(shared_unit)} to {high.removesuffix(shared_unit)})"
