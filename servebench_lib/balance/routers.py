@@ -1,6 +1,7 @@
-"""Routers: functions from a request and the ranks' reported loads to a rank."""
+"""Routers, which are functions from a request and the ranks' reported loads to a rank."""
 
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ ORACLE = "oracle"
 
 
 class Request(NamedTuple):
-    """What a router may know. The output length is not among it."""
+    """What a router may know of a request. That does not include its output length."""
 
     number: int  # in order of arrival, from 0
     input_length: int
@@ -19,7 +20,7 @@ class Request(NamedTuple):
 
 
 class Loads(NamedTuple):
-    """Running plus waiting, for each rank: the last report, plus the router's dispatches since."""
+    """Each rank's running and queued load: its last report, plus the router's dispatches since."""
 
     requests: list[int]
     tokens: list[int]
@@ -28,50 +29,47 @@ class Loads(NamedTuple):
 Router = Callable[[Request, Loads, Random], int]
 
 
-def round_robin(request: Request, loads: Loads, rng: Random) -> int:
-    return request.number % len(loads.requests)
-
-
-def random(request: Request, loads: Loads, rng: Random) -> int:
-    return rng.randrange(len(loads.requests))
-
-
-def total_requests(request: Request, loads: Loads, rng: Random) -> int:
-    return loads.requests.index(min(loads.requests))
-
-
-def total_tokens(request: Request, loads: Loads, rng: Random) -> int:
+def _fewest_tokens(request: Request, loads: Loads, rng: Random) -> int:
+    """Return the rank with the fewest tokens. A tie goes to the one with the fewest requests."""
     return min(zip(loads.tokens, loads.requests, range(len(loads.tokens)), strict=True))[2]
 
 
-def power_of_two(request: Request, loads: Loads, rng: Random) -> int:
-    """The one with fewer tokens, of two ranks picked at random."""
-    ranks = range(len(loads.tokens))
-    return min(rng.sample(ranks, min(2, len(ranks))), key=loads.tokens.__getitem__)
+def _power_of_two(request: Request, loads: Loads, rng: Random) -> int:
+    """Return the one with fewer tokens, of two ranks picked at random."""
+    ranks = len(loads.tokens)
+    return min(rng.sample(range(ranks), min(2, ranks)), key=loads.tokens.__getitem__)
 
 
-def _sticky() -> Router:
-    homes: dict[str, int] = {}
-
-    def sticky(request: Request, loads: Loads, rng: Random) -> int:
-        rank = random(request, loads, rng)
-        return rank if request.group is None else homes.setdefault(request.group, rank)
-
-    return sticky
+def _sticky(homes: dict[str, int], request: Request, loads: Loads, rng: Random) -> int:
+    """Return the rank of the request's group, which is picked at random and kept in `homes`."""
+    rank = rng.randrange(len(loads.requests))
+    return rank if request.group is None else homes.setdefault(request.group, rank)
 
 
-_STATELESS = {r.__name__: r for r in (round_robin, random, total_requests, total_tokens, power_of_two)}
-ROUTERS = (*_STATELESS, "sticky", ORACLE)
+def _built_in_routers() -> dict[str, Router]:
+    return {
+        "round_robin": lambda request, loads, rng: request.number % len(loads.requests),
+        "random": lambda request, loads, rng: rng.randrange(len(loads.requests)),
+        "total_requests": lambda request, loads, rng: loads.requests.index(min(loads.requests)),
+        "total_tokens": _fewest_tokens,
+        "power_of_two": _power_of_two,
+        "sticky": partial(_sticky, {}),
+        ORACLE: _fewest_tokens,  # it is shown each rank's future work in place of its tokens
+    }
 
 
-def router_name(router: str | Router) -> str:
-    return router if isinstance(router, str) else getattr(router, "__name__", type(router).__name__)
+ROUTERS = tuple(_built_in_routers())
 
 
 def make_router(router: str | Router) -> Router:
-    """The oracle is `total_tokens`, shown each rank's future work in place of its tokens."""
+    """Return the router as a function, with no state from an earlier run."""
     if callable(router):
         return router
     if router not in ROUTERS:
         raise InputError(f"router={router!r}: expected a function or one of {', '.join(ROUTERS)}")
-    return _sticky() if router == "sticky" else _STATELESS.get(router, total_tokens)
+    return _built_in_routers()[router]
+
+
+def router_name(router: str | Router) -> str:
+    """Return the name under which a router appears in tables."""
+    return router if isinstance(router, str) else getattr(router, "__name__", type(router).__name__)

@@ -1,36 +1,49 @@
-"""Data-parallel ranks that step together, as in SGLang's schedule simulator, and each one's load at each step."""
+"""A workload on data-parallel ranks that step together, with the same results as SGLang's schedule simulator."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import DataWarning, InputError, require_positive
+from ..core.results import Findings, Result
 from ..core.source import Source
 from ..core.stats import Array
-from . import metrics
-from .lockstep import NEVER, Dispatcher, Rank, RankRequest, StepTime, run_at_once, run_timed
-from .measured import RankLoads
-from .metrics import ATTENTION, BATCH, MetricRecorder, mean_and_max
-from .routers import ORACLE, Router, make_router, router_name
+from .findings import simulation_findings
+from .loads import RankLoads, running_sums
+from .lockstep import Dispatcher, run_at_once, run_timed
+from .metrics import ATTENTION, BATCH, mean_and_max, summarise_steps
+from .ranks import NEVER, STRETCH_FIELDS, Job, Rank
+from .recorders import MetricRecorder, RankState
+from .routers import Router, router_name
+from .step_time import DEFAULT_STEP_TIME, StepTime
 from .workloads import as_workload
 
-ARRIVALS, STOP_RULES = ("all-at-once", "trace"), ("all_done", "exist_no_pending")
-DEFAULT_STEP_TIME = StepTime()
-_BLOCK_CELLS, _KEPT_CELLS = 1 << 18, 1 << 22
+# Both count steps × ranks, and bound the memory of a long run.
+_BLOCK_CELLS = 1 << 18  # are computed at a time
+_KEPT_CELLS = 1 << 22  # are kept in `loads`
 
 
-@dataclass(frozen=True)
-class Simulation:
-    """`requests` has a row a request: its rank, arrival, wait, latency and evictions."""
+@dataclass(frozen=True, repr=False)
+class Simulation(Result):
+    """A simulated run. `requests` has each request's rank, arrival, wait, latency and number of evictions."""
 
     steps: int
     summary: dict[str, Any]
-    loads: RankLoads = field(repr=False)
-    requests: pd.DataFrame = field(repr=False)
+    loads: RankLoads
+    requests: pd.DataFrame
+    workload: pd.DataFrame
+    step_time: StepTime
+
+    @cached_property
+    def findings(self) -> Findings:  # type: ignore[override]
+        """The run's balance, throughput and latency."""
+        return simulation_findings(self.loads.findings, self.steps, self.summary, self.step_time, self.workload)
 
 
 def simulate(
@@ -52,18 +65,18 @@ def simulate(
     Args:
         requests: A workload, or any request table with both lengths.
         ranks: The number of ranks.
-        max_total_tokens: The KV capacity of each.
+        max_total_tokens: The KV capacity of each rank.
         router: One of `ROUTERS`, or a function of a `Request`, the `Loads` and a `random.Random`.
         arrivals: "all-at-once", or "trace" for each request's own time.
         stop: "all_done", or "exist_no_pending" to stop when a queue is empty.
         max_steps: Stop after this many steps.
         step_time: How long a step takes. The default is an assumption.
-        report_age_s: How old the loads are that routers see. They also count their own dispatches since.
+        report_age_s: The age of the load reports that routers see. They also count their own dispatches since.
         recorders: Their summaries are added to the result's.
-        seed: For routers that throw dice.
+        seed: The seed of routers that choose at random.
 
     Returns:
-        The number of steps, a summary, each rank's load at each step, and a row a request.
+        The number of `steps`, a `summary`, each rank's `loads` at each step, and a row for each of the `requests`.
 
     Example:
         >>> import servebench_lib as sb
@@ -72,181 +85,155 @@ def simulate(
         10
     """
     require_positive(ranks=ranks, max_total_tokens=max_total_tokens)
-    for name, value, allowed in (("arrivals", arrivals, ARRIVALS), ("stop", stop, STOP_RULES)):
-        if value not in allowed:
-            raise InputError(f"{name}={value!r}: expected one of {', '.join(allowed)}")
+    if arrivals not in ("all-at-once", "trace"):
+        raise InputError(f"arrivals={arrivals!r}: expected all-at-once or trace")
+    if stop not in ("all_done", "exist_no_pending"):
+        raise InputError(f"stop={stop!r}: expected all_done or exist_no_pending")
     if not report_age_s >= 0 or (max_steps or 0) < 0:
         raise InputError(f"report_age_s={report_age_s}, max_steps={max_steps}: neither can be negative")
-    work, timed = as_workload(requests), arrivals == "trace"
-    if timed:
-        if work["arrival_s"].isna().any():
-            raise Source.of(work).error("arrivals='trace' needs an arrival time for every request")
+    work = as_workload(requests)
+    source = Source.of(work)
+    arrival_s = np.zeros(len(work))
+    if arrivals == "trace":
         work = work.sort_values("arrival_s", kind="stable")
-    lengths, outputs, prefixes = (work[c].to_numpy() for c in ("input_length", "output_length", "prefix_length"))
-    too_big = _too_big(work, lengths + np.maximum(outputs, 1) - 1, max_total_tokens)
-    if too_big and max_steps is None and stop == "all_done":
-        raise Source.of(work).error(too_big)
-    codes, groups = work["group"].factorize()
-    jobs = list(
-        map(RankRequest, range(len(work)), lengths.tolist(), outputs.tolist(), codes.tolist(), prefixes.tolist())
-    )
-    pool = [Rank(max_total_tokens) for _ in range(ranks)]
-    dispatcher = Dispatcher(pool, jobs, list(map(str, groups)), make_router(router), router == ORACLE, seed)
-    limit, early, ends = NEVER if max_steps is None else max_steps, stop == "exist_no_pending", None
-    arrived = work["arrival_s"].to_numpy() if timed else np.zeros(len(work))
-    if timed:
-        steps, ends = run_timed(dispatcher, arrived.tolist(), step_time, report_age_s, early, limit)
+        arrival_s = work["arrival_s"].to_numpy(float)
+        if np.isnan(arrival_s).any():
+            raise source.error("arrivals='trace' needs an arrival time for every request")
+    too_long = _too_long(work, max_total_tokens)
+    if too_long and max_steps is None and stop == "all_done":
+        raise source.error(too_long)
+
+    jobs = _jobs(work, arrival_s)
+    dispatcher = Dispatcher([Rank(number, max_total_tokens) for number in range(ranks)], router, seed)
+    stop_early = stop == "exist_no_pending"
+    limit = NEVER if max_steps is None else max_steps
+    ends_s: Any = None
+    if arrivals == "trace":
+        steps, ends_s = run_timed(dispatcher, jobs, stop_early, limit, step_time, report_age_s)
     else:
-        steps = run_at_once(dispatcher, early, limit)
+        steps = run_at_once(dispatcher, jobs, stop_early, limit)
     if steps == NEVER:
-        raise Source.of(work).error(too_big)
-    if too_big:
-        warnings.warn(too_big, DataWarning, stacklevel=2)
-    runs = np.array([run for rank in pool for run in rank.close(steps)], np.int64).reshape(-1, 5)
-    placed = np.full(len(work), -1)
-    placed[: len(dispatcher.placed)] = dispatcher.placed
-    label = f"Simulated with {router_name(router)} on {Source.of(work).label}"
-    result = _collect(runs[runs[:, 1] < steps], placed, arrived, steps, ranks, step_time, ends, label, recorders)
-    result.requests.index = work.index
+        raise source.error(too_long)
+    if too_long:
+        warnings.warn(too_long, DataWarning, stacklevel=2)
+
+    ran = _stretches(dispatcher.ranks, steps)
+    every = max(1, math.ceil(steps * ranks / _KEPT_CELLS))
+    blocks = zip(*_step_blocks(ran, steps, ranks, every, step_time, recorders), strict=True)
+    durations_s, batch, tokens, batch_mean, batch_max, tokens_mean, tokens_max = map(np.concatenate, blocks)
+    ends_s = np.array(ends_s or durations_s.cumsum())
+    table, totals = _request_results(jobs, arrival_s, ran, durations_s, ends_s)
+    summary = summarise_steps(batch_mean, batch_max, BATCH) | summarise_steps(tokens_mean, tokens_max, ATTENTION)
+    summary["avg_batch_size"] = float(batch_mean.sum() / max(steps, 1))
+    summary |= totals
     for recorder in recorders:
-        result.summary.update(recorder.get_summary())
-    return result
+        summary |= recorder.get_summary()
+    label = f"Simulated with {router_name(router)} on {source.label}"
+    if every > 1:
+        label += f" (one step in {every})"
+    moments = ends_s[::every]
+    loads = RankLoads(pd.DataFrame(batch, moments), pd.DataFrame(tokens, moments), label, simulated=True)
+    return Simulation(steps, summary, loads, table.set_axis(work.index), work, step_time)
 
 
-def _too_big(work: pd.DataFrame, peak: Array, capacity: int) -> str:
-    over = np.flatnonzero(peak > capacity)
+def _too_long(work: pd.DataFrame, capacity: int) -> str:
+    """Return a message about the requests that outgrow a rank, or an empty one."""
+    peaks = work["input_length"].to_numpy() + np.maximum(work["output_length"].to_numpy() - 1, 0)
+    over = np.flatnonzero(peaks > capacity)
     if not len(over):
         return ""
     return (
-        f"request {work.index[over[0]] + 1} grows to {peak[over[0]]:,} tokens and can never fit in "
-        f"max_total_tokens={capacity:,} ({len(over):,} such requests; the largest needs {peak.max():,})"
+        f"request {work.index[over[0]] + 1} grows to {peaks[over[0]]:,} tokens and can never fit in "
+        f"max_total_tokens={capacity:,} ({len(over):,} such requests; the largest needs {peaks.max():,})"
     )
 
 
-def _collect(
-    runs: Array,
-    placed: Array,
-    arrived: Array,
-    steps: int,
-    ranks: int,
-    step_time: StepTime,
-    ends: Array | None,
-    label: str,
-    recorders: Sequence[MetricRecorder],
-) -> Simulation:
-    """Fill in every step from the stretches during which each request ran."""
-    request, first, last, offset, finished = runs.T
-    finished, last = (finished == 1) & (last <= steps), np.minimum(last, steps)
-    filled = fill_steps(Stretches(placed[request], first, last, offset, finished), steps, ranks, step_time, recorders)
-    lasts = filled.lasts_s
-    ends = lasts.cumsum() if ends is None else ends
-    n, begins = len(placed), ends - lasts
-    done = np.full(n, np.nan)
-    done[request[finished]] = ends[last[finished] - 1]
-    horizon = float(ends[-1]) if steps else 0.0
-    running_s = np.bincount(request, ends[last - 1] - begins[first], n)
-    # Whoever is still waiting when the run stops has waited until then.
-    wait_s = np.where(placed >= 0, np.maximum(np.fmin(done, horizon) - arrived - running_s, 0), np.nan)
-    evictions = np.bincount(request[~finished & (last < steps)], minlength=n)
+def _jobs(work: pd.DataFrame, arrival_s: Array) -> list[Job]:
+    """Return a job for each request. One with no output still takes a step."""
+    groups = work["group"].to_numpy()
+    grouped = pd.notna(groups)
+    columns = (
+        arrival_s,
+        work["input_length"],
+        np.maximum(work["output_length"].to_numpy(), 1),
+        np.where(grouped, groups, np.array(None)),
+        work["prefix_length"].to_numpy() * grouped,
+    )
+    return list(map(Job, range(len(work)), *(column.tolist() for column in columns)))
+
+
+def _stretches(ranks: list[Rank], steps: int) -> Any:
+    """Return a record array of the uninterrupted runs of requests, cut off after `steps`."""
+    rows = []
+    for rank in ranks:
+        rows += rank.stretches
+        rows += [job.stretch(job.end) for job in rank.running.values()]
+    ran = np.array(rows, [(name, int) for name in STRETCH_FIELDS]).view(np.recarray)
+    ran.finished &= ran.end <= steps
+    ran.end = ran.end.clip(max=steps)
+    return ran[ran.start < steps]
+
+
+def _step_blocks(
+    ran: Any, steps: int, ranks: int, every: int, step_time: StepTime, recorders: Sequence[MetricRecorder]
+) -> Iterator[tuple[Array, ...]]:
+    """Show each step to the recorders, and yield blocks of steps.
+
+    A block holds the durations, the batch sizes and tokens at every `every`th step, and each one's mean and maximum.
+    """
+
+    def loads_until(end: Array) -> tuple[Array, Array]:
+        batch, offsets = running_sums(clock, ranks, inside.rank, inside.start, end, inside.offset)
+        return batch, offsets.astype(int) + clock[:, None] * batch
+
+    height = max(1, _BLOCK_CELLS // ranks)
+    for begin in range(0, max(steps, 1), height):
+        clock = np.arange(begin, min(begin + height, steps))
+        inside = ran[(ran.start < begin + height) & (ran.end > begin)]
+        batch, tokens = loads_until(inside.end)
+        prompts = loads_until(inside.start + 1)[1] if step_time.per_prefill_token_s else 0
+        durations_s = step_time.of(tokens, batch, prompts)
+        # Recorders look after a step, when finished requests have left and the others have grown by a token.
+        batch, tokens = loads_until(inside.end - inside.finished)
+        tokens += batch
+        for recorder in recorders:
+            for step, sizes, lengths in zip(clock.tolist(), batch.tolist(), tokens.tolist(), strict=True):
+                recorder.on_step_end(step, list(map(RankState, range(ranks), sizes, lengths)))
+        kept = clock % every == 0
+        yield durations_s, batch[kept], tokens[kept], *mean_and_max(batch), *mean_and_max(tokens)
+
+
+def _request_results(
+    jobs: list[Job], arrival_s: Array, ran: Any, durations_s: Array, ends_s: Array
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return a row for each request, and the run's throughput and latency."""
+    rank = np.array([job.rank for job in jobs], int)
+    finished = ran[ran.finished == 1]
+    evicted = ran[(ran.finished == 0) & (ran.end < len(ends_s))]
+    done_s = np.full(len(jobs), np.nan)
+    done_s[finished.request] = ends_s[finished.end - 1]
+    running_s = np.bincount(ran.request, ends_s[ran.end - 1] - (ends_s - durations_s)[ran.start], len(jobs))
+    stop_s = ends_s.max(initial=0)
+    # A request that is still queued when the run stops has waited until then.
+    wait_s = (np.fmin(done_s, stop_s) - arrival_s - running_s).clip(0)
     table = pd.DataFrame(
-        {"rank": placed, "arrival_s": arrived, "wait_s": wait_s, "latency_s": done - arrived, "evictions": evictions}
-    )
-    span_s = horizon - arrived.min() if steps else np.nan
-    waits = wait_s[placed >= 0] if (placed >= 0).any() else np.full(1, np.nan)
-    summary = (
-        metrics.summarise_steps(filled.batch_mean_max[:, 0], filled.batch_mean_max[:, 1], BATCH)
-        | metrics.summarise_steps(filled.tokens_mean_max[:, 0], filled.tokens_mean_max[:, 1], ATTENTION)
-        | {
-            "avg_batch_size": float(filled.batch_mean_max[:, 0].mean()) if steps else 0.0,
-            "completed": int(finished.sum()),
-            "evictions": int(evictions.sum()),
-            "duration_s": span_s,
-            "tokens_per_s": float((last - first).sum() / span_s),
-            "tpot_mean_s": float(running_s.sum() / ((last - first).sum() or np.nan)),
-            "wait_mean_s": float(waits.mean()),
-            "wait_p99_s": float(np.quantile(waits, 0.99)),
-            "latency_mean_s": float(table["latency_s"].mean()),
+        {
+            "rank": rank,
+            "arrival_s": arrival_s,
+            "wait_s": np.where(rank >= 0, wait_s, np.nan),
+            "latency_s": done_s - arrival_s,
+            "evictions": np.bincount(evicted.request, minlength=len(jobs)),
         }
     )
-    label += f" (one step in {filled.every})" if filled.every > 1 else ""
-    moments = ends[:: filled.every]
-    loads = RankLoads(pd.DataFrame(filled.batch, moments), pd.DataFrame(filled.tokens, moments), label, simulated=True)
-    return Simulation(steps, summary, loads, table)
-
-
-class RankState(NamedTuple):
-    """What a recorder sees of a rank."""
-
-    gpu_id: int
-    running: int
-    tokens: int
-
-    def batch_size(self) -> int:
-        return self.running
-
-    def total_attention_compute(self) -> int:
-        return self.tokens
-
-
-class Stretches(NamedTuple):
-    """An element for each time that a request ran. At step s it holds `offset` + s tokens."""
-
-    rank: Array
-    first: Array
-    last: Array  # the step after its last
-    offset: Array
-    finished: Array
-
-
-class Steps(NamedTuple):
-    """Three figures of every step, and the loads of every step or, past four million cells, of every `every`th."""
-
-    lasts_s: Array
-    batch_mean_max: Array
-    tokens_mean_max: Array
-    every: int
-    batch: Array
-    tokens: Array
-
-
-def fill_steps(
-    ran: Stretches, steps: int, ranks: int, step_time: StepTime, recorders: Sequence[MetricRecorder]
-) -> Steps:
-    every, ones = max(1, -(-steps * ranks // _KEPT_CELLS)), np.ones(len(ran.rank))
-    # Recorders look after a step, when requests have grown and the finished ones have left.
-    totals = (
-        _totals(ran, until, weights, steps, ranks)
-        for until in (ran.last, ran.last - ran.finished)
-        for weights in (ones, ran.offset)
-    )
-    nothing = np.zeros((0, ranks), np.int64)
-    pieces, begin = [(np.zeros(0), np.zeros((0, 2)), np.zeros((0, 2)), nothing, nothing)], 0
-    prompts = _totals(ran, ran.first + 1, ran.offset + ran.first, steps, ranks)
-    for running, running_offsets, batch, offsets in zip(*totals, strict=True):
-        clock = begin + np.arange(len(batch))[:, None]
-        tokens, kept = offsets + (clock + 1) * batch, clock[:, 0] % every == 0
-        for step, *row in zip(clock[:, 0].tolist(), batch.tolist(), tokens.tolist(), strict=True) if recorders else ():
-            for recorder in recorders:
-                recorder.on_step_end(step, list(map(RankState, range(ranks), *row)))
-        spreads = (np.column_stack(mean_and_max(loads)) for loads in (batch, tokens))
-        lasts_s = step_time.of(
-            running_offsets + clock * running, running, next(prompts) if step_time.per_prefill_token_s else 0
-        )
-        pieces.append((lasts_s, next(spreads), next(spreads), batch[kept], tokens[kept]))
-        begin += len(batch)
-    lasts_s, batch_mean_max, tokens_mean_max, batch, tokens = map(np.concatenate, zip(*pieces, strict=True))
-    return Steps(lasts_s, batch_mean_max, tokens_mean_max, every, batch, tokens)
-
-
-def _totals(ran: Stretches, until: Array, weights: Array, steps: int, ranks: int) -> Iterator[Array]:
-    """The sum of the running requests' weights on each rank, a block of steps at a time."""
-    cells, changes = np.r_[ran.first, until] * ranks + np.r_[ran.rank, ran.rank], np.r_[weights, -weights]
-    order, height, carried = cells.argsort(), max(1, _BLOCK_CELLS // ranks), np.zeros(ranks, np.int64)
-    cells, changes = cells[order], changes[order]
-    for begin in range(0, steps, height):
-        size = min(height, steps - begin) * ranks
-        inside = slice(*cells.searchsorted([begin * ranks, begin * ranks + size]))
-        block = np.bincount(cells[inside] - begin * ranks, changes[inside], size).reshape(-1, ranks)
-        totals = carried + block.cumsum(axis=0).astype(np.int64)
-        carried = totals[-1]
-        yield totals
+    duration_s = stop_s - arrival_s[0] if len(ends_s) else np.nan
+    output_tokens = (ran.end - ran.start).sum() or np.nan
+    return table, {
+        "completed": len(finished),
+        "evictions": len(evicted),
+        "duration_s": float(duration_s),
+        "tokens_per_s": float(output_tokens / duration_s),
+        "tpot_mean_s": float(running_s.sum() / output_tokens),
+        "wait_mean_s": float(table["wait_s"].mean()),
+        "wait_p99_s": float(table["wait_s"].quantile(0.99)),
+        "latency_mean_s": float(table["latency_s"].mean()),
+    }

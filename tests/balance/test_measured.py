@@ -6,7 +6,8 @@ from scipy import stats
 
 import servebench_lib as sb
 from servebench_lib import balance as b
-from servebench_lib.balance.measured import RankLoads
+from servebench_lib.balance.loads import RankLoads
+from servebench_lib.balance.sweep import SweepSettings
 from servebench_lib.present.figures import chart_of
 
 
@@ -22,7 +23,8 @@ def test_silent_ranks_count_as_idle(write):
     halfway = [line(s, 1, "#full token: 100, #swa token: 7") for s in range(50)]
     loads = b.loads_from_log(write("args(tp_size=8, dp_size=4)\n" + "".join(busy + halfway)))
     assert b.work_weighted(loads.tokens) == pytest.approx(1.5 / 4)
-    assert "100 copy from another TP" in loads.findings["records"]
+    assert loads.findings.numbers.records["skipped"] == {"copy from another TP or PP rank": 100}
+    assert loads.caveats["code"].tolist() == ["silence_is_idle"]
 
 
 def test_prefill_chunks_are_summed(write):
@@ -59,11 +61,14 @@ def test_a_router_is_recommended_only_when_it_helps():
     options = {"max_total_tokens": 300_000, "ranks": [4], "loads": [0.7], "requests_per_rank": 60, "progress": False}
     uneven = b.as_workload(sb.load_requests(sb.sample("workload.csv")))
     sweep = b.sweep_routers(uneven, routers=["round_robin", "total_tokens", "oracle"], **options)
-    assert "use total_tokens" in b.recommend(sweep)["router"]
+    assert b.recommend(sweep).numbers.router == "total_tokens"
+    assert set(b.recommend(sweep).caveats["code"]) == {"assumed_costs", "oracle"}
     starving = sweep.assign(wait_p99_s=sweep["wait_p99_s"] + 60 * (sweep["router"] == "total_tokens"))
-    assert "no reason to change" in b.recommend(starving)["router"]
+    assert b.recommend(starving).numbers.router == "round_robin"
+    slower = sweep.assign(tokens_per_s=sweep["tokens_per_s"] / (1 + (sweep["router"] == "total_tokens")))
+    assert b.recommend(slower).numbers.router == "round_robin"
     even = pd.DataFrame({"input_length": 5000, "output_length": 100, "arrival_s": np.arange(1200.0)})
-    assert "no reason to change" in b.recommend(b.sweep_routers(even, **options))["router"]
+    assert b.recommend(b.sweep_routers(even, **options)).numbers.router == "round_robin"
 
 
 def test_the_routers_bars_leave_out_what_differs_between_stretches():
@@ -100,7 +105,9 @@ def test_a_rollout_is_held_by_its_longest_reply():
     start = {"input_length": 9, "t_proxy_recv": 0, "t_first_token": 0}
     rows = [start | {"decode_worker": worker, "output_length": n, "t_done": n / 50} for worker, n in replies]
     found = sb.balance.loads_from_requests(table(rows)).findings
-    assert found.numbers.rollout_idle_share == 0.25 and "no router helps" in found["rollout"]
+    assert found.numbers.rollout_idle_share == 0.25 and found.numbers.one_reply_sets_the_end
+    study = b.study(table(rows * 5), ranks=[2], loads=[0.5], seeds=2)
+    assert study.router is None and "longest_reply" in study.findings
 
 
 def test_the_log_gives_the_router_and_the_kv_size_and_is_read_over_the_runs_time(tmp_path):
@@ -121,5 +128,37 @@ def test_the_log_gives_the_router_and_the_kv_size_and_is_read_over_the_runs_time
     )
     study = sb.balance.study(run, log=log, loads=[0.5], seeds=2)
     assert study.findings.numbers.batch_balance.value == 0.5 and study.findings.numbers.baseline == "total_tokens"
-    assert next(iter(study.summary.values())).startswith("No router could do better than 50%")
-    assert "50,000 tokens a rank" in study.findings["model"] and set(study.sweep["ranks"]) == {2}
+    assert study.findings.numbers.batch_ceiling == 0.5 and set(study.sweep["ranks"]) == {2}
+    assert SweepSettings.of(study.sweep).max_total_tokens == 50_000
+
+
+def test_the_command_takes_what_its_flags_leave_open_from_the_log(write, cli):
+    settings = "server_args=ServerArgs(dp_size=2, load_balance_method='total_tokens')\nmax_total_num_tokens=120, x\n"
+    log = write(settings + line(0, 0), "decode.log")
+    trace = write([{"input_length": n, "output_length": 5} for n in (100, 10, 100)])
+    command = ("balance", trace, "--log", log, "--json")
+    # By tokens, the long requests run side by side. Round robin queues one behind the other.
+    assert cli(*command, "--stop", "all_done")[1]["steps"] == 5
+    assert cli(*command, "--router", "round_robin")[1]["steps"] == 10
+    assert cli(*command, "--router", "round_robin", "--max-total-tokens", 300)[1]["steps"] == 5
+
+
+def test_a_study_says_what_its_inputs_cannot_give():
+    study = b.study(experts=sb.sample("expert_counts.json"))
+    assert {"not_measured", "not_simulated"} <= set(study.findings)
+    assert (study.router, study.findings.numbers.moe_layers) == (None, len(study.experts))
+
+
+@pytest.mark.parametrize(("per_prefill_token_s", "declined"), [(0, True), (1e-5, False)])
+def test_without_prefill_costs_no_router_is_recommended_for_a_run_that_is_mostly_ttft(per_prefill_token_s, declined):
+    lengths = {"input_length": 900, "output_length": 9}
+    run = table([lengths | {"t_proxy_recv": at, "t_first_token": at + 3, "t_done": at + 4} for at in range(20)])
+    study = b.study(run, ranks=[2], loads=[0.5], seeds=2, step_time=b.StepTime(per_prefill_token_s=per_prefill_token_s))
+    assert ("ttft_dominates" in study.findings, study.router is None) == (declined, declined)
+
+
+def test_a_saved_sweep_gives_the_same_choice_even_without_a_later_measure(tmp_path):
+    work = b.random_requests(100, 900, 50, range_ratio=0.1)
+    sweep = b.sweep_routers(work, max_total_tokens=3000, ranks=[2], loads=[0.9], progress=False)
+    saved = sb.load_table(sb.save_table(sweep.drop(columns="tpot_mean_s"), tmp_path / "sweep.parquet"))
+    assert b.recommend(saved).numbers.latency_change == b.recommend(sweep).numbers.latency_change

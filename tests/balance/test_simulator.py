@@ -1,3 +1,4 @@
+import json
 from itertools import count
 
 import numpy as np
@@ -86,6 +87,27 @@ def test_it_equals_a_plain_implementation(requests, ranks, capacity, stop, max_s
     assert result.requests["latency_s"].tolist() == pytest.approx(latencies, nan_ok=True)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_crowded_rank_with_groups_equals_the_plain_implementation(seed):
+    """In a long queue, some member of a running group fits the free tokens exactly."""
+    rng = np.random.default_rng(seed)
+    rows = [
+        {"input_length": p + q, "prefix_length": p, "output_length": out, "group": group, "arrival_s": 0}
+        for (p, q, out), group in zip(rng.integers(0, 40, (40, 3)).tolist(), [None, "a", "b", "c"] * 10, strict=True)
+    ]
+    loads, _ = step_by_step(rows, 1, 200, "all_done", None, by_tokens=False)
+    result = b.simulate(pd.DataFrame(rows), ranks=1, max_total_tokens=200)
+    assert np.dstack([result.loads.batch, result.loads.tokens]).tolist() == np.array(loads).tolist()
+
+
+def test_it_gives_sglangs_results(shared):
+    for case in json.loads((shared / "data/schedule-cases.json").read_text()):
+        options = {name: case[name] for name in ("ranks", "max_total_tokens", "stop", "max_steps", "router")}
+        result = b.simulate(pd.DataFrame(case["requests"]), **options)
+        assert result.steps == case["steps"]
+        assert {key: result.summary[key] for key in case["summary"]} == pytest.approx(case["summary"], 1e-12)
+
+
 def test_recorders_agree_with_the_array_functions():
     work = b.shared_prefix_requests(4, 10, 50, 40, 30, range_ratio=0.3)
     recorders = [make() for make in RECORDERS]
@@ -161,5 +183,5 @@ def test_a_recommendation_leads_with_the_traces_own_rate():
     own, means = study.sweep[study.sweep["own_rate"]], study.routers.set_index("router")["latency_mean_s"]
     steps = (requests["output_length"] * (requests["input_length"] + requests["output_length"] / 2)).sum()
     assert own["load"].iloc[0] == pytest.approx(steps * 0.04 / 2e6 / np.ptp(requests["t_proxy_recv"]), rel=0.01)
-    assert "at the trace's own rate" in study.findings["router"] and "at 90%" in study.findings["loads"]
+    assert study.findings.numbers.own_rate and [row["load"] for row in study.findings.numbers.by_load] == [0.9]
     assert study.findings.numbers.latency_change.value == pytest.approx(means[study.router] / means.iloc[0] - 1)
