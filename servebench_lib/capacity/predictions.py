@@ -1,6 +1,7 @@
 """TTFT, time per token and throughput after a change: one of the user's, or each of the usual ones."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,18 +21,19 @@ from .outcomes import measured, outcome
 
 _LEAST_CHANGE, _TAIL_APART = 0.02, 3
 _TIMES, _RATES = ("p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s"), ("requests_per_s", "output_tokens_per_s")
+KV_RESOURCES = ("used_link", "used_kv_cache")  # the utilisation of each, at its busiest worker
 
 
 def _ends(name: str) -> tuple[str, str, str]:
     """The columns of a number and its interval. A time keeps its unit last."""
-    stem, unit = (name.removesuffix("_s"), "_s") if name in _TIMES else (name, "")
+    stem, unit = (name.removesuffix("_s"), "_s") if name not in (*_RATES, "gain") else (name, "")
     return name, f"{stem}_low{unit}", f"{stem}_high{unit}"
 
 
 _NUMBERS = [column for name in (*_TIMES, *_RATES) for column in (*_ends(name), f"baseline_{name}")]
 _BLANK = (
     dict.fromkeys(("lever", "change", "flags", "declined", "effect", "tpot_effect", "only_if"), "")
-    | dict.fromkeys([*_NUMBERS, *_ends("gain"), "utilisation", "past_busiest"], math.nan)
+    | dict.fromkeys([*_NUMBERS, *_ends("gain"), "utilisation", *KV_RESOURCES, "past_busiest"], math.nan)
     | {"both_routes": False, "at_best": False}
 )
 
@@ -128,14 +130,21 @@ def usual_levers(model: Model) -> list[Levers]:
     ]
 
 
-def predict(baseline: Baseline, changes: list[Levers], *, screen: bool = False) -> pd.DataFrame:
-    """The `rows` of a `WhatIf`. With `screen`, a change that moves nothing in the best guess is not drawn again."""
+def predict(
+    baseline: Baseline, changes: list[Levers], *, screen: bool = False, also: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Return the `rows` of a `WhatIf`.
+
+    With `screen`, a change that moves nothing in the best guess is not drawn again. `also` names further times of
+    the `outcomes`, such as "kv_p99_s", to give with their intervals.
+    """
     rows = []
     for levers in changes:
         declined = baseline.declines(levers)
         named = {"lever": levers.key, "change": baseline.describe(levers), "declined": declined}
-        rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers, screen)))
-    return pd.DataFrame(rows, columns=list(_BLANK)).sort_values(["p50_s", "p90_s"], ignore_index=True)
+        rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers, screen, also)))
+    columns = [*_BLANK, *(column for name in also for column in _ends(name))]
+    return pd.DataFrame(rows, columns=columns).sort_values(["p50_s", "p90_s"], ignore_index=True)
 
 
 def at_best(model: Model, levers: Levers) -> str:
@@ -146,13 +155,13 @@ def at_best(model: Model, levers: Levers) -> str:
     return "that time is the link's, not the decode worker's" if on_the_link and not model.link_shown else ""
 
 
-def _numbers(baseline: Baseline, levers: Levers, screen: bool) -> dict[str, Any]:
+def _numbers(baseline: Baseline, levers: Levers, screen: bool, also: Sequence[str]) -> dict[str, Any]:
     """A threshold moves requests between the routes, so it is judged on the requests of both."""
     model, both_routes = baseline.model, levers.offload_above is not None
     assert model
     among = baseline.among(both_routes)
     before, run = baseline.unchanged(both_routes=both_routes), measured(model, among)
-    keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *_RATES)}
+    keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *_RATES, *also)}
     best = outcome(model, levers, 0, among)
     moved = (pd.Series(best) / before.iloc[0]).fillna(1)
     if screen and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
@@ -176,6 +185,7 @@ def _numbers(baseline: Baseline, levers: Levers, screen: bool) -> dict[str, Any]
     ratio = ratios["p50_s"]
     return (
         row
+        | {name: best[name] for name in KV_RESOURCES if name in best}
         | dict(zip(_ends("gain"), 1 - np.array([ratio.value, ratio.high, ratio.low]), strict=True))
         | {
             "effect": "tail" if only_tail else effects["p50_s"],

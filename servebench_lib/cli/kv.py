@@ -4,24 +4,17 @@ from argparse import Namespace
 
 import servebench_lib as sb
 
-from .common import LINK, LOGS, given, reading, write, write_figure
+from .common import LINK, LOGS, given, print_findings, reading, write_figure
 
 
 def kv(args: Namespace) -> None:
-    analysis = sb.kv.analyse(
-        sb.load_requests(args.dump, **reading(args)), **given(args, *LINK, *LOGS, "by", "split_s", "bin_edges")
-    )
-    write_figure(args, lambda: (sb.kv.plot_fit if args.by else sb.kv.plot_causes)(analysis))
-    result, found = analysis.to_dict(), analysis.summary | analysis.findings
-    tables = {
-        "Candidate causes": analysis.diagnosis.scores,
-        "Split": analysis.split,
-        "Bins": analysis.bins,
-        "Slowest": analysis.slowest,
-        "Fastest": analysis.fastest,
-    }
-    if changes := given(args, "link_speed", "traffic", "decode_memory", "skip_cached"):
-        what_if = sb.kv.what_if(analysis.diagnosis, **changes)
-        found |= what_if.findings
-        result["what_if"] = what_if.prediction()
-    write(args.json, result, found, tables if len(analysis.transfers) else {})
+    """Print the analysis of a run's KV transfers, and a prediction if a what-if flag is given."""
+    requests = sb.load_requests(args.dump, **reading(args))
+    analysis = sb.kv.analyse(requests, **given(args, *LINK, *LOGS, "by", "split_s", "bin_edges"))
+    results = [analysis.findings]
+    changes = given(args, "link_speed", "traffic", "decode_memory", "skip_cached")
+    if changes:
+        results.append(sb.kv.what_if(analysis.diagnosis, **changes).findings)
+    plot = sb.kv.plot_fit if args.by else sb.kv.plot_causes
+    write_figure(args, lambda: plot(analysis))
+    print_findings(args, *results)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ..pipeline.causes import CAUSE_NAMES as CAUSE_NAMES
     from .analysis import analyse as analyse
     from .cause_plots import plot_causes as plot_causes, plot_cost as plot_cost, plot_evidence as plot_evidence
+    from .diagnosis import diagnose as diagnose
     from .plots import (
         plot_bins as plot_bins,
         plot_fit as plot_fit,
@@ -18,6 +19,5 @@ if TYPE_CHECKING:
     from .regression import cv_bins as cv_bins, regress as regress
     from .synthetic import synthetic_dump as synthetic_dump
     from .whatif import what_if as what_if
-    from .wording import diagnose as diagnose
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

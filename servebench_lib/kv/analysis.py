@@ -1,8 +1,7 @@
-"""Everything about one run's KV transfers, computed once."""
+"""The entry point `analyse`, which computes every number about one run's KV transfers."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,67 +10,18 @@ import pandas as pd
 
 from ..core.columns import Where, named_columns, narrow
 from ..core.errors import require_positive
-from ..core.findings import Findings, Result
-from ..core.models import ModelLike, ModelShape, token_bytes
-from ..core.source import Source, accounting, count_records
-from ..core.stats import Estimate, alike, line, share_interval
-from ..core.table import KV_PARTS, Unit, all_cached, transfer_skip_reasons, used
+from ..core.models import ModelLike, token_bytes
+from ..core.source import count_records
+from ..core.stats import Array, Estimate, alike, line, share_interval
+from ..core.table import IDENTITY, KV_PARTS, TOKENS, Unit, all_cached, transfer_skip_reasons
 from ..pipeline.budget import Budget, budget_from
-from ..pipeline.diagnosis import Diagnosis
 from ..readers.server_logs import Logs, kv_value_bytes_of
-from . import regression, wording
-from .wording import diagnose
+from . import regression
+from .diagnosis import diagnose
+from .payoff import payoff, ttft_points
+from .result import Analysis
 
-
-@dataclass(frozen=True)
-class Analysis(Result):
-    """`findings` holds every sentence by topic, and `summary` those to lead with.
-
-    `facts` has the numbers that stand in no table, and `ttft_points` the requests behind `payoff`.
-    """
-
-    records: dict[str, Any]
-    transfers: pd.DataFrame = field(repr=False)
-    fit: dict[str, Estimate]
-    line: pd.DataFrame = field(repr=False)  # the same, as `regress` gives it
-    split: pd.DataFrame
-    bins: pd.DataFrame
-    slowest: pd.DataFrame
-    fastest: pd.DataFrame
-    payoff: dict[str, Any] | None
-    gb_per_s: Estimate
-    diagnosis: Diagnosis
-    findings: Findings
-    summary: Findings
-    facts: dict[str, Any] = field(repr=False)
-    ttft_points: pd.DataFrame = field(repr=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The keys of `servebench kv --json`. Tables are still DataFrames."""
-        key = self.diagnosis.unit.per_key
-        fit: dict[str, Any] = {"s_per_1k": None}
-        for name, estimate in zip(("setup_s", key, "r2"), self.fit.values(), strict=True):
-            fit |= {name: estimate.value, f"{name}_interval": estimate[1:]}
-        counts = regression.BinCounts.of(self.bins)
-        groups = self.split.set_index("group").to_dict("index")
-        return {
-            "records": self.records,
-            "fit": fit | {"setup_share": self.facts["setup_share"]},
-            "split": {name: {"mean_input": None} | row for name, row in groups.items()},
-            "bins": _with_columns(self.bins, "mean_s_per_1k"),
-            "slowest": _with_columns(self.slowest, "input_length", "s_per_1k"),
-            "fastest": _with_columns(self.fastest, "input_length", "s_per_1k"),
-            "diagnosis": self.diagnosis.to_dict(),
-            "gb_per_s": self.gb_per_s.value,
-            "gb_per_s_interval": self.gb_per_s[1:],
-            "bins_left_out": {key: getattr(counts, key) for key in ("outside", "sparse", "from_data", "edges")},
-            "groups": self.line.reset_index(names="term") if "group" in self.line else None,
-            "payoff": self.payoff,
-            "facts": self.facts,
-        }
-
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.summary, pd.DataFrame()
+_MIN_FOR_MODES = 30
 
 
 def analyse(
@@ -79,7 +29,7 @@ def analyse(
     *,
     where: Where = None,
     by: str | None = None,
-    split_s: float = regression.SPLIT_S,
+    split_s: float = 1.5,
     bin_edges: Sequence[float] | None = None,
     extremes: int = 5,
     model: ModelLike | None = None,
@@ -89,25 +39,25 @@ def analyse(
     logs: Logs = (),
     utc_offset_h: float = 0.0,
 ) -> Analysis:
-    """Everything about the offloaded requests' KV time: the tables, the diagnosis and their readings.
+    """Return the diagnosis, the regression, the bins and the other tables of the offloaded requests' KV time.
 
     Args:
-        requests: A whole request table. `narrow` selects requests without hiding those that they met. Given the
-            budget of one, the run is not fitted again.
+        requests: A whole request table, a selection from `narrow`, or what `explain` returned, which is not fitted
+            again.
         where: Select requests by any columns, as `narrow` does.
         by: A column, for a line, bins and a colour for each of its values.
-        split_s: The KV time that parts the low group from the high one.
+        split_s: The KV time that separates the low group from the high one.
         bin_edges: The edges of the input-length bins; see `cv_bins`.
         extremes: How many of the slowest and the fastest transfers to list.
-        model: A preset or a config.json, which gives KV bytes a token and so GB/s.
-        kv_value_bytes: Bytes a KV value. By default, what the servers' logs say, or else 2.
-        link_gbps: The link's rate in gigabits a second, to judge the measured rate by.
-        kv_bytes_per_token: KV bytes a token, if you know them. It overrides `model`.
+        model: A preset or a config.json, which gives KV bytes per token and so GB/s.
+        kv_value_bytes: Bytes per KV value. By default, what the servers' logs say, or else 2.
+        link_gbps: The link's rate in Gb/s, to compare the measured rate with.
+        kv_bytes_per_token: KV bytes per token, if you know them. It overrides `model`.
         logs: The servers' logs, as for `load_logs`. Logs in the run's folder count too.
         utc_offset_h: How many hours the logs' clock is ahead of UTC.
 
     Returns:
-        The analysis. In a notebook it shows as its leading sentences.
+        The analysis, which displays itself.
 
     Example:
         >>> import servebench_lib as sb
@@ -116,122 +66,120 @@ def analyse(
         ['low', 'high']
     """
     require_positive(split_s=split_s, extremes=extremes, link_gbps=link_gbps)
-    table = requests.pipeline.requests if isinstance(requests, Budget) else requests
-    kv_value_bytes = kv_value_bytes_of(table, kv_value_bytes, logs, utc_offset_h)
+    diagnosis = diagnose(_selected(requests, where) if where else requests)
+    requests = diagnosis.pipeline.requests
+    transfers, unit = regression.transfers_of(requests, None, by)
+
+    kv_value_bytes = kv_value_bytes_of(requests, kv_value_bytes, logs, utc_offset_h)
     per_token, shape = token_bytes(model, kv_value_bytes, kv_bytes_per_token)
-    if where and isinstance(requests, Budget):
-        requests = budget_from(requests.pipeline.view(narrow(table, where=where)))
-    diagnosis = diagnose(narrow(table, where=where) if where and requests is table else requests)
-    requests, unit = diagnosis.pipeline.requests, diagnosis.unit
-    reasons = transfer_skip_reasons(requests)
-    records, transfers = count_records(requests, reasons), regression.transfers_of(requests, reasons, by)
     if transfers["kv_bytes"].notna().any():  # the engine's own count wins
-        shape, kv_bytes_per_token = None, None
+        shape = kv_bytes_per_token = None
     else:
         transfers["kv_bytes"] = transfers["input_length"] * per_token
-    fit, points = regression.least_squares_line(transfers, unit), regression.ttft_points(requests)
-    rate, own = _gb_per_s(transfers, diagnosis), [name for name in named_columns(requests, by) if name in transfers]
-    slowest, fastest = regression.extremes(transfers, unit, extremes, own)
-    grouped = partial(regression.of_groups, transfers=transfers, unit=unit, label=diagnosis.label, by=by)
-    settings: dict[str, Any] = {"split_s": split_s, "kv_value_bytes": kv_value_bytes, "link_gbps": link_gbps}
-    settings["kv_bytes_per_token"] = kv_bytes_per_token
-    analysis = Analysis(
-        records=records,
+    gb_per_s = _uncontended_rate(transfers, unit, diagnosis.slope)
+
+    fit = regression.by_group(regression.least_squares, transfers, unit, by)
+    listed = transfers.filter([unit.column, "kv_s", "prefill_s", unit.per_key, *IDENTITY, *named_columns(requests, by)])
+    listed = listed.astype({unit.column: int})
+    return Analysis(
+        records=count_records(requests, transfer_skip_reasons(requests)),
         transfers=transfers,
-        fit=fit,
-        split=regression.split(transfers, unit, split_s),
-        line=grouped(partial(regression.line_table, unit=unit)),
-        bins=grouped(partial(regression.bins, unit=unit, edges=bin_edges)),
-        slowest=slowest,
-        fastest=fastest,
-        payoff=regression.payoff(points),
-        gb_per_s=rate,
+        line=fit,
+        split=_split(transfers, unit, split_s),
+        bins=regression.by_group(partial(regression.bins, edges=bin_edges), transfers, unit, by),
+        slowest=listed.nlargest(extremes, "kv_s"),
+        fastest=listed.nsmallest(extremes, "kv_s"),
+        payoff=payoff(ttft_points(requests)),
+        gb_per_s=gb_per_s,
+        shape=shape,
         diagnosis=diagnosis,
-        findings=Findings(),
-        summary=Findings(),
-        facts=settings
-        | _time_facts(transfers, unit, fit["setup_s"].value)
-        | _failures(requests, unit)
-        | _rates(transfers, rate, link_gbps),
-        ttft_points=points,
+        facts={
+            "split_s": split_s,
+            "kv_value_bytes": kv_value_bytes,
+            "link_gbps": link_gbps,
+            "kv_bytes_per_token": kv_bytes_per_token,
+            **_time_facts(transfers, unit, fit["value"].iloc[0]),
+            **_failure_facts(requests, unit),
+            **_rate_facts(transfers, gb_per_s.value, link_gbps),
+        },
     )
-    counted = accounting(requests, records)
-    found = counted | _worded(analysis, requests, shape)
-    lead = [
-        "nothing",
-        "blind",
-        "cause",
-        "by",
-        "cost",
-        "second_cause",
-        "stuck",
-        "follows",
-        "parts",
-        "memory_wait",
-    ]
-    lead += ["unfinished", *(["rate"] if link_gbps or model or kv_bytes_per_token else []), "next", *counted]
-    return replace(analysis, findings=found, summary=found.on(*lead))
 
 
-def _worded(analysis: Analysis, requests: pd.DataFrame, shape: ModelShape | None) -> Findings:
-    facts, diagnosis, unit = analysis.facts, analysis.diagnosis, analysis.diagnosis.unit
-    found = diagnosis.findings | Findings.of(
-        analysis.to_dict(),
-        unfinished=wording.unfinished(facts, unit),
-        parts=wording.parts(facts),
-        memory_wait=wording.memory_wait(facts),
-        fit=wording.fit(analysis.fit, facts, diagnosis),
-        cached=wording.cached(analysis.fit, facts, diagnosis),
-        by=wording.by(analysis.line, unit),
-        split=wording.split(analysis.split, facts, unit),
-        bins=wording.bins(regression.of_all(analysis.bins), unit),
-        payoff=wording.payoff(analysis.payoff),
-        rate=wording.rate(facts, analysis.gb_per_s, shape),
-        nothing="" if len(analysis.transfers) else wording.nothing(requests, Source.of(requests).format),
-    )
-    return found if len(analysis.transfers) else found.on("nothing")
+def _selected(run: pd.DataFrame | Budget, where: Where) -> pd.DataFrame | Budget:
+    if isinstance(run, Budget):
+        return budget_from(run.pipeline.view(narrow(run.pipeline.requests, where=where)))
+    return narrow(run, where=where)
 
 
-def _gb_per_s(transfers: pd.DataFrame, diagnosis: Diagnosis) -> Estimate:
-    """The rate of an uncontended transfer once it is set up."""
-    slope, unit = diagnosis.slope, diagnosis.unit
+def _split(transfers: pd.DataFrame, unit: Unit, split_s: float) -> pd.DataFrame:
+    high = transfers["kv_s"] >= split_s
+    size = transfers[unit.column]
+    rows = [("low", (~high).sum(), size[~high].mean()), ("high", high.sum(), size[high].mean())]
+    return pd.DataFrame(rows, columns=["group", "n", "mean_input" if unit is TOKENS else "mean_bytes"])
+
+
+def _uncontended_rate(transfers: pd.DataFrame, unit: Unit, slope: Estimate) -> Estimate:
+    """Return the GB/s of a transfer that costs `slope` seconds per unit of size."""
     if not slope.value > 0:
         return Estimate()
-    # A hybrid model sends a fixed state too, so bytes a token are the slope of bytes, not their ratio.
+    # A hybrid model also sends a fixed state, so bytes per token are a slope, not a ratio.
     sized = transfers.dropna(subset="kv_bytes")
-    size, sent = sized[unit.column], sized["kv_bytes"]
-    uncached = size - sized["cache_hit"].fillna(0)
-    fits = [line(tokens.to_numpy(), sent.to_numpy()) for tokens in (size, uncached)]
-    per_token = max(fits, key=lambda fit: np.nan_to_num(fit[2]))[1]
-    gigabytes = (per_token if per_token > 0 else (sent / size).max()) * unit.per / 1e9
+    size = sized[unit.column]
+    fits = [line(x.to_numpy(), sized["kv_bytes"].to_numpy()) for x in (size, size - sized["cache_hit"].fillna(0))]
+    _, per_token, _ = max(fits, key=lambda fit: np.nan_to_num(fit[2]))
+    if not per_token > 0:
+        per_token = (sized["kv_bytes"] / size).max()
+    gigabytes = per_token * unit.per / 1e9
     fastest = gigabytes / slope.low if slope.low > 0 else math.inf
     return Estimate(gigabytes / slope.value, gigabytes / slope.high, fastest)
 
 
-def _with_columns(table: pd.DataFrame, *names: str) -> pd.DataFrame:
-    return table.assign(**{name: math.nan for name in names if name not in table})
-
-
-def _time_facts(transfers: pd.DataFrame, unit: Unit, setup_s: float) -> dict[str, Any]:
-    median_s, cached = float(transfers["kv_s"].quantile(0.5)), (transfers["cache_hit"] > 0).any()
+def _time_facts(transfers: pd.DataFrame, unit: Unit, intercept_s: float) -> dict[str, Any]:
+    kv_s = transfers["kv_s"]
+    median_s = kv_s.quantile(0.5)
+    size = transfers[unit.column].to_numpy()
+    cached = transfers["cache_hit"].to_numpy()
     shares = {part: _share(transfers, part, "kv_s") for part in KV_PARTS}
     return {
         "median_kv_s": median_s,
-        "one_size": alike(transfers[unit.column].to_numpy()),
-        "setup_share": setup_s / (median_s or math.nan),
-        "modes_s": regression.modes(transfers["kv_s"].to_numpy()),
-        "uncached_r2": regression.least_squares_line(transfers, unit, uncached=True)["r2"].value
-        if cached
-        else math.nan,
+        "one_size": alike(size),
+        "setup_share": intercept_s / (median_s or math.nan),
+        "modes_s": _modes(kv_s.to_numpy()),
+        "uncached_r2": line(size - cached, kv_s.to_numpy())[2] if (cached > 0).any() else math.nan,
         "cache_looks_wrong": all_cached(transfers),
-        "kv_parts": {part: share for part, share in shares.items() if not math.isnan(share.value)},
+        "kv_parts": {part: share for part, share in shares.items() if share.value >= 0},
         "memory_wait_share": _share(transfers, "decode_alloc_wait_s", "ttft_s"),
     }
 
 
-def _failures(requests: pd.DataFrame, unit: Unit) -> dict[str, Any]:
-    rows = used(requests[["skip_reason", "offloaded", "outcome", unit.column]])
-    size, failed = rows.loc[rows["offloaded"], unit.column], rows.loc[rows["offloaded"], "outcome"] != "ok"
+def _share(transfers: pd.DataFrame, part: str, whole: str) -> Estimate:
+    return share_interval(*transfers[[part, whole]].dropna().to_numpy().T) if part in transfers else Estimate()
+
+
+def _modes(kv_s: Array) -> tuple[float, float] | None:
+    """Return two modes, if the best cut of log time leaves a tenth on each side and a clear valley between them."""
+    logs = np.sort(np.log(kv_s[kv_s > 0]))
+    n = len(logs)
+    if n < _MIN_FOR_MODES:
+        return None
+    below = np.arange(1, n)
+    variance_between = (logs - logs.mean()).cumsum()[:-1] ** 2 / (below * (n - below))
+    cut = below[variance_between.argmax()]
+    low, high = map(np.median, np.split(logs, [cut]))
+    if min(cut, n - cut) < n / 10 or high - low < math.log(2):
+        return None
+    near_low, valley, near_high = (
+        np.sum(abs(logs - centre) < (high - low) / 6) for centre in np.linspace(low, high, 3)
+    )
+    peak = min(near_low, near_high)
+    clear = valley < peak / 3 and peak - valley > 3 * math.sqrt(peak + valley)
+    return (math.exp(low), math.exp(high)) if clear else None
+
+
+def _failure_facts(requests: pd.DataFrame, unit: Unit) -> dict[str, Any]:
+    offloaded = requests["offloaded"] & requests["skip_reason"].isna()
+    size = requests[unit.column][offloaded]
+    failed = requests["outcome"][offloaded] != "ok"
     return {
         "unfinished": int(failed.sum()),
         "unfinished_share": failed.mean(),
@@ -240,15 +188,13 @@ def _failures(requests: pd.DataFrame, unit: Unit) -> dict[str, Any]:
     }
 
 
-def _rates(transfers: pd.DataFrame, uncontended: Estimate, link_gbps: float | None) -> dict[str, Any]:
-    copy_s = transfers["kv_copy_s"].fillna(transfers["kv_s"]) if "kv_copy_s" in transfers else transfers["kv_s"]
-    rates, limit = (transfers["kv_bytes"] / 1e9 / copy_s.where(copy_s > 0)).dropna(), (link_gbps or math.nan) / 8
+def _rate_facts(transfers: pd.DataFrame, uncontended: float, link_gbps: float | None) -> dict[str, Any]:
+    copy_s = transfers.get("kv_copy_s", transfers["kv_s"]).fillna(transfers["kv_s"])
+    rates = transfers["kv_bytes"] / 1e9 / copy_s.where(copy_s > 0)
+    median = rates.quantile(0.5)
+    link_rate = (link_gbps or math.nan) / 8
     return {
-        "median_gb_per_s": float(rates.quantile(0.5)),
-        "link_share": (rates.quantile(0.5) if math.isnan(uncontended.value) else uncontended.value) / limit,
-        "faster_than_link": int((rates > limit).sum()),
+        "median_gb_per_s": median,
+        "link_share": (median if math.isnan(uncontended) else uncontended) / link_rate,
+        "faster_than_link": int((rates > link_rate).sum()),
     }
-
-
-def _share(transfers: pd.DataFrame, part: str, whole: str) -> Estimate:
-    return share_interval(*transfers[[part, whole]].dropna().to_numpy().T) if part in transfers else Estimate()

@@ -1,15 +1,14 @@
-"""Figures of a diagnosis: each cause's share, and the mark that the named cause leaves."""
-
-from __future__ import annotations
+"""Figures of a diagnosis: each cause's share, and the evidence for the cause that was named."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter
 
-from ..core.stats import Estimate
-from ..core.table import TOKENS
+from ..core.stats import Array, Estimate
 from ..core.words import capitalised, number, percent, seconds, times
 from ..pipeline.causes import CAUSE_NAMES, CAUSES
 from ..pipeline.decode import Memory, Stall, Step, gaps_s
@@ -19,212 +18,200 @@ from ..pipeline.queues import fair_share, in_flight
 from ..pipeline.selection import Regime
 from ..pipeline.thresholds import POOR_SCATTER
 from ..present import figures as f
-from .plots import note_of, size_label
-from .wording import headline
+from .diagnosis import verdict
+from .plots import SIZE_LABELS, draw_points, footnote
+from .result import Analysis
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from .analysis import Analysis
+_WAIT_LABEL = "time beyond the uncontended cost (s)"
 
 
 @f.figure("kv-causes")
 def plot_causes(ax: Axes, result: Diagnosis | Analysis) -> f.Chart:
-    """The share of KV time that goes to each cause that was tested, with its interval."""
-    diagnosis = result if isinstance(result, Diagnosis) else result.diagnosis
-    if not diagnosis.shares:
-        raise f.NoFigure(f"{diagnosis.doubt}.")
+    """Plot the share of KV time that goes to each cause that was tested, with its interval."""
+    diagnosis, _ = _fitted(result)
     absent = {cause: Estimate(0) for cause in diagnosis.scores["model"] if cause not in (*diagnosis.shares, "blocks")}
     rows = [(cause, *share) for cause, share in (diagnosis.shares | absent).items()]
     data = pd.DataFrame(rows, columns=["cause", "share", "low", "high"])
+    errors = data[["low", "high"]].sub(data["share"], axis="index").abs().fillna(0).T
     colours = [f.PART_COLOURS[CAUSES[cause].part] for cause in data["cause"]]
-    ax.barh(data.index, data["share"] * 100, color=colours, height=0.62)
-    ax.hlines(data.index, data["low"] * 100, data["high"] * 100, color=f.INK, linewidth=1.5)
-    for row, (share, right) in enumerate(zip(data["share"], np.fmax(data["share"], data["high"]), strict=True)):
-        text = percent(share) if share >= 0.0005 else "none found"
-        ax.annotate(text, (right * 100, row), xytext=(6, 0), textcoords="offset points", va="center")
+    bars = ax.barh(data.index, data["share"] * 100, xerr=errors * 100, color=colours, ecolor=f.INK, height=0.62)
+    ax.bar_label(bars, data["share"].map(percent).replace("0%", "none found"), padding=6)
     ax.set(xlim=(0, 115), xticks=range(0, 101, 20))
     f.label_rows(ax, [CAUSE_NAMES[cause] for cause in data["cause"]])
-    note = f"Lines are 95% intervals. {note_of(diagnosis)}"
-    return f.Chart(headline(diagnosis), x="share of KV time (%)", y="", note=note, data=data)
+    note = f"Lines are 95% intervals. {diagnosis.findings.context}"
+    return f.Chart(verdict(diagnosis), "share of KV time (%)", "", note, data)
 
 
 @f.figure("kv-evidence")
 def plot_evidence(ax: Axes, result: Diagnosis | Analysis) -> f.Chart:
-    """The mark of the cause that was named. For a cost, that is `plot_cost`."""
-    diagnosis = result if isinstance(result, Diagnosis) else result.diagnosis
-    regime = diagnosis.pipeline.copy_regime
-    if regime is None or not diagnosis.shares:
-        raise f.NoFigure(f"{diagnosis.doubt}.")
-    stage, _, source = next((e for e in diagnosis.effects if e.stage.cause == diagnosis.cause), (None,) * 3)
-    if source and isinstance(stage, Stall):
-        chart = _bunched_ends(ax, source, stage, diagnosis)
-    elif source and isinstance(stage, Step):
-        chart = _waits_in_steps(ax, source, stage, diagnosis)
-    elif source and isinstance(stage, Transfer) and stage.cause and not stage.computes:
-        chart = _concurrency(ax, source, stage, diagnosis)
-    elif source and isinstance(stage, Memory):
-        chart = _memory_held(ax, source, stage, diagnosis)
-    else:
-        chart = _own_times(ax, source if source and source.interval.holds_copy else regime, diagnosis)
-    return _noted(chart, diagnosis)
+    """Plot the pattern that the named cause leaves. For a cause that is a cost, this is `plot_cost`."""
+    diagnosis, copy_regime = _fitted(result)
+    effects = (effect for effect in diagnosis.effects if effect.stage.cause == diagnosis.cause)
+    stage, _, regime = next(effects, (None, 0, copy_regime))
+    match stage:
+        case Stall():
+            chart = _bunched_ends(ax, diagnosis, regime, stage)
+        case Step():
+            chart = _waits_in_steps(ax, diagnosis, regime, stage)
+        case Memory():
+            chart = _memory_demand(ax, diagnosis, regime, stage)
+        case Transfer(computes=False, sharing="processor sharing"):
+            chart = _shared_link(ax, diagnosis, regime, stage)
+        case Transfer(computes=False):
+            chart = _serial_link(ax, diagnosis, regime, stage)
+        case _:
+            chart = _cost(ax, diagnosis, regime if regime.interval.holds_copy else copy_regime)
+    return _with_note(chart, diagnosis)
 
 
 @f.figure("kv-cost")
 def plot_cost(ax: Axes, result: Diagnosis | Analysis) -> f.Chart:
-    """Observed time beside the time that is left without the waits, with any slow worker named."""
-    diagnosis = result if isinstance(result, Diagnosis) else result.diagnosis
+    """Plot the observed time beside the time without the waits, with any slow worker named."""
+    diagnosis, regime = _fitted(result)
+    return _with_note(_cost(ax, diagnosis, regime), diagnosis)
+
+
+def _fitted(result: Diagnosis | Analysis) -> tuple[Diagnosis, Regime]:
+    """Return the diagnosis and the fit that holds the transfer itself."""
+    diagnosis = result.diagnosis if isinstance(result, Analysis) else result
     regime = diagnosis.pipeline.copy_regime
     if regime is None or not diagnosis.shares:
-        raise f.NoFigure(f"{diagnosis.doubt}.")
-    chart = _own_times(ax, regime, diagnosis)
-    return _noted(chart, diagnosis)
+        raise f.NoFigure(diagnosis.headline)
+    return diagnosis, regime
 
 
-def _noted(chart: f.Chart, diagnosis: Diagnosis) -> f.Chart:
-    drawn = 0 if chart.data is None else len(chart.data)
-    count = f"{drawn:,} of {diagnosis.n:,} transfers" if drawn < diagnosis.n else ""
-    return replace(chart, note=note_of(diagnosis, count))
+def _with_note(chart: f.Chart, diagnosis: Diagnosis) -> f.Chart:
+    assert chart.data is not None
+    return replace(chart, note=footnote(diagnosis.label, diagnosis.n, len(chart.data)))
 
 
-def _points(diagnosis: Diagnosis, regime: Regime, columns: dict[str, Any]) -> pd.DataFrame:
-    """The transfers to draw, each with what finds it again."""
-    selected = regime.covers & diagnosis.pipeline.succeeded[regime.interval.rows.position]
+def _points(diagnosis: Diagnosis, regime: Regime, **columns: Any) -> pd.DataFrame:
+    """Return these columns for the transfers to draw, with each one's identity."""
+    positions = regime.interval.rows.position
+    selected = regime.covers & diagnosis.pipeline.succeeded[positions]
     if not selected.any():
         raise f.NoFigure("the fitted stage covers none of the selected transfers.")
-    drawn = f.thin(pd.DataFrame(columns)[selected])[0]
-    return drawn.join(
-        diagnosis.pipeline.identities.take(regime.interval.rows.position[drawn.index]).set_axis(drawn.index)
-    )
+    identities = diagnosis.pipeline.identities.take(positions).reset_index(drop=True)
+    return f.thin(pd.DataFrame(columns).join(identities)[selected])[0]
 
 
-def _own_times(ax: Axes, regime: Regime, diagnosis: Diagnosis) -> f.Chart:
-    """Both axes are linear, so that a line looks like one, and long waits are left above the figure."""
-    fit, link, rows = regime.fit, link_of(regime.fit), regime.interval.rows
-    columns = {
-        "size": (rows.uncached if link.uncached else rows.size) / diagnosis.unit.per,
-        "observed_s": rows.first - rows.prefill_done,
-        "model_s": np.where(fit.censored, np.nan, fit.service.seconds + link.delay_s),
-        "line_s": fit.predicted + link.delay_s,
-        "cost_factor": link.slow.of(rows) if link.slow else 1.0,
-    }
-    data = _points(diagnosis, regime, columns)
-    slow, waited = data["cost_factor"] != 1, not np.allclose(data["observed_s"], data["model_s"])
-    service_s, quantity = data["model_s"].where(data["model_s"] > 0), "time without the waits" if waited else "KV time"
-    if regime.interval.known_as:
-        quantity = "the transfer alone"
-    top = 1.05 * min(data["observed_s"].max(), 2.5 * np.fmax(data["line_s"].max(), service_s.quantile(0.98)))
-    top = 1.05 * data["observed_s"].max() if diagnosis.doubt else top
-    if waited:
-        f.scatter(
-            ax, data, data["size"], data["observed_s"], s=14, color=f.GREY, alpha=0.4, label="KV time as observed"
-        )
-    f.scatter(
-        ax,
-        data,
-        data["size"][~slow],
-        service_s[~slow],
-        s=16,
-        color=f.BLUE if slow.any() else f.RED,
-        alpha=0.7,
-        label="the other workers" if slow.any() else quantity,
+def _cost(ax: Axes, diagnosis: Diagnosis, regime: Regime) -> f.Chart:
+    """Draw time against size on linear axes, so that a line looks like one. Long waits lie above the figure."""
+    fit = regime.fit
+    link = link_of(fit)
+    rows = regime.interval.rows
+    data = _points(
+        diagnosis,
+        regime,
+        size=(rows.uncached if link.uncached else rows.size) / diagnosis.unit.per,
+        observed_s=rows.first - rows.prefill_done,
+        model_s=np.where(fit.censored, np.nan, fit.service.seconds + link.delay_s),
+        line_s=fit.predicted + link.delay_s,
+        cost_factor=link.slow.of(rows) if link.slow else 1.0,
     )
-    if (above := data["observed_s"] > top).any():
-        label = f"{above.sum():,} above, up to {seconds(data['observed_s'].max())}"
-        ax.scatter(
-            data["size"][above], np.full(above.sum(), top), s=18, marker="^", color=f.GREY, label=label, clip_on=False
-        )
-    for index, (_, group) in enumerate(data.sort_values("size").groupby("cost_factor")):
-        ax.plot(group["size"], group["line_s"], color=f.INK, linewidth=1.4, label=None if index else "fitted cost")
-    shape = (
-        f"steps of {link.block:,.0f} {diagnosis.unit.name}"
-        if link.block
-        else "its curve"
-        if link.computes
-        else "its line"
-    )
-    title = f"{capitalised(quantity)} stays within about {percent(fit.scatter)} of {shape}"
+    size = data["size"]
+    observed_s = data["observed_s"]
+    service_s = data["model_s"].where(data["model_s"] > 0)
+    quantity = "KV time"
+    if not np.allclose(observed_s, data["model_s"]):
+        quantity = "transfer time" if regime.interval.known_as else "time without the waits"
+        draw_points(ax, data.assign(group="KV time as observed"), size, observed_s, f.GREY)
+
+    title = f"{capitalised(quantity)} stays within about {percent(fit.scatter)} of the fitted cost"
     if fit.poor or fit.scatter > POOR_SCATTER:
-        title = f"{capitalised(quantity)} scatters widely about its fitted cost"
+        title = f"{capitalised(quantity)} scatters widely around the fitted cost"
+    elif link.block:
+        title += f", in steps of {link.block:,.0f} {diagnosis.unit.name}"
+    slow = data["cost_factor"] != 1
+    data["group"] = quantity
     if link.slow and slow.any():
-        name = link.slow.name(rows) + (f" and {len(link.slow.workers) - 1} more" if link.slow.workers[1:] else "")
-        f.scatter(
-            ax, data, data["size"][slow], service_s[slow], s=22, marker="D", color=f.RED, alpha=0.8, label=f" {name}"
-        )
-        title = f"The {link.slow.role} {link.slow.name(rows)} costs {times(link.slow.factors[0])} the usual"
+        name = link.slow.name(rows)
+        title = f"The {link.slow.role} {name} takes {times(link.slow.factors[0])} as long as the others"
+        if link.slow.workers[1:]:
+            name += f" and {len(link.slow.workers) - 1} more"
+        data["group"] = np.where(slow, name, "other workers")
+    draw_points(ax, data, size, service_s)
+    label = "fitted cost"
+    for _, group in data.sort_values("size").groupby("cost_factor"):
+        ax.plot(group["size"], group["line_s"], color=f.INK, label=label)
+        label = ""
+
+    top = 1.05 * observed_s.max()
     if diagnosis.doubt:
-        title = f"No cause is named: {diagnosis.doubt}"
-    ax.set_ylim(0, top or None)
-    return f.Chart(title, size_label(diagnosis.unit, uncached=link.uncached), "time (s)", data=data)
-
-
-def _concurrency(ax: Axes, regime: Regime, stage: Transfer, diagnosis: Diagnosis) -> f.Chart:
-    """The mark of a link that transfers meet on: the more company, the slower."""
-    interval, worker = regime.interval, regime.interval.rows.workers_of(stage.per)
-    shared, service_s = stage.sharing == "processor sharing", np.maximum(stage.costs(interval.rows), 1e-9)
-    if shared:
-        concurrency = interval.duration / np.maximum(fair_share(interval.start, interval.end, worker)[0], 1e-12)
+        title = verdict(diagnosis)
     else:
-        concurrency = in_flight(interval.start, interval.end, worker, interval.start, worker)
-    wait_s = interval.duration - service_s - stage.delay_s
-    data = _points(diagnosis, regime, {"transfers": concurrency, "slowdown": wait_s / service_s + 1, "wait_s": wait_s})
-    y = data["slowdown" if shared else "wait_s"]
-    f.scatter(ax, data, data["transfers"], y, s=16, color=f.ORANGE, alpha=0.7, label="transfer")
-    ends = np.array([data["transfers"].min(), data["transfers"].max()])
-    if shared:
-        ax.plot(ends, ends, color=f.INK, linewidth=1.4, label="an even split")
-        title = "A transfer slows in step with the number on its link"
-        return f.Chart(title, "transfers on its link, on average", "time taken over its own cost", data=data)
-    ax.plot(ends, ends * service_s.mean(), color=f.INK, linewidth=1.4, label="a mean copy for each")
-    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    title = f"Each transfer ahead on its link adds about {seconds(float(service_s.mean()))}"
-    return f.Chart(title, "transfers on its link when it starts", "time beyond its own cost (s)", data=data)
+        top = min(top, 2.6 * np.fmax(data["line_s"].max(), service_s.quantile(0.98)))
+    above = size[observed_s > top]
+    if len(above):
+        label = f"{len(above):,} above, up to {seconds(observed_s.max())}"
+        ax.plot(above, np.full(len(above), top), "^", color=f.GREY, label=label, clip_on=False)
+    ax.set_ylim(0, top or None)
+    prefix = "uncached " if link.uncached else ""
+    return f.Chart(title, prefix + SIZE_LABELS[diagnosis.unit], "time (s)", data=data)
 
 
-def _memory_held(ax: Axes, regime: Regime, memory: Memory, diagnosis: Diagnosis) -> f.Chart:
-    """The mark of memory: waits begin where the demand on a worker passes one level."""
-    interval, unit = (
-        regime.interval,
-        replace(diagnosis.unit, name="sequences", per=1) if memory.slots else diagnosis.unit,
-    )
-    service_s = regime.model.server.costs(interval.rows) + regime.model.server.delay_s
-    columns = {"demand": memory.demand(interval) / unit.per, "wait_s": interval.duration - service_s}
-    data = _points(diagnosis, regime, columns)
-    over = data["demand"] > memory.capacity / unit.per
-    for rows, colour, label in ((data[~over], f.GREY, "it fits at once"), (data[over], f.PINK, "it does not")):
-        f.scatter(ax, rows, rows["demand"], rows["wait_s"], s=16, color=colour, alpha=0.8, label=label)
-    ax.axvline(memory.capacity / unit.per, color=f.INK, linestyle="--", linewidth=1.4, label="fitted capacity")
-    title = f"Waits begin once a decode worker is asked for {number(float(f'{memory.capacity:.3g}'))} {unit.name}"
-    counted_in = "sequences" if memory.slots else "thousand tokens" if unit is TOKENS else "GB"
-    x = f"held or asked for on its worker, itself included ({counted_in})"
-    return f.Chart(title, x, "time beyond its own cost (s)", data=data)
+def _draw(ax: Axes, diagnosis: Diagnosis, regime: Regime, group: Any = "transfer", **axes: Array) -> pd.DataFrame:
+    """Draw the second of `axes` against the first, and return the points."""
+    data = _points(diagnosis, regime, **axes, group=group)
+    x, y = axes
+    draw_points(ax, data, data[x], data[y], f.PART_COLOURS[CAUSES[diagnosis.cause].part], f.GREY)
+    return data
 
 
-def _bunched_ends(ax: Axes, regime: Regime, stall: Stall, diagnosis: Diagnosis) -> f.Chart:
-    interval, found = regime.interval, stall.bunching
-    columns = {
-        "end_s": interval.end,
-        "observed_s": interval.duration,
-        "bunched": gaps_s(interval, interval.end) <= found.window_s,
-    }
-    data = _points(diagnosis, regime, columns)
-    for bunched, colour, label in ((False, f.GREY, "ends alone"), (True, f.GREEN, "ends with another")):
-        rows = data[data["bunched"] == bunched]
-        f.scatter(ax, rows, rows["end_s"], rows["observed_s"], s=18, color=colour, alpha=0.7, label=label)
+def _wait_s(regime: Regime) -> Array:
+    """Return each transfer's time beyond its uncontended cost."""
+    server = regime.model.server
+    return np.asarray(regime.interval.duration - server.costs(regime.interval.rows) - server.delay_s)
+
+
+def _shared_link(ax: Axes, diagnosis: Diagnosis, regime: Regime, link: Transfer) -> f.Chart:
+    interval = regime.interval
+    fair_share_s, _ = fair_share(interval.start, interval.end, interval.rows.workers_of(link.per))
+    sharing = interval.duration / fair_share_s.clip(1e-12)
+    slowdown = 1 + _wait_s(regime) / link.costs(interval.rows).clip(1e-9)
+    data = _draw(ax, diagnosis, regime, transfers=sharing, slowdown=slowdown)
+    ax.axline((1, 1), slope=1, color=f.INK, label="an even split")
+    title = "A transfer slows in proportion to the number on its link"
+    return f.Chart(title, "mean transfers in flight on its link", "slowdown (× uncontended time)", data=data)
+
+
+def _serial_link(ax: Axes, diagnosis: Diagnosis, regime: Regime, link: Transfer) -> f.Chart:
+    interval = regime.interval
+    worker = interval.rows.workers_of(link.per)
+    ahead = in_flight(interval.start, interval.end, worker, interval.start, worker)
+    data = _draw(ax, diagnosis, regime, transfers=ahead, wait_s=_wait_s(regime))
+    mean_s = link.costs(interval.rows).mean()
+    ax.axline((0, 0), slope=mean_s, color=f.INK, label="one mean transfer each")
+    ax.locator_params(axis="x", integer=True)
+    title = f"Each transfer ahead on the link adds about {seconds(mean_s)}"
+    return f.Chart(title, "transfers on its link when it starts", _WAIT_LABEL, data=data)
+
+
+def _memory_demand(ax: Axes, diagnosis: Diagnosis, regime: Regime, memory: Memory) -> f.Chart:
+    unit = "sequences" if memory.slots else diagnosis.unit.name
+    data = _draw(ax, diagnosis, regime, demand=memory.demand(regime.interval), wait_s=_wait_s(regime))
+    ax.axvline(memory.capacity, color=f.INK, linestyle="--", label="fitted capacity")
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    title = f"Waits begin when demand on a decode worker exceeds {number(float(f'{memory.capacity:.3g}'))} {unit}"
+    return f.Chart(title, f"demand on its worker, itself included ({unit})", _WAIT_LABEL, data=data)
+
+
+def _bunched_ends(ax: Axes, diagnosis: Diagnosis, regime: Regime, stall: Stall) -> f.Chart:
+    interval = regime.interval
+    bunching = stall.bunching
+    group = np.where(gaps_s(interval, interval.end) <= bunching.window_s, "ends in a bunch", "ends on its own")
+    data = _draw(ax, diagnosis, regime, group, end_s=interval.end, observed_s=interval.duration)
     f.log_axis(ax, "y")
-    title = f"{percent(found.ends)} of transfers end together, where {percent(found.expected)} should"
-    return f.Chart(title, "time at which the transfer ends (s into the run)", "time (s, log scale)", data=data)
+    title = f"{percent(bunching.ends)} of transfers end together, against {percent(bunching.expected)} by chance"
+    return f.Chart(title, "end of the transfer (s into the run)", "time (s, log scale)", data=data)
 
 
-def _waits_in_steps(ax: Axes, regime: Regime, step: Step, diagnosis: Diagnosis) -> f.Chart:
+def _waits_in_steps(ax: Axes, diagnosis: Diagnosis, regime: Regime, step: Step) -> f.Chart:
     interval = regime.interval
     wait_s = interval.duration if interval.is_wait else regime.seconds.waits[step]
-    data = _points(diagnosis, regime, {"step_s": interval.rows.step_s, "wait_s": wait_s, "busy": interval.worker_busy})
-    for busy, colour, label in ((True, f.GREEN, "its worker is decoding"), (False, f.GREY, "its worker is idle")):
-        rows = data[data["busy"] == busy]
-        f.scatter(ax, rows, rows["step_s"] * 1e3, rows["wait_s"] * 1e3, s=18, color=colour, alpha=0.7, label=label)
-    ends = np.array([0, data["step_s"].max() * 1e3])
-    ax.plot(ends, ends, color=f.INK, linewidth=1.4, label="one whole step")
-    steps = (data["wait_s"] / data["step_s"])[data["busy"]]
-    title = f"On a busy worker, {percent((steps <= 1).mean())} of waits are shorter than one step"
+    group = np.where(interval.worker_busy, "busy worker", "idle worker")
+    data = _draw(ax, diagnosis, regime, group, step_ms=interval.rows.step_s * 1e3, wait_ms=wait_s * 1e3)
+    ax.axline((0, 0), slope=1, color=f.INK, label="one whole step")
+    busy = data[data["group"] == "busy worker"]
+    title = f"On a busy worker, {percent((busy['wait_ms'] <= busy['step_ms']).mean())} of waits are under one step"
     return f.Chart(title, "decode step (ms)", "wait for the worker (ms)", data=data)

@@ -1,7 +1,6 @@
 """Synthetic dumps whose cause is known."""
 
 from dataclasses import replace
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from ..pipeline.causes import CAUSES
 
 KNOWN_CAUSES = [cause for cause in CAUSES if cause != "too_few"]
-_STEP_OVER_COPY, _SLOTS = 6, 2
+_TYPICAL_TOKENS = 48_500
+_STEP_OVER_COPY = 6  # under `decode_step`
+_SLOTS = 2  # under `decode_slots`
 _TICK_S = 1e-6  # a step so short that it only counts out each request's own decode time
 
 
@@ -36,12 +37,12 @@ def synthetic_dump(
     slow_factor: float = 3.0,
     capacity_tokens: int = 140_000,
 ) -> pd.DataFrame:
-    """A synthetic request table in which one known cause sets KV time.
+    """Return a synthetic request table in which one known cause sets KV time.
 
     Args:
         cause: Any cause that `diagnose` names. `unexplained` is noise, and under `decode_step` a step takes as long
-            as six typical copies.
-        transfers: How many requests are offloaded. Half as many again are served in place.
+            as six typical transfers.
+        transfers: How many requests are offloaded. Half as many again are colocated.
         seed: The same seed gives the same traffic.
         setup_s: A transfer's fixed cost.
         s_per_1k: Its cost for 1,000 tokens.
@@ -51,7 +52,7 @@ def synthetic_dump(
         workers: The number of decode workers.
         block_tokens: The block size, under `blocks`.
         slow_factor: How much slower the worker d1 is, under `slow_worker`.
-        capacity_tokens: Each worker's room, under `decode_memory`.
+        capacity_tokens: Each worker's KV cache, under `decode_memory`.
 
     Returns:
         The request table, labelled as synthetic.
@@ -72,29 +73,19 @@ def synthetic_dump(
         block_tokens=block_tokens,
         capacity_tokens=capacity_tokens,
     )
-    rng, n = np.random.default_rng(seed), transfers
-    tokens = np.clip(rng.lognormal(np.log(44_000), 0.45, n), 20_000, 119_000).astype(int)
-    cached = (tokens * rng.choice([0, 0, 0.2, 0.5], n)).astype(int)
-    output = rng.integers(50, 500, n)
-    worker = rng.integers(0, workers, n)
-    pace = np.repeat(rng.lognormal(-0.18, 0.6, n // 10 + 1), 10)[:n]  # mean 1, held for a burst
-    received = rng.exponential(pace * 48.5 * s_per_1k / utilisation).cumsum()
-    queue_s, prefill_noise = rng.uniform(0.002, 0.012, n), rng.lognormal(0, 0.05, n)
-    step_s = _STEP_OVER_COPY * (setup_s + 48.5 * s_per_1k) if cause == "decode_step" else s_per_1k
-    decode_s, copy_noise = output * step_s * rng.lognormal(0, 0.05, n), rng.lognormal(0, noise, n)
-    offloaded = pd.DataFrame(
-        {
-            "route_class": OFFLOAD_CLASS,
-            "input_length": tokens,
-            "cache_hit": cached,
-            "output_length": output,
-            "decode_worker": [f"d{w}" for w in worker],
-            "t_proxy_recv": received,
-        }
-    )
-    prefill_done = received + queue_s + (0.1 + 4e-5 * (tokens - cached)) * prefill_noise
-    link = Link(setup_s, per_token_s=s_per_1k / 1000 / link_speed, waits_for_step=cause == "decode_step")
-    changes: dict[str, dict[str, Any]] = {
+    rng = np.random.default_rng(seed)
+    typical_s = _TYPICAL_TOKENS / 1000 * s_per_1k
+    rows = _offloaded(transfers, typical_s / utilisation, workers, rng)
+    tokens, output, worker = rows[["input_length", "output_length", "decode_worker"]].to_numpy().T
+    step_s = _STEP_OVER_COPY * (setup_s + typical_s) if cause == "decode_step" else s_per_1k
+    decode_s = output * step_s * rng.lognormal(0, 0.05, transfers)
+    copy_factor = rng.lognormal(0, noise, transfers)
+    if cause == "unexplained":
+        copy_factor *= rng.lognormal(0.5, 0.7, transfers)
+    if cause == "recompute":
+        copy_factor *= (1 + tokens / _TYPICAL_TOKENS) / 2.2
+
+    link_settings: dict[str, dict[str, Any]] = {
         "shared_link": {"sharing": "processor sharing"},
         "serial_link": {"sharing": "fcfs"},
         "blocks": {"block_tokens": block_tokens},
@@ -103,63 +94,70 @@ def synthetic_dump(
         "recompute": {"sharing": "fcfs"},
         "unexplained": {"setup_s": 0.0, "fixed_s": setup_s},
     }
-    if cause == "unexplained":
-        copy_noise *= rng.lognormal(0.5, 0.7, n)
-    if cause == "recompute":
-        copy_noise *= (1 + tokens / 48_500) / 2.2
+    link = Link(setup_s, per_token_s=s_per_1k / 1000 / link_speed, waits_for_step=cause == "decode_step")
+    link = replace(link, **link_settings.get(cause, {}))
     tick_s = step_s if link.waits_for_step else _TICK_S
-    engine = Engine(
-        StepCost(tick_s), kv_cache_tokens=capacity_tokens if cause == "decode_memory" else inf, memory="prompt"
-    )
-    engine = replace(engine, max_num_seqs=_SLOTS) if cause == "decode_slots" else engine
-    order = prefill_done.argsort()
+    engine = Engine(StepCost(tick_s), memory="prompt")
+    if cause == "decode_memory":
+        engine = replace(engine, kv_cache_tokens=capacity_tokens)
+    if cause == "decode_slots":
+        engine = replace(engine, max_num_seqs=_SLOTS)
+
+    ready = rows["t_prefill_done"].to_numpy()
     workload = Workload.of(
-        prefill_done,
+        ready,
         tokens,
         output,
         offloaded=True,
         steps=np.rint(decode_s / tick_s).astype(int),
         decode_worker=worker,
-        copy_factor=copy_noise,
+        copy_factor=copy_factor,
     )
-    stamps = simulate(System(Pool(engine, workers), link=replace(link, **changes.get(cause, {}))), workload.take(order))
+    order = ready.argsort()
+    stamps = simulate(System(Pool(engine, workers), link=link), workload.take(order))
     first = stamps.first[order.argsort()]
     if cause == "worker_stall":
         first = _after_stalls(first, worker, 600 * s_per_1k, rng)
-    offloaded = offloaded.assign(
-        t_prefill_sent=received + queue_s,
-        t_prefill_done=prefill_done,
-        t_first_token=first,
-        t_done=stamps.done[order.argsort()] if link.waits_for_step else first + decode_s,
-    )
-    rows = pd.concat([offloaded, _in_place(n // 2, received[-1], workers, rng)])
+    rows["t_first_token"] = first
+    rows["t_done"] = stamps.done[order.argsort()] if link.waits_for_step else first + decode_s
+
+    rows = pd.concat([rows, _colocated(transfers // 2, rows["t_proxy_recv"].max(), workers, rng)])
     rows = rows.sort_values("t_proxy_recv", ignore_index=True)
-    rows = rows.assign(request_id=[f"req-{i}" for i in range(len(rows))], synthetic=True)
-    return tidy(rows, Source(f"{cause}, seed {seed}", "generated dump"))
+    rows["decode_worker"] = "d" + rows["decode_worker"].astype(str)
+    rows["request_id"] = "req-" + rows.index.astype(str)
+    return tidy(rows.assign(synthetic=True), Source(f"{cause}, seed {seed}", "generated dump"))
+
+
+def _offloaded(n: int, mean_gap_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Return long prompts that arrive in bursts, with their timestamps up to the end of prefill."""
+    tokens = np.clip(rng.lognormal(np.log(44_000), 0.45, n), 20_000, 119_000).astype(int)
+    cached = (tokens * rng.choice([0, 0, 0.2, 0.5], n)).astype(int)
+    rows = pd.DataFrame({"route_class": OFFLOAD_CLASS, "input_length": tokens, "cache_hit": cached})
+    rows["output_length"] = rng.integers(50, 500, n)
+    rows["decode_worker"] = rng.integers(0, workers, n)
+    pace = np.repeat(rng.lognormal(-0.18, 0.6, n // 10 + 1), 10)[:n]  # mean 1, held for a burst
+    rows["t_proxy_recv"] = rng.exponential(pace * mean_gap_s).cumsum()
+    rows["t_prefill_sent"] = rows["t_proxy_recv"] + rng.uniform(0.002, 0.012, n)
+    rows["t_prefill_done"] = rows["t_prefill_sent"] + (0.1 + 4e-5 * (tokens - cached)) * rng.lognormal(0, 0.05, n)
+    return rows
 
 
 def _after_stalls(ready: Array, worker: Array, stall_s: float, rng: np.random.Generator) -> Array:
-    """Each worker is free and stalled by turns, for about `stall_s` each. After a stall it notices them one by one."""
+    """Return when each transfer is noticed by a worker that is free and stalled by turns, for about `stall_s`."""
     edges = rng.uniform(0.5, 1.5, (worker.max() + 1, 2 * int(ready.max() / stall_s) + 4)).cumsum(axis=1) * stall_s
     passed = (edges[worker] <= ready[:, None]).sum(axis=1)
     return np.where(passed % 2, edges[worker, passed], ready) + rng.uniform(0, stall_s / 3000, len(ready))
 
 
-def _in_place(n: int, span_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:
+def _colocated(n: int, span_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Return shorter prompts that are prefilled on their decode worker."""
     tokens = np.clip(rng.lognormal(np.log(9_000), 0.8, n), 200, 60_000).astype(int)
     cached = (tokens * rng.choice([0, 0.5, 0.9], n)).astype(int)
-    output, received = rng.integers(50, 500, n), rng.uniform(0, span_s, n)
-    first = received + (0.05 + (tokens - cached) * 1.2e-4) * rng.lognormal(0, 0.15, n)
-    classes = np.array(["WARM", "MEDIUM", "HEAVY_COLO"])
-    return pd.DataFrame(
-        {
-            "route_class": classes[np.digitize(tokens - cached, [2_000, 20_000])],
-            "input_length": tokens,
-            "cache_hit": cached,
-            "output_length": output,
-            "decode_worker": [f"d{w}" for w in rng.integers(0, workers, n)],
-            "t_proxy_recv": received,
-            "t_first_token": first,
-            "t_done": first + output * 0.02,
-        }
-    )
+    rows = pd.DataFrame({"input_length": tokens, "cache_hit": cached})
+    rows["route_class"] = np.take(["WARM", "MEDIUM", "HEAVY_COLO"], np.digitize(tokens - cached, [2_000, 20_000]))
+    rows["output_length"] = rng.integers(50, 500, n)
+    rows["t_proxy_recv"] = rng.uniform(0, span_s, n)
+    rows["t_first_token"] = rows["t_proxy_recv"] + (0.05 + (tokens - cached) * 1.2e-4) * rng.lognormal(0, 0.15, n)
+    rows["t_done"] = rows["t_first_token"] + rows["output_length"] * 0.02
+    rows["decode_worker"] = rng.integers(0, workers, n)
+    return rows

@@ -1,6 +1,7 @@
-"""KV time after a change: the simulation of `capacity`, asked about the transfers."""
+"""The predictions of `capacity`, viewed as the offloaded requests' KV time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,50 +9,35 @@ import pandas as pd
 
 from ..capacity.baseline import Baseline
 from ..capacity.levers import Levers
-from ..capacity.outcomes import measured, outcomes
-from ..capacity.predictions import at_best
+from ..capacity.outcomes import measured
+from ..capacity.predictions import KV_RESOURCES, predict
+from ..core.display import Column, display_table
 from ..core.errors import require_positive
-from ..core.findings import Findings
+from ..core.results import Findings, Result
 from ..core.words import percent, seconds, times
 from ..pipeline.diagnosis import Diagnosis
-from ..pipeline.wording import PAST_SATURATION
 
-_KEYS = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
-_UNCHANGED = "simulated, no change"
-_RESOURCES = {"used_link": "The busiest link", "used_kv_cache": "Decode memory"}
-_NO_MODEL = {
-    "unexplained": "no tested cause explains KV time, so there is no model to simulate",
-    "too_few": "there is too little data to fit a model",
-}
-_COLUMNS = [
-    "scenario",
-    *_KEYS,
-    "kv_p50_low_s",
-    "kv_p50_high_s",
-    "saturates_at",
-    "declined",
-    "kv_p50_ratio",
-    "kv_p99_ratio",
-    "utilisation",
-]
+_TIMES = ("kv_p50_s", "kv_p99_s", "ttft_p50_s", "ttft_p99_s")
+_INTERVAL = ("kv_p50_low_s", "kv_p50_high_s")
 
 
 @dataclass(frozen=True)
-class KvWhatIf:
-    """`table` has a row a scenario; the first two are the dump and the simulation of no change.
+class KvWhatIf(Result):
+    """What `what_if` found.
 
-    A scenario that cannot be predicted has its reason in `declined`, and NaN for its numbers.
+    Attributes:
+        table: A row for each scenario. If the run can be simulated, the first two are the measurement and the
+            simulation with no change. A scenario that cannot be predicted has its reason in `declined`.
     """
 
     table: pd.DataFrame
     findings: Findings
-    label: str = ""
-    n: int = 0
+    diagnosis: Diagnosis
 
     def prediction(self) -> dict[str, Any] | None:
-        """The last scenario's numbers, or None if it was declined."""
-        last = self.table.iloc[-1]
-        return None if last["declined"] else {str(k): v for k, v in last.drop("declined").items()}
+        """Return the last scenario's numbers, or None if it was declined."""
+        numbers: dict[str, Any] | None = self.findings.numbers.what_if
+        return numbers
 
 
 def what_if(
@@ -66,16 +52,16 @@ def what_if(
     """Predict the offloaded requests' KV time and TTFT after a change, by simulating the run.
 
     Args:
-        diagnosis: What `diagnose` gave.
-        link_speed: How many times as fast the link is. That many times fewer KV bytes act alike.
+        diagnosis: What `diagnose` returned.
+        link_speed: How many times as fast the link is. That many times fewer KV bytes have the same effect.
         traffic: How many times as many transfers start each second.
-        decode_memory: How many times as much room each decode worker has.
+        decode_memory: How many times as much KV cache each decode worker has.
         skip_cached: Whether cached prefixes are no longer sent.
         separately: Make each change a scenario of its own, instead of applying them together.
 
     Returns:
-        A row a scenario, after the dump and the simulation of no change. One that the run gives no evidence on is
-        declined.
+        A row for each scenario, after the measurement and the simulation with no change. A scenario that the run
+        gives no evidence on is declined.
 
     Example:
         >>> import servebench_lib as sb
@@ -86,90 +72,79 @@ def what_if(
     """
     require_positive(link_speed=link_speed, traffic=traffic, decode_memory=decode_memory)
     levers = Levers(link_speed, traffic, decode_memory, skip_cached)
-    changes = [Levers()._replace(**{name: levers.pulled[name]}) for name in levers.phrases] if separately else []
-    scenarios = {", ".join(change.phrases.values()) or _UNCHANGED: change for change in changes or [levers]}
     baseline = _baseline(diagnosis)
     baseline.require_simulable(levers)
-    rows = _rows(baseline, scenarios)
-    table = pd.DataFrame(rows, columns=_COLUMNS).assign(declined=[row.get("declined", "") for row in rows])
-    table["only_if"] = [row.get("only_if", "") for row in rows]
-    table["at_best"] = table["only_if"] != ""
-    return KvWhatIf(table, _findings(table, baseline), diagnosis.label, diagnosis.n)
+    changes = [levers] if levers.pulled or baseline.declined else []
+    if separately and levers.pulled:
+        changes = [Levers(**{name: levers.pulled[name]}) for name in levers.phrases]
+    table = _table(baseline, changes)
+    last = table.iloc[-1].to_dict()
+    shown = display_table(
+        table[table["declined"] == ""],
+        Column("scenario", "scenario"),
+        Column("KV time p50", "kv_p50_s", seconds, _INTERVAL),
+        Column("p99", "kv_p99_s", seconds),
+        Column("TTFT p50", "ttft_p50_s", seconds),
+        Column("link busy", "used_link", percent),
+        Column("KV cache used", "used_kv_cache", percent),
+        Column("saturates at traffic", "saturates_at", times),
+    )
+    findings = Findings.of(
+        _headline(table),
+        tables={"": shown},
+        caveats=_caveats(table, baseline),
+        numbers={"what_if": None if last.pop("declined") else last, "scenarios": table},
+    )
+    return KvWhatIf(table, findings, diagnosis)
 
 
 def _baseline(diagnosis: Diagnosis) -> Baseline:
-    """That of the whole run, or of its transfers alone if what comes before them cannot be simulated."""
-    if diagnosis.cause in _NO_MODEL:
-        return Baseline(None, _NO_MODEL[diagnosis.cause], "kv")
+    """Return the baseline of the whole run, or of its transfers alone if what precedes them cannot be simulated."""
+    if diagnosis.doubt:
+        return Baseline(None, "no cause is named, so there is no model to simulate", "kv")
     of_transfers = Baseline.of(diagnosis.pipeline, 0, kv_only=True)
     whole = of_transfers if of_transfers.declined else Baseline.of(diagnosis.pipeline, None)
     return of_transfers if whole.declined else whole
 
 
-def _rows(baseline: Baseline, scenarios: dict[str, Levers]) -> list[dict[str, Any]]:
-    if not (model := baseline.model):
-        return [{"scenario": name, "declined": baseline.declined} for name in scenarios]
-    seen, before = measured(model), baseline.unchanged()
-
-    def numbers(levers: Levers) -> dict[str, Any]:
-        after = outcomes(model, levers) if levers.pulled else before
-        _, low, high = baseline.estimate("kv_p50_s", after)
-        utilisation = after.reindex(columns=list(_RESOURCES)).iloc[0].max()
-        row = {key: after[key][0] for key in _KEYS} | {"kv_p50_low_s": low, "kv_p50_high_s": high}
-        row |= {f"kv_{at}_ratio": after[f"kv_{at}_s"][0] / before[f"kv_{at}_s"][0] for at in ("p50", "p99")}
-        saturates_at = math.nan if baseline.clients else levers.traffic / utilisation
-        return row | {"saturates_at": saturates_at, "utilisation": utilisation, "only_if": at_best(model, levers)}
-
-    rows = [{"scenario": "the dump"} | {key: seen[key] for key in _KEYS}, {"scenario": _UNCHANGED} | numbers(Levers())]
-    for name, levers in scenarios.items():
-        if declined := baseline.declines(levers):
-            rows.append({"scenario": name, "declined": declined})
-        elif levers.pulled:
-            rows.append({"scenario": name} | numbers(levers))
-    return rows
+def _table(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
+    rows: list[dict[Any, Any]] = []
+    if baseline.model:
+        unchanged = baseline.unchanged()
+        interval = dict(zip(_INTERVAL, baseline.estimate("kv_p50_s", unchanged)[1:], strict=True))
+        rows.append({"scenario": "measured", **measured(baseline.model)})
+        rows.append({"scenario": "simulated, no change", "traffic": 1, **unchanged.iloc[0], **interval})
+    for change in changes:
+        row = predict(baseline, [change], also=_TIMES).iloc[0]
+        rows.append({"scenario": row["change"], "traffic": change.traffic, **row})
+    blank = {"declined": "", "only_if": "", "at_best": False}
+    columns = ["scenario", *_TIMES, *_INTERVAL, *KV_RESOURCES, "traffic", *blank]
+    table = pd.DataFrame([blank | row for row in rows], columns=columns)
+    table["utilisation"] = table.filter(KV_RESOURCES).max(axis="columns")
+    table["saturates_at"] = table.pop("traffic") / (math.nan if baseline.clients else table["utilisation"])
+    for stat in ("kv_p50", "kv_p99"):
+        table[f"{stat}_ratio"] = table[f"{stat}_s"][1:] / table[f"{stat}_s"].get(1, math.nan)
+    return table
 
 
-def _findings(table: pd.DataFrame, baseline: Baseline) -> Findings:
-    rows, refusal = table.to_dict("records"), baseline.declined
-    return Findings.of(
-        {"scenarios": table},
-        match=_match(*rows[:2]) if baseline.model else "",
-        saturation="" if refusal else _saturation(rows[1], baseline),
-        what_if=f"No prediction: {refusal}." if refusal else "",
-        **{row["scenario"]: _scenario(row, rows[1], baseline) for row in ([] if refusal else rows[2:])},
-    )
+def _headline(table: pd.DataFrame) -> str:
+    """Return the scenario with the lowest p99, or the reason why there is none."""
+    made = table[table["declined"] == ""]
+    if len(made) <= 2:
+        reason = table["declined"].iloc[-1] or "no change was given"
+        return f"No prediction: {reason}."
+    before = made.iloc[1]
+    after = made.iloc[2:].sort_values("kv_p99_s").iloc[0]
+    p50, p99 = (f"from {seconds(before[key])} to {seconds(after[key])}" for key in _TIMES[:2])
+    return f"In simulation, {after['scenario']} takes KV time p50 {p50}, and p99 {p99}."
 
 
-def _match(seen: dict[Any, Any], unchanged: dict[Any, Any]) -> str:
-    pairs = (
-        f"{stat} {seconds(unchanged[f'kv_{stat}_s'])} against the dump's {seconds(seen[f'kv_{stat}_s'])}"
-        for stat in ("p50", "p99")
-    )
-    return f"Simulated with nothing changed, KV time has {' and '.join(pairs)}."
-
-
-def _saturation(unchanged: dict[Any, Any], baseline: Baseline) -> str:
-    if math.isnan(unchanged["utilisation"]):
-        return "No contention was seen, so the load at which the link saturates is unknown."
-    busiest = str(baseline.unchanged().reindex(columns=list(_RESOURCES)).iloc[0].idxmax())
-    text = f"{_RESOURCES[busiest]} is on average {percent(unchanged['utilisation'])} used"
-    if baseline.clients:
-        return f"{text}."
-    return f"{text}, so it saturates by {times(unchanged['saturates_at'])} this traffic, and sooner in bursts."
-
-
-def _scenario(row: dict[Any, Any], unchanged: dict[Any, Any], baseline: Baseline) -> str:
-    if row["declined"]:
-        return f"No prediction for {row['scenario']}: {row['declined']}."
-    p50, p99 = (f"from {seconds(unchanged[key])} to {seconds(row[key])}" for key in ("kv_p50_s", "kv_p99_s"))
-    text = (
-        f"Simulated, with {row['scenario']}: median KV time goes {p50} ({seconds(row['kv_p50_low_s'])} to "
-        f"{seconds(row['kv_p50_high_s'])}), and p99 {p99}."
-    )
-    if not math.isnan(row["ttft_p50_s"]):
-        text += f" Median TTFT goes from {seconds(unchanged['ttft_p50_s'])} to {seconds(row['ttft_p50_s'])}."
-    if row["at_best"]:
-        text += f" That is at best, and holds only if {row['only_if']}."
-    if row["utilisation"] >= 1 and not baseline.clients:
-        text += f" {PAST_SATURATION}"
-    return text
+def _caveats(table: pd.DataFrame, baseline: Baseline) -> Iterator[tuple[str, str]]:
+    for row in table.iloc[2:].to_dict("records"):
+        scenario = row["scenario"]
+        if row["declined"] and len(table) > 3 and not baseline.declined:  # otherwise the headline gives the reason
+            yield "declined", f"No prediction for {scenario}: {row['declined']}."
+        if row["at_best"]:
+            yield "at_best", f"The gain from {scenario} is at best, and holds only if {row['only_if']}."
+        if row["utilisation"] >= 1 and not baseline.clients:
+            yield "overloaded", f"The scenario of {scenario} is overloaded: its queue keeps growing."

@@ -47,57 +47,46 @@ TPOT_PARTS = {
 }
 
 CAUSES = {
-    "size": Cause(
-        "copy",
-        "the uncontended cost",
-        "KV time follows size",
-        "send fewer bytes a token and see the transfer shrink in proportion",
-    ),
-    "shared_link": Cause("link_wait", "a shared link", "Transfers share a link", "rerun with one transfer in flight"),
+    "size": Cause("copy", "uncontended cost", "KV time follows size", "rerun with fewer KV bytes per token"),
+    "shared_link": Cause("link_wait", "shared link", "Transfers share a link", "rerun with one transfer in flight"),
     "serial_link": Cause(
-        "link_wait",
-        "a queue for the link",
-        "Transfers queue for a link",
-        "rerun with one transfer in flight, then with a second sender thread",
+        "link_wait", "link queueing", "Transfers queue for a link", "rerun with a second sender thread or link"
     ),
-    "blocks": Cause("copy", "blocks", "KV time rises in steps", "change the block size and see the steps move"),
+    "blocks": Cause("copy", "block rounding", "KV time rises in steps", "rerun with another block size"),
     "slow_worker": Cause(
-        "copy", "a slow worker", "One worker is slower than the others", "move that worker to another host or NIC"
+        "copy", "slow worker", "A worker is slower than the others", "move that worker to another host or NIC"
     ),
     "decode_memory": Cause(
         "memory_wait",
-        "decode memory",
-        "Transfers wait for decode memory",
-        "rerun with more decode memory, and log when each request gets its blocks",
+        "full KV cache",
+        "Transfers wait for KV cache on the decode worker",
+        "rerun with a larger KV cache",
     ),
     "decode_slots": Cause(
         "slot_wait",
-        "the sequence cap",
-        "Transfers wait for a sequence slot on their decode worker",
-        "rerun with a higher sequence cap on the decode workers",
+        "sequence limit",
+        "Transfers wait at the decode worker's sequence limit",
+        "raise --max-num-seqs (SGLang: --max-running-requests) there",
     ),
     "recompute": Cause(
         "worker_wait",
-        "computing the prompt again",
-        "KV time looks like computing the prompt again, not like a transfer",
-        "look for failed transfers in the decode worker's log, and log t_copy_start and t_copy_end",
+        "prompt recompute",
+        "The decode worker appears to recompute the prompt",
+        "look for failed transfers in its log, and log t_copy_start and t_copy_end",
     ),
     "polling": Cause(
         "worker_wait",
         "polling",
         "Finished transfers wait for the decode worker's next poll",
-        "shorten the polling interval or the scheduler's pass, and log t_copy_end",
+        "shorten the polling interval, and log t_copy_end",
     ),
     "decode_step": Cause(
-        "worker_wait",
-        "the decode step",
-        "Transfers wait for the decode step in progress",
-        "rerun with a smaller decode batch and see the wait shrink with the step",
+        "worker_wait", "decode step", "Transfers wait for the current decode step", "rerun with a smaller batch size"
     ),
     "worker_stall": Cause(
-        "worker_wait", "a busy worker", "Transfers wait for a busy decode worker", "log the decode worker's step times"
+        "worker_wait", "busy worker", "Transfers wait for a busy decode worker", "log that worker's step times"
     ),
     "unexplained": Cause("unexplained", "unexplained", "No tested cause explains KV time"),
-    "too_few": Cause("unexplained", "too little data to tell", "Too little data to name a cause"),
+    "too_few": Cause("unexplained", "too little data", "There is too little data to name a cause"),
 }
 CAUSE_NAMES = {key: cause.name for key, cause in CAUSES.items()}

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.columns import named_columns
-from ..core.findings import Findings, Result
+from ..core.results import Findings, Result
 from ..core.source import Source
 from ..core.stats import Array, Estimate, alike, jackknife, line, share_interval
 from ..core.table import Unit, transfer_skip_reasons
 from .attribution import Effect, Pipeline, effects_of
-from .causes import CAUSES
 from .costs import Regression
 from .covariates import columns_followed, without_unnamed_values
 from .decode import EarlySetup, Memory, Stall, bunching
@@ -25,9 +25,24 @@ from .stage import Stage
 from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 from .unnamed import crowding
 
-NOT_SIZE = "the time hardly follows size"
 _NO_SIGN = {"recompute": "time does not curve upwards with length", "polling": "no wait is spread evenly"}
 _KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
+
+
+class Doubt(StrEnum):
+    """Why no cause is named."""
+
+    FEW_TRANSFERS = "few_transfers"
+    ONE_SIZE = "one_size"
+    FEW_OUTLIERS = "few_outliers"
+    TIE = "tie"
+    SCATTERED = "scattered"
+    MANY_OUTLIERS = "many_outliers"
+    NOT_SIZE = "not_size"
+    CROWDED = "crowded"
+
+
+_TOO_LITTLE_DATA = (Doubt.FEW_TRANSFERS, Doubt.ONE_SIZE, Doubt.FEW_OUTLIERS, Doubt.TIE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,8 @@ class Diagnosis(Result):
         shares: The share of KV time that goes to each cause; `size` is the uncontended cost.
         scatter: The relative spread of the transfers' service times about that cost.
         fixed_share: The share of a typical transfer's cost that does not depend on its size.
-        doubt: Why no cause is named, in words, or None.
+        doubt: Why no cause is named, or None if one is.
+        tied: The two causes that fit equally well, if that is the doubt.
         travels: Whether cached prefixes are sent, or None if the data cannot tell.
         no_steps_from: The block size from which steps are ruled out.
         crowding: Rank correlation of a transfer's slowness with the data that starts near it.
@@ -62,7 +78,8 @@ class Diagnosis(Result):
     shares: dict[str, Estimate] = field(default_factory=dict, repr=False)
     scatter: float = math.nan
     fixed_share: float = math.nan
-    doubt: str | None = None
+    doubt: Doubt | None = None
+    tied: tuple[str, ...] = ()
     travels: bool | None = None
     no_steps_from: float | None = None
     crowding: Estimate = field(default_factory=Estimate, repr=False)
@@ -74,15 +91,23 @@ class Diagnosis(Result):
 
     @property
     def label(self) -> str:
+        """The run's short name, which says if it is synthetic or a selection."""
         return Source.of(self.pipeline.requests).label
 
     @property
     def unit(self) -> Unit:
+        """What sizes are counted in."""
         return self.pipeline.run.unit
 
+    @property
+    def of_selection(self) -> bool:
+        """Whether the shares are those of a selection, while all else is fitted on the whole run."""
+        return self.pipeline.whole is not self.pipeline
+
     def to_dict(self) -> dict[str, Any]:
+        """Return the key `diagnosis` of `servebench kv --json`."""
         unit = self.unit
-        numbers = ("n", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "to_log")
+        numbers = ("n", "doubt", "tied", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "to_log")
         return {
             "cause": self.cause,
             "setup_s": self.setup_s.value,
@@ -104,9 +129,6 @@ class Diagnosis(Result):
             **{name: getattr(self, name) for name in numbers},
         }
 
-    def shown(self) -> tuple[Findings, pd.DataFrame]:
-        return self.findings, self.scores
-
 
 def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     """Return the diagnosis without its `findings`. A selection has the whole run's cause, and its own shares."""
@@ -114,17 +136,24 @@ def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     if pipeline.whole is not pipeline and rows.any():
         of_run = replace(diagnosis_of(pipeline.whole), pipeline=pipeline, n=int(rows.sum()))
         return _with_shares(of_run, rows, pipeline.kv_seconds(rows, "cause")) if of_run.shares else of_run
-    few = f"it takes at least {MIN_REQUESTS} transfers that take some time"
-    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=few, to_log=pipeline.fields_to_log(in_kv=True))
+    to_log = pipeline.fields_to_log(in_kv=True)
+    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=Doubt.FEW_TRANSFERS, to_log=to_log)
     if result.n < MIN_REQUESTS or (regime := pipeline.copy_regime) is None:
         return result
-    kv_s, seconds = pipeline.run.first - pipeline.run.prefill_done, pipeline.kv_seconds(rows, "cause")
+    kv_s = pipeline.run.first - pipeline.run.prefill_done
+    seconds = pipeline.kv_seconds(rows, "cause")
     result = _with_shares(_with_evidence(result, regime), rows, seconds)
-    best, copy_s = regime.search.best, pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
+    best = regime.search.best
+    copy_s = pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
     cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())
     outliers = int((seconds["unexplained"] > kv_s / 3).sum())
-    if doubt := _doubt(result, cause, regime, outliers):
-        return replace(result, cause=doubt[0], doubt=doubt[1], setup_s=Estimate(), slope=Estimate())
+    doubt = _doubt(result, cause, regime, outliers)
+    tied = () if doubt else _tied(result, cause, regime)
+    if tied:
+        doubt = Doubt.TIE
+    if doubt:
+        cause = "too_few" if doubt in _TOO_LITTLE_DATA else "unexplained"
+        return replace(result, cause=cause, doubt=doubt, tied=tied, setup_s=Estimate(), slope=Estimate())
     no_line = best.poor or link_of(best).computes
     costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate(), "fixed_share": math.nan} if no_line else {}
     return _with_form(replace(result, cause=cause, doubt=None, **costs), regime)
@@ -144,7 +173,7 @@ def _with_shares(result: Diagnosis, rows: Array, seconds: dict[str, Array]) -> D
 
 
 def cause_of(pipeline: Pipeline) -> str | None:
-    """None for a run with no KV time."""
+    """Return the cause alone, or None for a run with no KV time."""
     return diagnosis_of(pipeline).cause if pipeline.requests["kv_s"].notna().any() else None
 
 
@@ -166,7 +195,7 @@ def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
 
 
 def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
-    """What was fitted for the causes: the slow worker, the block size and the capacity."""
+    """Add what was fitted for the causes: the slow worker, the block size and the capacity."""
     best, stages = regime.search.best, [stage for each in result.pipeline.kv_regimes for stage in each.model.stages]
     link = link_of(best)
     slow = next((stage.slow for stage in stages if isinstance(stage, Transfer) and stage.slow), None)
@@ -183,7 +212,7 @@ def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
 
 
 def _largest(result: Diagnosis, link: Transfer, copy_share: float) -> str:
-    """Any other trouble comes before size, but the step only if it outweighs the transfer: every run has both."""
+    """Return the largest cause other than size. Every run has a decode step, so that must outweigh the transfer."""
     share = {cause: estimate.value for cause, estimate in result.shares.items()}
     first_step = max(share.get("size", 0) - copy_share, 0)  # which lies inside the uncontended cost
     least = {
@@ -196,42 +225,44 @@ def _largest(result: Diagnosis, link: Transfer, copy_share: float) -> str:
     return troubles[0] if troubles else "blocks" if link.block else "size"
 
 
-def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> tuple[str, str] | None:
-    """What to name instead of `cause`, and why. `outliers` are the transfers that are largely unexplained."""
-    best, n, rest = regime.search.best, result.n, result.shares["unexplained"].value
+def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> Doubt | None:
+    """Return why the fit is too poor to name `cause`. `outliers` counts the transfers that are largely unexplained."""
+    best = regime.search.best
+    rest = result.shares["unexplained"].value
     is_cost = cause in ("size", "blocks")
     if is_cost or rest > result.shares[cause].value:
         if best.poor:
-            return "unexplained", "even the best model leaves the transfers widely scattered"
-        many = outliers >= 0.1 * n or (outliers >= max(5, 0.01 * n) and rest > 1 / 3)
+            return Doubt.SCATTERED
+        many = outliers >= 0.1 * result.n or (outliers >= max(5, 0.01 * result.n) and rest > 1 / 3)
         if many and (regime.interval.known_as is None or rest > 0.5):
-            return "unexplained", "too many transfers are far slower than the best model allows"
-    if is_cost and (doubt := _doubt_of_size(result, best, outliers)):
-        return doubt
-    if cause == "worker_stall" and best.poor and n < SMALL_SAMPLE:  # a stall leaves some transfers untouched
-        return "too_few", f"{_name(cause)} and {_name('polling')} cannot be told apart"
-    if cause in _causes_in(best.model) and cause != "worker_stall":
-        other, lead = _rival(regime.search, cause)
-        if lead < CLEAR_LEAD and (n < SMALL_SAMPLE or other != "size"):
-            return "too_few", f"{_name(cause)} and {_name(other)} cannot be told apart"
-    return None
+            return Doubt.MANY_OUTLIERS
+    return _doubt_of_size(result, best, outliers) if is_cost else None
 
 
-def _doubt_of_size(result: Diagnosis, best: Fit, outliers: int) -> tuple[str, str] | None:
+def _doubt_of_size(result: Diagnosis, best: Fit, outliers: int) -> Doubt | None:
     one_size = alike(best.interval.rows.size[best.interval.scored])
     if one_size and result.scatter < 0.1 and result.follows.empty:
-        return "too_few", "the transfers are all about one size, and take about the same time"
+        return Doubt.ONE_SIZE
     if one_size or not result.slope.low > 0:
-        return "unexplained", NOT_SIZE
+        return Doubt.NOT_SIZE
     if result.crowding.low > 0.2 and result.scatter > 0.1:
-        return "unexplained", "transfers slow each other, but not as any link model says"
+        return Doubt.CROWDED
     if result.n < SMALL_SAMPLE and (outliers >= 2 or (outliers and result.shares["unexplained"].value > 0.05)):
-        return "too_few", "a few slow transfers hint at a cause that more would show"
+        return Doubt.FEW_OUTLIERS
     return None
 
 
-def _name(cause: str) -> str:
-    return "size alone" if cause == "size" else CAUSES[cause].name
+def _tied(result: Diagnosis, cause: str, regime: Regime) -> tuple[str, ...]:
+    """Return `cause` and the cause that the data cannot tell it from, or nothing."""
+    best = regime.search.best
+    small = result.n < SMALL_SAMPLE
+    if cause == "worker_stall":  # a stall leaves some transfers untouched, and polling does not
+        return (cause, "polling") if best.poor and small else ()
+    if cause in _causes_in(best.model):
+        other, lead = _rival(regime.search, cause)
+        if lead < CLEAR_LEAD and (small or other != "size"):
+            return cause, other
+    return ()
 
 
 def link_of(fit: Fit) -> Transfer:
@@ -240,7 +271,7 @@ def link_of(fit: Fit) -> Transfer:
 
 
 def _causes_in(model: Stages) -> dict[str, Stage]:
-    """Each cause that a model holds, and the stage that would be that cause alone."""
+    """Return each cause that a model holds, and the stage that would be that cause alone."""
     found = {stage.cause: stage for stage in model.stages if stage.cause}
     if isinstance(link := model.server, Transfer):
         if link.cause:
@@ -253,7 +284,7 @@ def _causes_in(model: Stages) -> dict[str, Stage]:
 
 
 def _scores(regimes: list[Regime]) -> pd.DataFrame:
-    """Each cause in its best form, on its own. `gain` is its log-likelihood a transfer over no cause at all."""
+    """Return each cause in its best form, on its own. `gain` is its log-likelihood per transfer over size alone."""
     rows = []
     for regime in (regime for regime in regimes if regime.usual):
         search, service = regime.search, dict[str, Stage]()
@@ -275,11 +306,11 @@ def _scores(regimes: list[Regime]) -> pd.DataFrame:
                 and "decode_slots" not in fits
                 and (regime.interval.rows.done > regime.interval.rows.first).any()
             ):
-                rows.append({"model": "decode_memory", "form": "no wait would have lowered a worker's peak"})
+                rows.append({"model": "decode_memory", "form": "no worker's KV cache fills up"})
             if regime.interval.rows.roles and "slow_worker" not in fits:
                 rows.append({"model": "slow_worker", "form": "no worker stands out"})
             if "decode_slots" not in fits and regime.interval.rows.named(DECODE_WORKER):
-                rows.append({"model": "decode_slots", "form": "no worker stays at a number of sequences"})
+                rows.append({"model": "decode_slots", "form": "no worker stays at a sequence limit"})
             rows += [{"model": cause, "form": form} for cause, form in _NO_SIGN.items() if cause not in fits]
     table = pd.DataFrame(rows, columns=["model", "scatter", "r2", "late_share", "form", "gain"])
     table = table.sort_values("gain", ascending=False).drop_duplicates("model", ignore_index=True)
@@ -299,7 +330,7 @@ def _score(cause: str, fit: Fit, plain: Fit) -> dict[str, object]:
 
 
 def _rival(search: Search, cause: str) -> tuple[str, float]:
-    """The best model that does without this cause: what it has instead, and by how much it scores worse."""
+    """Return what the best model without this cause has instead, and by how much it scores worse."""
     ours = set(_causes_in(search.best.model))
     others = {model: score for model, score in search.scores.items() if cause not in _causes_in(model)}
     model = min(others, key=others.__getitem__)
@@ -313,7 +344,7 @@ def _travels(search: Search) -> bool | None:
 
 
 def _costs(fit: Fit, per: float) -> tuple[Estimate, Estimate]:
-    """Setup, and the cost of `per` more of size. Their intervals take the model as right."""
+    """Return setup, and the cost of `per` more of size. Their intervals take the model as right."""
     link, observed = link_of(fit), fit.observed
     service_s, design, spread = fit.service.seconds[observed], fit.service.design[observed], fit.spread[observed]
     weight = 5 * fit.inlier[observed] / (4 * spread**2 + (service_s - fit.predicted[observed]) ** 2)
