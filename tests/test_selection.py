@@ -36,6 +36,13 @@ def test_a_time_range_keeps_the_cause_and_has_its_own_shares():
     assert len(shares) > 5
 
 
+def test_the_headline_gives_the_selections_own_share_of_the_whole_runs_cause():
+    diagnosis = sb.kv.diagnose(sb.narrow(run("slow_worker"), workers=["d0"]))
+    assert diagnosis.cause == "slow_worker" and diagnosis.shares["slow_worker"].value == 0
+    assert " 0% of this selection" in diagnosis.headline and "selection" in diagnosis.findings
+    assert "whole run" in chart_of(sb.kv.plot_causes(diagnosis)).title
+
+
 def test_the_timeline_counts_unselected_requests_in_flight():
     requests = table([record(i, t_done=record(9)["t_done"], tenant="ab"[i % 2]) for i in range(10)])
     assert "Up to 10 requests" in chart_of(sb.overview.plot_timeline(sb.narrow(requests, where={"tenant": "b"}))).title

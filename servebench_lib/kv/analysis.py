@@ -11,9 +11,8 @@ import pandas as pd
 from ..core.columns import Where, named_columns, narrow
 from ..core.errors import require_positive
 from ..core.models import ModelLike, token_bytes
-from ..core.source import count_records
 from ..core.stats import Array, Estimate, alike, line, share_interval
-from ..core.table import IDENTITY, KV_PARTS, TOKENS, Unit, all_cached, transfer_skip_reasons
+from ..core.table import IDENTITY, KV_PARTS, TOKENS, Unit, all_cached
 from ..pipeline.budget import Budget, budget_from
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import regression
@@ -82,7 +81,7 @@ def analyse(
     listed = transfers.filter([unit.column, "kv_s", "prefill_s", unit.per_key, *IDENTITY, *named_columns(requests, by)])
     listed = listed.astype({unit.column: int})
     return Analysis(
-        records=count_records(requests, transfer_skip_reasons(requests)),
+        records=diagnosis.findings.numbers.records,
         transfers=transfers,
         line=fit,
         split=_split(transfers, unit, split_s),

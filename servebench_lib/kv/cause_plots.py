@@ -22,6 +22,7 @@ from .diagnosis import verdict
 from .plots import SIZE_LABELS, draw_points, footnote
 from .result import Analysis
 
+_SMALLEST_SHOWN = 0.0005
 _WAIT_LABEL = "time beyond the uncontended cost (s)"
 
 
@@ -32,10 +33,11 @@ def plot_causes(ax: Axes, result: Diagnosis | Analysis) -> f.Chart:
     absent = {cause: Estimate(0) for cause in diagnosis.scores["model"] if cause not in (*diagnosis.shares, "blocks")}
     rows = [(cause, *share) for cause, share in (diagnosis.shares | absent).items()]
     data = pd.DataFrame(rows, columns=["cause", "share", "low", "high"])
-    errors = data[["low", "high"]].sub(data["share"], axis="index").abs().fillna(0).T
     colours = [f.PART_COLOURS[CAUSES[cause].part] for cause in data["cause"]]
-    bars = ax.barh(data.index, data["share"] * 100, xerr=errors * 100, color=colours, ecolor=f.INK, height=0.62)
-    ax.bar_label(bars, data["share"].map(percent).replace("0%", "none found"), padding=6)
+    ax.barh(data.index, data["share"] * 100, color=colours, height=0.62)
+    ax.hlines(data.index, data["low"] * 100, data["high"] * 100, color=f.INK)
+    for row, (share, right) in enumerate(zip(data["share"], np.fmax(data["share"], data["high"]), strict=True)):
+        ax.text(right * 100 + 1.5, row, percent(share) if share >= _SMALLEST_SHOWN else "none found", va="center")
     ax.set(xlim=(0, 115), xticks=range(0, 101, 20))
     f.label_rows(ax, [CAUSE_NAMES[cause] for cause in data["cause"]])
     note = f"Lines are 95% intervals. {diagnosis.findings.context}"

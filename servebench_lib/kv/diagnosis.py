@@ -9,10 +9,11 @@ import pandas as pd
 
 from ..core.display import Column, display_table, plain, value_table
 from ..core.errors import DataWarning
-from ..core.records import ROWS_REMOVED, reading_caveats
+from ..core.records import ROWS_REMOVED, reading_caveats, records_table
 from ..core.results import Findings
+from ..core.source import count_records
 from ..core.stats import Estimate
-from ..core.table import rows_removed
+from ..core.table import rows_removed, transfer_skip_reasons
 from ..core.words import capitalised, counted, in_words, percent, seconds, with_interval
 from ..pipeline import stage_tables
 from ..pipeline.budget import Budget
@@ -56,14 +57,16 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
     if rows_removed(pipeline.requests):
         warnings.warn(ROWS_REMOVED, DataWarning, stacklevel=2)
     diagnosis = diagnosis_of(pipeline)
+    records = count_records(pipeline.requests, transfer_skip_reasons(pipeline.requests))
+    details = _details(diagnosis) if diagnosis.shares else {}
     title = "Best model, inconclusive" if diagnosis.doubt else "Causes, inferred from timestamps"
     findings = Findings.of(
         _headline(diagnosis),
         context=f"{diagnosis.label}: {counted(diagnosis.n, 'transfer')}",
         tables={f"{title} (95% CI)": _cause_table(diagnosis)},
-        details=_details(diagnosis) if diagnosis.shares else {},
+        details=details | {"Records": records_table(pipeline.requests, records)},
         caveats=[*_caveats(diagnosis), *reading_caveats(pipeline.requests)],
-        numbers={"diagnosis": diagnosis.to_dict()},
+        numbers={"records": records, "diagnosis": diagnosis.to_dict()},
     )
     return replace(diagnosis, findings=findings)
 
@@ -105,6 +108,8 @@ def _cause_table(diagnosis: Diagnosis) -> pd.DataFrame:
         for cause, share in diagnosis.shares.items()
         if share.value >= WORTH_NAMING or cause in (diagnosis.cause, "size", "slow_worker")
     ]
+    if diagnosis.block:
+        rows.append((CAUSE_NAMES["blocks"], "part of the cost", mechanisms.get("blocks", "")))
     return pd.DataFrame(rows, columns=["cause", "share of KV time", "mechanism"])
 
 
@@ -116,7 +121,7 @@ def _cost(diagnosis: Diagnosis) -> str:
     text = f"{with_interval(diagnosis.slope, seconds)} per {per}"
     if not math.isnan(diagnosis.setup_s.value):
         text = f"{with_interval(diagnosis.setup_s, seconds)} + {text}"
-    return f"{text}, in blocks of {diagnosis.block:,}" if diagnosis.block else text
+    return text
 
 
 def _details(diagnosis: Diagnosis) -> dict[str, pd.DataFrame]:

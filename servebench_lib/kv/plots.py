@@ -136,9 +136,10 @@ def plot_payoff(ax: Axes, analysis: Analysis) -> f.Chart:
         raise f.NoFigure("it needs both offloaded and colocated requests.")
     data, count = f.thin(ttft_points(analysis.diagnosis.pipeline.requests).reset_index(drop=True))
     data = data.assign(group=np.where(data["offloaded"], "offloaded", "colocated"))
-    draw_points(ax, data, data["uncached_tokens"] / 1e3, data["ttft_s"])
-    for intercept, slope in (payoff["offloaded_line"], payoff["in_place_line"]):
-        ax.axline((0, intercept), slope=slope * 1e3, color=f.INK, linestyle=":")
+    draw_points(ax, data, data["uncached_tokens"] / 1e3, data["ttft_s"], f.BLUE, f.RED)
+    for key, colour in (("in_place_line", f.BLUE), ("offloaded_line", f.RED)):
+        intercept, slope = payoff[key]
+        ax.axline((0, intercept), slope=slope * 1e3, color=colour, linestyle=":")
     gap = with_interval(payoff["gap_s"], seconds)
     title = f"At {number(payoff['typical_tokens'])} tokens, offloading changes TTFT by {gap}"
     if payoff["gap_is_extrapolated"]:

@@ -11,7 +11,6 @@ import pandas as pd
 from ..core.display import Column, display_table, value_table
 from ..core.errors import Option
 from ..core.models import ModelShape
-from ..core.records import records_table
 from ..core.results import Findings, Result
 from ..core.source import Source
 from ..core.stats import Estimate
@@ -67,12 +66,11 @@ class Analysis(Result):
     def findings(self) -> Findings:  # type: ignore[override]
         """The diagnosis, followed by the measured tables."""
         causes = self.diagnosis.findings
-        records = {"Records": records_table(self.diagnosis.pipeline.requests, self.records)}
         if self.transfers.empty:
             return Findings.of(
                 f"There is no transfer to analyse: {NO_TRANSFERS}",
                 context=causes.context,
-                tables=records,
+                tables=causes.details,
                 caveats=[*_field_caveats(self.diagnosis.pipeline.requests), *causes.coded()],
                 numbers=self.to_dict(),
             )
@@ -80,7 +78,7 @@ class Analysis(Result):
             causes.headline,
             context=f"{causes.context}, KV time p50 {seconds(self.facts['median_kv_s'])}",
             tables=causes.tables | _tables(self),
-            details=_details(self) | causes.details | records,
+            details=_details(self) | causes.details,
             caveats=[*causes.coded(), *_caveats(self), *_rate_caveats(self)],
             numbers=self.to_dict(),
         )
@@ -109,7 +107,7 @@ class Analysis(Result):
 
 def _with_null(table: pd.DataFrame, *names: str) -> pd.DataFrame:
     """Return the table with these token columns, which are null for a source that has only bytes."""
-    return table.reindex(columns=table.columns.union(names, sort=False))
+    return table.reindex(columns=table.columns.union(list(names), sort=False))
 
 
 def _has_line(analysis: Analysis) -> bool:
@@ -194,7 +192,14 @@ def _payoff_table(payoff: dict[str, Any] | None) -> pd.DataFrame:
         return pd.DataFrame()
     rows = [(payoff["typical_tokens"], with_interval(payoff["gap_s"], seconds), payoff["gap_is_extrapolated"])]
     if payoff["slopes_differ"] and payoff["break_even_tokens"] > 0:
-        rows.append((payoff["break_even_tokens"], "break-even", payoff["break_even_is_extrapolated"]))
+        side = "above" if payoff["offload_wins_above"] else "below"
+        rows.append(
+            (
+                payoff["break_even_tokens"],
+                f"none; offloading is faster {side} this size",
+                payoff["break_even_is_extrapolated"],
+            )
+        )
     return pd.DataFrame(rows, columns=["uncached tokens", "TTFT added by offloading", "extrapolated"])
 
 

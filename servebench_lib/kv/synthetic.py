@@ -16,7 +16,7 @@ from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from ..pipeline.causes import CAUSES
 
 KNOWN_CAUSES = [cause for cause in CAUSES if cause != "too_few"]
-_TYPICAL_TOKENS = 48_500
+_TYPICAL_K = 48.5  # the mean offloaded prompt, in thousands of tokens
 _STEP_OVER_COPY = 6  # under `decode_step`
 _SLOTS = 2  # under `decode_slots`
 _TICK_S = 1e-6  # a step so short that it only counts out each request's own decode time
@@ -74,16 +74,15 @@ def synthetic_dump(
         capacity_tokens=capacity_tokens,
     )
     rng = np.random.default_rng(seed)
-    typical_s = _TYPICAL_TOKENS / 1000 * s_per_1k
-    rows = _offloaded(transfers, typical_s / utilisation, workers, rng)
+    rows = _offloaded(transfers, s_per_1k, utilisation, workers, rng)
     tokens, output, worker = rows[["input_length", "output_length", "decode_worker"]].to_numpy().T
-    step_s = _STEP_OVER_COPY * (setup_s + typical_s) if cause == "decode_step" else s_per_1k
+    step_s = _STEP_OVER_COPY * (setup_s + _TYPICAL_K * s_per_1k) if cause == "decode_step" else s_per_1k
     decode_s = output * step_s * rng.lognormal(0, 0.05, transfers)
     copy_factor = rng.lognormal(0, noise, transfers)
     if cause == "unexplained":
         copy_factor *= rng.lognormal(0.5, 0.7, transfers)
     if cause == "recompute":
-        copy_factor *= (1 + tokens / _TYPICAL_TOKENS) / 2.2
+        copy_factor *= (1 + tokens / (_TYPICAL_K * 1000)) / 2.2
 
     link_settings: dict[str, dict[str, Any]] = {
         "shared_link": {"sharing": "processor sharing"},
@@ -128,7 +127,7 @@ def synthetic_dump(
     return tidy(rows.assign(synthetic=True), Source(f"{cause}, seed {seed}", "generated dump"))
 
 
-def _offloaded(n: int, mean_gap_s: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:
+def _offloaded(n: int, s_per_1k: float, utilisation: float, workers: int, rng: np.random.Generator) -> pd.DataFrame:
     """Return long prompts that arrive in bursts, with their timestamps up to the end of prefill."""
     tokens = np.clip(rng.lognormal(np.log(44_000), 0.45, n), 20_000, 119_000).astype(int)
     cached = (tokens * rng.choice([0, 0, 0.2, 0.5], n)).astype(int)
@@ -136,7 +135,7 @@ def _offloaded(n: int, mean_gap_s: float, workers: int, rng: np.random.Generator
     rows["output_length"] = rng.integers(50, 500, n)
     rows["decode_worker"] = rng.integers(0, workers, n)
     pace = np.repeat(rng.lognormal(-0.18, 0.6, n // 10 + 1), 10)[:n]  # mean 1, held for a burst
-    rows["t_proxy_recv"] = rng.exponential(pace * mean_gap_s).cumsum()
+    rows["t_proxy_recv"] = rng.exponential(pace * _TYPICAL_K * s_per_1k / utilisation).cumsum()
     rows["t_prefill_sent"] = rows["t_proxy_recv"] + rng.uniform(0.002, 0.012, n)
     rows["t_prefill_done"] = rows["t_prefill_sent"] + (0.1 + 4e-5 * (tokens - cached)) * rng.lognormal(0, 0.05, n)
     return rows

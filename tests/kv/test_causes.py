@@ -36,7 +36,7 @@ def test_each_cause_is_named_with_its_costs(cause):
     assert diagnosis.block == (8192 if cause == "blocks" else None)
     assert diagnosis.capacity == (pytest.approx(140_000, rel=0.02) if cause == "decode_memory" else None)
     if cause in ("unexplained", "recompute"):
-        assert np.isnan(diagnosis.slope.value) and "cost" not in diagnosis.findings
+        assert np.isnan(diagnosis.slope.value) and "per 1k" not in str(diagnosis)
     elif cause != "polling":  # whose own spread hides the costs
         assert diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
         assert diagnosis.setup_s.value == pytest.approx(0.08, abs=0.035)
@@ -51,11 +51,18 @@ def test_small_dumps_rarely_get_a_wrong_cause():
     assert sb.kv.diagnose(sb.kv.synthetic_dump("size", transfers=3)).cause == "too_few"
 
 
+def test_the_figure_of_causes_draws_each_interval():
+    diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("shared_link", transfers=100))
+    [lines] = sb.kv.plot_causes(diagnosis).collections
+    assert lines.get_segments()[0][:, 0] / 100 == pytest.approx(diagnosis.shares["shared_link"][1:])
+
+
 def test_a_link_for_each_worker():
     dump = with_kv(
         lambda rows, start, kv: shared_ends(start, kv, rows["decode_worker"].factorize()[0]), utilisation=2.5
     )
-    assert "one link per decode worker" in sb.kv.diagnose(dump).findings["cause"]
+    [link] = [stage for stage in sb.kv.diagnose(dump).to_dict()["stages"] if stage["cause"] == "shared_link"]
+    assert link["per"] == "decode worker"
 
 
 def test_steps_and_a_slow_worker_are_found_under_contention():
@@ -73,7 +80,7 @@ def test_cached_prefixes_that_do_not_travel():
     analysis = sb.kv.analyse(
         with_kv(lambda rows, start, kv: start + kv * (1 - rows["cache_hit"] / rows["input_length"]))
     )
-    assert analysis.diagnosis.cause == "size" and "do not travel" in analysis.findings["cached"]
+    assert analysis.diagnosis.cause == "size" and analysis.diagnosis.travels is False
 
 
 @pytest.mark.parametrize(("share", "cause"), [(0.01, "size"), (0.25, "unexplained")])
@@ -83,16 +90,16 @@ def test_a_few_outliers_are_forgiven_but_a_second_mode_is_not(share, cause):
         with_kv(lambda _, start, kv: start + kv + (rng.random(400) < share) * rng.uniform(18, 31, 400))
     )
     assert analysis.diagnosis.cause == cause
-    assert ("has two clear modes" in analysis.findings["split"]) == (cause == "unexplained")
+    assert ("two_modes" in analysis.findings) == (cause == "unexplained")
+    assert analysis.diagnosis.doubt == ("many_outliers" if cause == "unexplained" else None)
 
 
 def test_size_is_not_named_when_it_cannot_be_seen_to_matter():
     kv = np.random.default_rng(0).normal(1, 0.03, 200)
-    assert sb.kv.diagnose(table([record(i, kv[i], input_length=30_000) for i in range(200)])).cause == "too_few"
-    assert (
-        sb.kv.diagnose(table([record(i, kv[i], input_length=20_000 + 400 * i) for i in range(200)])).cause
-        == "unexplained"
-    )
+    one_size = sb.kv.diagnose(table([record(i, kv[i], input_length=30_000) for i in range(200)]))
+    assert (one_size.cause, one_size.doubt) == ("too_few", "one_size")
+    flat = sb.kv.diagnose(table([record(i, kv[i], input_length=20_000 + 400 * i) for i in range(200)]))
+    assert (flat.cause, flat.doubt) == ("unexplained", "not_size") and "fixed_cost" in flat.findings
 
 
 def test_narrowing_and_unfinished_requests_keep_the_overlap():
@@ -102,7 +109,8 @@ def test_narrowing_and_unfinished_requests_keep_the_overlap():
         diagnosis = sb.kv.diagnose(requests)
         assert diagnosis.cause == "shared_link" and diagnosis.n < 130
         assert diagnosis.slope.value == pytest.approx(0.021, rel=0.04)
-    assert "narrow()" in sb.kv.analyse(dump[dump["decode_worker"] == "d0"]).summary["blind"]
+    assert "rows_removed" in sb.kv.analyse(dump[dump["decode_worker"] == "d0"]).findings
+    assert "unfinished" in sb.kv.analyse(unfinished).findings
 
 
 @pytest.mark.parametrize("cause", ["serial_link", "decode_memory"])
@@ -135,9 +143,7 @@ def test_a_fixed_cost_is_called_one_and_a_faster_link_gains_little():
     lengths = rng.integers(2000, 8000, 300)
     rows = [record(i, rng.uniform(0.11, 0.226) + n * 5.8e-6, input_length=n) for i, n in enumerate(lengths)]
     diagnosis = sb.kv.diagnose(table(rows))
-    assert (
-        diagnosis.fixed_share == pytest.approx(168 / 197, abs=0.06) and "mostly a fixed" in diagnosis.findings["cause"]
-    )
+    assert diagnosis.fixed_share == pytest.approx(168 / 197, abs=0.06) and "fixed_cost" in diagnosis.findings
     medians = sb.kv.what_if(diagnosis, link_speed=2).table["kv_p50_s"]
     assert medians[2] / medians[1] == pytest.approx(1 - 14.5 / 197, abs=0.03)
 

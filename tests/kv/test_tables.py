@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from builders import record, table
 from scipy import stats
@@ -46,12 +47,12 @@ def test_two_stamps_and_small_prompts_are_enough():
 
 
 def test_without_offloaded_requests_the_classes_are_listed():
-    assert "'WARM'" in sb.kv.analyse(table([record(0, route_class="warm")])).summary["nothing"]
+    assert "'WARM'" in sb.kv.analyse(table([record(0, route_class="warm")])).findings["classes_found"]
 
 
 def test_the_proxys_gap_is_split_out():
     rows = [record(i) | {"t_decode_sent": record(i)["t_prefill_done"] + 0.125} for i in range(10)]
-    assert "the proxy's own gap is 25%" in sb.kv.analyse(table(rows)).findings["parts"]
+    assert sb.kv.analyse(table(rows)).facts["kv_parts"]["proxy_gap_s"].value == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(("largest_in_place", "guess"), [(60_000, False), (15_000, True)])
@@ -66,10 +67,34 @@ def test_break_even(largest_in_place, guess):
     assert payoff["break_even_is_extrapolated"] == guess
 
 
-@pytest.mark.parametrize(
-    ("gbps", "words"), [(10, "measuring error"), (3200, "slow path"), (100, "27% of the 100 Gb/s")]
-)
-def test_rate_against_the_link(gbps, words):
+@pytest.mark.parametrize(("gbps", "codes"), [(10, {"faster_than_link"}), (3200, {"slow_path_or_decode"}), (100, set())])
+def test_rate_against_the_link(gbps, codes):
     analysis = sb.kv.analyse(sb.kv.synthetic_dump("size", noise=0.01), model="deepseek-v3", link_gbps=gbps)
-    assert analysis.gb_per_s.value == pytest.approx(61 * 576 * 2 / 21e-6 / 1e9, rel=0.01)
-    assert words in analysis.findings["rate"]
+    gb_per_s = 61 * 576 * 2 / 21e-6 / 1e9
+    assert analysis.gb_per_s.value == pytest.approx(gb_per_s, rel=0.01)
+    assert analysis.facts["link_share"] == pytest.approx(8 * gb_per_s / gbps, rel=0.01)
+    assert set(analysis.caveats["code"]) - {"kv_time"} == codes
+
+
+def test_the_command_shows_the_causes_the_regression_and_the_bins_on_one_screen(cli):
+    command = ("kv", sb.sample(), "--model", "deepseek-v3", "--link-gbps", 400, "--link-speed", 2)
+    text = cli(*command)[1]
+    numbers = cli(*command, "--json")[1]
+    assert len(text.splitlines()) <= 45 and max(map(len, text.splitlines())) <= 115
+    assert f"{numbers['diagnosis']['shares']['shared_link']['value']:.0%} (" in text
+    assert f"{numbers['fit']['r2']:.3f} (" in text
+    assert all(row["label"] in text and f"{row['cv']:.2f}" in text for row in numbers["bins"])
+    details = cli(*command, "--details")[1]
+    for row in numbers["slowest"] + numbers["fastest"]:
+        assert row["request_id"] in details and row["request_id"] not in text
+
+
+def test_a_plain_table_is_selected_and_regressed_on_uncached_tokens_without_being_changed():
+    lengths = np.array([1000, 2000, 3000, 4000] * 2)
+    cached = np.array([0, 1500, 500, 2000] * 2)
+    kv_s = 0.1 + np.repeat([2e-4, 6e-4], 4) * (lengths - cached)
+    rows = pd.DataFrame({"input_length": lengths, "cache_hit": cached, "kv_s": kv_s, "rack": list("aaaabbbb")})
+    before = rows.copy()
+    assert sb.kv.regress(rows, uncached=True, where={"rack": "b"})["value"].tolist() == pytest.approx([0.1, 0.6, 1])
+    assert sb.kv.regress(rows, uncached=True, by="rack")["value"]["s_per_1k"].tolist() == pytest.approx([0.4, 0.2, 0.6])
+    assert rows.equals(before)

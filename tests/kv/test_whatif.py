@@ -1,3 +1,5 @@
+"""Predictions against reruns of the SimPy system, which shares no code with the simulator."""
+
 from dataclasses import replace
 
 import pytest
@@ -16,18 +18,43 @@ def test_a_faster_link_is_predicted(cause):
     assert predicted["ttft_p50_s"] == pytest.approx(truth["ttft_s"].median(), rel=0.1)
 
 
-def test_under_memory_pressure_capacity_is_the_lever():
-    dumps = [sb.kv.synthetic_dump("decode_memory", utilisation=0.9, capacity_tokens=c) for c in (140_000, 280_000)]
-    tails = sb.kv.what_if(sb.kv.diagnose(dumps[0]), link_speed=2, decode_memory=2, separately=True).table["kv_p99_s"]
-    assert tails[3] == pytest.approx(dumps[1]["kv_s"].quantile(0.99), rel=0.15) and tails[2] > 2 * tails[3]
+def kv_times(system):
+    return read(simulate(system)[0])["kv_s"]
+
+
+def predict(system, **changes):
+    return sb.kv.what_if(sb.kv.diagnose(read(simulate(system)[0])), **changes)
+
+
+def test_with_a_full_kv_cache_only_a_larger_one_removes_the_tail():
+    system = with_cause("decode_memory", 3, fastest_per_s=1)
+    _, _, faster_s, larger_s = predict(system, link_speed=2, decode_memory=2, separately=True).table["kv_p99_s"]
+    assert larger_s == pytest.approx(kv_times(replace(system, capacity=2 * system.capacity)).quantile(0.99), rel=0.15)
+    halved = replace(system, copy_s_per_1k=system.copy_s_per_1k / 2)
+    assert faster_s == pytest.approx(kv_times(halved).quantile(0.99), rel=0.15) and faster_s > 2 * larger_s
+
+
+@pytest.mark.parametrize("cause", ["shared_link", "serial_link"])
+def test_more_traffic_and_unsent_prefixes_are_predicted(cause):
+    system = with_cause(cause, 3, fastest_per_s=1)
+    _, _, unsent_s, busier_s = predict(system, traffic=1.2, skip_cached=True, separately=True).table["kv_p50_s"]
+    assert unsent_s == pytest.approx(kv_times(replace(system, sends_cached=False)).median(), rel=0.1)
+    assert busier_s == pytest.approx(kv_times(replace(system, per_s=1.2 * system.per_s)).median(), rel=0.15)
 
 
 def test_saturation_is_where_the_work_fills_the_link():
-    dump = sb.kv.synthetic_dump("serial_link")
-    busy = dump.loc[dump["offloaded"], "input_length"].sum() * 21e-6 / dump["t_prefill_done"].max()
-    result = sb.kv.what_if(sb.kv.diagnose(dump), traffic=2)
+    system = with_cause("serial_link", 3, fastest_per_s=1)
+    dump, seconds = simulate(system)
+    busy = (seconds["copy"] - system.setup_s).sum() / dump["t_proxy_recv"].max()
+    result = predict(system, traffic=2)
     assert result.prediction()["saturates_at"] == pytest.approx(1 / busy, rel=0.05)
-    assert "past saturation" in str(result.findings)
+    assert "overloaded" in result.findings
+
+
+def test_it_is_a_view_of_the_prediction_in_capacity():
+    budget = sb.explain(sb.load_requests(sb.sample()))
+    view = sb.kv.what_if(sb.kv.diagnose(budget), link_speed=2).prediction()
+    assert view["ttft_p50_s"] == sb.capacity.what_if(budget, link_speed=2).made[0].p50_s
 
 
 @pytest.mark.parametrize(
@@ -35,13 +62,15 @@ def test_saturation_is_where_the_work_fills_the_link():
 )
 def test_it_declines_what_the_data_cannot_support(cause, change):
     result = sb.kv.what_if(sb.kv.diagnose(sb.kv.synthetic_dump(cause)), **{change: 2})
-    assert result.prediction() is None and "No prediction" in str(result.findings)
+    assert result.prediction() is None and result.table["declined"].iloc[-1] in result.headline
 
 
 def test_it_declines_when_the_simulation_misses(monkeypatch):
     diagnosis = sb.kv.diagnose(sb.kv.synthetic_dump("shared_link"))
     monkeypatch.setattr(ProcessorSharing, "add", lambda link, job, seconds: link._on_done(job))
-    assert "does not match" in sb.kv.what_if(diagnosis, link_speed=2).findings["what_if"]
+    result = sb.kv.what_if(diagnosis, link_speed=2)
+    measured_s, unchanged_s, _ = result.table["kv_p50_s"]
+    assert result.prediction() is None and unchanged_s < measured_s / 2
 
 
 def test_less_memory_is_declined_when_none_was_short():

@@ -50,7 +50,7 @@ def test_each_share_is_found(troubles):
 def test_memory_before_or_after_the_copy(copy_first):
     diagnosis = sb.kv.diagnose(read(simulate(System(capacity=150_000, copy_first=copy_first))[0]))
     assert diagnosis.cause == "decode_memory" and diagnosis.capacity == pytest.approx(150_000, rel=0.02)
-    assert ("once copied" in diagnosis.findings["cause"]) == copy_first
+    assert [e.stage.after_copy for e in diagnosis.effects if e.stage.cause == "decode_memory"] == [copy_first]
 
 
 def test_without_names_the_workers_are_counted_and_memory_is_found():
@@ -110,7 +110,7 @@ def test_unexplained_time_is_traced_to_the_users_own_column(column):
     rows = [record(i, kv_s[i], kv_ms=kv_s[i] * 1e3, **row) for i, row in enumerate(extra.to_dict("records"))]
     budget = sb.explain(table(rows))
     assert budget.follows["column"].tolist() == [column] and column in budget.findings["follows_column"]
-    assert column in sb.kv.diagnose(table(rows)).findings["cause"]
+    assert column in sb.kv.diagnose(table(rows)).findings["follows_column"]
 
 
 def test_an_episode_and_the_run_without_it():

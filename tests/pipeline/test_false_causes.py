@@ -26,7 +26,7 @@ def test_a_sequence_cap_is_not_memory():
 
 def test_polling_is_no_busy_worker_and_no_setup_cost():
     analysis = sb.kv.analyse(read(simulate(with_cause("polling", 0, 300, 1), named=False)[0]))
-    assert analysis.diagnosis.cause == "polling" and "no setup cost" in analysis.findings["fit"]
+    assert analysis.diagnosis.cause == "polling" and "intercept_has_waits" in analysis.findings
 
 
 @pytest.mark.parametrize("seed", seeds(1, 5))
@@ -49,7 +49,7 @@ def test_one_late_request_does_not_hide_memory():
     late = dump.index[dump["offloaded"]][200]
     dump.loc[late, ["t_first_token", "t_done"]] += 60
     diagnosis = sb.kv.diagnose(read(dump.drop(columns=["kv_s", "ttft_s", "e2e_s", "decode_s"])))
-    assert diagnosis.cause == "decode_memory" and f"{dump['request_id'][late]} was stuck" in diagnosis.findings["stuck"]
+    assert diagnosis.cause == "decode_memory" and dump["request_id"][late] in diagnosis.findings["stuck_request"]
 
 
 def test_chance_loads_on_many_workers_are_no_saturation():
@@ -116,4 +116,4 @@ def test_without_names_a_backlog_that_does_not_grow_with_size_is_no_shared_link(
 
 def test_in_few_transfers_polling_is_not_called_a_busy_worker():
     found = sb.kv.diagnose(read(simulate(with_cause("polling", 1008, 40))[0]))
-    assert found.cause == "too_few" and "polling" in found.doubt
+    assert (found.cause, found.doubt, found.tied) == ("too_few", "tie", ("worker_stall", "polling"))

@@ -67,7 +67,7 @@ def test_a_rate_above_the_links_is_called_an_error(write):
         line for i, row in enumerate(offloaded(n=30)) for line in engines.sglang_lines(row, i, old=False, send_s=0.02)
     ]
     analysis = sb.kv.analyse(sb.load_requests(write("\n".join(lines), "both.log")), link_gbps=400)
-    assert "measuring error (30 transfers" in analysis.findings["rate"]
+    assert "faster_than_link" in analysis.findings and analysis.facts["faster_than_link"] == 30
     assert sb.kv.what_if(analysis.diagnosis, link_speed=2).prediction() is None
 
 
