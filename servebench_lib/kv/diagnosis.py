@@ -135,7 +135,7 @@ def _details(diagnosis: Diagnosis) -> dict[str, pd.DataFrame]:
         "steps in the cost": steps,
         "cached prefixes are sent": plain(diagnosis.travels) or "cannot tell",
         "transfers that overlap another": percent(diagnosis.overlapping),
-        "rank correlation of slowness with nearby traffic": with_interval(diagnosis.crowding, "{:z.2f}".format),
+        "rank correlation of slowness with nearby traffic": with_interval(diagnosis.crowding),
     }
     return {
         "Each cause fitted alone": display_table(
