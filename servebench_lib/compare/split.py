@@ -1,160 +1,132 @@
-"""Did the workload change, or the system, and how much of a change in latency comes from each?"""
+"""Did the workload change or the system, and how much of the change in latency comes from each?"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from numbers import Real
-from typing import Any
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..capacity.baseline import MODEL_ERROR, Baseline
 from ..capacity.outcomes import summed_up
-from ..core.stats import Estimate, interval_of_draws
+from ..core.stats import Array, Estimate, interval_of_draws
 from ..engine.simulation import simulate
-from ..pipeline.budget import Budget
 from ..pipeline.model import Model
-from .system import compare_systems
-from .verdict import Overall
-from .workload import Difference, Load
+from .changes import Row, ratio_in
+from .costs import compare_costs
+from .intervals import clearly_beyond
+from .parts import moved_parts
+from .sides import Sides
+from .system import limit_differences, setting_differences, worker_differences
+from .workload import Difference
 
-KINDS = ("workload", "system")
-_BEYOND_CHANCE = 1.15  # a change at least this large, on the same workload, is the system's even if no cost shows it
-_NEARLY_ALL = 0.75  # of a change, on a log scale
-_UNMODELLED = ("queue", "unexplained")
-_SAME_SETTING = 0.05  # measured ones, such as the KV cache's size, differ a little between starts
+BEYOND_CHANCE = 1.15  # on the same workload, a change this large is the system's even if no cost shows it
+MAX_COST_INTERVAL = 1.5  # an interval that reaches this ratio rules nothing out
+MOSTLY = 0.75  # of a change, on a log scale
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """What differs between two sides.
 
     Attributes:
-        differences: The workload's, then the system's with the largest first.
-        costs: Each cost's factor at equal work, whether it changed or not.
-        separable: False if the workload changed, and the runs cannot show whether the system did too.
-        amounts: A row each for TTFT and time per token: the `ratio` of the medians, as a factor from the `workload`
-            times one from the `system`. Empty if neither changed, or if both did and a run cannot be simulated.
+        differences: Those of the workload, then those of the system with the largest first.
+        costs: Each cost's ratio at equal work, whether it changed or not.
+        separable: False if the runs cannot tell a change in the workload from one in the system.
+        amounts: If both changed, the `ratio` of TTFT p50 and of TPOT p50, as a simulated factor from the `workload`
+            times one from the `system`. It is empty if a run cannot be simulated.
     """
 
-    differences: list[Difference] = field(default_factory=list)
-    costs: dict[str, Estimate] = field(default_factory=dict)
-    separable: bool = True
-    amounts: pd.DataFrame = field(default_factory=pd.DataFrame)
-
-    def of(self, kind: str) -> list[Difference]:
-        return [each for each in self.differences if each.kind == kind]
+    differences: list[Difference]
+    costs: dict[str, Estimate]
+    separable: bool
+    amounts: pd.DataFrame
 
     @property
     def changed(self) -> list[str]:
-        return [kind for kind in KINDS if self.of(kind)]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "changed": self.changed,
-            "separable": self.separable,
-            "differences": [each._asdict() for each in self.differences],
-            "cost_ratios": self.costs,
-            "split": self.amounts,
-        }
+        """The kinds of difference: "workload", "system", both or neither."""
+        return list(dict.fromkeys(each.kind for each in self.differences))
 
 
 def split_of(
-    workload: list[Difference],
-    budgets: tuple[list[Budget], list[Budget]],
-    settings: pd.DataFrame,
-    changes: pd.DataFrame,
-    overall: Overall,
-    moved_parts: Sequence[str],
+    sides: Sides, workload: list[Difference], moved: list[Row], settings: pd.DataFrame, parts: pd.DataFrame
 ) -> Split:
-    """`moved_parts` are those of the budget that clearly moved, the largest first."""
-    systems = compare_systems(*budgets)
-    system = [*systems.differences, *_settings(settings)]
-    moved = [row for row in overall.deciding if overall.verdict in ("better", "worse")]
-    beyond = [row for row in moved if _beyond_chance(row)]
-    loads = [Load.of(budget.pipeline.requests) for side in budgets for budget in side]
-    load_known = all(load.per_s > 0 or load.clients for load in loads)
-    if beyond and not workload and not system and load_known:
-        if _timing_accounts_for(beyond[0], budgets):
-            workload = [Difference("workload", "timing")]
-        else:
-            system = [Difference("system", "unknown", worse=overall.verdict == "worse")]
-    unmodelled = any(part in _UNMODELLED for part in moved_parts[:1]) or any(row["metric"] == "failed" for row in moved)
-    separable = bool(system) or (load_known and (not workload or (systems.told and not unmodelled)))
-    split = Split([*workload, *system], systems.ratios, separable)
-    return replace(split, amounts=_amounts(split, budgets, changes))
+    """Return what differs, given the differences in the `workload` and the measures that `moved`."""
+    costs, system = compare_costs(sides)
+    system += [*worker_differences(sides), *limit_differences(sides), *setting_differences(settings)]
+    system.sort(key=lambda each: -np.nan_to_num(abs(math.log(each.ratio.value))))
+    load_known = all(run.load.per_s > 0 or run.load.clients for run in sides.runs)
+    differences = workload + system
+    if load_known and not differences:
+        differences = _unexplained_change(sides, moved)
+
+    separable = load_known or bool(system)
+    if separable and {each.kind for each in differences} == {"workload"}:
+        main_cost = "prefill" if sides.baseline[0].budget.covers == "ttft" else "copy"
+        precise = all(max(ratio.high, 1 / ratio.low) < MAX_COST_INTERVAL for ratio in costs.values())
+        unmodelled = moved_parts(parts).index[:1].isin(["queue", "unexplained"]).any()
+        failures_moved = any(row["metric"] == "failed" for row in moved)
+        separable = main_cost in costs and precise and not unmodelled and not failures_moved
+    return Split(differences, costs, separable, pd.DataFrame(_simulate_split(sides) if workload and system else []))
 
 
-def _beyond_chance(row: dict[Any, Any]) -> bool:
-    if row["stat"] == "share":
-        return bool(row["metric"] != "stuck" or not min(row["baseline"], row["candidate"]))
-    return bool(row["ratio_low"] > _BEYOND_CHANCE or row["ratio_high"] < 1 / _BEYOND_CHANCE)
+def _unexplained_change(sides: Sides, moved: list[Row]) -> list[Difference]:
+    """Return the cause of a clear change that nothing measured explains: the requests' timing, or else the system."""
+    row = next(filter(_beyond_chance, moved), None)
+    if row is None:
+        return []
+    for simulated in _simulate_split(sides) if row["stat"] == "p50" else []:
+        if simulated["metric"] == row["metric"] and math.log(simulated["workload"].value, row["ratio"]) > MOSTLY:
+            return [Difference("workload", "timing")]
+    return [Difference("system", "unknown", worse=row["verdict"] == "worse")]
 
 
-def _timing_accounts_for(row: dict[Any, Any], budgets: tuple[list[Budget], list[Budget]]) -> bool:
-    """Whether the other run's requests alone move that median as far, as a burst or a longer overload does."""
-    factors = _crossed(budgets).get(row["metric"]) if row["stat"] == "p50" else None
-    return bool(factors and math.log(factors["workload"].value) / math.log(row["ratio"]) > _NEARLY_ALL)
+def _beyond_chance(row: Row) -> bool:
+    if row["stat"] == "share":  # a tail that both sides have may thicken by chance
+        return bool(row["metric"] != "stuck" or min(row["baseline"], row["candidate"]) == 0)
+    return clearly_beyond(ratio_in(row), BEYOND_CHANCE)
 
 
-def _settings(settings: pd.DataFrame) -> list[Difference]:
-    def alike(was: Any, became: Any) -> bool:
-        numbers = isinstance(was, Real) and isinstance(became, Real)
-        return bool(was == became or (numbers and math.isclose(was, became, rel_tol=_SAME_SETTING)))
-
-    rows = (row for row in settings.to_dict("records") if not alike(row["baseline"], row["candidate"]))
-    return [Difference("system", row["name"], where=row["server"]) for row in rows]
-
-
-def _amounts(split: Split, budgets: tuple[list[Budget], list[Budget]], changes: pd.DataFrame) -> pd.DataFrame:
-    if not split.changed or not split.separable:
-        return pd.DataFrame()
-    both, first = len(split.changed) == 2, budgets[0][0].covers
-    factors, rows = _crossed(budgets) if both else {}, []
-    for row in changes.query(f"metric in ('{first}', 'tpot') and stat == 'p50' and ratio > 0").to_dict("records"):
-        ratio = Estimate(row["ratio"], row["ratio_low"], row["ratio_high"])
-        shares = (
-            factors.get(row["metric"]) if both else {kind: Estimate(1) for kind in KINDS} | {split.changed[0]: ratio}
-        )
-        if both and row["metric"] == first:  # the simulation is of the budget's requests
-            ratio = Estimate(budgets[1][0].time["p50_s"] / budgets[0][0].time["p50_s"])
-        if shares:
-            rows.append({"metric": row["metric"], "ratio": ratio.value, **shares, "simulated": both})
-    return pd.DataFrame(rows)
-
-
-def _crossed(budgets: tuple[list[Budget], list[Budget]]) -> dict[str, dict[str, Estimate]]:
-    """Each run's requests through each run's system. Empty unless both can be simulated, and are of one kind.
+def _simulate_split(sides: Sides) -> list[dict[str, Any]]:
+    """Simulate each run's requests on each run's fitted system. The result is empty unless both can be simulated.
 
     In a queue the two changes multiply each other, so each gets the mean of its effects with and without the other.
     """
-    before, after = (None if (each := Baseline.of(side[0].pipeline, None)).declined else each.model for side in budgets)
-    if not (before and after) or len({(each.colocated, each.client_only, each.covers) for each in (before, after)}) > 1:
-        return {}
-    draws = range(min(len(before.draws), len(after.draws)))
-    played = [[[_played(w, s, draw) for s in (before, after)] for w in (before, after)] for draw in draws]
-    found = {}
-    for metric in (before.covers, "tpot"):
-        logs = np.log([[[each[f"{metric}_p50_s"] for each in row] for row in table] for table in played])
+    before = sides.baseline[0].budget
+    after = sides.candidate[0].budget
+    fits = [Baseline.of(budget.pipeline, None) for budget in (before, after)]
+    models = [fit.model for fit in fits if fit.model and not fit.declined]
+    if len(models) < 2 or len({(model.colocated, model.client_only, model.covers) for model in models}) > 1:
+        return []
+    draws = range(min(len(model.draws) for model in models))
+    results = pd.DataFrame(_replay(*case) for case in product(draws, models, models))
+    ratios = {before.covers: after.time["p50_s"] / before.time["p50_s"]}
+    ratios["tpot"] = after.tpot["p50_s"] / before.tpot["p50_s"]
+    rows = []
+    for metric, ratio in ratios.items():
+        logs = np.log(results[f"{metric}_p50_s"].to_numpy()).reshape(-1, 2, 2)  # by draw, workload and system
         if np.isfinite(logs).all():
-            effects = {"workload": logs[:, 1] - logs[:, 0], "system": logs[:, :, 1] - logs[:, :, 0]}
-            found[metric] = {
-                kind: interval_of_draws(np.exp(each.mean(axis=1)), np.ptp(each[0]) / 2, MODEL_ERROR * each[0].mean())
-                for kind, each in effects.items()
-            }
-    return found
+            workload = _factor(logs[:, 1, :] - logs[:, 0, :])
+            system = _factor(logs[:, :, 1] - logs[:, :, 0])
+            rows.append({"metric": metric, "ratio": ratio, "workload": workload, "system": system})
+    return rows
 
 
-def _played(requests_of: Model, system_of: Model, draw: int) -> dict[str, float]:
-    system, workload = system_of.draws[draw].system, requests_of.draws[draw].workload
-    for name, pool, own in (
-        ("prefill_worker", system.prefill, requests_of.system.prefill),
-        ("decode_worker", system.decode, requests_of.system.decode),
-    ):
-        if pool and own and pool.count != own.count:
-            unrouted: dict[str, Any] = {name: np.full(len(workload), -1)}
-            workload = replace(workload, **unrouted)
-    if (system.local_prefill is None) != (requests_of.system.local_prefill is None):
-        system = replace(system, local_prefill=requests_of.system.local_prefill)
-    return summed_up(requests_of, simulate(system, workload), workload, np.arange(len(workload)))
+def _factor(log_effects: Array) -> Estimate:
+    """Return one change's factor. Its effects have a row for each draw and a column for each order of the changes."""
+    order_error = np.ptp(log_effects[0]) / 2
+    return interval_of_draws(np.exp(log_effects.mean(axis=1)), order_error, MODEL_ERROR * log_effects[0].mean())
+
+
+def _replay(draw: int, workload_from: Model, system_from: Model) -> dict[str, float]:
+    workload = workload_from.draws[draw].workload
+    system = system_from.draws[draw].system
+    own = workload_from.system
+    unrouted = np.full(len(workload), -1)  # with another number of workers, the recorded routing does not apply
+    if system.prefill and own.prefill and system.prefill.count != own.prefill.count:
+        workload = replace(workload, prefill_worker=unrouted)
+    if system.decode and own.decode and system.decode.count != own.decode.count:
+        workload = replace(workload, decode_worker=unrouted)
+    if system.local_prefill is None or own.local_prefill is None:
+        system = replace(system, local_prefill=own.local_prefill)
+    return summed_up(workload_from, simulate(system, workload), workload, np.arange(len(workload)))

@@ -1,0 +1,123 @@
+"""The display names of measures, verdicts and differences, which the tables, headlines and figures share."""
+
+import math
+from collections.abc import Callable
+
+import pandas as pd
+
+from ..core.percentiles import metric_name
+from ..core.words import number, percent, seconds, times
+from ..pipeline.causes import PART_NAMES
+from .changes import Row
+from .result import Comparison
+from .split import Split
+from .workload import Difference
+
+MIN_TIME_S = 1e-5  # a shorter time is the rounding of two timestamps
+MEASURES = {
+    "throughput": "req/s",
+    "output_tokens": "output tok/s",
+    "failed": "failure rate",
+    "stuck": "stuck requests",
+    "frozen": "frozen streams",
+}
+VERDICTS = {"no_difference": "no difference", "too_few": "too few to judge"}
+DIFFERENCES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "rate": ("arrival rate", lambda rate: f"{number(rate)} req/s"),
+    "clients": ("clients", number),
+    "in_flight": ("peak concurrency", number),
+    "input_length": ("input length", number),
+    "input_p90": ("input length p90", number),
+    "output_length": ("output length", number),
+    "cached_share": ("cached share", percent),
+    "offloaded_share": ("offloaded share", percent),
+    "warmer_cache": ("prefix cache hits", number),
+    "timing": ("bursts or duration", number),
+    "copy": ("KV transfer cost", seconds),
+    "prefill": ("prefill cost", seconds),
+    "step": ("decode step cost", seconds),
+    "prefill_workers": ("prefill workers", number),
+    "decode_workers": ("decode workers", number),
+    "max_num_seqs": ("sequence limit", number),
+    "kv_cache_tokens": ("KV cache tokens", number),
+    "unknown": ("cause not found", number),
+}
+_CAUSES = {
+    (): "neither the workload nor the system shows a change",
+    ("workload",): "the workload changed ({workload}), and the system shows no change",
+    ("system",): "the system changed ({system}), and the workload shows no change",
+    ("workload", "system"): "both the workload ({workload}) and the system ({system}) changed",
+}
+_NOT_SEPARABLE = {
+    (): "the files do not show the load, so the cause is unknown",
+    ("workload",): "the workload changed ({workload}), and the runs cannot show whether the system did too",
+}
+_MAIN = "(stat == 'p50' and metric in ('ttft', 'kv', 'tpot', 'e2e')) or (stat == 'p90' and metric == 'ttft')"
+
+
+def measure_name(row: Row) -> str:
+    """Return a name such as "TTFT p50"."""
+    return MEASURES.get(row["metric"], f"{metric_name(row['metric'])} {row['stat']}")
+
+
+def value_text(row: Row, side: str) -> str:
+    """Return one side's value with its unit."""
+    return {"per_s": number, "share": percent}.get(row["stat"], seconds)(row[side])
+
+
+def movement(row: Row) -> str:
+    """Return a clause such as "TTFT p50 went from 1 s to 2 s"."""
+    return f"{measure_name(row)} went from {value_text(row, 'baseline')} to {value_text(row, 'candidate')}"
+
+
+def standing(row: Row) -> str:
+    """Return a measure's verdict for a reader."""
+    if row["explained_by"]:
+        return f"follows {row['explained_by']}"
+    if row["verdict"] == "too_few" and math.isnan(row["baseline"] + row["candidate"]):
+        return "unknown"
+    if row["verdict"] == "no_difference" and row["inconclusive"]:
+        return "cannot tell"
+    return VERDICTS.get(row["verdict"]) or row["verdict"]
+
+
+def visible_rows(comparison: Comparison) -> pd.DataFrame:
+    """Return the changes without the phases that take no time."""
+    return comparison.changes.query(f"stat == 'share' or baseline >= {MIN_TIME_S} or candidate >= {MIN_TIME_S}")
+
+
+def main_rows(comparison: Comparison) -> pd.DataFrame:
+    """Return the main measures, every share that moved, any failures, and the measure that decides the verdict."""
+    rows = visible_rows(comparison)
+    main = rows.eval(f"{_MAIN} or stat == 'per_s' or (stat == 'share' and verdict in ('better', 'worse'))")
+    main |= rows.eval("metric == 'failed' and (baseline != 0 or candidate != 0)")
+    for row in comparison.overall.deciding[:1]:
+        main |= (rows["metric"] == row["metric"]) & (rows["stat"] == row["stat"])
+    return rows[main]
+
+
+def part_names(comparison: Comparison) -> dict[str, str]:
+    """Return the name of each part. A client's timestamps cannot tell prefill from what surrounds it."""
+    return PART_NAMES | ({"prefill": "prefill and overhead"} if comparison.budgets[0][0].client_only else {})
+
+
+def difference_name(difference: Difference) -> str:
+    """Return a name such as "KV transfer cost on d2", or that of a setting."""
+    if difference.is_setting:
+        return difference.what
+    return " on ".join(filter(None, [DIFFERENCES[difference.what][0], difference.where]))
+
+
+def listed(differences: list[Difference]) -> str:
+    """Return the first difference with its ratio, and the number of others."""
+    first, *others = differences
+    ratio = f" {times(first.ratio.value)}" if first.ratio.value > 0 else ""
+    more = f" and {len(others)} more" if others else ""
+    return difference_name(first) + ratio + more
+
+
+def cause(split: Split) -> str:
+    """Return a clause that says whether the workload or the system changed."""
+    templates = _CAUSES if split.separable else _NOT_SEPARABLE
+    lists = {kind: listed([each for each in split.differences if each.kind == kind]) for kind in split.changed}
+    return templates[tuple(split.changed)].format(**lists)
