@@ -7,54 +7,104 @@ import pandas as pd
 
 import servebench_lib as sb
 
-from ..compare.gate import Gate
-from ..core.findings import Findings
-from .common import (
-    LINK,
-    LOGS,
-    SEVERAL,
-    SLOS,
-    given,
-    reading,
-    write,
-    write_figure,
-)
+from ..compare import names
+from ..compare.changes import ratio_in
+from ..compare.findings import merged_caveats, ratio_text
+from ..compare.gate import Failure, Gate
+from ..compare.result import Comparison
+from ..core.display import Column, display_table
+from ..core.results import Findings
+from ..core.words import percent, with_interval
+from .common import LINK, LOGS, SEVERAL, SLOS, given, print_findings, reading, write_figure
+
+GATES = ["fail_if_worse", "fail_if_system_worse", "fail_if_unsure"]
 
 
 def compare(args: Namespace) -> int:
-    from ..summary.slide import plot_answer
+    """Print the comparison, and return 1 if a gate fails."""
+    from ..compare.plots import plot_comparison
 
-    runs = [sb.load_requests(dump, **reading(args)) for dump in args.dumps]
-    comparisons = sb.compare.compare_all(runs, **given(args, *SEVERAL, "min_change"))
-    names = args.dumps[args.baseline_runs or 1 :]
-    changes = pd.concat([c.changes.assign(run=name) for c, name in zip(comparisons, names, strict=False)])
-    sentences = {f"{i}_{k}": text for i, c in enumerate(comparisons) for k, text in c.findings.items()}
-    found = Findings.of({"comparisons": [vars(c.findings.numbers) for c in comparisons]}, **sentences)
-    if link := given(args, *LINK):
-        budgets = [*comparisons[0].budgets[0], *(budget for c in comparisons for budget in c.budgets[1])]
-        logged = [*comparisons[0].servers[0], *(servers for c in comparisons for servers in c.servers[1])]
-        analyses = {
-            dump: sb.kv.analyse(budget, **given(servers, "kv_value_bytes") | link)
-            for dump, budget, servers in zip(args.dumps, budgets, logged, strict=True)
+    requests = [sb.load_requests(dump, **reading(args)) for dump in args.dumps]
+    comparisons = sb.compare.compare_all(requests, **given(args, *SEVERAL, "min_change"))
+    gates = [Gate.of(comparison, args.only) for comparison in comparisons]
+    worst = min(
+        comparisons, key=lambda each: (each.verdict != "worse", not each.inconclusive, each.verdict == "better")
+    )
+    write_figure(args, lambda: plot_comparison(worst))
+
+    findings = _of_candidates(comparisons) if len(comparisons) > 1 else worst.findings
+    paths = args.dumps[args.baseline_runs or 1 :]
+    numbers = worst.to_dict() | {
+        "changes": pd.concat(each.changes.assign(run=path) for each, path in zip(comparisons, paths, strict=False)),
+        "mix": pd.concat(each.mix for each in comparisons),
+        "comparisons": [each.to_dict() for each in comparisons],
+    }
+    vars(findings.numbers).update(numbers)
+    if given(args, *LINK):
+        _add_link_rates(findings, comparisons, args)
+    print_findings(args, findings)
+
+    for gate in gates:
+        for failure in (getattr(gate, flag) for flag in GATES if getattr(args, flag)):
+            if failure:
+                measures = f" ({', '.join(gate.worse)})" if failure is Failure.WORSE else ""
+                print(f"servebench: the gate fails: {failure}{measures}", file=sys.stderr)
+                return 1
+    return 0
+
+
+def _of_candidates(comparisons: list[Comparison]) -> Findings:
+    """Return a row for each candidate. Its own tables go to the details."""
+    labels = [each.mix["runs"][1] for each in comparisons]
+    rows = []
+    details: dict[str, pd.DataFrame] = {}
+    for label, each in zip(labels, comparisons, strict=True):
+        verdict = "cannot tell" if each.inconclusive else names.VERDICTS.get(each.verdict, each.verdict)
+        row = {"candidate": label, "verdict": verdict}
+        for median in each.changes.query("metric in ('ttft', 'tpot') and stat == 'p50'").to_dict("records"):
+            row[names.measure_name(median)] = ratio_text(ratio_in(median))
+        rows.append(row | {"what changed": "; ".join(names.causes(each.split).values())})
+        details |= {
+            f"{label}: {title or 'Main measures'}": table for title, table in (each.tables | each.details).items()
         }
-        rates = {dump: {"gb_per_s": each.gb_per_s, "facts": each.facts} for dump, each in analyses.items()}
-        worded = {dump: each.findings["rate"] for dump, each in analyses.items() if "rate" in each.findings}
-        found |= Findings.of({"rates": rates}, **{f"rate_{dump}": f"{dump}: {rate}" for dump, rate in worded.items()})
-    gate = Gate.of(comparisons, args.only)
-    tables = {f"Changes in {name}": c.shown()[1] for c, name in zip(comparisons, names, strict=False)}
-    mix = pd.concat([c.mix for c in comparisons])
-    worst = min(comparisons, key=lambda c: (c.verdict != "worse", not c.inconclusive, c.verdict == "better"))
-    write_figure(args, lambda: plot_answer(sb.summarise(worst)))
-    write(args.json, worst.to_dict() | {"changes": changes, "mix": mix}, found, tables | {"Mix and load": mix})
-    reason = gate.fails if args.fail_if_worse or args.fail_if_unsure else ""
-    reason = reason or (gate.system_fails if args.fail_if_system_worse else "")
-    if reason := reason or ("the runs cannot tell" if args.fail_if_unsure and gate.unsure else ""):
-        print(f"servebench: the gate fails: {reason}", file=sys.stderr)
-    return int(bool(reason))
+    verdicts = [each.verdict for each in comparisons]
+    counts = {"candidates": len(verdicts), "worse": verdicts.count("worse"), "better": verdicts.count("better")}
+    caveats = {label: each.findings.coded() for label, each in zip(labels, comparisons, strict=True)}
+    return Findings.of(
+        f"Of {len(verdicts)} candidates, the verdict is worse for {counts['worse']} and better for {counts['better']}.",
+        context=f"Baseline: {comparisons[0].names[0]}",
+        tables={"Ratios to the baseline": pd.DataFrame(rows)},
+        details=details,
+        caveats=merged_caveats(caveats),
+        numbers={"counts": counts},
+    )
+
+
+def _add_link_rates(findings: Findings, comparisons: list[Comparison], args: Namespace) -> None:
+    """Add each run's KV transfer rate in GB/s."""
+    budgets = [*comparisons[0].budgets[0], *(budget for each in comparisons for budget in each.budgets[1])]
+    logged = [*comparisons[0].servers[0], *(servers for each in comparisons for servers in each.servers[1])]
+    rates = {}
+    rows = []
+    for dump, budget, servers in zip(args.dumps, budgets, logged, strict=True):
+        analysis = sb.kv.analyse(budget, **given(servers, "kv_value_bytes") | given(args, *LINK))
+        rates[dump] = {"gb_per_s": analysis.gb_per_s, "facts": analysis.facts}
+        rows.append(analysis.facts | {"run": budget.label, "gb_per_s": analysis.gb_per_s})
+    findings.numbers.rates = rates
+    findings.tables["KV transfer rate"] = display_table(
+        pd.DataFrame(rows),
+        Column("run", "run"),
+        Column("p50 (GB/s)", "median_gb_per_s"),
+        Column("uncontended (GB/s)", "gb_per_s", with_interval),
+        Column("share of the link", "link_share", percent),
+    )
 
 
 def runs(args: Namespace) -> None:
+    """Print where a series of runs changed, or their sweep over load."""
+    from ..compare.runs_plots import plot_runs
+
     paths = args.paths[0] if len(args.paths) == 1 else args.paths
-    found = sb.compare.analyse_runs(paths, **given(args, "labels", *SLOS, *LOGS), **reading(args))
-    write_figure(args, lambda: (sb.compare.plot_sweep if found.sweep else sb.compare.plot_trend)(found))
-    write(args.json, {"runs": found.runs}, found.findings, {"Runs": found.shown()[1]})
+    analysis = sb.compare.analyse_runs(paths, **given(args, "labels", *SLOS, *LOGS), **reading(args))
+    write_figure(args, lambda: plot_runs(analysis))
+    print_findings(args, analysis.findings)

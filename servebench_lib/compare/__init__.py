@@ -12,7 +12,8 @@ if TYPE_CHECKING:
         plot_distributions as plot_distributions,
         plot_parts as plot_parts,
     )
-    from .runs import analyse_runs as analyse_runs, runs_findings as runs_findings, summarise_runs as summarise_runs
+    from .runs import analyse_runs as analyse_runs, summarise_runs as summarise_runs
     from .runs_plots import plot_sweep as plot_sweep, plot_trend as plot_trend
+    from .runs_tables import runs_findings as runs_findings
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

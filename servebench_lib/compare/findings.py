@@ -9,13 +9,12 @@ from ..core.records import reading_caveats, records_table
 from ..core.results import Caveats, Findings
 from ..core.stats import Estimate
 from ..core.words import METRIC_NAMES, capitalised, number, percent, seconds, times, with_interval
-from ..pipeline.causes import CAUSE_NAMES, TIME_NAMES
+from ..pipeline.causes import CAUSE_NAMES
 from . import names
-from .confounds import Reason
 from .parts import moved_parts
 from .result import Comparison
 from .sides import SIDES, Sides
-from .workload import side_name
+from .workload import and_more
 
 MAX_SETTINGS = 6  # in the default output
 MAY_BE_WORSE = 1.5  # the ratio of a main median that is worth a warning even within the noise
@@ -34,7 +33,7 @@ _MIX_COLUMNS = [
     Column("cause of KV time", "cause", CAUSE_NAMES),
 ]
 _LIKE_MIX = Column("ratio at like lengths", "like_ratio", times, ("like_low", "like_high"))
-_MEAN_COLUMNS = [
+_PART_COLUMNS = [
     Column("baseline", "baseline_s", seconds),
     Column("candidate", "candidate_s", seconds),
     Column("change", "change_s", seconds, ("low_s", "high_s")),
@@ -43,11 +42,9 @@ _MEAN_COLUMNS = [
 
 def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     """Return the headline, tables and caveats of a comparison."""
-    budget = comparison.budgets[0][0]
-    whose = " of offloaded requests" if budget.offloaded_only else ""
-    parts = f"of mean {TIME_NAMES[budget.covers]}{whose}"
+    parts = f"Parts of {names.parts_of(comparison)}"
     part = Column("part", "part", names.part_names(comparison))
-    settings = comparison.settings.astype(str).rename(columns={"name": "setting"})
+    settings = comparison.settings.map(str).rename(columns={"name": "setting"})
     amounts = [Column(f"from the {kind}", kind, ratio_text) for kind in ("workload", "system")]
     tables = {
         "": _changes_table(names.main_rows(comparison)),
@@ -55,7 +52,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
         "What changed": _differences_table(comparison),
         **first_rows("Settings that differ", settings, MAX_SETTINGS),
         "Simulated split": display_table(comparison.split.amounts, Column("p50", "metric", METRIC_NAMES), *amounts),
-        f"Parts {parts} that moved": display_table(moved_parts(comparison.parts).reset_index(), part, *_MEAN_COLUMNS),
+        f"{parts} that moved": display_table(moved_parts(comparison.parts).reset_index(), part, *_PART_COLUMNS),
     }
     costs = [
         {"cost": names.DIFFERENCES[name][0], "ratio": ratio_text(ratio)}
@@ -65,8 +62,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     timed_parts = comparison.parts.query(f"baseline_s + candidate_s > {names.MIN_TIME_S}").reset_index()
     details = {
         "All measures": _changes_table(names.visible_rows(comparison), _LIKE_MIX),
-        f"All parts {parts}": display_table(timed_parts, part, *_MEAN_COLUMNS),
-        "Mean phases": display_table(comparison.ttft, Column("phase", "phase", METRIC_NAMES), *_MEAN_COLUMNS[:2]),
+        parts: display_table(timed_parts, part, *_PART_COLUMNS),
         "Costs at equal work": pd.DataFrame(costs),
         "Settings that differ": settings,
         "Mix and load": display_table(comparison.mix, *_MIX_COLUMNS),
@@ -76,8 +72,11 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
         run.label: [*reading_caveats(run.requests), *(("log_warning", f"{text}.") for text in run.servers.warnings)]
         for run in sides.runs
     }
+    headline = f"{names.outcome(comparison)}."
+    if comparison.overall.deciding:
+        headline += f" {capitalised(names.cause(comparison.split))}."
     return Findings.of(
-        _headline(comparison),
+        headline,
         context=context(comparison),
         tables=tables,
         details=details,
@@ -91,24 +90,6 @@ def context(comparison: Comparison) -> str:
     sizes = [f"n = {count:,}" if count else "summary only" for count in comparison.mix["requests"]]
     line = "; ".join(map("{}: {}, {}".format, ("Baseline", "candidate"), comparison.names, sizes))
     return f"{line}; {comparison.paired:,} paired by {comparison.paired_by}" if comparison.paired else line
-
-
-def _headline(comparison: Comparison) -> str:
-    if not comparison.comparable and not comparison.overall.moved:
-        return "The runs are not comparable: one of them ran on a warmer prefix cache."
-    if comparison.verdict == "too_few":
-        return "No verdict: these files hold too few requests, or only summaries, to measure noise."
-    row = comparison.overall.deciding[0]
-    if row["metric"] == "failed" and row["candidate"] == 1:
-        return "The candidate is worse: every request failed."
-    cause = capitalised(names.cause(comparison.split))
-    if comparison.overall.moved:
-        return f"The candidate is {comparison.verdict}: {names.movement(row)}. {cause}."
-    if not comparison.inconclusive:
-        return f"No difference: a change over {percent(comparison.min_change)} is ruled out in the main medians. {cause}."
-    if not row["inconclusive"] or Reason.INPUTS in set(comparison.changes["explained_by"]):
-        return f"These runs cannot tell: what moved may only follow their different lengths. {cause}."
-    return f"These runs cannot tell a change from noise: {names.movement(row)}. {cause}."
 
 
 def ratio_text(ratio: Estimate) -> str:
@@ -198,4 +179,4 @@ def merged_caveats(caveats: Mapping[str, Caveats]) -> Iterable[tuple[str, str]]:
         for caveat in own:
             holders.setdefault(caveat, []).append(name)
     for (code, text), runs in holders.items():
-        yield code, text if len(runs) >= len(caveats) else f"{side_name(runs)}: {text}"
+        yield code, text if len(runs) >= len(caveats) else f"{and_more(runs)}: {text}"

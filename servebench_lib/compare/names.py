@@ -7,11 +7,12 @@ import pandas as pd
 
 from ..core.percentiles import metric_name
 from ..core.words import number, percent, seconds, times
-from ..pipeline.causes import PART_NAMES
+from ..pipeline.causes import PART_NAMES, TIME_NAMES
 from .changes import Row
+from .confounds import Reason
 from .result import Comparison
 from .split import Split
-from .workload import Difference
+from .workload import Difference, and_more
 
 MIN_TIME_S = 1e-5  # a shorter time is the rounding of two timestamps
 MEASURES = {
@@ -52,7 +53,12 @@ _NOT_SEPARABLE = {
     (): "the files do not show the load, so the cause is unknown",
     ("workload",): "the workload changed ({workload}), and the runs cannot show whether the system did too",
 }
-_MAIN = "(stat == 'p50' and metric in ('ttft', 'kv', 'tpot', 'e2e')) or (stat == 'p90' and metric == 'ttft')"
+_MAIN = (
+    "(stat == 'p50' and metric in ('ttft', 'kv', 'tpot', 'e2e')) or (stat == 'p90' and metric == 'ttft')"
+    " or stat == 'per_s'"
+    " or (stat == 'share' and verdict in ('better', 'worse'))"
+    " or (metric == 'failed' and (baseline != 0 or candidate != 0))"
+)
 
 
 def measure_name(row: Row) -> str:
@@ -81,6 +87,24 @@ def standing(row: Row) -> str:
     return VERDICTS.get(row["verdict"]) or row["verdict"]
 
 
+def outcome(comparison: Comparison) -> str:
+    """Return the verdict and the measure that decides it, as a sentence with no full stop."""
+    if not comparison.comparable and not comparison.overall.moved:
+        return "The runs are not comparable: one of them ran on a warmer prefix cache"
+    if comparison.verdict == "too_few":
+        return "No verdict: these files hold too few requests, or only summaries, to measure noise"
+    row = comparison.overall.deciding[0]
+    if row["metric"] == "failed" and row["candidate"] == 1:
+        return "The candidate is worse: every request failed"
+    if comparison.overall.moved:
+        return f"The candidate is {comparison.verdict}: {movement(row)}"
+    if not comparison.inconclusive:
+        return f"No difference: a change over {percent(comparison.min_change)} is ruled out in the main medians"
+    if not row["inconclusive"] or Reason.INPUTS in set(comparison.changes["explained_by"]):
+        return "These runs cannot tell: what moved may only follow their different lengths"
+    return f"These runs cannot tell a change from noise: {movement(row)}"
+
+
 def visible_rows(comparison: Comparison) -> pd.DataFrame:
     """Return the changes without the phases that take no time."""
     return comparison.changes.query(f"stat == 'share' or baseline >= {MIN_TIME_S} or candidate >= {MIN_TIME_S}")
@@ -88,17 +112,19 @@ def visible_rows(comparison: Comparison) -> pd.DataFrame:
 
 def main_rows(comparison: Comparison) -> pd.DataFrame:
     """Return the main measures, every share that moved, any failures, and the measure that decides the verdict."""
-    rows = visible_rows(comparison)
-    main = rows.eval(f"{_MAIN} or stat == 'per_s' or (stat == 'share' and verdict in ('better', 'worse'))")
-    main |= rows.eval("metric == 'failed' and (baseline != 0 or candidate != 0)")
-    for row in comparison.overall.deciding[:1]:
-        main |= (rows["metric"] == row["metric"]) & (rows["stat"] == row["stat"])
-    return rows[main]
+    deciding = [f"(metric == '{row['metric']}' and stat == '{row['stat']}')" for row in comparison.overall.deciding[:1]]
+    return visible_rows(comparison).query(" or ".join([_MAIN, *deciding]))
 
 
 def part_names(comparison: Comparison) -> dict[str, str]:
     """Return the name of each part. A client's timestamps cannot tell prefill from what surrounds it."""
     return PART_NAMES | ({"prefill": "prefill and overhead"} if comparison.budgets[0][0].client_only else {})
+
+
+def parts_of(comparison: Comparison) -> str:
+    """Return what the parts add up to."""
+    budget = comparison.budgets[0][0]
+    return f"mean {TIME_NAMES[budget.covers]}" + (" of offloaded requests" if budget.offloaded_only else "")
 
 
 def difference_name(difference: Difference) -> str:
@@ -108,16 +134,17 @@ def difference_name(difference: Difference) -> str:
     return " on ".join(filter(None, [DIFFERENCES[difference.what][0], difference.where]))
 
 
-def listed(differences: list[Difference]) -> str:
-    """Return the first difference with its ratio, and the number of others."""
-    first, *others = differences
-    ratio = f" {times(first.ratio.value)}" if first.ratio.value > 0 else ""
-    more = f" and {len(others)} more" if others else ""
-    return difference_name(first) + ratio + more
+def causes(split: Split) -> dict[str, str]:
+    """Return, for the workload and the system if they changed, the first difference and the number of others."""
+    texts = {}
+    for kind in split.changed:
+        first, *others = (each for each in split.differences if each.kind == kind)
+        ratio = f" {times(first.ratio.value)}" if first.ratio.value > 0 else ""
+        texts[kind] = and_more([difference_name(first) + ratio, *others])
+    return texts
 
 
 def cause(split: Split) -> str:
     """Return a clause that says whether the workload or the system changed."""
     templates = _CAUSES if split.separable else _NOT_SEPARABLE
-    lists = {kind: listed([each for each in split.differences if each.kind == kind]) for kind in split.changed}
-    return templates[tuple(split.changed)].format(**lists)
+    return templates[tuple(split.changed)].format(**causes(split))

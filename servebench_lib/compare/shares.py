@@ -66,7 +66,7 @@ def stragglers(times_s: Samples, *, allow_backlog: bool) -> Samples | None:
         backlog = np.maximum(nearby_s / (np.median(run) or math.inf), 1) if allow_backlog else 1
         return run > bar_s * backlog
 
-    marks = Samples(*(list(map(late, side)) for side in times_s))
+    marks = Samples([list(map(late, side)) for side in times_s.sides])
     return marks if any(map(np.any, marks.pooled)) else None
 
 
@@ -78,5 +78,5 @@ def failures(sides: Sides) -> tuple[Samples, Array]:
     rates = pd.Series(marks.values(np.mean)).fillna(sides.means(lambda run: [failed_share(run.requests)])[0])
     hidden = sides.means(lambda run: [run.source.hides_failures])[0] > 0
     if hidden.any() and not rates[1] > rates[0]:  # fewer failures on record are not fewer failures
-        return Samples([np.empty(0)], [np.empty(0)]), rates.mask(hidden & (rates == 0)).to_numpy()
+        return sides.samples(lambda _: []), rates.mask(hidden & (rates == 0)).to_numpy()
     return marks, rates.to_numpy()

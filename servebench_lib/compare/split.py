@@ -15,7 +15,7 @@ from ..engine.simulation import simulate
 from ..pipeline.model import Model
 from .changes import Row, ratio_in
 from .costs import compare_costs
-from .intervals import clearly_beyond
+from .intervals import clearly_beyond, ratio_of
 from .parts import moved_parts
 from .sides import Sides
 from .system import limit_differences, setting_differences, worker_differences
@@ -100,8 +100,10 @@ def _simulate_split(sides: Sides) -> list[dict[str, Any]]:
         return []
     draws = range(min(len(model.draws) for model in models))
     results = pd.DataFrame(_replay(*case) for case in product(draws, models, models))
-    ratios = {before.covers: after.time["p50_s"] / before.time["p50_s"]}
-    ratios["tpot"] = after.tpot["p50_s"] / before.tpot["p50_s"]
+    ratios = {
+        before.covers: after.time["p50_s"] / before.time["p50_s"],
+        "tpot": ratio_of(before.tpot["p50_s"], after.tpot["p50_s"]),
+    }
     rows = []
     for metric, ratio in ratios.items():
         logs = np.log(results[f"{metric}_p50_s"].to_numpy()).reshape(-1, 2, 2)  # by draw, workload and system
