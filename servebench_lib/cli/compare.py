@@ -91,6 +91,10 @@ def _add_link_rates(findings: Findings, comparisons: list[Comparison], args: Nam
         rates[dump] = {"gb_per_s": analysis.gb_per_s, "facts": analysis.facts}
         rows.append(analysis.facts | {"run": budget.label, "gb_per_s": analysis.gb_per_s})
     findings.numbers.rates = rates
+    if any(row["faster_than_link"] for row in rows):
+        findings["faster_than_link"] = "A rate above the link's is a measuring error. Check the KV bytes per token."
+    if any(pd.isna(row["median_gb_per_s"]) for row in rows):
+        findings["no_rate"] = "A rate in GB/s needs KV transfers, and --model or --kv-bytes-per-token."
     findings.tables["KV transfer rate"] = display_table(
         pd.DataFrame(rows),
         Column("run", "run"),

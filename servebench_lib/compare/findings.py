@@ -43,7 +43,7 @@ _PART_COLUMNS = [
 def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     """Return the headline, tables and caveats of a comparison."""
     parts = f"Parts of {names.parts_of(comparison)}"
-    part = Column("part", "part", names.part_names(comparison))
+    part = Column("part", "part", comparison.budgets[0][0].part_names)
     settings = comparison.settings.map(str).rename(columns={"name": "setting"})
     amounts = [Column(f"from the {kind}", kind, ratio_text) for kind in ("workload", "system")]
     tables = {
@@ -63,6 +63,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     details = {
         "All measures": _changes_table(names.visible_rows(comparison), _LIKE_MIX),
         parts: display_table(timed_parts, part, *_PART_COLUMNS),
+        "Mean phases": display_table(comparison.ttft, Column("phase", "phase", METRIC_NAMES), *_PART_COLUMNS[:2]),
         "Costs at equal work": pd.DataFrame(costs),
         "Settings that differ": settings,
         "Mix and load": display_table(comparison.mix, *_MIX_COLUMNS),

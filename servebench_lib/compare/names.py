@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..core.percentiles import metric_name
 from ..core.words import number, percent, seconds, times
-from ..pipeline.causes import PART_NAMES, TIME_NAMES
+from ..pipeline.causes import TIME_NAMES
 from .changes import Row
 from .confounds import Reason
 from .result import Comparison
@@ -116,11 +116,6 @@ def main_rows(comparison: Comparison) -> pd.DataFrame:
     return visible_rows(comparison).query(" or ".join([_MAIN, *deciding]))
 
 
-def part_names(comparison: Comparison) -> dict[str, str]:
-    """Return the name of each part. A client's timestamps cannot tell prefill from what surrounds it."""
-    return PART_NAMES | ({"prefill": "prefill and overhead"} if comparison.budgets[0][0].client_only else {})
-
-
 def parts_of(comparison: Comparison) -> str:
     """Return what the parts add up to."""
     budget = comparison.budgets[0][0]
@@ -139,8 +134,8 @@ def causes(split: Split) -> dict[str, str]:
     texts = {}
     for kind in split.changed:
         first, *others = (each for each in split.differences if each.kind == kind)
-        ratio = f" {times(first.ratio.value)}" if first.ratio.value > 0 else ""
-        texts[kind] = and_more([difference_name(first) + ratio, *others])
+        ratio = f"{times(first.ratio.value)} " if first.ratio.value > 0 else ""
+        texts[kind] = and_more([ratio + difference_name(first), *others])
     return texts
 
 

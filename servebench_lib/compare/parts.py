@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.stats import Estimate
+from ..core.table import ttft_parts
 from ..pipeline.causes import PARTS
 from .intervals import clearly_beyond
 from .sides import MIN_REQUESTS, Sides
@@ -47,3 +48,10 @@ def _part_row(sides: Sides, part: str) -> tuple[Any, ...]:
 def moved_parts(parts: pd.DataFrame) -> pd.DataFrame:
     """Return the parts that moved by more than their noise, the largest change first."""
     return parts[parts["moved"].astype(bool)].sort_values("change_s", key=abs, ascending=False)
+
+
+def compare_phases(sides: Sides) -> pd.DataFrame:
+    """Return the mean of each phase of TTFT that timestamps bound, over all successes."""
+    baseline_s, candidate_s = (pd.concat(side).mean() for side in sides.each(lambda run: ttft_parts(run.successes)))
+    table = pd.DataFrame({"baseline_s": baseline_s, "candidate_s": candidate_s, "change_s": candidate_s - baseline_s})
+    return table.reset_index(names="phase").dropna().query("baseline_s > 0 or candidate_s > 0")

@@ -29,6 +29,7 @@ class Comparison(Result):
         overall: The verdict, and the rows of `changes` that decide it.
         split: What differs in the workload and in the system, and how much of the change comes from each.
         parts: The mean of each fitted part of TTFT, and its change with a 95% interval.
+        ttft: The mean of each phase of TTFT that timestamps bound.
         settings: The servers' settings that differ.
         groups: The change in the median for each value of the column `by`.
         mix: Each side's lengths, load and cause of KV time.
@@ -43,6 +44,7 @@ class Comparison(Result):
     overall: Overall
     split: Split
     parts: pd.DataFrame
+    ttft: pd.DataFrame
     settings: pd.DataFrame
     groups: pd.DataFrame
     mix: pd.DataFrame
@@ -99,6 +101,7 @@ class Comparison(Result):
             "cost_ratios": self.split.costs,
             "split": self.split.amounts,
             "parts": self.parts.to_dict("index"),
+            "phases": self.ttft,
             "logs": [[log for servers in side for log in servers.logs] for side in self.servers],
             "log_warnings": [text for side in self.servers for servers in side for text in servers.warnings],
             "records": [count_records(run) for side in self.sides for run in side],

@@ -65,7 +65,7 @@ def findings_of(runs: pd.DataFrame, sweep: Sweep | None, comparisons: Sequence[C
     else:
         details["Changes"] = display_table(changes.assign(changed=changes["changed"].map(in_words)), *_CHANGE_COLUMNS)
         tables = first_rows("Changes", details["Changes"], MAX_CHANGES)
-        tables |= first_rows("Runs, the last first", run_table[::-1], MAX_RUNS)
+        tables |= first_rows("Runs, latest first", run_table[::-1], MAX_RUNS)
     details["Not read"] = unread
     details["Warnings"] = display_table(read.dropna(subset="warnings"), _LABEL, Column("warning", "warnings"))
 
