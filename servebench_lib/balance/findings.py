@@ -146,4 +146,4 @@ def simulation_findings(
         caveats=caveats(assumed_costs=not step_time.per_prefill_token_s),
         numbers={"steps": steps, "summary": summary, "step_time": asdict(step_time)},
     )
-    return combined(balance, run, record_notes(work.assign(e2e_s=np.nan)))  # a workload has no latencies
+    return combined(balance, run, record_notes(work))

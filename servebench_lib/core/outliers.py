@@ -78,8 +78,3 @@ def _warm_up(first_s: Array, start: Array, size: Array, among: Array) -> Array:
     work_s = longer * max(5 * high_s, 2 * usual_s * np.sum(start[cold] < start[cold[0]] + first_s[cold[0]]))
     found[cold] = first_s[cold[0]] > work_s and first_s[cold].sum() > _MATTERS * first_s[rows].sum()
     return found
-
-
-def outliers_in(requests: pd.DataFrame) -> list[str]:
-    """The warnings that name them."""
-    return [text for text in Source.of(requests).warnings if _LEFT_OUT in text]

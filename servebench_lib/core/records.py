@@ -65,7 +65,7 @@ def reading_caveats(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
             yield "input_warning", f"{capitalised(warning) if warning.split()[0].isalpha() else warning}."
     if rows_removed(table):
         yield "rows_removed", ROWS_REMOVED
-    if source.hides_failures and table["e2e_s"].notna().any():
+    if source.hides_failures and "e2e_s" in table and table["e2e_s"].notna().any():
         yield "failures_unknown", "The failure rate is unknown: this format does not record aborted requests."
     if source.estimated:
         yield "estimated", f"{in_words(source.estimated)} is the router's estimate; the engine may have cached less."

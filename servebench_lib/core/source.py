@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 
 from .errors import InputError
-from .findings import Findings
 
 
 @dataclass
@@ -109,39 +108,6 @@ def count_records(table: pd.DataFrame, reasons: "pd.Series[Any] | None" = None) 
         n_used = int(reasons.isna().sum())
     skipped = +skipped
     return {"read": n_used + skipped.total(), "used": n_used, "skipped": dict(skipped)}
-
-
-def accounting(table: pd.DataFrame, records: dict[str, Any] | None = None) -> Findings:
-    """How many records were read, used and skipped, with the reader's warnings.
-
-    Args:
-        table: A table that this library read or made.
-        records: The counts to word instead of the table's own.
-
-    Returns:
-        Sentences, with the counts as `numbers.records`.
-
-    Example:
-        >>> import servebench_lib as sb
-        >>> requests = sb.load_requests(sb.sample())
-        >>> sb.accounting(requests).numbers.records
-        {'read': 480, 'used': 480, 'skipped': {}}
-    """
-    source, records = Source.of(table), records or count_records(table)
-    skipped = "; ".join(f"{n:,} {why}" for why, n in records["skipped"].items()) or "none"
-    return Findings.of(
-        {"records": records},
-        records=f"{source.label}, read as {source.format}: {records['read']:,} records, "
-        f"{records['used']:,} used. Skipped: {skipped}.",
-        derived=f"Derived from logged durations: {', '.join(source.derived)}." if source.derived else "",
-        estimated=f"{', '.join(source.estimated)} is the router's estimate; the engine may have had less in its cache."
-        if source.estimated
-        else "",
-        failures="The failure rate is unknown: this format has no record of an aborted or rejected request."
-        if source.hides_failures
-        else "",
-        **{f"warning_{number}": f"Warning: {warning}." for number, warning in enumerate(source.warnings)},
-    )
 
 
 def label(table: pd.DataFrame) -> str:

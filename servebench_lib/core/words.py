@@ -75,7 +75,7 @@ def with_interval(estimate: Estimate, word: Callable[[float], str] = number) -> 
         return value
     if estimate.low <= 0 and math.isinf(estimate.high):
         return f"{value} (no interval)"
-    units = {text.lstrip("-0123456789.,") for text in (value, low, high)}
+    units = {text.lstrip("+-0123456789.,") for text in (value, low, high)}
     shared_unit = units.pop() if len(units) == 1 else ""
     return f"{value} ({low.removesuffix(shared_unit)} to {high.removesuffix(shared_unit)})"
 

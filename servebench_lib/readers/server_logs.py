@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import DataWarning, InputError, Option
-from ..core.findings import Findings
 from ..core.inputs import note_inputs
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
@@ -75,11 +74,6 @@ class Servers:
             ranks = lines.astype({column: float}).pivot_table(column, "time_s", ["log", "rank"]).ffill()
             table[name] = ranks.mean(axis=1) if name == "kv_usage" else ranks.sum(axis=1)
         return pd.DataFrame(table).rename_axis("time_s").reset_index()
-
-    @property
-    def findings(self) -> Findings:
-        sentences = {f"log_warning_{number}": f"Warning: {text}." for number, text in enumerate(self.warnings)}
-        return Findings.of({"log_warnings": self.warnings}, **sentences)
 
 
 class _Unmatched(NamedTuple):
