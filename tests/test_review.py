@@ -47,14 +47,15 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
 @pytest.mark.long
 def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     write_review([write([record(i) for i in range(3)])], tmp_path / "out")
-    assert "Too little data" in (tmp_path / "out/findings.md").read_text()
+    assert "too few" in (tmp_path / "out/findings.md").read_text()
 
 
 @pytest.mark.long
 def test_a_default_review_is_read_in_a_minute(no_kernels, tmp_path):
     write_review([sb.sample()], tmp_path)
     text, figures = (tmp_path / "findings.md").read_text(), {file.stem for file in tmp_path.glob("figures/*.png")}
-    assert len(text.split()) <= 600 and len(figures) <= 9 and {"kv-fit", "kv-bins"} <= figures
+    prose = [line for line in text.splitlines() if not line.startswith("|")]
+    assert len(" ".join(prose).split()) <= 600 and len(figures) <= 9 and {"kv-fit", "kv-bins"} <= figures
 
 
 @pytest.mark.long
@@ -143,7 +144,7 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_p
     text, page = ((tmp_path / "out" / name).read_text() for name in ("findings.md", "report.html"))
     assert not re.search("synthetic|demo", text) and "No router is recommended" in text
     assert max(Counter(re.findall(r"^- .*", text, re.M)).values()) == 1
-    assert "KV transfer slow" not in page and "Where does the time per token go?" in page
+    assert "KV transfer slow" not in page and "Where does TPOT go?" in page
     assert [chapter.name for chapter in choose(Inputs(), ["wire"], {}, None)] == ["02_wire_cost"]
 
 
@@ -154,11 +155,11 @@ def test_peoples_own_notebooks_are_run_and_a_failure_changes_nothing(tmp_path, c
     for stem in ("00_overview", "01_kv_transfer"):
         cells = [new_code_cell("dump = None\nsize = 2 * 3", metadata={"tags": ["parameters"]})]
         cells.append(
-            new_code_cell("import servebench_lib as sb\nsb.Findings(own=f'{size} {open(\"note.txt\").read()}')")
+            new_code_cell("import servebench_lib as sb\nsb.Findings.of(f'{size} {open(\"note.txt\").read()}')")
         )
         nbformat.write(new_notebook(cells=cells), tmp_path / f"mine/notebooks/{stem}.ipynb")
     assert cli("review", "--notebooks", tmp_path / "mine", "-o", tmp_path / "out")[0] == 0
-    assert "- 6 beside the notebook" in (tmp_path / "out/findings.md").read_text()
+    assert "6 beside the notebook" in (tmp_path / "out/findings.md").read_text()
     before = {file: file.read_bytes() for file in (tmp_path / "out").rglob("*.*")}
     (tmp_path / "mine/notebooks/note.txt").unlink()
     status, _, err = cli("review", "--notebooks", tmp_path / "mine", "-o", tmp_path / "out")

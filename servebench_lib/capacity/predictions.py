@@ -38,10 +38,6 @@ _BLANK = (
 )
 
 
-def estimate_in(prediction: Any, name: str) -> Estimate:
-    return Estimate(*(getattr(prediction, column) for column in _ends(name)))
-
-
 def moves_the_tail(prediction: Any) -> bool:
     """Whether p90 changes so much more than the median that the median alone would mislead."""
     p = prediction
