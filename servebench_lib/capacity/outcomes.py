@@ -11,7 +11,8 @@ from ..engine.simulation import Timestamps, simulate
 from ..engine.system import Workload
 from ..pipeline import queues
 from ..pipeline.model import Model
-from .levers import Levers, changed
+from .levers import Levers
+from .scenarios import changed
 
 _PERCENTILES = (50, 90, 99)
 

@@ -11,8 +11,9 @@ from ..engine.simulation import Timestamps, simulate
 from ..pipeline.model import Model
 from ..pipeline.queues import peak_held
 from .baseline import MODEL_ERROR
-from .levers import Levers, changed
+from .levers import Levers
 from .outcomes import latencies
+from .scenarios import changed
 
 _LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
 _LEAST_REQUESTS, _MOST_REQUESTS, _TURNOVERS = 1500, 12_000, 15  # of the requests in flight

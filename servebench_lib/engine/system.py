@@ -102,6 +102,10 @@ class System:
     overhead_s: float = 0.0
     overhead_per_token_s: float = 0.0
 
+    def without_faults(self) -> Self:
+        """Return the system with its slow workers, late replicas and stalls removed."""
+        return replace(self, link=replace(self.link, slow={}))
+
     def with_decode(self, **changes: Any) -> Self:
         """With these fields of the decode engine changed."""
         return replace(self, decode=self.decode.with_engine(**changes))

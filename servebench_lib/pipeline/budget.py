@@ -53,6 +53,7 @@ class Budget(Result):
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
     follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    anomalies: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     logged: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 

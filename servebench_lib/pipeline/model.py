@@ -62,6 +62,7 @@ class Model:
     link_shown: bool
     link_doubt: str
     most_decoding: float
+    fix: str = ""
 
     @classmethod
     def of(cls, pipeline: Pipeline, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
