@@ -23,10 +23,9 @@ from .core.results import Findings
 from .core.source import Source
 from .core.table import identified, start_times, used
 from .pipeline import Budget, explain_request, plot_request
-from .pipeline.attribution import Pipeline
 from .pipeline.budget import budget_from
 from .pipeline.findings import with_findings
-from .pipeline.worker_names import pipeline_of
+from .pipeline.fitted import FittedRun
 from .present import figures
 from .present.output import close, hover_layer, png, save_figure
 from .readers import load_requests, opens
@@ -90,8 +89,8 @@ class Explorer:
         import ipywidgets as w
 
         self._view, self._reading, self._quiet = view, reading, False
-        self._whole: Pipeline | None = None
-        fitted = run.pipeline if isinstance(run, Budget) else pipeline_of(run)
+        self._whole: FittedRun | None = None
+        fitted = run.pipeline if isinstance(run, Budget) else FittedRun.of(run)
         self._seen: Seen | None = None
         self._ax: Axes | None = None
         wide = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
@@ -179,9 +178,9 @@ class Explorer:
         self._whole, self._seen, self.text.value = None, None, ""
         self.scope.value = _text("No dump is open here.")
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # shown as findings
-            self._open(pipeline_of(load_requests(self.dump.value, **self._reading)))
+            self._open(FittedRun.of(load_requests(self.dump.value, **self._reading)))
 
-    def _open(self, fitted: Pipeline | None) -> None:
+    def _open(self, fitted: FittedRun | None) -> None:
         if fitted is None:
             raise InputError("no dump is open")
         self._whole, requests = fitted, fitted.requests

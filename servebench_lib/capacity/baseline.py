@@ -10,9 +10,9 @@ import pandas as pd
 
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, interval_of_draws
-from ..core.words import in_words
-from ..pipeline.attribution import Pipeline, Scope
+from ..core.words import heading, in_words
 from ..pipeline.causes import TIME_NAMES
+from ..pipeline.fitted import FittedRun, Scope
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -21,7 +21,9 @@ from .flags import flags_of
 from .levers import Levers
 from .outcomes import measured, outcomes
 
-_OWN_WITHIN, _RESAMPLED_WITHIN = 1.3, 1.6  # ratios of the unchanged simulation's median to the run's
+# The most by which the simulation with no change may miss each percentile of the run, as a ratio.
+_TOLERANCES = {"p50_s": 1.4, "p90_s": 1.6, "tpot_p50_s": 1.15, "tpot_p90_s": 1.25}
+_CHAOTIC = 2.5  # near saturation, a miss up to this ratio passes if the refits themselves scatter around the run
 MAX_CLIENTS = 100_000
 MAX_TRAFFIC = 100_000
 MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the model is simpler than the system
@@ -45,25 +47,27 @@ class Baseline:
     _unchanged: dict[bool, pd.DataFrame] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, pipeline: Pipeline, closed_loop: int | None, *, kv_only: bool = False) -> Self:
+    def of(cls, pipeline: FittedRun, closed_loop: int | None, *, kv_only: bool = False) -> Self:
         if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
             raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
         covers: Scope = "kv" if kv_only else pipeline.scope
-        if reason := cannot_simulate(pipeline, kv_only=covers == "kv"):
+        reason = cannot_simulate(pipeline, kv_only=covers == "kv")
+        if pipeline.pinned_at and not reason:
+            reason = "the file lacks the output lengths that a simulation of the engine needs"
+        if reason:
             return cls(None, reason, covers)
         model = Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only)
         if model.shares["unexplained"] > MOST_UNEXPLAINED:
             return cls(None, not_simulated(model, TIME_NAMES[covers]), covers)
-        baseline = cls(
-            model,
-            "",
-            covers,
-            int(pipeline.covered[slice(None) if pipeline.first_run is None else pipeline.first_run].sum()),
-        )
-        own, resampled = np.abs(np.log(baseline.ratios))
-        if own > math.log(_OWN_WITHIN) or resampled > math.log(_RESAMPLED_WITHIN):
-            return replace(baseline, declined="the simulation with nothing changed does not match the run")
-        return baseline
+        covered = pipeline.covered if pipeline.first_run is None else pipeline.covered & pipeline.first_run
+        baseline = cls(model, "", covers, int(covered.sum()))
+        failed = baseline.check.index[~baseline.check["passed"]]
+        if failed.empty:
+            return baseline
+        if not model.colocated and failed.str.startswith("tpot").all():  # the stages before decoding still hold
+            return cls(replace(model, has_tpot=False), "", covers, baseline.of_requests)
+        missed = heading(failed[0].removesuffix("_s"))
+        return replace(baseline, declined=f"the simulation with no change does not reproduce the run's {missed}")
 
     def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
         """The `outcomes` with no lever pulled."""
@@ -91,18 +95,28 @@ class Baseline:
         return self.model.succeeded if both_routes else self.model.scored
 
     @cached_property
-    def ratios(self) -> tuple[float, float]:
-        """Of the simulated median to the run's, on held-out requests: with their own residuals, and resampled ones."""
+    def check(self) -> pd.DataFrame:
+        """The p50 and p90 of TTFT and TPOT: the run's, the median of the refits, and whether they agree.
+
+        Refits have resampled residuals, so they cannot match by construction. Requests that tuned the fit are left out.
+        """
         assert self.model
-        model, median = self.model, f"{self.covers}_p50_s"
+        model = self.model
         tuned = (model.held_out != model.scored).any()
-        medians = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged())[median]
-        run_s = measured(model, model.held_out)[median]
-        return medians[0] / run_s, medians[1:].median() / run_s
+        refits = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged())[1:]
+        tolerance = pd.Series(_TOLERANCES).rename(lambda name: name if "tpot" in name else f"{self.covers}_{name}")
+        run = pd.Series(measured(model, model.held_out))[tolerance.index].dropna()
+        refits = refits[run.index]
+        ratio = refits.median() / run
+        miss = np.maximum(ratio, 1 / ratio)
+        among_refits = run.between(refits.min(), refits.max()) & (miss <= _CHAOTIC)
+        passed = (miss <= tolerance[run.index]) | among_refits
+        return pd.DataFrame({"run": run, "simulated": refits.median(), "ratio": ratio, "passed": passed})
 
     @property
     def miss(self) -> float:
-        return max(abs(ratio - 1) for ratio in self.ratios)
+        """The share by which the refits miss the run's median."""
+        return abs(float(self.check["ratio"].iloc[0]) - 1)
 
     @property
     def clients(self) -> int:
@@ -145,25 +159,31 @@ class Baseline:
         how far the change takes this number, and the batch, from the run's.
         """
         assert self.model
-        before, run = self.unchanged(both_routes=both_routes).iloc[0], measured(self.model, self.among(both_routes))
-        moved = [abs(math.log(after[key][0] / before[key])) for key in (name, "most_decoding")]
-        error = MODEL_ERROR * (moved[0] + moved[1] * (self.model.colocated or name.startswith("tpot")))
+        before = self.unchanged(both_routes=both_routes).iloc[0]
+        run = measured(self.model, self.among(both_routes))
+        moved, batch_moved = (abs(math.log(after[key][0] / before[key])) for key in (name, "most_decoding"))
+        error = MODEL_ERROR * (moved + batch_moved * (self.model.colocated or name.startswith("tpot")))
         if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
-            error = MODEL_ERROR * error
-        return interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))
+            error *= MODEL_ERROR
+        in_tail = name == f"{self.covers}_p90_s"  # where time that is rare and unexplained may become common
+        tail_error = self.model.tail_unexplained * batch_moved * in_tail
+        return interval_of_draws(after[name].to_numpy(), error, tail_error, 2 * math.log(before[name] / run[name]))
 
     def to_dict(self) -> dict[str, Any]:
         """The key `replay` of `--json`."""
         found: dict[str, Any] = {"declined": self.declined, "covers": self.covers} | self.today
-        if not (model := self.model):
+        model = self.model
+        if not model:
             return found
-        run, unchanged = measured(model), self.unchanged().iloc[0]
+        run = measured(model)
+        unchanged = self.unchanged().iloc[0]
         for stat in ("p50_s", "p90_s"):
             found |= {f"run_{stat}": run[f"{self.covers}_{stat}"], f"replay_{stat}": unchanged[f"{self.covers}_{stat}"]}
         return found | {
             "run_tpot_p50_s": run["tpot_p50_s"],
             "replay_tpot_p50_s": unchanged["tpot_p50_s"],
             "miss": self.miss,
+            "check": self.check.to_dict("index"),
             "clients_from": model.traffic.clients_from,
             "requests": self.requests,
             "of_requests": self.of_requests,

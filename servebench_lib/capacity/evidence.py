@@ -5,7 +5,7 @@ import pandas as pd
 
 from ..core.errors import Option
 from ..core.table import rows_removed
-from ..pipeline.attribution import RUN_NUMBER, Pipeline
+from ..pipeline.fitted import RUN_NUMBER, FittedRun
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
@@ -19,7 +19,7 @@ _OF_THE_LINK = {"link_speed", "skip_cached", "mend_slow_worker"}
 _QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
 
 
-def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
+def cannot_simulate(pipeline: FittedRun, *, kv_only: bool) -> str:
     regimes = pipeline.kv_regimes if kv_only else pipeline.regimes
     if not pipeline.covered.any() or not np.median(pipeline.total_s[pipeline.covered]) > 0:
         return (
@@ -39,7 +39,7 @@ def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
     return not_one_system(pipeline)
 
 
-def not_one_system(pipeline: Pipeline) -> str:
+def not_one_system(pipeline: FittedRun) -> str:
     """Of runs that were joined: one set of costs must give each one's TPOT."""
     if (steps := pipeline.steps) is None or pipeline.first_run is None:
         return ""

@@ -10,8 +10,8 @@ import pandas as pd
 from ..core.errors import InputError, Option, require_positive
 from ..core.models import ModelLike, token_bytes
 from ..core.watch import Tasks
-from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
+from ..pipeline.fitted import FittedRun
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import cache
 from .baseline import Baseline
@@ -178,7 +178,7 @@ def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Ba
     if reasons := [why for each in pipelines[1:] if (why := cannot_simulate(each, kv_only=False))]:
         return Baseline(None, reasons[0], "ttft")
     alone = len(pipelines) == 1 or cannot_simulate(pipelines[0], kv_only=False)
-    return Baseline.of(pipelines[0] if alone else Pipeline.joined(pipelines), closed_loop)
+    return Baseline.of(pipelines[0] if alone else FittedRun.joined(pipelines), closed_loop)
 
 
 def layouts(

@@ -1,20 +1,19 @@
-"""One engine's step loop, after vLLM's V1 scheduler.
+"""What goes into each of an engine's steps, after vLLM's V1 scheduler.
 
 A step makes a token for each decoding request, then spends the rest of the token budget on prompts, first come first
 served and a long one in chunks. A request is admitted only if a slot and KV memory are free. When memory runs out, the
 last one admitted is preempted, and is computed again later. SGLang's scheduler also keeps memory free for the
 outputs, and preempts the request that has made the fewest tokens.
-
-Between two events every step holds the same batch, and is longer than the one before by a constant. Such a burst of
-steps is one event, so the cost follows the requests and not their tokens.
 """
 
+import bisect
 import heapq
 import math
 from collections import deque
 from math import inf
 
 from .clock import Callback, Clock, Job
+from .loop import Burst, Loop
 from .prefix_cache import PrefixCache
 from .system import Engine
 
@@ -28,14 +27,27 @@ class Scheduler:
     """
 
     def __init__(
-        self, engine: Engine, clock: Clock, on_first: Callback, on_done: Callback, cache: PrefixCache | None = None
+        self,
+        engine: Engine,
+        clock: Clock,
+        loop: Loop,
+        on_first: Callback,
+        on_done: Callback,
+        cache: PrefixCache | None = None,
     ) -> None:
-        self.engine, self._clock, self._on_first, self._on_done, self._cache = engine, clock, on_first, on_done, cache
+        self.engine = engine
+        self._clock = clock
+        self._loop = loop
+        self._on_first = on_first
+        self._on_done = on_done
+        self._cache = cache
+        loop.ranks.append(self)
         self._grows = engine.memory == "grows"
         self._cost = tuple(map(float, engine.cost))  # NumPy's scalars are several times slower
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}  # in order of admission
-        self.preemptions, self.work_s, self.slot_s, self.token_s = 0, 0.0, 0.0, 0.0
+        self.preemptions = 0
+        self.work_s = self.slot_s = self.token_s = 0.0
         self._reserving: deque[tuple[Job, Callback]] = deque()
         self._transferred: list[Job] = []  # they have their memory, and join at the next step
         self._prefilling: list[Job] = []
@@ -44,9 +56,7 @@ class Scheduler:
         self._context = self._held = 0.0
         self._unmade = 0.0  # output tokens of the admitted requests that have no memory yet
         self._long: dict[Job, None] = {}  # the admitted requests whose output may exceed the engine's reserve
-        # The burst in progress: its start, its first step's time, what each further one adds, and its steps.
-        self._began = self._first_s = self._growth_s = 0.0
-        self._length = self._version = self._batch = 0
+        self._batch = 0  # the sequences that decode in the burst in progress
         self._chunks: list[tuple[Job, float]] = []
 
     def add(self, job: Job) -> None:
@@ -54,12 +64,11 @@ class Scheduler:
         job.queued_at = self._clock.now
         if job.has_memory:
             self._transferred.append(job)
+        elif self.engine.cached_first:
+            bisect.insort(self.waiting, job, key=lambda each: each.uncomputed - each.tokens)
         else:
             self.waiting.append(job)
-        if not self._length:
-            self._schedule(self._clock.now)
-        elif self._length > 1 and (job.has_memory or len(self.waiting) == 1):
-            self._cut_short()
+        self._loop.wake(changes_batch=job.has_memory or self.waiting[0] is job)
 
     def reserve(self, job: Job, then: Callback) -> None:
         """Hold a slot and memory for a request whose prompt is computed elsewhere, as soon as there is room."""
@@ -111,10 +120,9 @@ class Scheduler:
             self._long[job] = None
         self._slots, self._held = self._slots + bool(job.reserved), self._held + tokens
 
-    def _schedule(self, visible_from: float) -> None:
-        """Form the next batch, of the requests that came by `visible_from`, and run it until it has to change."""
-        engine, waiting = self.engine, self.waiting
-        self._length = 1  # so that what callbacks add meanwhile only queues
+    def next_burst(self, visible_from: float) -> Burst | None:
+        """Form a batch of the requests that came by `visible_from`, and return its steps, or None if it is empty."""
+        engine = self.engine
         while self._transferred:
             self._start_decoding(self._transferred.pop(0))
             self._grant()
@@ -122,15 +130,13 @@ class Scheduler:
         while self._grows and self._held + self._decoding > engine.kv_cache_tokens and len(self.running) > 1:
             self._preempt(self._victim())
             preempted = True
-        self._chunks = self._take_prompts(visible_from, preempted) if waiting or self._prefilling else []
+        self._chunks = self._take_prompts(visible_from, preempted) if self.waiting or self._prefilling else []
         self._batch = 0 if self._chunks and engine.prefill_first else self._decoding
-        if self._batch or self._chunks:
-            length = self._begin_burst()
-            self._run(1 if length < 1 or preempted or (waiting and waiting[0].queued_at > visible_from) else length)
-            return
-        self._length = 0
-        if waiting and waiting[-1].queued_at > visible_from:
-            self._schedule(self._clock.now)
+        return self._cost_burst(1 if preempted else inf) if self._batch or self._chunks else None
+
+    def missed(self, visible_from: float) -> bool:
+        """Return whether the request that is next in line came too late for the batch."""
+        return bool(self.waiting) and self.waiting[0].queued_at > visible_from
 
     def _take_prompts(self, visible_from: float, preempted: bool) -> list[tuple[Job, float]]:
         """The chunks of the next step. A step that preempts admits nobody."""
@@ -154,48 +160,42 @@ class Scheduler:
             budget -= chunk
         return chunks
 
-    def _begin_burst(self) -> int:
-        """Cost the batch's steps. Gives how many can run before a request ends, a prompt does, or memory runs out."""
-        engine, batch = self.engine, self._batch
-        first_s, per_sequence_s, per_context_token_s, per_token_s, per_pair_s, per_prompt_s = self._cost
-        growth_s, length, prompts = 0.0, inf, 0.0
+    def _cost_burst(self, length: float) -> Burst:
+        """Return the batch's steps until a request ends, a prompt does, or memory runs out, and at most `length`."""
+        engine = self.engine
+        batch = self._batch
+        first_s, per_sequence_s, per_context_s, per_token_s, per_pair_s, per_prompt_s, mixed_s, per_root_s = self._cost
+        growth_s = prompt_tokens = 0.0
         if batch:
-            first_s += per_sequence_s * batch + per_context_token_s * self._context
-            growth_s, length = per_context_token_s * batch, self._ends[0][0] - self._steps
+            first_s += per_sequence_s * batch + per_context_s * self._context + per_root_s * math.sqrt(batch)
+            if batch > engine.cliff_batch:
+                first_s += engine.cliff_s
+            growth_s = per_context_s * batch
+            length = min(length, self._ends[0][0] - self._steps)
             if self._grows and self._held + length * batch > engine.kv_cache_tokens and len(self.running) > 1:
                 length = (engine.kv_cache_tokens - self._held) // batch
+        if self._chunks:
+            first_s += mixed_s
         for job, chunk in self._chunks:
             before = job.tokens - job.uncomputed
             first_s += job.prefill_factor * chunk * (per_token_s + per_pair_s * (before + chunk / 2))
-            prompts += chunk
+            prompt_tokens += chunk
             if chunk == job.uncomputed:
-                first_s, length = first_s + job.prefill_factor * per_prompt_s, 1
+                first_s += job.prefill_factor * per_prompt_s
+                length = 1
             else:
                 growth_s += job.prefill_factor * per_pair_s * chunk * chunk
                 length = min(length, (job.uncomputed - 1) // chunk)
         if engine.free_tokens:  # the roofline: compute is paid for all tokens beyond these, and for none within them
-            first_s += per_token_s * (batch - engine.free_tokens if batch + prompts > engine.free_tokens else -prompts)
-        self._began, self._first_s, self._growth_s = self._clock.now, first_s, growth_s
-        return int(length)
+            first_s += per_token_s * max(batch - engine.free_tokens, -prompt_tokens)
+        return first_s, growth_s, length
 
-    def _run(self, length: int) -> None:
-        self._length, self._version = length, self._version + 1
-        ends_at = self._began + length * (self._first_s + self._growth_s * (length - 1) / 2)
-        self._clock.at(ends_at, self._finish, self._version)
-
-    def _cut_short(self) -> None:
-        """End the burst with the step in progress."""
-        elapsed_s, slope_s = self._clock.now - self._began, self._first_s - self._growth_s / 2
-        done = 2 * elapsed_s / (slope_s + math.sqrt(slope_s * slope_s + 2 * self._growth_s * elapsed_s) or 1)
-        if done + 1 < self._length:
-            self._run(int(done) + 1)
-
-    def _finish(self, version: int) -> None:
-        if version != self._version:
-            return
-        length, batch, ends, now = self._length, self._batch, self._ends, self._clock.now
-        took_s = now - self._began
-        self.work_s += took_s
+    def advance(self, length: int, took_s: float) -> None:
+        """Account for the steps that the batch has run, and let the requests that are done leave."""
+        batch = self._batch
+        ends = self._ends
+        if batch or self._chunks:
+            self.work_s += took_s
         self.slot_s += took_s * self._slots
         self.token_s += took_s * self._held
         if batch:
@@ -214,12 +214,8 @@ class Scheduler:
             if last_step == job.last_step:  # otherwise it was preempted since
                 self._leave(job)
                 self._on_done(job)
-        self._length = 1
         if self._reserving:
             self._grant()
-        if self.engine.async_scheduling:  # the next step was fixed as this burst's last one began
-            now = self._began + (length - 1) * (self._first_s + self._growth_s * (length - 2) / 2)
-        self._schedule(now)
 
     def _start_decoding(self, job: Job) -> None:
         """The step that ends a prefill makes a token: the first, or after a preemption the next."""

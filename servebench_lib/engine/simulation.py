@@ -10,8 +10,10 @@ import numpy as np
 from ..core.stats import Array
 from .clock import Callback, Clock, Job
 from .link import Fcfs, ProcessorSharing
+from .loop import Loop
 from .prefix_cache import PrefixCache
 from .scheduler import Scheduler
+from .stalls import Stalls
 from .system import Pool, System, Workload
 
 _CHANCE = (
@@ -32,7 +34,24 @@ class Timestamps(NamedTuple):
 
 def simulate(system: System, workload: Workload) -> Timestamps:
     """Play the requests through the system until all are done."""
-    return _Simulation(system, workload).run()
+    if system.slow_requests:
+        workload = replace(workload, steps=np.rint(workload.steps * workload.slowness).astype(int))
+    if system.stalls is None:
+        return _Simulation(system, workload).run()
+    return _with_stalls(system, system.stalls, workload)
+
+
+def _with_stalls(system: System, stalls: Stalls, workload: Workload) -> Timestamps:
+    """Simulate on a clock that stops during the stalls, and return the timestamps on the wall clock."""
+    arrival_s = workload.arrival_s if workload.clients else stalls.working_time(workload.arrival_s)
+    stamps = _Simulation(system, replace(workload, arrival_s=arrival_s)).run()
+    return stamps._replace(
+        arrived=stalls.wall_time(stamps.arrived) if workload.clients else workload.arrival_s,
+        prefill_done=stalls.wall_time(stamps.prefill_done),
+        first=stalls.wall_time(stamps.first),
+        done=stalls.wall_time(stamps.done),
+        work_s={name: work_s / (1 - stalls.share) for name, work_s in stamps.work_s.items()},
+    )
 
 
 class _Workers:
@@ -41,8 +60,13 @@ class _Workers:
     def __init__(self, pool: Pool, clock: Clock, on_first: Callback, on_done: Callback, block_tokens: int = 0) -> None:
         self._pool, self._clock, self._on_done = pool, clock, on_done
         leave = self._leave if (pool.count or 0) > 1 or pool.overlap else on_done
-        caches = (PrefixCache(block_tokens) if block_tokens else None for _ in range(pool.count or 0))
-        self.engines = [Scheduler(pool.engine, clock, on_first, leave, cache) for cache in caches]
+        self.engines: list[Scheduler] = []
+        for number in range(pool.count or 0):
+            if number == 0 or not pool.lockstep:
+                loop = Loop(clock, async_scheduling=pool.engine.async_scheduling)
+            engine = replace(pool.engine, cost=pool.engine.cost.scaled(pool.slowness.get(number, 1)))
+            cache = PrefixCache(block_tokens) if block_tokens else None
+            self.engines.append(Scheduler(engine, clock, loop, on_first, leave, cache))
         self._loads = dict.fromkeys(range(pool.count or 0), 0.0)
         self._routed: dict[Job, tuple[int, float]] = {}
         self._overlapping_s: dict[Job, float] = {}
@@ -52,6 +76,9 @@ class _Workers:
         if len(self.engines) < 2:
             return max(worker, 0)
         worker = worker if worker >= 0 else min(self._loads, key=self._loads.__getitem__)
+        if self._pool.ready_s.get(worker, 0) > self._clock.now:
+            ready = [each for each in self._loads if self._pool.ready_s.get(each, 0) <= self._clock.now]
+            worker = min(ready, key=self._loads.__getitem__, default=worker)
         load = self._loads.pop(worker)
         if self._pool.load == "seconds":  # which holds the time at which it will be free
             self._loads[worker] = max(load, self._clock.now) + self.alone_s(job) * (1 - self._pool.overlap)
@@ -100,6 +127,8 @@ class _Simulation:
             getattr(workload, name).tolist() for name in ("arrival_s", "between_s", "offloaded", "steps", "copy_factor")
         )
         self.overhead_s = (system.overhead_s + system.overhead_per_token_s * workload.prompt).tolist()
+        self.delay_s = [0.0] * len(workload) if system.front_end_queues else self.overhead_s
+        self.front_end = Fcfs(self.clock, self.dispatch) if system.front_end_queues else None
         self.jobs = _jobs(system, workload)
         self.pending = iter(self.jobs)
         self.arrived, self.prefill_done, self.done = ([math.nan] * len(workload) for _ in range(3))
@@ -118,16 +147,22 @@ class _Simulation:
     def send_all(self) -> None:
         """An open loop's arrivals are known beforehand, and stay out of the event queue."""
         self.arrived = self.arrival_s
-        dispatched = np.add(self.arrival_s, self.overhead_s)
-        for index in dispatched.argsort(kind="stable").tolist():
-            self.clock.run(until=dispatched.item(index))
-            self.dispatch(self.jobs[index])
+        entered = np.add(self.arrival_s, self.delay_s)
+        for index in entered.argsort(kind="stable").tolist():
+            self.clock.run(until=entered.item(index))
+            self.enter(self.jobs[index])
 
     def send_next(self) -> None:
         """A closed loop's client thinks, and then sends the next request."""
         if job := next(self.pending, None):
             self.arrived[job.index] = self.clock.now + self.arrival_s[job.index]
-            self.clock.at(self.arrived[job.index] + self.overhead_s[job.index], self.dispatch, job)
+            self.clock.at(self.arrived[job.index] + self.delay_s[job.index], self.enter, job)
+
+    def enter(self, job: Job) -> None:
+        if self.front_end:
+            self.front_end.add(job, self.overhead_s[job.index])
+        else:
+            self.dispatch(job)
 
     def dispatch(self, job: Job) -> None:
         job.decode_worker = self.decode.route(job, job.decode_worker)
@@ -207,6 +242,7 @@ class _Simulation:
         limits, engines = self.system.decode.engine, self.decode.engines
         work = {
             "prefill": [engine.work_s for engine in self.prefill.engines] if self.prefill else [],
+            "front_end": [self.front_end.work_s] if self.front_end else [],
             "link": [link.work_s for link in self.links.values()],
             "compute": [engine.work_s for engine in engines],
             "max_num_seqs": [engine.slot_s / limits.max_num_seqs for engine in engines],

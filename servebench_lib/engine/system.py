@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.stats import Array
+from .stalls import Stalls
+
+PREFILL = slice(3, 7)  # the costs of prompts, in `StepCost`
 
 
 class StepCost(NamedTuple):
@@ -20,9 +23,18 @@ class StepCost(NamedTuple):
     per_prefill_token_s: float = 0.0
     per_prefill_pair_s: float = 0.0  # attention: a prefilled token and one before it
     per_prompt_s: float = 0.0  # that the step finishes
+    per_prefill_step_s: float = 0.0  # once, if it holds any prompt, as when such a step has no full CUDA graph
+    per_root_sequence_s: float = (
+        0.0  # times the square root of the batch, as when each sequence wakes fewer new experts
+    )
+
+    def scaled(self, factor: float) -> "StepCost":
+        """Return the costs of an engine that takes this many times as long."""
+        return StepCost(*(cost * factor for cost in self))
 
     def faster_prefill(self, factor: float) -> "StepCost":
-        return StepCost(*self[:3], *(cost / factor for cost in self[3:]))
+        """Return the costs with prefill this many times as fast."""
+        return StepCost(*self[: PREFILL.start], *(cost / factor for cost in self[PREFILL]), *self[PREFILL.stop :])
 
     def prefill_s(self, prompt: Any, uncached: Any) -> Any:
         """What a prompt adds to the steps that it is in."""
@@ -48,6 +60,9 @@ class Engine:
     memory: Literal["grows", "prompt", "prompt and output"] = "grows"
     # Where memory grows, admission keeps room for each request's remaining output up to this many tokens, as in SGLang.
     output_reserve: float = 0
+    cached_first: bool = False  # the waiting request with the longest cached prefix goes first
+    cliff_batch: float = inf  # a step with more sequences takes `cliff_s` longer
+    cliff_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,9 @@ class Pool:
     # For the requests that name no worker, the router picks the one with the least of this.
     load: Literal["requests", "tokens", "seconds"] = "requests"
     overlap: float = 0.0  # the share of a prompt's time for which it keeps no other waiting, as in a pipeline
+    slowness: Mapping[int, float] = field(default_factory=dict)  # of the slow engines, by number
+    ready_s: Mapping[int, float] = field(default_factory=dict)  # when the late engines take their first request
+    lockstep: bool = False  # all engines begin and end each step together
 
     def with_engine(self, **changes: Any) -> Self:
         return replace(self, engine=replace(self.engine, **changes))
@@ -91,7 +109,9 @@ class System:
         decode: The engines that decode. They also prefill the requests that are not offloaded.
         local_prefill: Prefills those requests instead, beside each decode worker, so that its steps are not held up.
         local_memory: Whether they then count towards its KV memory and its sequence cap.
-        overhead_s: Before an engine has a request, as in the HTTP server and the tokeniser. Nothing queues there.
+        overhead_s: Before an engine has a request, as in the HTTP server and the tokeniser.
+        front_end_queues: Whether one process does that work, for one request at a time.
+        slow_requests: Whether the workload's `slowness` applies.
     """
 
     decode: Pool
@@ -101,10 +121,15 @@ class System:
     local_memory: bool = True
     overhead_s: float = 0.0
     overhead_per_token_s: float = 0.0
+    front_end_queues: bool = False
+    stalls: Stalls | None = None
+    slow_requests: bool = True
 
     def without_faults(self) -> Self:
-        """Return the system with its slow workers, late replicas and stalls removed."""
-        return replace(self, link=replace(self.link, slow={}))
+        """Return the system with every fault that the residual check can find removed."""
+        decode = replace(self.decode.with_engine(cliff_s=0.0), slowness={}, ready_s={}, lockstep=False)
+        link = replace(self.link, slow={})
+        return replace(self, decode=decode, link=link, front_end_queues=False, stalls=None, slow_requests=False)
 
     def with_decode(self, **changes: Any) -> Self:
         """With these fields of the decode engine changed."""
@@ -118,6 +143,7 @@ class Workload:
     Attributes:
         arrival_s: From the start. With `clients`, how long the client thinks before it sends this request.
         steps: The decode steps after the first token: one a token, but for speculation or a residual.
+        slowness: Multiplies those steps, for a fault that the run shows in its requests but not in its engines.
         prefill_worker: Its number, or -1 to let the router choose. So is `decode_worker`.
         prefill_factor: Of the prompt's fitted cost, as `copy_factor` is of the transfer's.
         between_s: Time between prefill and the transfer.
@@ -130,6 +156,7 @@ class Workload:
     uncached: Array
     output: Array
     steps: Array
+    slowness: Array
     offloaded: Array
     prefill_worker: Array
     decode_worker: Array
@@ -145,7 +172,7 @@ class Workload:
         """Any array may be one value for all. By default nothing is cached or offloaded, and the routers choose."""
         given = {"arrival_s": arrival_s, "prompt": prompt, "uncached": prompt, "output": output, "offloaded": False}
         given |= {"steps": np.subtract(output, 1), "prefill_worker": -1, "decode_worker": -1}
-        given |= {"prefill_factor": 1.0, "copy_factor": 1.0, "between_s": 0.0}
+        given |= {"prefill_factor": 1.0, "copy_factor": 1.0, "slowness": 1.0, "between_s": 0.0}
         arrays: dict[str, Any] = {
             name: np.broadcast_to(others.pop(name, value), np.shape(arrival_s)) for name, value in given.items()
         }

@@ -19,9 +19,9 @@ from ..pipeline import stage_tables
 from ..pipeline.budget import Budget
 from ..pipeline.causes import CAUSE_NAMES, CAUSES
 from ..pipeline.diagnosis import Diagnosis, Doubt, diagnosis_of
+from ..pipeline.fitted import FittedRun
 from ..pipeline.run import DECODE_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
-from ..pipeline.worker_names import pipeline_of
 
 _MOSTLY_FIXED = 0.5
 _LITTLE_OVERLAP = 0.1
@@ -53,7 +53,7 @@ def diagnose(requests: pd.DataFrame | Budget) -> Diagnosis:
         >>> sb.kv.diagnose(requests).cause
         'shared_link'
     """
-    pipeline = requests.pipeline if isinstance(requests, Budget) else pipeline_of(requests)
+    pipeline = requests.pipeline if isinstance(requests, Budget) else FittedRun.of(requests)
     if rows_removed(pipeline.requests):
         warnings.warn(ROWS_REMOVED, DataWarning, stacklevel=2)
     diagnosis = diagnosis_of(pipeline)

@@ -1,7 +1,7 @@
 """The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +13,15 @@ from ..core.results import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
 from ..core.table import failed_share, is_outlier, queue_share
-from .attribution import Effect, Pipeline, Scope, effects_of
+from .anomalies import anomalies_of, followed_columns
+from .anomaly import Anomaly
+from .attribution import Effect, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
-from .covariates import columns_followed, slowest_group, without_unnamed_values
 from .episodes import find_episodes
+from .fitted import FittedRun, Scope
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
-from .worker_names import pipeline_of
+from .user_columns import without_unnamed_values
 
 _INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 
@@ -40,10 +42,9 @@ class Budget(Result):
         episodes: A row each: `start_s` and `end_s` from the first request, `requests`, `share` and `largest`.
         without_episodes: The budget of the other requests, if there are episodes.
         logged: The requests running and waiting, and the KV cache's usage, as the server's log has them over time.
-        follows: The table's own columns that the unexplained time follows.
     """
 
-    pipeline: Pipeline = field(repr=False)
+    pipeline: FittedRun = field(repr=False)
     parts: pd.DataFrame
     slowest_parts: pd.DataFrame = field(repr=False)
     requests: pd.DataFrame = field(repr=False)
@@ -52,8 +53,6 @@ class Budget(Result):
     by: str | None = None
     episodes: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     without_episodes: "Budget | None" = field(default=None, repr=False)
-    follows: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
-    anomalies: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     logged: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 
@@ -84,7 +83,8 @@ class Budget(Result):
     @cached_property
     def tokens(self) -> pd.DataFrame:
         """A row for each success with a second token, by arrival: `tpot_s`, and the parts that add up to it."""
-        pipeline, seconds = self.pipeline, self.pipeline.decode_seconds
+        pipeline = self.pipeline
+        seconds = pipeline.decode_seconds
         rows = np.flatnonzero(sum(seconds.values()))
         parts = {f"{part}_s": each[rows] / (pipeline.run.output[rows] - 1) for part, each in seconds.items()}
         table = pipeline.identities.take(rows).assign(tpot_s=sum(parts.values()), **parts)
@@ -94,13 +94,14 @@ class Budget(Result):
 
     @property
     def tpot(self) -> dict[str, float]:
-        """The TPOT, after the first."""
+        """The p50 and p90 of TPOT."""
         return {"p50_s": self.tokens["tpot_s"].median(), "p90_s": self.tokens["tpot_s"].quantile(0.9)}
 
     @cached_property
     def tpot_parts(self) -> pd.DataFrame:
         """As `parts`, for the mean TPOT. The intervals also hold what the fit cannot tell apart."""
-        if not (steps := self.pipeline.steps):
+        steps = self.pipeline.steps
+        if not steps:
             return pd.DataFrame()
         table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), _INFERRED_TPOT)
         doubt = pd.Series(steps.share_errors()).reindex(table.index, fill_value=0)
@@ -115,19 +116,21 @@ class Budget(Result):
     @property
     def engine(self) -> dict[str, Any] | None:
         """The costs of a step, and the settings that were given or that the run shows. The others are None."""
-        steps, fit = self.pipeline.steps, self.pipeline.engine
+        steps = self.pipeline.steps
+        fit = self.pipeline.engine
         if not steps:
             return None
-        known, cost = fit.known if fit else {}, fit.engine.cost if fit else steps.cost
-        return (
-            cost._asdict()
-            | {"free_tokens": steps.free_tokens}
-            | {name: getattr(fit.engine, name) if fit and name in known else None for name in SETTINGS}
-            | {"engines": fit.ran_with.engines if fit else 1}
-            | {"per_engine": {name: fit.per_engine(name) if fit and name in known else None for name in SETTINGS}}
-            | {"overhead_s": fit.system.overhead_s if fit else None}
-            | {"basis": {name: known.get(name, "assumed") for name in SETTINGS}}
-        )
+        known = fit.known if fit else {}
+        unknown = dict.fromkeys(SETTINGS)
+        found: dict[str, Any] = steps.cost._asdict() | unknown
+        found |= {"free_tokens": steps.free_tokens, "engines": 1, "per_engine": unknown, "overhead_s": None}
+        found["basis"] = {name: known.get(name, "assumed") for name in SETTINGS}
+        if fit:
+            found |= fit.engine.cost._asdict()
+            found |= {name: getattr(fit.engine, name) for name in SETTINGS if name in known}
+            found["per_engine"] = unknown | {name: fit.per_engine(name) for name in SETTINGS if name in known}
+            found |= {"engines": fit.ran_with.engines, "overhead_s": fit.system.overhead_s}
+        return found
 
     @cached_property
     def effects(self) -> list[Effect]:
@@ -144,6 +147,8 @@ class Budget(Result):
         if any(effect.stage.cause == "recompute" for effect in self.effects):
             names["worker_wait"] = "recomputing on the decode worker"
         if self.client_only and self.parts["basis"]["prefill"] == "inferred":
+            if self.pipeline.steps is None:
+                names["prefill_wait"] = "queueing of unknown cause"
             names["prefill"] = "queueing, prefill and overhead" if self.unsplit else "prefill and overhead"
         return names
 
@@ -166,7 +171,8 @@ class Budget(Result):
         first, second = (
             self.requests[[f"{p}_s" for p in parts]].sum(axis=1) for parts in [*self.resources.values()][:2]
         )
-        ahead_s, total_s = (first - second).to_numpy(), self.requests["total_s"].to_numpy()
+        ahead_s = (first - second).to_numpy()
+        total_s = self.requests["total_s"].to_numpy()
         return jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s)[0]
 
     @cached_property
@@ -180,23 +186,33 @@ class Budget(Result):
         }
 
     def among(self, chosen: Array) -> "Budget":
-        """Of some of `requests`."""
+        """Return the budget of some of `requests`."""
         return Budget(self.pipeline, **_summary(self.requests[chosen], self.parts[["basis", "known"]]))
 
     @cached_property
+    def follows(self) -> pd.DataFrame:
+        """The user's columns that correlate with what the fit of the whole run leaves over."""
+        return followed_columns(self.pipeline.whole)
+
+    @cached_property
+    def found(self) -> list[Anomaly]:
+        """What the residual check found in the whole run, the largest first."""
+        return anomalies_of(self.pipeline.whole, self.follows) if self.largest else []
+
+    @property
+    def anomalies(self) -> pd.DataFrame:
+        """A row for each of those. It has a `value` only for a column that `by` or `where` names."""
+        named = named_columns(self.pipeline.requests, self.by)
+        columns = [*(each.name for each in fields(Anomaly)), "large"]
+        return pd.DataFrame([anomaly.to_dict(named) for anomaly in self.found], columns=columns, dtype=object).astype(
+            {"large": bool, "share_of_ttft": float, "share_of_tpot": float}
+        )
+
+    @property
     def slow_group(self) -> dict[str, Any] | None:
-        """A `value` of a `column` of the user's whose requests are clearly slower, and the `part` that grows most."""
-        requests, rows = self.pipeline.requests, self.pipeline.in_order
-        if not (found := slowest_group(requests, rows, self.pipeline.total_s[rows])):
-            return None
-        own = (groups_of(requests, found[0]).take(rows) == found[1]).to_numpy()
-        slow, rest = self.among(own), self.among(~own)
-        medians = {"requests": int(own.sum()), "p50_s": slow.time["p50_s"], "others_p50_s": rest.time["p50_s"]}
-        return {
-            "column": found[0],
-            "value": found[1],
-            "part": (slow.parts["mean_s"] - rest.parts["mean_s"]).idxmax(),
-        } | medians
+        """The anomaly in which one `value` of a user's `column` has a longer TTFT, and the `part` that grows most."""
+        groups = (each for each in self.found if each.value is not None and "part" in each.facts)
+        return next(({"column": each.column, "value": each.value, **each.facts} for each in groups), None)
 
     @cached_property
     def left_out(self) -> int:
@@ -217,7 +233,7 @@ class Budget(Result):
         return pipeline.fields_to_log(in_kv=self.covers == "kv" or in_kv_s >= self.requests["unexplained_s"].sum() / 2)
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of `servebench explain --json`."""
+        """Return the keys of `servebench explain --json`."""
         named = named_columns(self.pipeline.requests, self.by)
         slow_group = self.slow_group
         if slow_group and slow_group["column"] not in named:
@@ -227,6 +243,8 @@ class Budget(Result):
             "tpot_parts": None if self.tpot_parts.empty else self.tpot_parts.to_dict("index"),
             "engine": self.engine,
             "limit": self.limit,
+            "anomalies": self.anomalies,
+            "conflicts": self.pipeline.engine.conflicts if self.pipeline.engine else {},
             "episodes": self.episodes,
             "without_episodes": self.without_episodes._shares() if self.without_episodes else None,
             "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
@@ -256,20 +274,22 @@ class Budget(Result):
 
 
 def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:
-    """The budget, still without its `findings`."""
-    return budget_from(pipeline_of(requests, ran_with))
+    """Return the budget, still without its `findings`."""
+    return budget_from(FittedRun.of(requests, ran_with))
 
 
-def budget_from(pipeline: Pipeline) -> Budget:
-    rows, unseen = pipeline.in_order, pipeline.unseen_parts()
+def budget_from(pipeline: FittedRun) -> Budget:
+    """Return the budget of a fitted run, still without its `findings`."""
+    rows = pipeline.in_order
     table = pipeline.identities.take(rows).assign(total_s=pipeline.total_s[rows])
     table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in pipeline.seconds.items()})
     table = with_columns(table, pipeline.requests, rows, own_columns(pipeline.requests))
     totals = pd.Series({part: seconds.sum() for part, seconds in pipeline.seconds.items()})
     measured = pd.Series(pipeline.measured_s, totals.index, float) >= (1 - WORTH_NAMING) * totals
-    known = (totals > 0) | ~totals.index.isin(unseen)
+    known = (totals > 0) | ~totals.index.isin(pipeline.unseen_parts())
     basis = pd.DataFrame({"basis": measured.map({True: "measured", False: "inferred"}), "known": known})
-    stretches, calm = find_episodes(table["start_s"].to_numpy(), pipeline.total_s[rows]), np.ones(len(rows), bool)
+    stretches = find_episodes(table["start_s"].to_numpy(), pipeline.total_s[rows])
+    calm = np.ones(len(rows), bool)
     for stretch in stretches:
         calm[stretch] = False
     return Budget(
@@ -277,7 +297,6 @@ def budget_from(pipeline: Pipeline) -> Budget:
         **_summary(table, basis),
         episodes=_episodes(table, stretches),
         without_episodes=Budget(pipeline, **_summary(table[calm], basis)) if stretches else None,
-        follows=columns_followed(pipeline.requests, pipeline.regimes),
     )
 
 
@@ -303,7 +322,8 @@ def _summary(table: pd.DataFrame, basis: pd.DataFrame) -> dict[str, Any]:
 
 
 def _shares(table: pd.DataFrame, basis: pd.DataFrame) -> pd.DataFrame:
-    total_s, parts = table["total_s"].to_numpy(), basis.index.rename("part")
+    total_s = table["total_s"].to_numpy()
+    parts = basis.index.rename("part")
     rows = [(*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean()) for part in parts]
     shares = pd.DataFrame(rows, parts, ["share", "low", "high", "mean_s"]).join(basis)
     return shares.assign(high=shares["high"].where(shares["known"], 1)) if "known" in shares else shares

@@ -17,11 +17,21 @@ from .thresholds import WORTH_NAMING
 
 _SMALLEST_SHOWN = 0.005
 _SHARE = Column("share (95% CI)", "share", percent, ("low", "high"))
+_ANOMALY_NAMES = {
+    "worker": "workers differ",
+    "time": "change over time",
+    "batch_size": "jump with batch size",
+    "stalls": "common stalls",
+    "front_end": "front-end queue",
+    "column": "some requests differ",
+}
 _STEP_COSTS = {  # each with the amount that it is shown for
     "per_sequence_s": (10, "added by 10 sequences"),
     "per_context_token_s": (10_000, "added by 10k context tokens"),
     "per_prefill_token_s": (1000, "added by 1k prompt tokens"),
     "per_prompt_s": (1, "added by each prompt"),
+    "per_prefill_step_s": (1, "added if it holds any prompt"),
+    "per_root_sequence_s": (10, "added at 100 sequences, growing as their square root"),
 }
 
 
@@ -83,6 +93,16 @@ def groups(budget: Budget) -> pd.DataFrame:
         Column(f"{time} p50", "p50_s", seconds),
         Column(f"{time} p90", "p90_s", seconds),
         Column("largest part", "largest", budget.part_names),
+    )
+
+
+def anomalies(budget: Budget) -> pd.DataFrame:
+    """Return what the residual check found, with the share of each mean that it accounts for."""
+    return display_table(
+        budget.anomalies,
+        Column("anomaly", "kind", _ANOMALY_NAMES),
+        Column("share of TTFT", "share_of_ttft", percent),
+        Column("share of TPOT", "share_of_tpot", percent),
     )
 
 

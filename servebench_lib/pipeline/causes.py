@@ -43,6 +43,7 @@ TPOT_PARTS = {
     "alone": "base step",
     "batch": "batch size",
     "prefill": "prefill interference",
+    "anomaly": "anomaly",
     "preempted": "preemption",
     "unexplained": "unexplained",
 }

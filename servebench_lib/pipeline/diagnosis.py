@@ -13,10 +13,10 @@ from ..core.results import Findings, Result
 from ..core.source import Source
 from ..core.stats import Array, Estimate, alike, jackknife, line, share_interval
 from ..core.table import Unit, transfer_skip_reasons
-from .attribution import Effect, Pipeline, effects_of
+from .attribution import Effect, effects_of
 from .costs import Regression
-from .covariates import columns_followed, without_unnamed_values
 from .decode import EarlySetup, Memory, Stall, bunching
+from .fitted import FittedRun
 from .link import Transfer, no_steps_from
 from .regression import Fit, Stages, fit_model
 from .run import DECODE_WORKER
@@ -24,6 +24,7 @@ from .selection import Regime, Search, with_stage
 from .stage import Stage
 from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 from .unnamed import crowding
+from .user_columns import columns_followed, residuals_of, without_unnamed_values
 
 _NO_SIGN = {"recompute": "time does not curve upwards with length", "polling": "no wait is spread evenly"}
 _KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
@@ -68,7 +69,7 @@ class Diagnosis(Result):
 
     cause: str
     n: int
-    pipeline: Pipeline = field(repr=False)
+    pipeline: FittedRun = field(repr=False)
     setup_s: Estimate = field(default_factory=Estimate)
     slope: Estimate = field(default_factory=Estimate)
     worker: str | None = None
@@ -130,7 +131,7 @@ class Diagnosis(Result):
         }
 
 
-def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
+def diagnosis_of(pipeline: FittedRun) -> Diagnosis:
     """Return the diagnosis without its `findings`. A selection has the whole run's cause, and its own shares."""
     rows = transfer_skip_reasons(pipeline.requests).isna().to_numpy()
     if pipeline.whole is not pipeline and rows.any():
@@ -172,7 +173,7 @@ def _with_shares(result: Diagnosis, rows: Array, seconds: dict[str, Array]) -> D
     )
 
 
-def cause_of(pipeline: Pipeline) -> str | None:
+def cause_of(pipeline: FittedRun) -> str | None:
     """Return the cause alone, or None for a run with no KV time."""
     return diagnosis_of(pipeline).cause if pipeline.requests["kv_s"].notna().any() else None
 
@@ -190,7 +191,7 @@ def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
         fixed_share=np.nan if best.poor else setup_s.value / max(typical_s, 1e-12),
         crowding=crowding(regime.search.plain, regime.search.plain.interval.scored),
         overlapping=float(np.mean(interval.start[1:] < np.maximum.accumulate(interval.end)[:-1])),
-        follows=columns_followed(pipeline.requests, pipeline.kv_regimes),
+        follows=columns_followed(pipeline.requests, residuals_of(pipeline.kv_regimes)),
     )
 
 

@@ -1,5 +1,6 @@
 """A budget's headline and caveats."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,9 @@ from ..core.records import reading_caveats, records_table, stated_summary
 from ..core.results import Findings
 from ..core.table import queue_share, used
 from ..core.words import capitalised, counted, number, percent, seconds, with_interval
+from ..readers.limits import BUDGET
 from . import budget_tables
+from .anomaly import LARGE, Anomaly
 from .budget import Budget
 from .causes import PARTS, TIME_NAMES, TPOT_PARTS
 from .colocated import EngineFit
@@ -22,6 +25,7 @@ from .traffic import AT_ONCE
 
 _WIDE_INTERVAL = 0.4  # of the time, between the ends of the largest part's interval
 _MUCH_UNEXPLAINED = 0.05
+_MANY_CHUNKS = 3
 _PAUSE = 3  # times the typical gap between tokens
 _OWN_WORK = {"prefill": ("prefill", "compute"), "copy": ("the KV link", "transfer")}  # a resource, and its work
 
@@ -40,6 +44,7 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
         inferred = [effect for effect in budget.effects if budget.parts["basis"][effect.stage.part] == "inferred"]
         tables = {
             "Latency": budget_tables.latency(budget),
+            "Anomalies": budget_tables.anomalies(budget),
             f"By {budget.by}": budget_tables.groups(budget),
             f"Where {time_name(budget)} goes": budget_tables.time_parts(budget),
             "Fitted mechanisms": stage_table(inferred, budget.pipeline.run),
@@ -54,12 +59,14 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
             "Engine": budget_tables.engine(budget, numbers),
         }
         caveats += [
+            *_anomaly_caveats(budget),
             *_data_caveats(budget, numbers),
             *_model_caveats(budget),
             *stage_caveats(inferred, budget.pipeline.run),
         ]
+    leading = leading_anomaly(budget)
     findings = Findings.of(
-        f"{bottleneck(budget)}{_slow_worker(budget)}.",
+        f"{leading.label}." if leading else f"{bottleneck(budget)}{_slow_worker(budget)}{_small_budget(budget)}.",
         context=_context(budget),
         tables=tables,
         details=details | {"Records": records_table(requests)},
@@ -67,6 +74,34 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
         numbers=numbers,
     )
     return replace(budget, findings=findings)
+
+
+def leading_anomaly(budget: Budget) -> Anomaly | None:
+    """Return the anomaly that leads the headline, if one is large. They are of the whole run, not of a selection."""
+    large = (anomaly for anomaly in budget.found if anomaly.share >= LARGE)
+    return None if budget.source.narrowed else next(large, None)
+
+
+def _anomaly_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
+    for anomaly in budget.found:
+        if anomaly is not leading_anomaly(budget):
+            yield "anomaly", f"{anomaly.label}."
+    engine = budget.pipeline.engine
+    for name, values in engine.conflicts.items() if engine else ():
+        given = f"{name}={values['given']:,.0f}"
+        yield "setting_conflict", f"{given} is not used: the run contradicts it, and shows about {values['seen']:,}."
+
+
+def _small_budget(budget: Budget) -> str:
+    """Return a clause that names the token budget, if prefill leads and its steps' fixed cost is most of it."""
+    fit = budget.pipeline.engine
+    if fit is None or BUDGET not in fit.known or budget.largest not in ("prefill", "prefill_wait"):
+        return ""
+    tokens = fit.engine.max_num_batched_tokens
+    steps = math.ceil(np.median(fit.steps.batches.rows.uncached) / tokens)
+    if steps < _MANY_CHUNKS or tokens * fit.engine.cost.per_prefill_token_s > fit.engine.cost.step_s:
+        return ""
+    return f"; a token budget of {fit.per_engine(BUDGET):,} cuts the median prompt into {steps:,} steps"
 
 
 def time_name(budget: Budget) -> str:
@@ -93,6 +128,8 @@ def bottleneck(budget: Budget) -> str:
     engine = budget.pipeline.engine
     if engine and engine.limit and part in ("slot_wait", "memory_wait"):
         return f"{share} of {time} is queueing: {limit_reached(engine)}"
+    if part == "slot_wait" and budget.pipeline.pinned_at:
+        return f"{share} of {time} is queueing: the server stays at {budget.pipeline.pinned_at:,} running sequences"
     return f"{share} of {time} is {budget.part_names[part]}"
 
 
@@ -159,10 +196,6 @@ def _data_caveats(budget: Budget, numbers: Mapping[str, Any]) -> Iterator[tuple[
         yield "burst", f"One burst at {worst['start_s']:,.0f} s holds {percent(worst['share'])} of {time}.{otherwise}"
     if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0):
         yield "stream_pauses", f"TPOT hides pauses: a typical stream stalls for {seconds(numbers['longest_gap_s'])}."
-    group = budget.slow_group
-    if group and group["column"] != budget.by:
-        medians = f"{seconds(group['p50_s'])} against {seconds(group['others_p50_s'])}"
-        yield "slow_group", f"One value of {group['column']} is slower ({medians}). Group by it ({Option.BY})."
 
 
 def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
@@ -180,6 +213,8 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
         yield "wide_interval", "The run is too short or bursty to generalise from."
     if part == "copy" and budget.pipeline.link_doubt:
         yield "link_doubt", f"{capitalised(budget.pipeline.link_doubt)}."
+    elif budget.client_only and budget.pipeline.steps is None and budget.pipeline.regimes:
+        yield "no_tpot", "Without output lengths and end times, the engine's steps cannot be fitted."
     elif budget.client_only and budget.pipeline.steps and not engine:
         yield "remote_prefill", f"Prefill seems to run on other workers. If this is one server, pass {Option.LOGS}."
     elif leading["basis"][part] == "inferred" and PARTS[part].to_measure and not engine:
@@ -187,7 +222,12 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     if budget.client_only and not engine and budget.parts["basis"]["prefill_wait"] == "inferred":
         yield "client_timestamps", "With only client timestamps, any queue looks like prefill's."
     unexplained = budget.parts["share"]["unexplained"]
-    if unexplained >= _MUCH_UNEXPLAINED:
+    requests = budget.requests
+    early_s = requests["unexplained_s"][requests["start_s"] < (engine.opening_s if engine else 0)].sum()
+    if unexplained >= _MUCH_UNEXPLAINED and early_s > requests["unexplained_s"].sum() / 2:
+        yield "mid_run", "Most unexplained time is at the start. Requests from before the file may have been running."
+    elif unexplained >= _MUCH_UNEXPLAINED:
         yield "unexplained", f"{percent(unexplained)} is unexplained. {what_to_log(budget.to_log)}"
-    follows = budget.follows[:0] if budget.source.narrowed else budget.follows  # it is of the whole run
+    said = budget.source.narrowed or any(anomaly.column for anomaly in budget.found)
+    follows = budget.follows[:0] if said else budget.follows
     yield from unexplained_caveats(budget.pipeline, budget.pipeline.seconds["unexplained"], follows)

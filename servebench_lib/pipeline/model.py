@@ -6,14 +6,19 @@ from typing import Self
 import numpy as np
 
 from ..core.stats import Array
+from ..core.words import in_words
 from ..engine.simulation import Timestamps
 from ..engine.system import System
-from .attribution import Pipeline, Scope
-from .draws import ColocatedDraws, Draw, StagedDraws
+from .anomalies import anomalies_of, followed_columns
+from .draws import ColocatedDraws, Draw
+from .fitted import FittedRun, Scope
 from .settings import RanWith
+from .staged_draws import StagedDraws
 from .traffic import Routing, Traffic
 
-_DRAWS, _DRAWS_OF_MANY, _MANY = 6, 4, 1500
+_DRAWS = 6
+_DRAWS_OF_MANY = 4
+_MANY = 1500  # requests
 MOST_UNEXPLAINED = 0.2  # of TTFT or of decode time, beyond which a simulation without it says nothing
 
 
@@ -22,21 +27,23 @@ class Model:
     """It holds only the simulated requests, so it is cheap to send to another process. Arrays follow `traffic`.
 
     Attributes:
-        draws: The fit with each request's own residuals, then refits with resampled ones.
+        draws: The best guess, and then refits with resampled residuals.
         covers: Whether the time until the first token is TTFT, or KV time.
         before_s: Of that, the time in the client or the proxy, which timestamps give and no queue is fitted to.
         scored: The requests that the budget covers; `succeeded` also has those on the other route.
         served: The requests that count towards throughput: all successes, also those that a selection skips.
         held_out: Those of `scored` on which no parameter was tuned by simulation.
         shares: Each part's share of the time, with the slowest twentieth counted only as far as the rest.
+        tail_unexplained: The share of the slowest tenth's time that is unexplained.
         rough_waits: Whether the share of `unexplained` holds waits that the budget names but no stage can simulate.
         has_tpot: Whether the costs of a step explain TPOT.
         known: The decode engine's settings that are not assumed, each "given" or "inferred".
         workers: By role, those that the run names or that its queue behaves like.
         colocated: Whether each request was served by one engine.
         fits_local: Whether enough requests were colocated, beside offloaded ones, to fit that route.
-        link_shown: As `Pipeline` has it, with `link_doubt`.
+        link_shown: As `FittedRun` has it, with `link_doubt`.
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
+        fix: The change that `System.without_faults` stands for, as in "try ...". It is empty if there is no fault.
     """
 
     draws: list[Draw]
@@ -49,6 +56,7 @@ class Model:
     served: Array
     held_out: Array
     shares: dict[str, float]
+    tail_unexplained: float
     rough_waits: bool
     has_tpot: bool
     known: dict[str, str]
@@ -65,55 +73,58 @@ class Model:
     fix: str = ""
 
     @classmethod
-    def of(cls, pipeline: Pipeline, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
-        """`pipeline` has a fit, and arrival times. With `kv_only`, offloaded requests begin with their transfer.
+    def of(cls, fit: FittedRun, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
+        """Return the model of a run that has a fit and arrival times. Of joined runs, the first gives the traffic.
 
-        Of runs that were joined, the first gives the traffic.
+        With `kv_only`, offloaded requests begin with their transfer.
         """
-        kv_only |= pipeline.scope == "kv"
-        traffic, engine = pipeline.traffic(closed_loop, kv_only=kv_only, among=pipeline.first_run), pipeline.engine
-        rows, at = traffic.rows, traffic.rows.position
-        total_s = rows.first - rows.prefill_done if kv_only else pipeline.total_s[at]
-        total_s, scored = np.fmax(total_s, traffic.first - traffic.start), pipeline.covered[at]
-        seconds = pipeline.kv_seconds(pipeline.covered, "part") if kv_only else pipeline.seconds
-        stalls_s = np.zeros(len(pipeline.run))  # which the dump shows, but not why they happen
-        for regime in [] if pipeline.client_only else pipeline.kv_regimes:
-            for stage, wait_s in regime.seconds.waits.items():
-                stalls_s[regime.interval.rows.position] += wait_s * stage.last_resort * regime.covers
-        seconds = seconds | {"unexplained": seconds["unexplained"] + stalls_s}
+        kv_only |= fit.scope == "kv"
+        traffic = fit.traffic(closed_loop, kv_only=kv_only, among=fit.first_run)
+        rows = traffic.rows
+        at = rows.position
+        simulated_s = traffic.first - traffic.start
+        total_s = np.fmax(rows.first - rows.prefill_done if kv_only else fit.total_s[at], simulated_s)
+        scored = fit.covered[at]
+        seconds = fit.kv_seconds(fit.covered, "part") if kv_only else fit.seconds
+        rough_s = _rough_waits_s(fit)
+        seconds = seconds | {"unexplained": seconds["unexplained"] + rough_s}
         weight = scored * np.minimum(np.quantile(total_s[scored], 0.95) / np.maximum(total_s, 1e-12), 1)
-        source = (
-            ColocatedDraws(engine, traffic, pipeline.requests)
-            if engine
-            else StagedDraws(pipeline, traffic, kv_only=kv_only)
-        )
+        tail = scored & (total_s >= np.quantile(total_s[scored], 0.9))
+        source: ColocatedDraws | StagedDraws
+        if fit.engine:
+            source = ColocatedDraws(fit.engine, traffic, fit.requests)
+        else:
+            source = StagedDraws(fit, traffic, kv_only=kv_only)
         seeds = range(1, 1 + (_DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY))
-        decode_s = {part: each.sum() for part, each in pipeline.decode_seconds.items()}
-        replicas = pipeline.ran_with.replicas if engine else 1
+        decode_s = {part: each.sum() for part, each in fit.decode_seconds.items()}
+        replicas = fit.ran_with.replicas if fit.engine else 1
+        fixes = [each.fix for each in anomalies_of(fit.whole, followed_columns(fit.whole)) if each.fix]
         return cls(
             draws=[source.draw(rng) for rng in (None, *map(np.random.default_rng, seeds))],
             traffic=traffic,
             covers="kv" if kv_only else "ttft",
-            client_only=pipeline.client_only,
-            before_s=total_s - (traffic.first - traffic.start),
+            client_only=fit.client_only,
+            before_s=total_s - simulated_s,
             scored=scored,
-            succeeded=pipeline.succeeded[at] & np.isfinite(rows.first),
-            served=(pipeline.requests["outcome"] == "ok").to_numpy()[at] & np.isfinite(rows.first),
+            succeeded=fit.succeeded[at] & np.isfinite(rows.first),
+            served=(fit.requests["outcome"] == "ok").to_numpy()[at] & np.isfinite(rows.first),
             held_out=scored & ~source.tuned_on,
             shares={part: float(weight @ each[at] / (weight @ total_s or 1)) for part, each in seconds.items()},
-            rough_waits=bool(stalls_s.any()),
+            tail_unexplained=float(np.mean(seconds["unexplained"][at][tail] / np.maximum(total_s[tail], 1e-12))),
+            rough_waits=bool(rough_s.any()),
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
-            ran_with=pipeline.ran_with,
-            scheduler=pipeline.scheduler,
-            limit=pipeline.limit,
+            ran_with=fit.ran_with,
+            scheduler=fit.scheduler,
+            limit=fit.limit,
             workers=source.workers,
-            routing={role: traffic.routing(role, rows.offloaded | pipeline.client_only) for role in source.workers},
-            colocated=engine is not None,
-            fits_local=pipeline.local_prefill is not None,
-            link_shown=pipeline.link_shown,
-            link_doubt=pipeline.link_doubt,
-            most_decoding=pipeline.steps.batches.running.max() / replicas if pipeline.steps else np.nan,
+            routing={role: traffic.routing(role, rows.offloaded | fit.client_only) for role in source.workers},
+            colocated=fit.engine is not None,
+            fits_local=fit.local_prefill is not None,
+            link_shown=fit.link_shown,
+            link_doubt=fit.link_doubt,
+            most_decoding=fit.steps.batches.running.max() / replicas if fit.steps else np.nan,
+            fix=in_words(fixes),
         )
 
     @property
@@ -138,3 +149,12 @@ class Model:
         times = traffic.start, traffic.rows.prefill_done, traffic.first, traffic.done
         arrived, prefill_done, first, done = (each + shift for each in times)
         return Timestamps(arrived, prefill_done, first, done, {}, 0)
+
+
+def _rough_waits_s(fit: FittedRun) -> Array:
+    """Return each row's waits that the run shows, though not why they happen."""
+    rough_s = np.zeros(len(fit.run))
+    for regime in fit.kv_regimes:
+        for stage, wait_s in regime.seconds.waits.items():
+            rough_s[regime.interval.rows.position] += wait_s * stage.last_resort * regime.covers
+    return rough_s

@@ -13,10 +13,10 @@ from ..core.results import Findings, Result
 from ..core.stats import Array
 from ..core.table import is_outlier
 from ..core.words import in_words, percent, seconds
-from .attribution import Pipeline
 from .budget import Budget
 from .causes import PARTS
 from .findings import time_name
+from .fitted import FittedRun
 from .run import DECODE_WORKER, PREFILL_WORKER
 
 _WAITS = ("prefill_wait", "slot_wait", "memory_wait", "link_wait", "worker_wait")
@@ -94,7 +94,7 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
     )
 
 
-def _in_the_way(pipeline: Pipeline, row: int, part: str, by: str | None) -> pd.DataFrame:
+def _in_the_way(pipeline: FittedRun, row: int, part: str, by: str | None) -> pd.DataFrame:
     """The others on the same worker or link at the same time. In a queue, only those that got through it first."""
     run = pipeline.run
     stages = [stage for regime in pipeline.regimes for stage in regime.model.stages if stage.part == part]

@@ -9,8 +9,9 @@ from ..core.display import Column, display_table
 from ..core.errors import Option
 from ..core.stats import Array
 from ..core.words import in_words, number, seconds
-from .attribution import Effect, Pipeline
+from .attribution import Effect
 from .causes import CAUSES, PART_NAMES
+from .fitted import FittedRun
 from .run import Run
 from .thresholds import WORTH_NAMING
 
@@ -48,7 +49,7 @@ def follows_table(follows: pd.DataFrame) -> pd.DataFrame:
     return display_table(follows, Column("column", "column"), correlation)
 
 
-def unexplained_caveats(pipeline: Pipeline, unexplained_s: Array, follows: pd.DataFrame) -> Iterator[tuple[str, str]]:
+def unexplained_caveats(pipeline: FittedRun, unexplained_s: Array, follows: pd.DataFrame) -> Iterator[tuple[str, str]]:
     """Yield a stuck request that holds most of `unexplained_s`, and the user's columns that this time `follows`."""
     row = int(unexplained_s.argmax())
     usual_s = np.median(pipeline.total_s[pipeline.covered])

@@ -1,126 +1,55 @@
 """What a decode step costs, from each request's TPOT and what ran beside it.
 
-A request's TPOT is the mean of its steps. So it is regressed, robustly, on the means over its decoding of
-the sequences running, their context, and the others' prompt tokens in a step. Gaps between tokens add equations.
+A request's TPOT is the mean of its steps. So it is regressed, robustly, on the means over its decoding of the sequences
+running, their context, and the others' prompt tokens in a step. Gaps between tokens add equations.
 """
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ..core.stats import Array, robust_sd, t_critical
-from ..engine.system import StepCost
-from . import queues
+from ..core.stats import Array, robust_sd, t_critical, t_weights
+from ..engine.system import PREFILL, StepCost
+from .batches import DECODE_COSTS, Batches, decode_terms
 from .costs import Regression
-from .run import DECODE_WORKER, Run
+from .patterns import Pattern
 from .thresholds import MIN_REQUESTS, OUTLIER_Z
 
-_LEAST_STEPS, _FULL_WEIGHT_STEPS = 4, 50  # a short reply's time is mostly the jitter of its two ends
-_MOST_ROWS, _REFITS = 4000, 12
-_INDEPENDENT = 20  # requests that decode together share their errors, so a run is worth about this many
+INDEPENDENT = 20  # requests that decode together share their errors, so a run is worth about this many
+_FULL_WEIGHT_STEPS = 50
+_MOST_ROWS = 4000
+_REFITS = 12
 _LEAST_SCATTER = 0.005
-# A step is bound by memory bandwidth until its tokens would take about this share of its fixed time in compute.
-# Plain linear costs are tried too, and kept if they fit clearly better.
-_ROOFLINE, _ROOFLINE_LOG_ODDS = 0.35, 3.0
+_ROOFLINE = 0.35  # a step is bound by memory bandwidth until its tokens' compute is this share of its fixed time
 _MOST_FREE_TOKENS = 256  # about the ratio of a GPU's FLOPs to its bytes a second
+_CLEAR_LOG_ODDS = 3.0  # by which one shape of cost must beat the usual one
 _MOST_RESIDUAL = 0.1  # of a request's TPOT, that is still taken for noise in its parts
+_COSTS = len(StepCost._fields)
 
 
-class Prefills(NamedTuple):
-    """The prompts of each step that gave first tokens. They were prefilled at some time from `begin` to `end`."""
-
-    begin: Array
-    end: Array
-    terms: Array  # a row a step: tokens, pairs of tokens, and prompts
-    step_of: Array  # each request's row here, or -1
-
-    @classmethod
-    def of(cls, start: Array, first: Array, run: Run, local: Array, step_s: float) -> Self:
-        order = np.flatnonzero(local)[first[local].argsort(kind="stable")]
-        opens = np.diff(first[order], prepend=-np.inf) > step_s / 4
-        leaders, step_of = np.flatnonzero(opens), np.full(len(first), -1)
-        step_of[order], end = opens.cumsum() - 1, first[order][leaders]
-        if not len(order):
-            return cls(end, end, np.zeros((0, 3)), step_of)
-        begin = np.maximum(np.minimum.reduceat(start[order], leaders), np.r_[-np.inf, end[:-1]])
-        return cls(np.minimum(begin, end - 1e-9), end, np.add.reduceat(run.prefill_terms[order], leaders), step_of)
-
-    def so_far(self, values: Array, times: Array, begin: Array | None = None) -> Array:
-        """The sum of a value for each step up to these times, each spread evenly from `begin` to its end."""
-        total, knots = np.r_[0, values.cumsum()], np.column_stack([self.begin if begin is None else begin, self.end])
-        if not len(values):
-            return np.zeros(len(times))
-        return np.asarray(np.interp(times, knots.ravel(), np.column_stack([total[:-1], total[1:]]).ravel()))
-
-
-class Batches:
-    """What was decoding at each moment. Each worker has a stretch of the clock to itself, so one pass serves all.
+class Problem(NamedTuple):
+    """What is fitted.
 
     Attributes:
-        rows: The requests that reached their first token. `start`, `first` and `done` are theirs, on that clock.
-        times: The moments at which a batch changes. `running` and `context` are the means between each two.
+        rows: The requests of `batches` whose TPOT is regressed.
+        with_prefill: Whether prompts are prefilled in the steps, and not beside them.
+        patterns: The faults whose sizes are fitted together with the costs.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.rows = rows = run.take(np.flatnonzero(np.isfinite(run.first)))
-        done = np.fmax(rows.done, rows.first)
-        offsets = queues.worker_offsets(rows.workers[DECODE_WORKER], done)
-        self.first, self.done = rows.first + offsets, done + offsets
-        self.start = np.fmin(np.fmax(rows.sent, rows.received), rows.first) + offsets
-        self.steps = np.maximum(rows.output - 1, 0)
-        self.timed = (self.steps >= _LEAST_STEPS) & (self.done > self.first)
-        self.tpot_s = (self.done - self.first) / np.maximum(self.steps, 1)
-        self.step_s = float(np.median(self.tpot_s[self.timed])) if self.timed.any() else 0.0
-        self.prefills = Prefills.of(self.start, self.first, rows, ~rows.offloaded, self.step_s)
-        moments = np.r_[self.first, self.done]
-        self._order = moments.argsort(kind="stable")
-        self.times, self._places = moments[self._order], np.empty(len(moments), int)
-        self._places[self._order] = np.arange(len(moments))
-        rate = np.divide(1, self.tpot_s, out=np.zeros(len(rows)), where=self.tpot_s > 0) * (self.steps > 0)
-        self.running, self._rate = self._level(np.ones(len(rows))), self._level(rate)
-        joins = np.r_[rows.size, -rows.size - self.steps * (rate > 0)][self._order]
-        self._held = (joins + np.r_[0, self._rate * np.diff(self.times)]).cumsum()[:-1]
-        self.context = np.maximum(self._held + self._rate * np.diff(self.times) / 2, 0) * (self.running > 0)
+    batches: Batches
+    rows: Array
+    token_budget: float
+    with_prefill: bool
+    patterns: tuple[Pattern, ...] = ()
 
-    def _level(self, amount: Array) -> Array:
-        level: Array = np.r_[amount, -amount][self._order].cumsum()[:-1]
-        return level
-
-    def at(self, times: Array) -> tuple[Array, Array]:
-        """The sequences that are decoding at these times, and their tokens."""
-        place = np.clip(self.times.searchsorted(times, "right") - 1, 0, len(self.running) - 1)
-        running = self.running[place] * (times >= self.times[0]) * (times < self.times[-1])
-        return running, (self._held[place] + self._rate[place] * (times - self.times[place])) * (running > 0)
-
-    def while_decoding(self, so_far: Array) -> Array:
-        """How much a total, given at each of `times`, grows during each request's decoding."""
-        growth: Array = so_far[self._places[len(self.rows) :]] - so_far[self._places[: len(self.rows)]]
-        return growth
-
-    def design(self, free_tokens: float, chunk_tokens: float, cost: Array | None) -> Array:
-        """Each request's mean step, as the terms of `StepCost`. Given a `cost`, means are over steps and not time."""
-        prefills, terms = self.prefills, self.prefills.terms.copy()
-        spare = np.maximum(free_tokens - self.at((prefills.begin + prefills.end) / 2)[0], 0)
-        terms[:, 0] = np.maximum(terms[:, 0] - spare * np.ceil(terms[:, 0] / chunk_tokens).clip(1), 0)
-        prefilled = [prefills.so_far(term, self.times) for term in terms.T]
-        beyond, weight = np.maximum(self.running - free_tokens, 0) * bool(free_tokens), np.diff(self.times)
-        if cost is not None:
-            decoding_s = np.maximum(weight - np.diff(cost[3:] @ prefilled), weight / 20)
-            step_s = cost[0] + cost[1] * self.running + cost[2] * self.context + cost[3] * beyond
-            weight = decoding_s / np.maximum(step_s, self.step_s / 100)
-        total, running, context, beyond = (
-            self.while_decoding(np.r_[0, (level * weight).cumsum()])
-            for level in (1, self.running, self.context, beyond)
-        )
-        total = np.maximum(total, 1e-12)
-        tokens, pairs, prompts = (self.while_decoding(term) / np.maximum(self.steps, 1) for term in prefilled)
-        return np.column_stack(
-            [np.ones(len(total)), running / total, context / total, tokens, pairs, prompts, beyond / total]
-        )
+    @property
+    def weight(self) -> Array:
+        """The weight of each request of `batches`, which is less for a short reply."""
+        return np.asarray(np.minimum(self.batches.steps / _FULL_WEIGHT_STEPS, 1))
 
 
 @dataclass(frozen=True)
@@ -128,21 +57,31 @@ class StepFit:
     """The costs of a step. Arrays have an element for each of `batches.rows`.
 
     Attributes:
-        design: The terms of `StepCost`, then the decoding sequences beyond `free_tokens`, which pay for compute.
+        sizes: The coefficient of each of the problem's patterns.
+        design: What `Batches.design` returns.
         scatter: The relative spread of TPOTs about the fit.
         alone_s: A prompt's time from `Prefills.begin` to its first token, as a fixed cost, a cost a token and a pair.
-        rival: The fit with the other shape of cost, if the run does not rule that out.
+        rivals: The fits with other shapes of cost that the run does not rule out.
     """
 
-    batches: Batches
+    problem: Problem
     cost: StepCost
+    sizes: Array
     free_tokens: float
     design: Array
     regression: Regression
     scatter: float
-    loss: float
     alone_s: Array
-    rival: "StepFit | None" = None
+    rivals: tuple["StepFit", ...] = ()
+
+    @property
+    def batches(self) -> Batches:
+        return self.problem.batches
+
+    @property
+    def faults(self) -> list[tuple[Pattern, float]]:
+        """Each pattern with its size."""
+        return list(zip(self.problem.patterns, self.sizes.tolist(), strict=True))
 
     @property
     def terms(self) -> Array:
@@ -150,37 +89,48 @@ class StepFit:
         return _terms(self.design)
 
     @cached_property
+    def healthy_s(self) -> Array:
+        """Each request's TPOT by the costs alone."""
+        return np.asarray(np.maximum(self.terms @ self.cost, 1e-12))
+
+    @cached_property
+    def fault_s(self) -> list[Array]:
+        """What each pattern adds to each request's TPOT."""
+        return [size * pattern.column(self.healthy_s) for pattern, size in self.faults]
+
+    @cached_property
     def predicted_s(self) -> Array:
-        predicted: Array = np.maximum(self.terms @ self.cost, 1e-12)
-        return predicted
+        return np.asarray(self.healthy_s + sum(self.fault_s))
 
     @cached_property
     def ratio(self) -> Array:
-        """Each request's TPOT over the fit's; 1 for a reply that is too short to say."""
+        """Each request's TPOT over the fit's, or 1 for a reply that is too short to say."""
         return np.where(self.batches.timed, self.batches.tpot_s / self.predicted_s, 1)
 
     @property
     def noise(self) -> Array:
         """That ratio, as far as it is no more than the fit's own scatter."""
-        noise: Array = np.minimum(self.ratio, 1 + min(OUTLIER_Z * self.scatter, _MOST_RESIDUAL))
-        return noise
+        return np.asarray(np.minimum(self.ratio, 1 + min(OUTLIER_Z * self.scatter, _MOST_RESIDUAL)))
 
     def step_s(self, times: Array) -> Array:
-        """Of a step with no prompt in it, at these times."""
-        running, context = self.batches.at(times)
-        beyond = np.maximum(running - self.free_tokens, 0) * bool(self.free_tokens)
-        return np.asarray(np.column_stack([np.ones(len(times)), running, context, beyond]) @ self.cost[:4])
+        """Return the time of a healthy step with no prompt in it, at these times."""
+        return np.asarray(decode_terms(*self.batches.at(times), self.free_tokens) @ np.take(self.cost, DECODE_COSTS))
 
     def per_step_s(self) -> dict[str, Array]:
-        """Each request's mean step by part, as the fit has it."""
-        cost, rows = self.cost, self.batches.rows
-        prefill = self.design[:, 3:6] @ cost[3:]
-        alone = cost.step_s + cost.per_sequence_s + cost.per_context_token_s * (rows.size + rows.output / 2)
-        alone = np.minimum(alone, self.predicted_s - prefill)
-        return {"alone": alone, "batch": self.predicted_s - prefill - alone, "prefill": prefill}
+        """Return each request's mean step by part, as the fit has it."""
+        rows = self.batches.rows
+        prefill_s = self.design[:, PREFILL] @ self.cost[PREFILL]
+        own = decode_terms(np.ones(len(rows)), rows.size + rows.output / 2, 0)
+        alone_s = np.minimum(own @ np.take(self.cost, DECODE_COSTS), self.healthy_s - prefill_s)
+        return {
+            "alone": alone_s,
+            "batch": self.healthy_s - prefill_s - alone_s,
+            "prefill": prefill_s,
+            "anomaly": self.predicted_s - self.healthy_s,
+        }
 
     def seconds(self) -> dict[str, Array]:
-        """Each request's decode time by part. They add up to it."""
+        """Return each request's decode time by part. The parts add up to it."""
         decode_s = self.batches.done - self.batches.first
         steps = np.minimum(self.batches.steps * np.maximum(self.noise, 1), decode_s / self.predicted_s)
         unexplained_s = np.maximum(decode_s - steps * self.predicted_s, 0)
@@ -188,7 +138,7 @@ class StepFit:
         return {part: each * steps for part, each in self.per_step_s().items()} | {"unexplained": unexplained_s}
 
     def share_errors(self) -> dict[str, float]:
-        """Half the 95% interval of each part's share, from refits."""
+        """Return half the 95% interval of each part's share, from refits."""
         rng = np.random.default_rng(0)
         fits = [self, *(self.redrawn(rng) for _ in range(_REFITS))]
         means = pd.DataFrame([{part: each.mean() for part, each in fit.per_step_s().items()} for fit in fits])
@@ -197,114 +147,143 @@ class StepFit:
         return {str(part): error for part, error in errors.items()}
 
     def redrawn(self, rng: np.random.Generator) -> "StepFit":
-        """With the costs that another run might have given."""
-        fit = self.rival if self.rival and rng.random() < 1 / 3 else self
-        return replace(fit, cost=StepCost(*fit.regression.redrawn(rng).tolist()))
+        """Return the fit with the costs that another run might have given."""
+        shapes = [self, self, *self.rivals]
+        fit = shapes[rng.integers(len(shapes))]
+        values = fit.regression.redrawn(rng)
+        return replace(fit, cost=StepCost(*values[:_COSTS].tolist()), sizes=values[_COSTS:])
+
+    def with_patterns(self, patterns: tuple[Pattern, ...]) -> "StepFit":
+        """Return a quick refit with these patterns, in the same shape of cost."""
+        return _regress(self.problem._replace(patterns=patterns), self.design, self.alone_s, self.free_tokens, True)
 
 
-def fit_steps(batches: Batches, scored: Array, chunk_tokens: float, *, with_prefill: bool = True) -> StepFit | None:
-    """None unless enough of the `scored` rows of the table have an end and an output length."""
+def fit_steps(batches: Batches, scored: Array, token_budget: float, *, with_prefill: bool = True) -> StepFit | None:
+    """Return the costs, or None unless enough of the `scored` rows of the table have an end and an output length."""
     rows = np.flatnonzero(batches.timed & scored[batches.rows.position])
     if len(rows) < MIN_REQUESTS:
         return None
-    rows = rows[batches.rows.first[rows].argsort(kind="stable")][:: -(-len(rows) // _MOST_ROWS)]
-    alone_s = _alone_s(batches) if with_prefill else np.zeros(3)
-    linear = _fit(batches, rows, alone_s, 0, chunk_tokens, with_prefill)
-    if not (per_token_s := max(linear.cost.per_prefill_token_s, alone_s[1])):
-        return linear
-    roofline = _fit(
-        batches,
-        rows,
-        alone_s,
-        min(_ROOFLINE * linear.cost.step_s / per_token_s, _MOST_FREE_TOKENS),
-        chunk_tokens,
-        with_prefill,
+    return solve(
+        Problem(batches, _thinned(rows[batches.rows.first[rows].argsort(kind="stable")]), token_budget, with_prefill)
     )
-    lead = linear.loss - roofline.loss
-    best, other = (roofline, linear) if lead > -_ROOFLINE_LOG_ODDS else (linear, roofline)
-    return replace(best, rival=other if abs(lead) < _ROOFLINE_LOG_ODDS else None)
+
+
+def solve(problem: Problem) -> StepFit:
+    """Return the fit in the usual shape of cost, a roofline, unless a plain linear or a concave one is clearly better."""
+    alone_s = _alone_s(problem) if problem.with_prefill else np.zeros(3)
+    linear = _fit(problem, alone_s, 0)
+    fits = [linear]
+    per_token_s = max(linear.cost.per_prefill_token_s, alone_s[1])
+    if per_token_s:
+        free_tokens = min(_ROOFLINE * linear.cost.step_s / per_token_s, _MOST_FREE_TOKENS)
+        fits.insert(0, _fit(problem, alone_s, free_tokens))
+    fits.append(_regress(problem, fits[0].design, alone_s, fits[0].free_tokens, True))
+    losses = INDEPENDENT * np.log([fit.scatter for fit in fits])
+    best = 0 if losses[0] < losses.min() + _CLEAR_LOG_ODDS else int(losses.argmin())
+    close = np.flatnonzero(losses < losses[best] + _CLEAR_LOG_ODDS)
+    return replace(fits[best], rivals=tuple(fits[each] for each in close if each != best))
+
+
+def _thinned(rows: Array) -> Array:
+    return rows[:: math.ceil(len(rows) / _MOST_ROWS)]
 
 
 def _terms(design: Array) -> Array:
-    return np.column_stack([design[:, :3], design[:, 3] + design[:, 6], design[:, 4:6]])
+    """Return the terms of `StepCost`. A sequence beyond the free tokens costs what a prompt token does."""
+    terms = design[:, :_COSTS].copy()
+    terms[:, PREFILL.start] += design[:, _COSTS]
+    return terms
 
 
-def _alone_s(batches: Batches) -> Array:
-    """From the steps whose first prompt found no other ahead of it, if there are enough."""
+def _alone_s(problem: Problem) -> Array:
+    """Return what a prompt takes beyond its steps' own time, by the prompts that found no other ahead of them."""
+    batches = problem.batches
     prefills = batches.prefills
     if len(prefills.end) < 3:
         return np.zeros(3)
-    rows = np.flatnonzero(prefills.begin > np.r_[-np.inf, prefills.end[:-1]])
-    rows = (
-        rows[:: -(-len(rows) // _MOST_ROWS)]
-        if len(rows) >= MIN_REQUESTS / 2
-        else np.arange(len(prefills.end))[:_MOST_ROWS]
+    rows = np.flatnonzero(prefills.alone)
+    rows = _thinned(rows) if len(rows) >= MIN_REQUESTS / 2 else np.arange(len(prefills.end))[:_MOST_ROWS]
+    design = np.column_stack([np.ones(len(rows)), prefills.terms[rows, :2]])
+    time_s = (prefills.end - prefills.begin)[rows]
+    terms = np.maximum(design.mean(axis=0), 1)
+    typical_s = float(np.median(time_s))
+    fixed_s = min(1.5 * batches.step_s, typical_s)
+    prior = np.array([fixed_s, (typical_s - fixed_s) / terms[1], 0])
+    prior_sd = np.array([batches.step_s + 0.1 * typical_s, 3 * typical_s, 0.3 * typical_s]) / terms
+    return _robust(Regression(design, time_s, np.ones(len(rows)), prior, prior_sd))[0].solve()
+
+
+def _fit(problem: Problem, alone_s: Array, free_tokens: float) -> StepFit:
+    """Return the fit to means over steps. A first one, to means over time, says how long the steps are."""
+    cost = None
+    for _ in range(2):
+        design = problem.batches.design(free_tokens, problem.token_budget, cost)
+        design[:, PREFILL] *= problem.with_prefill
+        fit = _regress(problem, design, alone_s, free_tokens, False)
+        cost = np.array(fit.cost)
+    return fit
+
+
+def _regress(problem: Problem, design: Array, alone_s: Array, free_tokens: float, concave: bool) -> StepFit:
+    """Return the fit to this design. Only a `concave` one has a cost for the square root of the batch size."""
+    batches = problem.batches
+    rows = problem.rows
+    # Where few steps hold a prompt, a request's median gap is a step without one.
+    gap_s = batches.rows.typical_gap_s
+    plain = rows[(gap_s[rows] > 0) & (design[rows, PREFILL.stop - 1] < 0.2) & (not problem.patterns)]
+    without_prompts = design[plain]
+    without_prompts[:, PREFILL] = 0
+    requests = np.r_[rows, plain]
+    order = batches.rows.first[requests].argsort()
+    terms = _terms(np.vstack([design[rows], without_prompts]))[order]
+    terms[:, -1] *= concave
+    values = np.r_[batches.tpot_s[rows], gap_s[plain]][order]
+    requests = requests[order]
+    prior, prior_sd = _prior(batches, terms, alone_s)
+    prior = np.r_[prior, np.zeros(len(problem.patterns))]
+    prior_sd = np.r_[prior_sd, [pattern.prior_sd(batches.step_s) for pattern in problem.patterns]]
+
+    healthy_s = np.full(len(design), batches.step_s)
+    for _ in range(4 if any(pattern.scales for pattern in problem.patterns) else 1):
+        columns = np.column_stack([terms, *(pattern.column(healthy_s)[requests] for pattern in problem.patterns)])
+        regression, scatter = _robust(Regression(columns, values, problem.weight[requests], prior, prior_sd))
+        cost, sizes = np.split(regression.solve(), [_COSTS])
+        healthy_s[requests] = terms @ cost
+    return StepFit(problem, StepCost(*cost.tolist()), sizes, free_tokens, design, regression, scatter, alone_s)
+
+
+def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[StepCost, StepCost]:
+    """Return each cost's mean and spread. A decoded token needs about the compute of a prefilled one."""
+    step_s = batches.step_s
+    running, context = np.maximum(terms[:, 1:3].mean(axis=0), 1)
+    tokens, pairs, prompts = batches.prefills.terms.sum(axis=0)
+    _, token_s, pair_s = alone_s
+    per_sequence_s = min(token_s, step_s / 2 / running)
+    spread = StepCost(
+        step_s=10 * step_s,
+        per_sequence_s=per_sequence_s + (0.01 if token_s else 0.3) * step_s / running,
+        per_context_token_s=0.3 * step_s / context,
+        per_prefill_token_s=token_s + 0.1 * step_s / max(tokens / max(prompts, 1), 1),
+        per_prefill_pair_s=0.3 * pair_s + 0.02 * step_s / max(pairs / max(prompts, 1), 1),
+        per_prompt_s=0.2 * step_s,
+        per_prefill_step_s=0.2 * step_s,
+        per_root_sequence_s=0.5 * step_s / math.sqrt(running) if terms[:, -1].any() else 1e-12,
     )
-    design, time_s = (
-        np.column_stack([np.ones(len(rows)), prefills.terms[rows, :2]]),
-        (prefills.end - prefills.begin)[rows],
-    )
-    terms, typical_s = np.maximum(design.mean(axis=0), 1), float(np.median(time_s))
-    prior = np.array([fixed_s := min(1.5 * batches.step_s, typical_s), (typical_s - fixed_s) / terms[1], 0])
-    return _robust(
-        design,
-        time_s,
-        np.ones(len(rows)),
-        prior,
-        np.array([batches.step_s + 0.1 * typical_s, 3 * typical_s, 0.3 * typical_s]) / terms,
-    )[0].solve()
+    return StepCost(step_s, per_sequence_s, per_prefill_token_s=token_s), spread
 
 
-def _fit(
-    batches: Batches, rows: Array, alone_s: Array, free_tokens: float, chunk_tokens: float, with_prefill: bool
-) -> StepFit:
-    cost, gap_s = None, batches.rows.typical_gap_s
-    for _ in range(2):  # the second time, with means over steps
-        design = batches.design(free_tokens, chunk_tokens, cost)
-        design[:, 3:] *= with_prefill
-        # Where few steps hold a prompt, a request's median gap is a step without one.
-        steps_with_prompts = design[rows, 5] + design[rows, 3] / chunk_tokens
-        plain = rows[(gap_s[rows] > 0) & (steps_with_prompts < 0.2)]
-        terms = _terms(np.vstack([design[rows], design[plain] * [1, 1, 1, 0, 0, 0, 1]]))
-        values, order = np.r_[batches.tpot_s[rows], gap_s[plain]], batches.rows.first[np.r_[rows, plain]].argsort()
-        weight = np.minimum(batches.steps[np.r_[rows, plain]] / _FULL_WEIGHT_STEPS, 1)
-        regression, scatter = _robust(terms[order], values[order], weight[order], *_prior(batches, terms, alone_s))
-        cost = regression.solve()
-    loss = _INDEPENDENT * math.log(scatter)
-    return StepFit(
-        batches, StepCost(*np.asarray(cost).tolist()), free_tokens, design, regression, scatter, loss, alone_s
-    )
-
-
-def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[Array, Array]:
-    """A decoded token needs about the compute of a prefilled one, which the times to first token show."""
-    step_s, (_, running, context, *_) = batches.step_s, np.maximum(terms.mean(axis=0), 1)
-    tokens, pairs = np.maximum(
-        batches.prefills.terms[:, :2].sum(axis=0) / max(batches.prefills.terms[:, 2].sum(), 1), 1
-    )
-    per_sequence_s = min(alone_s[1], step_s / 2 / running)
-    prior = np.array([step_s, per_sequence_s, 0, alone_s[1], 0, 0])
-    sd = [
-        10 * step_s,
-        per_sequence_s + (0.01 if alone_s[1] else 0.3) * step_s / running,
-        0.3 * step_s / context,
-        alone_s[1] + 0.1 * step_s / tokens,
-        0.3 * alone_s[2] + 0.02 * step_s / pairs,
-        0.3 * step_s,
-    ]
-    return prior, np.array(sd)
-
-
-def _robust(design: Array, values: Array, weight: Array, prior: Array, prior_sd: Array) -> tuple[Regression, float]:
-    """Reweighted least squares for relative errors that follow Student's t, and their scale."""
-    predicted, robust = np.full(len(values), np.median(values)), weight
+def _robust(regression: Regression) -> tuple[Regression, float]:
+    """Return the regression reweighted for relative errors that follow Student's t, and the scale of those."""
+    design, values, weight, *_ = regression
+    predicted = np.full(len(values), np.median(values))
+    robust = weight
     # From a start wider than the values' own spread, the prior can cause a scatter that keeps it in force.
     scatter = min(robust_sd(values / predicted - 1), 0.3)
     for _ in range(12):
-        precision = robust * _INDEPENDENT / weight.sum() / (predicted * max(scatter, _LEAST_SCATTER)) ** 2
-        regression = Regression(design, values, precision, prior, prior_sd)
+        precision = robust * INDEPENDENT / weight.sum() / (predicted * max(scatter, _LEAST_SCATTER)) ** 2
+        regression = regression._replace(weight=precision)
         predicted = np.maximum(design @ regression.solve(), np.median(values) / 100)
         errors = (values / predicted - 1) * np.sqrt(weight)
         scatter = robust_sd(errors) + 1e-4
-        robust = weight * 5 / (4 + (errors / max(scatter, _LEAST_SCATTER)) ** 2)
+        robust = weight * t_weights(errors, max(scatter, _LEAST_SCATTER))
     return regression, scatter

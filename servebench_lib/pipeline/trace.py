@@ -12,9 +12,9 @@ import orjson
 
 from ..core.inputs import require_new, write_files
 from ..core.stats import Array
-from .attribution import Pipeline
 from .budget import Budget
 from .causes import PARTS
+from .fitted import FittedRun
 from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
 
 TRACE_VERSION = 1
@@ -54,7 +54,7 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
     return target
 
 
-def _slowest_stretch(pipeline: Pipeline, start_s: Array) -> Array:
+def _slowest_stretch(pipeline: FittedRun, start_s: Array) -> Array:
     rows = np.flatnonzero(np.isfinite(start_s))
     rows = rows[start_s[rows].argsort(kind="stable")]
     if len(rows) <= MOST_REQUESTS:

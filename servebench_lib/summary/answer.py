@@ -8,6 +8,7 @@ from ..compare.result import Comparison
 from ..compare.runs import RunsAnalysis
 from ..core.results import Findings, Result
 from ..pipeline.budget import Budget
+from ..pipeline.findings import leading_anomaly
 
 Subject = Budget | Comparison | RunsAnalysis
 
@@ -43,18 +44,25 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
     if not isinstance(subject, Budget):
         return Summary(subject.findings, subject)
     measured = subject.findings
-    simulated = (levers or what_if(subject)).findings
+    predictions = levers or what_if(subject)
+    simulated = predictions.findings
     tables = dict(measured.tables)
     details = simulated.details | measured.details
     if simulated.tables:  # its first row repeats the measured latency
         details = {"Latency": tables.pop("Latency")} | details
-    headline = f"{measured.headline} {simulated.headline}" if subject.largest else measured.headline
+    caveats = [*measured.coded(), *simulated.coded()]
+    advice = simulated.headline if subject.largest else ""
+    anomaly = leading_anomaly(subject)
+    if anomaly and not predictions.asked and not (anomaly.fix and predictions.made):
+        caveats.append(("other_advice" if predictions.made else "declined", advice))
+        advice = anomaly.action
+    headline = f"{measured.headline} {advice}".strip()
     findings = Findings.of(
         headline,
         context=measured.context,
         tables=simulated.tables | tables,
         details=details,
-        caveats=[*measured.coded(), *simulated.coded()],
+        caveats=caveats,
         numbers=vars(measured.numbers) | vars(simulated.numbers) | {"summary": {"verdict": headline}},
     )
     return Summary(findings, subject)

@@ -1,0 +1,141 @@
+"""The residual check of a fitted run: what it found in TPOT and in TTFT, and what each finding costs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..core.errors import Option
+from ..core.stats import Array
+from ..core.words import in_words, number, percent, seconds
+from ..engine.simulation import simulate
+from ..engine.system import System
+from .anomaly import LARGE, Anomaly
+from .colocated import EngineFit, with_faults, workload_on
+from .fitted import FittedRun
+from .run import DECODE_WORKER
+from .thresholds import WORTH_NAMING
+from .ttft_patterns import overtaken_s, serial_cost
+from .user_columns import Residuals, columns_followed, residuals_of, slower_rows
+
+_MOST_ANOMALIES = 2
+_OVERTAKEN = 0.3  # of TTFT
+_MORE_FRONT_ENDS = "more API server or proxy processes (vLLM: --api-server-count)"
+
+
+def anomalies_of(fit: FittedRun, follows: pd.DataFrame) -> list[Anomaly]:
+    """Return at most two anomalies, the largest first. `follows` is what `followed_columns` returns."""
+    found = [*_in_tpot(fit), *_in_columns(fit, follows)]
+    if fit.engine:
+        found += _in_engine_queues(fit, fit.engine)
+    elif fit.scope == "ttft":
+        found += _in_proxy(fit)
+    found = [anomaly for anomaly in found if anomaly.share >= WORTH_NAMING]
+    return sorted(found, key=lambda anomaly: -anomaly.share)[:_MOST_ANOMALIES]
+
+
+def followed_columns(fit: FittedRun) -> pd.DataFrame:
+    """Return the user's columns that correlate with a stage's residuals, or with the time that no model covers."""
+    residuals = residuals_of(fit.regimes)
+    rows = fit.in_order
+    unmodelled_s = (fit.seconds["queue"] + fit.seconds["unexplained"])[rows]
+    if unmodelled_s.sum() > WORTH_NAMING * fit.total_s[rows].sum():
+        residuals.append(Residuals(rows, unmodelled_s))
+    return columns_followed(fit.requests, residuals)
+
+
+def _in_tpot(fit: FittedRun) -> Iterator[Anomaly]:
+    steps = fit.steps
+    if steps is None:
+        return
+    timed = steps.batches.timed
+    for (pattern, size), added_s in zip(steps.faults, steps.fault_s, strict=True):
+        share = float(added_s[timed].sum() / steps.predicted_s[timed].sum())
+        anomaly = replace(pattern.describe(size), share_of_tpot=share)
+        if fit.engine and pattern.removable:
+            system = fit.engine.system
+            others = replace(steps, sizes=steps.sizes * [each is not pattern for each, _ in steps.faults])
+            healthy = replace(system.without_faults(), front_end_queues=system.front_end_queues)
+            healthy = replace(healthy, decode=replace(healthy.decode, ready_s=system.decode.ready_s))
+            without = with_faults(healthy, others) if len(steps.faults) > 1 else healthy
+            anomaly = replace(anomaly, share_of_ttft=_ttft_saved(fit, fit.engine, without))
+        yield anomaly
+
+
+def _ttft_saved(fit: FittedRun, engine: EngineFit, without: System) -> float:
+    """Return the share of the mean TTFT that the fitted system would not have if it were this one."""
+    workload = workload_on(engine.system, engine.steps, fit.traffic())
+    stamps = (simulate(system, workload) for system in (engine.system, without))
+    before_s, after_s = (np.mean(each.first - each.arrived) for each in stamps)
+    return max(float(1 - after_s / before_s), 0)
+
+
+def _in_engine_queues(fit: FittedRun, engine: EngineFit) -> Iterator[Anomaly]:
+    system = engine.system
+    batches = engine.steps.batches
+    if system.front_end_queues:
+        yield _front_end(_share(fit, fit.seconds["queue"]), fix=_MORE_FRONT_ENDS)
+    if system.decode.ready_s:
+        names = [batches.rows.named(DECODE_WORKER)[late] for late in system.decode.ready_s]
+        ready_s = min(system.decode.ready_s.values())
+        yield Anomaly(
+            "time",
+            f"{in_words(names)} served no request in the first {number(ready_s)} s",
+            "Start the replicas before the traffic comes.",
+            "having every replica ready from the start",
+            {"ready_s": ready_s},
+            share_of_ttft=_ttft_saved(fit, engine, replace(system, decode=replace(system.decode, ready_s={}))),
+        )
+    waited_s = overtaken_s(batches, engine.own_s)
+    share = float(waited_s.sum() / (batches.first - batches.start).sum())
+    if share >= _OVERTAKEN and engine.engine.cached_first:
+        label = "Requests with a cached prefix overtake the others in the queue, which starves those"
+        action = "Add capacity, or schedule first come, first served (SGLang: --schedule-policy fcfs)."
+        yield Anomaly("column", label, action, share_of_ttft=share, column="cache_hit")
+    elif share >= _OVERTAKEN:
+        longest_s = float(waited_s.max())
+        label = f"Later requests overtake others by up to {seconds(longest_s)}, as with uneven replicas or priorities"
+        action = "Log each request's replica as decode_worker, and check the router."
+        yield Anomaly("worker", label, action, facts={"longest_s": longest_s}, share_of_ttft=share)
+
+
+def _in_proxy(fit: FittedRun) -> Iterator[Anomaly]:
+    """Yield a front end if the measured time before prefill behaves like one queue, whose service follows length."""
+    run = fit.run
+    timed = run.sent >= run.received
+    share = _share(fit, np.where(timed, run.sent - run.received, 0))
+    if share >= LARGE and serial_cost(run.received[timed], run.sent[timed], run.size[timed]):
+        yield _front_end(share, fix="")
+
+
+def _front_end(share: float, fix: str) -> Anomaly:
+    label = f"{percent(share)} of TTFT is one front-end or proxy process, which prepares one request at a time"
+    return Anomaly("front_end", label, f"Run {_MORE_FRONT_ENDS}.", fix, share_of_ttft=share)
+
+
+def _in_columns(fit: FittedRun, follows: pd.DataFrame) -> Iterator[Anomaly]:
+    for followed in follows.head(1).to_dict("records"):
+        name = followed["column"]
+        slow = slower_rows(fit.requests, followed)
+        slow_s, others_s = (pd.Series(fit.total_s[fit.covered & rows]) for rows in (slow, ~slow))
+        facts = {"requests": len(slow_s), "p50_s": slow_s.median(), "others_p50_s": others_s.median()}
+        excess_s = {part: _excess_s(each, slow, fit.covered) for part, each in fit.seconds.items()}
+        yield Anomaly(
+            "column",
+            f"Requests with some values of {name} are slower than the model explains",
+            f"Group by {name} ({Option.BY}) to see which.",
+            facts=facts | {"part": max(excess_s, key=excess_s.__getitem__)},
+            share_of_ttft=_excess_s(fit.total_s, slow, fit.covered) / fit.total_s[fit.covered].sum(),
+            column=name,
+            value=followed["slowest_value"] if pd.notna(followed["slowest_value"]) else None,
+        )
+
+
+def _excess_s(time_s: Array, slow: Array, covered: Array) -> float:
+    """Return the time that the slow requests took beyond the mean of the others."""
+    return float((time_s[covered & slow] - pd.Series(time_s[covered & ~slow]).mean()).sum())
+
+
+def _share(fit: FittedRun, time_s: Array) -> float:
+    return float(time_s[fit.covered].sum() / (fit.total_s[fit.covered].sum() or np.nan))

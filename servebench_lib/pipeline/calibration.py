@@ -1,0 +1,274 @@
+"""Find an engine's settings, and what lies outside it, by simulating the run (the method of simulated moments).
+
+Each candidate is kept only if it reproduces the quantiles of TTFT clearly better.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.stats import Array, t_weights
+from ..engine.simulation import simulate
+from ..engine.system import PREFILL, Engine, Pool, StepCost, System
+from ..readers.limits import BUDGET, CAP, KV_CACHE
+from .colocated import EngineFit, with_faults, workload_on
+from .costs import Regression
+from .occupancy import PINNED, Occupancy, prefill_s
+from .run import DECODE_WORKER
+from .settings import RanWith
+from .steps import StepFit, solve
+from .thresholds import MIN_REQUESTS
+from .traffic import Traffic
+from .ttft_patterns import late_workers, overtaken_s, serial_cost
+
+DEFAULT_BUDGET = 2048  # vLLM's, as are the caps
+_DEFAULT_CAPS = (256, 1024, inf)
+_BUDGETS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
+_CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
+_QUANTILES = np.linspace(0.025, 0.975, 20)
+_LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
+_API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
+_CLEARLY_MORE = 1.5  # than a limit. A client's timestamps overlap a little, and a preempted request seems to run on
+
+
+class _Trial(NamedTuple):
+    """A system with its overhead fitted, and the mean log error of the quantiles of TTFT that it gives."""
+
+    system: System
+    miss: float
+
+    def beats(self, other: "_Trial") -> bool:
+        return self.miss < other.miss - _CLEARLY_BETTER - min(other.miss / 3, _CLEARLY_BETTER)
+
+
+def prompt_times_s(steps: StepFit) -> tuple[float, float]:
+    """Return what the mean prompt's tokens add to its own TTFT, and what the prompt adds to the steps of others."""
+    prefills = steps.batches.prefills
+    terms = np.column_stack([prefills.terms, prefills.chunks(steps.problem.token_budget)]).mean(axis=0)
+    return float(terms[:2] @ steps.alone_s[1:]), float(terms @ steps.cost[PREFILL])
+
+
+def delays_decoding(steps: StepFit) -> bool:
+    """Return whether the requests that decode lose a fair share of the time that others' prompt tokens take."""
+    tokens_s, delay_s = prompt_times_s(steps)
+    return delay_s > _LEAST_DELAY * tokens_s
+
+
+def is_one_engine(fit: EngineFit) -> bool:
+    """Return False if prompts' tokens take many steps and yet hardly delay decoding, and nothing else explains that.
+
+    A fixed cost is no sign of remote prefill: beside a small model's steps, the network and the API server take many.
+    """
+    steps = fit.steps
+    timed_by_engine = np.isfinite(steps.batches.rows.prefill_start).mean() > 0.5
+    if fit.ran_with.given or fit.limit or timed_by_engine or delays_decoding(steps):
+        return True
+    tokens_s, delay_s = prompt_times_s(steps)
+    behind_front_end = fit.system.front_end_queues and delay_s > max(2 * steps.batches.step_s, tokens_s / 20)
+    return behind_front_end or tokens_s <= max(2 * steps.batches.step_s, _API_SERVER_S)
+
+
+def assumed_budget(ran_with: RanWith) -> int:
+    """Return the summed token budget that is given, or else the default of an engine with the other settings."""
+    default = ran_with.accepted_budget(DEFAULT_BUDGET, ran_with.per_engine.get(CAP, 0))
+    return ran_with.summed.get(BUDGET, default * ran_with.engines)
+
+
+def in_engine(cost: StepCost, prefill_first: bool) -> StepCost:
+    """Return the costs for the simulator. Where a prompt's step decodes nothing, the fit took its time for a prompt's."""
+    if not prefill_first:
+        return cost
+    fixed_s = cost.per_prompt_s + cost.per_prefill_step_s
+    kept = max(1 - cost.step_s / (fixed_s or inf), 0)
+    return cost._replace(per_prompt_s=cost.per_prompt_s * kept, per_prefill_step_s=cost.per_prefill_step_s * kept)
+
+
+def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
+    """Return the engine with the settings that are given, those that the run shows, and defaults for the others.
+
+    A given setting that the run contradicts is not used, and is listed among the `conflicts`.
+    """
+    fit = _search(steps, traffic, ran_with)
+    seen = _contradictions(fit)
+    if not seen:
+        return fit
+    kept = {name: value for name, value in ran_with.per_engine.items() if name not in seen}
+    conflicts = {
+        name: {"given": ran_with.per_engine[name], "seen": round(seen[name] / ran_with.engines)} for name in seen
+    }
+    return replace(_search(steps, traffic, replace(ran_with, per_engine=kept)), conflicts=conflicts)
+
+
+def _contradictions(fit: EngineFit) -> dict[str, float]:
+    """Return the level that the run shows for each given limit which it went far beyond, or stayed pinned well below."""
+    batches = fit.steps.batches
+    decoding, context = batches.at(batches.first)
+    shared = (batches.rows.uncached < batches.rows.size).any()  # so that tokens may be held only once
+    held = {CAP: np.quantile(decoding, 0.9), KV_CACHE: 0 if shared else np.quantile(context, 0.9)}
+    given = {name: getattr(fit.engine, name) for name in held if fit.known.get(name) == "given"}
+    seen = {name: held[name] for name in given if held[name] > _CLEARLY_MORE * given[name]}
+    for name, level in fit.occupancy.pinned().items() if given and not fit.limit else ():
+        unexplained = 1 - sum(fit.seconds().values()).sum() / (batches.first - batches.start).sum()
+        if level < PINNED**2 * given.get(name, 0) and unexplained > 0.5:
+            seen[name] = level
+    return seen
+
+
+def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
+    shown = _shown_by_gaps(steps, ran_with)
+    known = dict.fromkeys(ran_with.given, "given") | dict.fromkeys(shown, "inferred")
+    if BUDGET in shown:
+        steps = solve(steps.problem._replace(token_budget=shown[BUDGET]))
+    judge = _Judge(steps, traffic)
+    best = judge.trial(_assumed(steps, ran_with, shown))
+    for name, systems in _alternatives(steps, ran_with, best.system):
+        if name in known or min(best.miss, judge.trial(_synchronous(best.system)).miss) <= _CLEARLY_BETTER:
+            continue
+        tried = min((judge.trial(change(best.system)) for change in systems), key=lambda trial: trial.miss)
+        if tried.beats(best):
+            best = tried
+            known[name] = "inferred"
+    known = {name: basis for name, basis in known.items() if name not in ("cached_first", "front_end")}
+
+    trials = sorted([best, judge.trial(_synchronous(best.system))], key=lambda trial: trial.miss)
+    likelier, other = (trial.system for trial in trials)
+    if CAP not in known:
+        cap = _assumed_cap(likelier.decode.engine, ran_with.engines, steps.batches.running.max())
+        likelier = likelier.with_decode(max_num_seqs=cap)
+        other = other.with_decode(max_num_seqs=cap)
+    return EngineFit(steps, likelier, known, ran_with, other if trials[1].miss < 1.5 * trials[0].miss else None)
+
+
+def _alternatives(steps: StepFit, ran_with: RanWith, system: System) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each thing that the run may show, with the changes to a system that are tried for it."""
+    engine = system.decode.engine
+    batches = steps.batches
+    for name, value in Occupancy(steps, engine).pinned().items():
+        yield name, [lambda each, change={name: value}: each.with_decode(**change)]
+    own_s = prefill_s(steps, engine, batches.rows.prefill_terms, batches.first)
+    if (batches.rows.uncached < batches.rows.size).any() and overtaken_s(batches, own_s).any():
+        yield "cached_first", [lambda each: each.with_decode(cached_first=True)]
+    if engine.chunked_prefill and not engine.prefill_first:
+        least = max(_longest_chunk(steps) / 2, batches.running.max())
+        budgets = [budget * ran_with.engines for budget in _BUDGETS if budget * ran_with.engines >= least]
+        yield BUDGET, [lambda each, budget=budget: _with_budget(each, steps, budget) for budget in budgets or [least]]
+    left = batches.rows.first - own_s - batches.step_s
+    cost = serial_cost(batches.start - batches.offsets, left, batches.rows.size)
+    if cost is not None and np.isnan(batches.rows.prefill_start).all():
+        front_end = {"front_end_queues": True, "overhead_s": cost[0], "overhead_per_token_s": cost[1]}
+        budget = engine.max_num_batched_tokens
+        yield "front_end", [lambda each: replace(_with_budget(each, steps, budget), **front_end)]
+
+
+def _with_budget(system: System, steps: StepFit, budget: float) -> System:
+    """Return the system with this token budget. The cost that was fitted to prompts' steps is spread over the new ones."""
+    chunks = [
+        steps.batches.prefills.chunks(each).sum() for each in (system.decode.engine.max_num_batched_tokens, budget)
+    ]
+    cost = system.decode.engine.cost
+    cost = cost._replace(per_prefill_step_s=cost.per_prefill_step_s * chunks[0] / chunks[1])
+    return system.with_decode(max_num_batched_tokens=budget, cost=cost)
+
+
+def _assumed_cap(engine: Engine, engines: int, most_running: float) -> float:
+    """Return the lowest of vLLM's defaults that the run does not exceed. vLLM lowers its default to the budget."""
+    most = inf if engine.prefill_first else engine.max_num_batched_tokens
+    caps = (min(cap * engines, most) for cap in _DEFAULT_CAPS)
+    return next((cap for cap in caps if cap >= most_running), inf)
+
+
+def _synchronous(system: System) -> System:
+    """Return the system as an older engine, which does not fix a step while the one before runs."""
+    return system.with_decode(async_scheduling=False)
+
+
+def _assumed(steps: StepFit, ran_with: RanWith, shown: dict[str, Any]) -> System:
+    """Return the system with the default token budget, and no other limit that is not given or `shown`."""
+    settings = {BUDGET: assumed_budget(ran_with), **shown, **ran_with.given}
+    sglang = settings.pop("scheduler", None) == "sglang"
+    prefill_first = sglang and ran_with.engines == 1  # of several engines, the others go on decoding
+    engine = Engine(
+        in_engine(steps.cost, prefill_first),
+        steps.free_tokens,
+        chunked_prefill=ran_with.rules.chunked_prefill,
+        prefill_first=prefill_first,
+        async_scheduling=True,
+        output_reserve=SGLANG_OUTPUT_RESERVE if sglang else 0,
+        **settings,
+    )
+    rows = steps.batches.rows
+    pool = Pool(engine, max(len(rows.named(DECODE_WORKER)), 1), ready_s=late_workers(rows))
+    return with_faults(System(pool), steps)
+
+
+def _longest_chunk(steps: StepFit) -> float:
+    """Return the prompt tokens in the steps that make the longest gaps between tokens, or 0 if the run does not say."""
+    rows = steps.batches.rows
+    cost = steps.cost
+    gaps_s = rows.longest_gap_s[np.isfinite(rows.longest_gap_s)]
+    if len(gaps_s) < MIN_REQUESTS or not cost.per_prefill_token_s or steps.problem.patterns:
+        return 0.0
+    size = np.linspace(0, 4 * rows.uncached.max(), 257)
+    stall_s = np.quantile(gaps_s, 0.9) - steps.batches.step_s + steps.free_tokens * cost.per_prefill_token_s
+    tokens = np.interp(stall_s, cost.prefill_s(size, size) + cost.per_prefill_step_s, size, left=1, right=0)
+    return float(tokens)
+
+
+def _shown_by_gaps(steps: StepFit, ran_with: RanWith) -> dict[str, Any]:
+    """Return the token budget if the longest gaps are steps that are full of prompt, or SGLang if they are prompts."""
+    tokens = _longest_chunk(steps)
+    if not tokens or {"scheduler", BUDGET} & set(ran_with.given):
+        return {}
+    if tokens > 1.5 * _BUDGETS[-1]:
+        return {"scheduler": "sglang"}
+    if tokens < np.quantile(steps.batches.rows.uncached, 0.9) / 1.5:  # so the prompts were cut
+        return {BUDGET: min(_BUDGETS[2:], key=lambda budget: abs(math.log(budget / max(tokens, 1))))}
+    return {}
+
+
+class _Judge:
+    """Simulates the run's own traffic on a system."""
+
+    def __init__(self, steps: StepFit, traffic: Traffic) -> None:
+        self._steps = steps
+        self._traffic = traffic
+        self._rows = np.isfinite(traffic.rows.first)
+        self._ttft_s = np.maximum(traffic.first - traffic.start, 1e-6)[self._rows]
+        self._trials: dict[tuple[Engine, bool], _Trial] = {}
+
+    def trial(self, system: System) -> _Trial:
+        """Return the system with what it leaves of TTFT as its overhead, unless it has a front end that queues."""
+        key = system.decode.engine, system.front_end_queues
+        if key not in self._trials:
+            self._trials[key] = self._simulate(system)
+        return self._trials[key]
+
+    def _simulate(self, system: System) -> _Trial:
+        if not system.front_end_queues:
+            system = replace(system, overhead_s=0.0, overhead_per_token_s=0.0)
+        workload = workload_on(system, self._steps, self._traffic)
+        stamps = simulate(system, workload)
+        ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
+        if not system.front_end_queues:
+            design = np.column_stack([np.ones(len(ttft_s)), workload.prompt[self._rows]])
+            overhead = self._overhead(design, ttft_s)
+            ttft_s = ttft_s + design @ overhead
+            system = replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))
+        errors = np.quantile(ttft_s, _QUANTILES) / np.quantile(self._ttft_s, _QUANTILES)
+        return _Trial(system, float(np.abs(np.log(errors)).mean()))
+
+    def _overhead(self, design: Array, inside_s: Array) -> Array:
+        """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""
+        left_s = self._ttft_s - inside_s
+        scale_s = np.maximum(inside_s, self._ttft_s)
+        weight = np.ones(len(left_s))
+        for _ in range(6):
+            overhead = Regression(design, left_s, weight / scale_s**2, np.zeros(2), np.full(2, inf)).solve()
+            weight = t_weights((left_s - design @ overhead) / scale_s)
+        room = np.maximum(self._ttft_s - self._steps.cost.step_s, 0) / np.maximum(design @ overhead, 1e-12)
+        return np.asarray(overhead * min(1, np.quantile(room, 0.02)))

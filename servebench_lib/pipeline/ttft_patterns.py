@@ -1,0 +1,81 @@
+"""The ways in which the wait for a first token can depart from one first-come, first-served queue at each engine."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from ..core.stats import Array, robust_sd, t_weights
+from .batches import Batches
+from .costs import Regression
+from .run import DECODE_WORKER, Run
+from .thresholds import MIN_REQUESTS, POOR_SCATTER
+
+_LEAST_QUEUED = 0.15  # of the requests, for a queue to show
+_LATE = 0.05  # of the run
+_LONG_WAIT = 5  # times the quickest TTFTs
+_AT_CEILING = 0.97
+_LOG_CHANCE = math.log(1e-9)
+
+
+def serial_service(arrived: Array, left: Array) -> Array:
+    """Return each request's service time, if one server took them in order of arrival."""
+    order = arrived.argsort(kind="stable")
+    free_at = np.r_[-np.inf, np.maximum.accumulate(left[order])[:-1]]
+    service_s = np.empty(len(order))
+    service_s[order] = left[order] - np.maximum(arrived[order], free_at)
+    return np.asarray(service_s.clip(0))
+
+
+def serial_cost(arrived: Array, left: Array, size: Array) -> tuple[float, float] | None:
+    """Return the fixed cost and the cost a token of such a server, or None if the times do not look like one's."""
+    service_s = serial_service(arrived, left)
+    queued = left - arrived > 1.5 * service_s
+    if len(size) < MIN_REQUESTS or queued.mean() < _LEAST_QUEUED or not np.median(service_s[queued]) > 0:
+        return None
+    design = np.column_stack([np.ones(len(size)), size])
+    weight = np.ones(len(size))
+    for _ in range(6):
+        cost = Regression.vague(design, service_s, weight).solve()
+        errors = service_s / np.maximum(design @ cost, 1e-9) - 1
+        weight = t_weights(errors)
+    fits = max(robust_sd(errors), robust_sd(errors[queued])) < POOR_SCATTER
+    return (float(cost[0]), float(cost[1])) if fits else None
+
+
+def late_workers(rows: Run) -> dict[int, float]:
+    """Return when each late worker got its first request, by its number. It got too many later for that to be chance."""
+    arrived = np.fmin(np.fmax(rows.sent, rows.received), rows.first)
+    order = arrived.argsort(kind="stable")
+    numbers, before, counts = np.unique(rows.numbers(DECODE_WORKER)[order], return_index=True, return_counts=True)
+    share_after = np.minimum(counts / (len(order) - before), 0.99)
+    late = (before * np.log1p(-share_after) < _LOG_CHANCE) & (before > _LATE * len(order)) & (numbers >= 0)
+    return dict(zip(numbers[late].tolist(), (arrived[order][before[late]] - 1e-6).tolist(), strict=True))
+
+
+def overtaken_s(batches: Batches, own_s: Array) -> Array:
+    """Return how long each request still waited after a later arrival at its worker had its first token.
+
+    Twice its own prefill and a few steps do not count, since prompts may share steps.
+    """
+    order = batches.start.argsort(kind="stable")
+    earliest_later = pd.Series(batches.first[order])[::-1].cummin()[::-1].to_numpy()
+    waited_s = np.empty(len(order))
+    waited_s[order] = batches.first[order] - earliest_later
+    return np.asarray(np.maximum(waited_s - 2 * own_s - 4 * batches.step_s, 0))
+
+
+def pinned_sequences(run: Run) -> int | None:
+    """Return the number of requests that decode at once, if it stays at its ceiling whenever one has waited long."""
+    timed = run.done - run.received >= 0
+    first = run.first[timed]
+    ttft_s = first - run.received[timed]
+    if np.isfinite(ttft_s).sum() < MIN_REQUESTS:
+        return None
+    long = ttft_s > _LONG_WAIT * np.nanquantile(ttft_s, 0.05)
+    if long.sum() < MIN_REQUESTS / 2 or ttft_s[long].sum() < np.nansum(ttft_s) / 2:
+        return None
+    ends = np.sort(run.done[timed][np.isfinite(first)])
+    decoding = np.sort(first).searchsorted(first[long], "right") - ends.searchsorted(first[long], "right")
+    low, high = np.quantile(decoding, [0.25, 0.98], method="higher")
+    return int(high) if low >= _AT_CEILING * high and high > 1 else None
