@@ -109,10 +109,8 @@ class Batches:
         """Return how much a total, which is given at each of `times`, grows during each request's decoding."""
         return np.asarray(so_far[self._places[len(self.rows) :]] - so_far[self._places[: len(self.rows)]])
 
-    def mean_over_steps(self, level: Array, steps: Array | None = None) -> Array:
-        """Return each request's mean of a level. By default, the `steps` between `times` follow the measured TPOTs."""
-        if steps is None:
-            steps = np.diff(self.times) * self._tokens_per_s / np.maximum(self.running, 1)
+    def mean_over_steps(self, level: Array, steps: Array) -> Array:
+        """Return each request's mean of a level, given the number of `steps` between each two `times`."""
         total, count = (self.while_decoding(np.r_[0, each.cumsum()]) for each in (level * steps, steps))
         return np.asarray(total / np.maximum(count, 1e-12))
 

@@ -69,8 +69,11 @@ def is_one_engine(fit: EngineFit) -> bool:
     if fit.ran_with.given or fit.limit or timed_by_engine or delays_decoding(steps):
         return True
     tokens_s, delay_s = prompt_times_s(steps)
-    behind_front_end = fit.system.front_end_queues and delay_s > max(2 * steps.batches.step_s, tokens_s / 20)
-    return behind_front_end or tokens_s <= max(2 * steps.batches.step_s, _API_SERVER_S)
+    step_s = steps.batches.step_s
+    if tokens_s <= max(2 * step_s, _API_SERVER_S):
+        return True
+    # A slow front end makes prompts take long too, but on one engine they still account for most changes in TPOT.
+    return delay_s > 2 * step_s and solve(steps.problem._replace(with_prefill=False)).scatter > 3 * steps.scatter
 
 
 def assumed_budget(ran_with: RanWith) -> int:

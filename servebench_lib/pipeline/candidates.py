@@ -53,8 +53,7 @@ def candidates(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
             for slow in _slowest_sets(batches, labels):
                 yield SlowValues(np.isin(labels, slow).astype(float), str(name), str(slow[0]))
     yield from _stalls(fit, requests)
-    for size in _BATCH_SIZES[_BATCH_SIZES < batches.running.max()].tolist():
-        yield Cliff(batches.mean_over_steps(batches.running > size), size)
+    yield from _cliffs(batches)
     yield from _in_time(batches)
     yield from _slow_group(batches)
 
@@ -66,6 +65,17 @@ def _slowest_sets(batches: Batches, labels: Array) -> Iterator[list[int]]:
     for count, (slower, faster) in enumerate(pairwise(medians), 1):
         if slower > np.sqrt(SLOW_WORKER) * faster:
             yield medians.index[:count].tolist()
+
+
+def _cliffs(batches: Batches) -> Iterator[Pattern]:
+    """Yield each request's share of steps above each batch size. Steps on either side have that side's usual TPOT."""
+    span_s = np.diff(batches.times)
+    for size in _BATCH_SIZES[batches.running.max() > _BATCH_SIZES].tolist():
+        above = batches.running > size
+        mostly = batches.mean_over_steps(above, span_s) > 0.5
+        step_s = pd.Series(batches.tpot_s[batches.timed]).groupby(mostly[batches.timed]).median()
+        if len(step_s) == 2:
+            yield Cliff(batches.mean_over_steps(above, span_s / step_s.to_numpy()[above.astype(int)]), size)
 
 
 def _in_time(batches: Batches) -> Iterator[Pattern]:
@@ -133,6 +143,8 @@ def _stalls(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
     waiting_s = _sum_before(arrived, prefill_s, start) - _sum_before(rows.first, prefill_s, start)
     stalled = end - start > least_s + 2 * waiting_s
     if stalled.any():
+        prefilled_s = _sum_before(rows.first, prefill_s, end) - _sum_before(rows.first, prefill_s, start)
+        end = np.maximum(end - prefilled_s, start + usual_s)
         stalls = Stalls((start + usual_s)[stalled], end[stalled], float(done.max()) + 1e-6)
         lost_s = done - rows.first - (stalls.working_time(done) - stalls.working_time(rows.first))
         yield CommonStalls(np.maximum(lost_s, 0) / np.maximum(batches.steps, 1), stalls)

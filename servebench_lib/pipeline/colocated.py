@@ -136,8 +136,11 @@ class EngineFit:
         for part, most_s in bounds.items():
             parts[part] = np.minimum(most_s, left_s)
             left_s = left_s - parts[part]
-        if self.limit:  # requests from before the file began may have held the rest of that limit
-            parts[_WAITS[self.limit]] += left_s * (batches.start - batches.offsets < self.opening_s)
+        # At the start, requests from before the file may have held the engine. Others' prompts were then not the cause.
+        held_up = (batches.start - batches.offsets < self.opening_s) & (left_s > step_s + _NOISE * own_s)
+        if self.limit:
+            parts[_WAITS[self.limit]] += (left_s + parts["prefill_wait"]) * held_up
+        parts["prefill_wait"] *= ~held_up
         return parts | {"prefill": parts["prefill"] + own_s}
 
     def _front_end_s(self, overhead_s: Array) -> Array:

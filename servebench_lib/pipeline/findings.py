@@ -101,7 +101,8 @@ def _small_budget(budget: Budget) -> str:
     steps = math.ceil(np.median(fit.steps.batches.rows.uncached) / tokens)
     if steps < _MANY_CHUNKS or tokens * fit.engine.cost.per_prefill_token_s > fit.engine.cost.step_s:
         return ""
-    return f"; a token budget of {fit.per_engine(BUDGET):,} cuts the median prompt into {steps:,} steps"
+    about = "about " * (fit.known[BUDGET] == "inferred")
+    return f"; a token budget of {about}{fit.per_engine(BUDGET):,} cuts the median prompt into {steps:,} steps"
 
 
 def time_name(budget: Budget) -> str:

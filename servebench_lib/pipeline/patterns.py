@@ -166,7 +166,7 @@ class CommonStalls(Pattern):
         return size > 0.5
 
     def describe(self, size: float) -> Anomaly:
-        length_s = float(np.median(self.stalls.end - self.stalls.start))
+        length_s = float(np.median(self.stalls.end - self.stalls.start)) * min(size, 1)
         facts = {"count": len(self.stalls.start), "length_s": length_s}
         label = f"Every stream stalls once, for {seconds(length_s)}"
         if len(self.stalls.start) > 1:
@@ -176,7 +176,8 @@ class CommonStalls(Pattern):
         return Anomaly("stalls", label, f"Check {causes}.", f"removing the stalls (check {causes})", facts)
 
     def added_to(self, system: System, size: float) -> System:
-        return replace(system, stalls=self.stalls)
+        start, end, cycle_s = self.stalls
+        return replace(system, stalls=Stalls(start, start + (end - start) * min(size, 1), cycle_s))
 
 
 @dataclass(frozen=True, eq=False)

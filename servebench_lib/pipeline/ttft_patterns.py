@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pandas as pd
 
 from ..core.stats import Array, robust_sd, t_weights
 from .batches import Batches
@@ -12,7 +11,9 @@ from .run import DECODE_WORKER, Run
 from .thresholds import MIN_REQUESTS, POOR_SCATTER
 
 _LEAST_QUEUED = 0.15  # of the requests, for a queue to show
+_TOGETHER = 0.05  # of the mean service time
 _LATE = 0.05  # of the run
+_CLEARLY_LATER = 0.05  # of a request's TTFT. The order within a burst is chance
 _LONG_WAIT = 5  # times the quickest TTFTs
 _AT_CEILING = 0.97
 _LOG_CHANCE = math.log(1e-9)
@@ -31,10 +32,16 @@ def serial_cost(arrived: Array, left: Array, size: Array) -> tuple[float, float]
     """Return the fixed cost and the cost a token of such a server, or None if the times do not look like one's."""
     service_s = serial_service(arrived, left)
     queued = left - arrived > 1.5 * service_s
-    if len(size) < MIN_REQUESTS or queued.mean() < _LEAST_QUEUED or not np.median(service_s[queued]) > 0:
+    if len(size) < MIN_REQUESTS or queued.mean() < _LEAST_QUEUED or not service_s.any():
         return None
-    design = np.column_stack([np.ones(len(size)), size])
-    weight = np.ones(len(size))
+    # An event loop may prepare several requests before it sends any, so those that leave together count as one.
+    order = left.argsort()
+    leaders = np.flatnonzero(np.diff(left[order], prepend=-np.inf) > _TOGETHER * np.mean(service_s))
+    groups = np.add.reduceat(np.column_stack([np.ones(len(size)), size, service_s, queued])[order], leaders)
+    design = groups[:, :2]
+    service_s = groups[:, 2]
+    queued = groups[:, 3] > 0
+    weight = np.ones(len(groups))
     for _ in range(6):
         cost = Regression.vague(design, service_s, weight).solve()
         errors = service_s / np.maximum(design @ cost, 1e-9) - 1
@@ -59,9 +66,9 @@ def overtaken_s(batches: Batches, own_s: Array) -> Array:
     Twice its own prefill and a few steps do not count, since prompts may share steps.
     """
     order = batches.start.argsort(kind="stable")
-    earliest_later = pd.Series(batches.first[order])[::-1].cummin()[::-1].to_numpy()
-    waited_s = np.empty(len(order))
-    waited_s[order] = batches.first[order] - earliest_later
+    earliest = np.r_[np.minimum.accumulate(batches.first[order][::-1])[::-1], np.inf]
+    clearly_later = batches.start + _CLEARLY_LATER * (batches.first - batches.start)
+    waited_s = batches.first - earliest[batches.start[order].searchsorted(clearly_later, "right")]
     return np.asarray(np.maximum(waited_s - 2 * own_s - 4 * batches.step_s, 0))
 
 
