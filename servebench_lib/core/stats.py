@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 BLOCKS = 4  # more blocks are shorter than a burst, and their intervals come out too narrow
+_LEAST_SCALE = 1e-6  # for a fit that most values match exactly
 
 
 class Estimate(NamedTuple):
@@ -56,6 +57,17 @@ def t_cdf(z: Array) -> Array:
     x = z / np.sqrt(1 + z * z / 4)
     cdf: Array = 0.5 + 0.375 * x * (1 - x * x / 12)
     return cdf
+
+
+def t_weights(errors: Array, scale: Array | float | None = None) -> Array:
+    """Return the weights with which reweighted least squares fits errors that follow t with 4 degrees of freedom.
+
+    An error of one `scale` has a weight of 1. By default the scale is `robust_sd(errors)`.
+    """
+    if scale is None:
+        scale = max(robust_sd(errors), _LEAST_SCALE)
+    weights: Array = 5 / (4 + (errors / scale) ** 2)
+    return weights
 
 
 def mean_interval(values: ArrayLike, level: float = 0.95) -> Estimate:
