@@ -26,7 +26,7 @@ from .pipeline import Budget, explain_request, plot_request
 from .pipeline.attribution import Pipeline
 from .pipeline.budget import budget_from
 from .pipeline.findings import with_findings
-from .pipeline.worker_names import pipeline_of
+from .pipeline.views import pipeline_of
 from .present import figures
 from .present.output import close, hover_layer, png, save_figure
 from .readers import load_requests, opens

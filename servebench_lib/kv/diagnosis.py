@@ -21,7 +21,7 @@ from ..pipeline.causes import CAUSE_NAMES, CAUSES
 from ..pipeline.diagnosis import Diagnosis, Doubt, diagnosis_of
 from ..pipeline.run import DECODE_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
-from ..pipeline.worker_names import pipeline_of
+from ..pipeline.views import pipeline_of
 
 _MOSTLY_FIXED = 0.5
 _LITTLE_OVERLAP = 0.1

@@ -19,7 +19,7 @@ from .covariates import columns_followed, slowest_group, without_unnamed_values
 from .episodes import find_episodes
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
-from .worker_names import pipeline_of
+from .views import pipeline_of
 
 _INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 

@@ -62,4 +62,7 @@ def unexplained_caveats(pipeline: Pipeline, unexplained_s: Array, follows: pd.Da
 
 def what_to_log(fields: list[str]) -> str:
     """Return the sentence that says what would settle the unexplained time, given the fields that the file lacks."""
-    return f"To explain it, log {in_words(fields) or 'when the scheduler admits each request'}."
+    sentence = f"To explain it, log {in_words(fields) or 'when the scheduler admits each request'}."
+    if "decode_worker" in fields:
+        sentence += f" If a column names the workers, map it ({Option.FIELDS})."
+    return sentence

@@ -7,6 +7,7 @@ from builders import seeds
 from system import TROUBLES, System, read, simulate, troubled, with_cause
 
 import servebench_lib as sb
+from servebench_lib.core.errors import Option
 
 
 def test_time_that_may_not_be_the_links_promises_no_gain():
@@ -37,11 +38,17 @@ def test_without_names_coincidences_find_the_trouble(trouble, seed):
     assert shares.idxmax() == truth.idxmax() and (shares[truth.index[truth < 0.01]] < 0.05).all()
 
 
-def test_an_unmapped_column_of_workers_is_found_and_a_tenant_is_not():
-    dump = simulate(replace(troubled(1, ("busy",)), transfers=250))[0].rename(columns={"decode_worker": "routed_to"})
-    dump.insert(0, "node_pool", ["a", "b", "c", "c"] * 100)
-    assert "'routed_to' was taken as decode_worker" in str(sb.explain(read(dump)).findings)
-    assert "was taken" not in str(sb.explain(read(dump.drop(columns="routed_to"))).findings)
+def test_a_column_of_workers_counts_once_it_is_mapped_and_a_caveat_says_so(tmp_path):
+    dump, seconds = simulate(replace(troubled(1, ("busy",)), transfers=250))
+    path = tmp_path / "dump.csv"
+    dump.rename(columns={"decode_worker": "routed_to"}).to_csv(path, index=False)
+    unmapped = sb.explain(sb.load_requests(path))
+    assert unmapped.to_log[0] == "decode_worker"
+    assert str(Option.FIELDS) in unmapped.findings["unnamed_workers"]
+    mapped = sb.explain(sb.load_requests(path, fields={"decode_worker": "routed_to"}))
+    assert "unnamed_workers" not in mapped.findings
+    true_share = seconds["worker_wait"].sum() / seconds.sum().sum()
+    assert mapped.parts["share"]["worker_wait"] == pytest.approx(true_share, abs=0.03)
 
 
 def test_one_late_request_does_not_hide_memory():
