@@ -1,4 +1,4 @@
-"""The budget against the true one, on synthetic runs with one to three troubles; and on any real DistServe runs."""
+"""The budget against the true one, on synthetic runs with one to three bottlenecks; and on any real DistServe runs."""
 
 import argparse
 import time
@@ -18,17 +18,20 @@ WAITS = {"prefill": "prefill_wait", "memory": "memory_wait", "link": "link_wait"
 
 def trial(case: tuple[bool, int]) -> dict[str, object]:
     named, seed = case
-    dump, seconds = simulate(system := troubled(seed), named=named)
-    requests, truth = read(dump), seconds.sum() / seconds.sum().sum()
+    system = troubled(seed)
+    dump, seconds = simulate(system, named=named)
+    requests = read(dump)
+    truth = seconds.sum() / seconds.sum().sum()
     started = time.perf_counter()
     budget = sb.explain(requests)
     took_s = time.perf_counter() - started
     error = budget.parts["share"].sub(truth, fill_value=0)
     invented = (error > 0.05) & (truth.reindex(error.index) < 0.02)
+    absent = [part for bottleneck, part in WAITS.items() if bottleneck not in system.troubles]
     return {
         "workers named": named,
-        "troubles": "one" if len(system.troubles) == 1 else "several",
-        "an absent trouble gets 5%": invented[[WAITS[each] for each in WAITS if each not in system.troubles]].any(),
+        "bottlenecks": "one" if len(system.troubles) == 1 else "several",
+        "an absent bottleneck gets 5%": invented[absent].any(),
         "a part under 2% gets 5 points more": invented.any(),
         "largest is right": budget.largest == truth.idxmax(),
         "all within 5 points": error.abs().max() <= 0.05,
@@ -65,8 +68,7 @@ if __name__ == "__main__":
             runs = pd.DataFrame(pool.map(real, args.distserve))
             print(runs["cause"].value_counts().to_string(), runs.describe().round(6).to_string(), sep="\n")
         else:
-            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10)).groupby(
-                ["workers named", "troubles"]
-            )
-            print(f"{args.seeds} synthetic runs of 600 transfers\n{trials.mean().T.round(3)}")
-            print(trials[["worst error", "seconds"]].agg(["median", "max"]).round(3))
+            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10))
+            groups = trials.groupby(["workers named", "bottlenecks"])
+            print(f"{args.seeds} synthetic runs of 600 transfers\n{groups.mean().T.round(3)}")
+            print(groups[["worst error", "seconds"]].agg(["median", "max"]).round(3))

@@ -15,7 +15,7 @@ _BLOCKS = 12  # of consecutive requests, which a refit weights at random
 
 
 class Regression(NamedTuple):
-    """`weight` is one over each value's variance. The prior of each cost is normal."""
+    """A weighted regression with a normal prior on each cost. `weight` is one over each value's variance."""
 
     design: Array
     values: Array
@@ -25,24 +25,31 @@ class Regression(NamedTuple):
 
     @classmethod
     def vague(cls, design: Array, values: Array, weight: Array, cost: Array | None = None) -> Self:
-        """Any term may be anything from nothing to all of the time. With no `cost`, the first leans to nothing."""
-        terms = np.maximum(weight @ design, 1e-50)
-        sd = max(abs(weight @ values), 1e-50) / terms
-        if cost is None:
-            return cls(design, values, weight, np.zeros(len(sd)), np.r_[sd[0], np.full(len(sd) - 1, np.inf)])
-        return cls(design, values, weight, cost, sd / 2)
+        """Return a regression whose prior lets any term take anything from none to all of the time.
+
+        The prior is centred on `cost`. Without one, only the first term has a prior, which is centred on zero.
+        """
+        cost_if_alone = max(abs(weight @ values), 1e-50) / np.maximum(weight @ design, 1e-50)
+        if cost is not None:
+            return cls(design, values, weight, cost, cost_if_alone / 2)
+        prior_sd = np.full(len(cost_if_alone), np.inf)
+        prior_sd[0] = cost_if_alone[0]
+        return cls(design, values, weight, np.zeros(len(prior_sd)), prior_sd)
 
     def solve(self) -> Array:
+        """Return the most probable non-negative costs."""
         from scipy.optimize import nnls
 
         root = np.sqrt(self.weight)
         design = np.vstack([self.design * root[:, None], np.diag(1 / self.prior_sd)])
-        lengths = np.sqrt(np.einsum("ij,ij->j", design, design))
-        lengths[lengths == 0] = 1
-        cost: Array = nnls(design / lengths, np.r_[self.values * root, self.prior / self.prior_sd])[0] / lengths
+        values = np.concatenate([self.values * root, self.prior / self.prior_sd])
+        norms = np.sqrt(np.einsum("ij,ij->j", design, design))
+        norms[norms == 0] = 1
+        cost: Array = nnls(design / norms, values)[0] / norms
         return cost
 
     def redrawn(self, rng: np.random.Generator) -> Array:
-        """The costs as another run might have given them: a Bayesian bootstrap over blocks, with a prior drawn anew."""
-        factor = rng.exponential(size=_BLOCKS)[np.arange(len(self.weight)) * _BLOCKS // len(self.weight)]
-        return self._replace(weight=self.weight * factor, prior=rng.normal(self.prior, self.prior_sd)).solve()
+        """Return the costs that another run might give, by a Bayesian bootstrap over blocks with a redrawn prior."""
+        block = np.arange(len(self.weight)) * _BLOCKS // len(self.weight)
+        weight = self.weight * rng.exponential(size=_BLOCKS)[block]
+        return self._replace(weight=weight, prior=rng.normal(self.prior, self.prior_sd)).solve()

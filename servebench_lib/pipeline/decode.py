@@ -15,24 +15,29 @@ from .run import DECODE_WORKER, Interval, Run
 from .stage import Stage
 from .thresholds import SMALL_SAMPLE
 
-# Of the most that a worker held while decoding. Copies in progress hold more; shared prefixes count twice in it.
-_MARGINS = {False: (1.004, 1.04, 1.12), True: (1.002, 0.97)}
+# Capacities to try, as factors of the most that a worker held while decoding.
+_MARGINS_BEFORE_COPY = (1.004, 1.04, 1.12)  # transfers in progress hold more
+_MARGINS_AFTER_COPY = (1.002, 0.97)  # shared prefixes count twice in what it held
+_NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)  # factors of the best so far
 _FLAT = 2.35  # the middle 96% over the middle half: 1.92 for an even spread, and 3.04 for a normal one
-_NEARBY = (0.85, 0.95, 0.985, 0.995, 1.003, 1.008, 1.015, 1.03, 1.06, 1.12, 1.25)
 _LEAST_POLLS = 20  # in a run
+_BUNCHING_WINDOWS = np.array([0.003, 0.01, 0.03, 0.1])  # as shares of the median duration
+_SHUFFLES = 10
 
 
 @dataclass(frozen=True)
 class Memory(Stage):
-    """Engines differ in whether output tokens, and colocated requests, count towards `capacity`.
+    """A wait for KV cache. Engines differ in whether output tokens, and colocated requests, count towards `capacity`.
 
-    With `slots`, it is a cap on sequences instead, and each request takes one.
+    With `slots`, it is a limit on sequences instead, and each request takes one.
     """
 
     capacity: float
     holds_output: bool = False
     holds_in_place: bool = False
     slots: bool = False
+
+    parameters = 1.5
 
     @property
     def part(self) -> str:
@@ -43,84 +48,84 @@ class Memory(Stage):
         return "decode_slots" if self.slots else "decode_memory"
 
     @property
-    def parameters(self) -> float:
-        return 1.5
-
-    @classmethod
-    def candidates(cls, best: Fit) -> Iterator[Self]:
-        """A worker that runs short fills up, so its capacity is just above the most that it held, odd moments aside."""
-        interval = best.interval
-        if interval.is_prefill or not (interval.rows.done > interval.rows.first).any():
-            return
-        orders = (False, True) if interval.runs_past_copy else (False,)
-        outputs, in_place = (
-            (False, True)[: 1 + interval.rows.output.any()],
-            (False, True)[: 1 + bool(len(interval.in_place))],
-        )
-        forms = [cls(0, *holds) for holds in product(outputs, in_place)]
-        # At one size a slot is just an amount of memory, and a whole fleet's memory evens out into a number of slots.
-        if interval.rows.named(DECODE_WORKER) and not alike(interval.rows.size + interval.rows.output):
-            forms += [cls(0, holds_in_place=holds, slots=True) for holds in in_place]
-        for form in forms:
-            worker, amount = form.holders(interval.rows, interval.in_place)
-            done = form.joined(interval.done, interval.in_place.done)
-            decoding = form.decoding(interval)
-            asking = queues.levels_held(form.joined(interval.start, interval.in_place.first), done, worker, amount)
-            most, nearly = max(decoding.max(), amount.max()), np.quantile(decoding, 0.985, method="lower")
-            for after_copy in orders if asking.max() > nearly else ():
-                levels = (
-                    [most * k for k in ((1,) if form.slots else _MARGINS[after_copy])] if asking.max() > most else []
-                )
-                levels += [nearly * (1 if form.slots else _MARGINS[after_copy][0])] if nearly < 0.95 * most else []
-                yield from (replace(form, capacity=level, after_copy=after_copy) for level in levels)
-        for current in best.model.waits:
-            if isinstance(current, cls) and not current.slots:
-                yield from (replace(current, capacity=current.capacity * factor) for factor in _NEARBY)
-
-    @property
     def form(self) -> str:
-        return f"{'slots' if self.slots else 'capacity'} {self.capacity:,.0f}" + (
-            ", after the transfer" if self.after_copy else ""
-        )
+        limit = "slots" if self.slots else "capacity"
+        when = ", after the transfer" if self.after_copy else ""
+        return f"{limit} {self.capacity:,.0f}{when}"
 
     @property
     def open_ended(self) -> bool:
         return self.after_copy
 
-    def could_hold_up(self, interval: Interval) -> float:
-        """A request that waited for a slot after its transfer fills the last one as it starts to decode."""
-        return float((self.decoding(interval) >= self.capacity).sum()) if self.slots and self.after_copy else np.inf
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        """Yield each way of counting at its likely capacities, then the best so far at capacities nearby."""
+        interval = best.interval
+        if interval.is_prefill or not interval.shows_decoding:
+            return
+        rows = interval.rows
+        outputs = (False, True) if rows.output.any() else (False,)
+        colocated = (False, True) if len(interval.in_place) else (False,)
+        forms = [cls(0, *holds) for holds in product(outputs, colocated)]
+        # At one size a slot is just an amount of memory, and a whole fleet's memory evens out into a number of slots.
+        if rows.named(DECODE_WORKER) and not alike(rows.size + rows.output):
+            forms += [cls(0, holds_in_place=holds, slots=True) for holds in colocated]
+        for form in forms:
+            yield from form.at_likely_capacities(interval)
+        for current in best.model.waits:
+            if isinstance(current, cls) and not current.slots:
+                yield from (replace(current, capacity=current.capacity * factor) for factor in _NEARBY)
 
-    def decoding(self, interval: Interval) -> Array:
-        """What a worker's decoding requests held as each one joined them."""
-        since = self.joined(np.fmax(interval.rows.first, interval.end), interval.in_place.first)
-        done = self.joined(interval.done, interval.in_place.done)
-        return queues.levels_held(since, done, *self.holders(interval.rows, interval.in_place))
+    def at_likely_capacities(self, interval: Interval) -> Iterator[Self]:
+        """Yield this form at about the most that a worker held, since one that runs short fills up."""
+        worker, amount, done = self._holders(interval)
+        asked = self.joined(interval.start, interval.in_place.first)
+        most_asked = queues.levels_held(asked, done, worker, amount).max()
+        held = self._held_by_decoding(interval)
+        peak = max(held.max(), amount.max())
+        usual_peak = np.quantile(held, 0.985, method="lower")  # without odd moments
+        if not most_asked > usual_peak:
+            return
+        for after_copy in (False, True) if interval.runs_past_copy else (False,):
+            margins: tuple[float, ...] = _MARGINS_AFTER_COPY if after_copy else _MARGINS_BEFORE_COPY
+            if self.slots:
+                margins = (1,)
+            if most_asked > peak:
+                yield from (replace(self, capacity=peak * margin, after_copy=after_copy) for margin in margins)
+            if usual_peak < 0.95 * peak:
+                yield replace(self, capacity=usual_peak * margins[0], after_copy=after_copy)
+
+    def could_hold_up(self, interval: Interval) -> float:
+        """Return how many requests filled the last slot, as each does that waited for one after its transfer."""
+        if self.slots and self.after_copy:
+            return float((self._held_by_decoding(interval) >= self.capacity).sum())
+        return np.inf
 
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
-        worker, amount = self.holders(interval.rows, interval.in_place)
+        worker, amount, done = self._holders(interval)
         asked = self.joined(interval.end if self.after_copy else ready, interval.in_place.received)
-        done = self.joined(interval.done, interval.in_place.done)
-        room, worker = queues.room_times(asked, done, worker, amount, self.capacity)[: len(ready)], worker[: len(ready)]
+        room = queues.room_times(asked, done, worker, amount, self.capacity)[: len(ready)]
         if self.after_copy:
             # Requests that one release admits end in any order, so each counts as waiting for that release.
-            releases = np.isfinite(room)
-            last = queues.latest_before(room[releases], worker[releases], interval.end, worker)
-            room = np.maximum(room, np.r_[room[releases], -np.inf][last])
+            worker = interval.rows.workers[DECODE_WORKER]
+            waited = np.isfinite(room)
+            last = queues.latest_before(room[waited], worker[waited], interval.end, worker)
+            room = np.maximum(room, queues.times_at(room[waited], last))
         return np.full(len(ready), -np.inf), room
 
     def amounts(self, rows: Run) -> Array:
+        """Return how much of the capacity each request takes."""
         amounts: Array = np.ones(len(rows)) if self.slots else rows.size + rows.output * self.holds_output
         return amounts
 
     def demand(self, interval: Interval) -> Array:
-        """What each request's worker holds or has been asked for as it asks, itself included."""
-        worker, amount = self.holders(interval.rows, interval.in_place)
+        """Return what each request's worker holds or has been asked for as it asks, itself included."""
+        worker, amount, done = self._holders(interval)
         asked = self.joined(interval.start, interval.in_place.received)
-        offsets = queues.worker_offsets(worker, done := self.joined(interval.done, interval.in_place.done))
+        offsets = queues.worker_offsets(worker, done)
         order = np.r_[asked + offsets, done + offsets].argsort(kind="stable")
-        demand: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()][: len(interval.start)]
-        return demand
+        levels: Array = np.r_[amount, -amount][order].cumsum()[order.argsort()]
+        return levels[: len(interval.start)]
 
     def numbers(self, run: Run) -> dict[str, Any]:
         return {"capacity": self.capacity, "after_copy": self.after_copy, "holds_output": self.holds_output}
@@ -128,25 +133,36 @@ class Memory(Stage):
     def mechanism(self, run: Run) -> str:
         if self.slots:
             return f"a decode worker runs at most {self.capacity:,.0f} sequences"
+        rounded = float(f"{self.capacity:.3g}")
         when = ", allocated after the transfer" if self.after_copy else ""
-        return f"a decode worker's KV cache holds about {number(float(f'{self.capacity:.3g}'))} {run.unit.name}{when}"
+        return f"a decode worker's KV cache holds about {number(rounded)} {run.unit.name}{when}"
 
     def caveats(self, run: Run) -> dict[str, str]:
-        one_size = alike((run.size + run.output)[run.offloaded])
-        text = "With requests of one size, a sequence limit and a full KV cache look the same."
-        return {"slots_or_memory": text} if one_size else {}
+        if alike((run.size + run.output)[run.offloaded]):
+            return {"slots_or_memory": "With requests of one size, a sequence limit and a full KV cache look the same."}
+        return {}
 
-    def joined(self, ours: Array, in_place: Array) -> Array:
-        return np.concatenate([ours, in_place]) if self.holds_in_place else ours
+    def joined(self, offloaded: Array, in_place: Array) -> Array:
+        """Return the values of the offloaded requests, then those of the colocated ones if they take memory."""
+        return np.concatenate([offloaded, in_place]) if self.holds_in_place else offloaded
 
-    def holders(self, rows: Run, in_place: Run) -> tuple[Array, Array]:
-        """The worker of each request that takes memory, and how much it takes."""
-        amounts = self.amounts(rows), self.amounts(in_place)
-        return self.joined(rows.workers[DECODE_WORKER], in_place.workers[DECODE_WORKER]), self.joined(*amounts)
+    def _holders(self, interval: Interval) -> tuple[Array, Array, Array]:
+        """Return the worker of each request that takes memory, how much it takes, and when it frees that."""
+        worker = self.joined(interval.rows.workers[DECODE_WORKER], interval.in_place.workers[DECODE_WORKER])
+        amount = self.joined(self.amounts(interval.rows), self.amounts(interval.in_place))
+        return worker, amount, self.joined(interval.done, interval.in_place.done)
+
+    def _held_by_decoding(self, interval: Interval) -> Array:
+        """Return what a worker's decoding requests held as each one joined them."""
+        worker, amount, done = self._holders(interval)
+        since = self.joined(np.fmax(interval.rows.first, interval.end), interval.in_place.first)
+        return queues.levels_held(since, done, worker, amount)
 
 
 @dataclass(frozen=True)
 class EarlySetup(Stage):
+    """The part of a transfer's setup that comes before it asks for memory."""
+
     part = "copy"
     is_cost = True
     cause = None
@@ -154,17 +170,20 @@ class EarlySetup(Stage):
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
-        """The difference between the service times of requests that got memory at once and those that waited."""
+        """Yield the difference between the service times of requests that got memory at once and those that waited."""
         stages = {type(stage): stage for stage in best.model.waits if not stage.after_copy}
         # With nothing left to do once there is room, the "setup" would be the whole transfer, made before it asks.
         if not best.interval.holds_copy or Memory not in stages or best.hides_copy:
             return
-        waited, excess = best.waits[stages[Memory]] > 0, best.residual_s
-        groups = excess[best.observed & ~waited], excess[best.observed & waited]
-        if all(map(len, groups)):
-            so_far_s = sum(stage.setup_s for stage in stages.values() if isinstance(stage, cls))
-            setup_s = so_far_s + float(np.median(groups[0]) - np.median(groups[1]))
-            yield from [cls(setup_s)] if setup_s > 0 else ()
+        waited = best.waits[stages[Memory]] > 0
+        at_once_s = best.residual_s[best.observed & ~waited]
+        after_waiting_s = best.residual_s[best.observed & waited]
+        if not len(at_once_s) or not len(after_waiting_s):
+            return
+        so_far_s = sum(stage.setup_s for stage in stages.values() if isinstance(stage, cls))
+        setup_s = so_far_s + float(np.median(at_once_s) - np.median(after_waiting_s))
+        if setup_s > 0:
+            yield cls(setup_s)
 
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
         return ready, ready + self.setup_s
@@ -187,7 +206,7 @@ class Step(Stage):
             yield cls(after_copy=best.interval.holds_copy)
 
     def prior(self, interval: Interval) -> float:
-        """A time of about the step's size is the step, even if a freely fitted curve has its shape better."""
+        """Return a bonus for times shorter than a step, which are the step even if a free curve fits them better."""
         return 0.3 * float(np.mean(self.lag(interval) > interval.duration))
 
     def lag(self, interval: Interval) -> Array:
@@ -210,28 +229,21 @@ class Poll(Stage):
     parameters = 2
     period_s: float
 
-    @classmethod
-    def candidates(cls, best: Fit) -> Iterator[Self]:
-        """Such a wait is spread evenly, all through the run. Jitter has tails, and so has a wait for others."""
-        interval, observed = best.interval, best.observed
-        if interval.is_prefill or interval.known_as == "copy" or not interval.may_poll or best.n < SMALL_SAMPLE / 2:
-            return
-        if observed.sum() < best.n / 2:
-            return
-        size, time_s = interval.rows.size[observed], (best.service.seconds + best.bounds.lag / 2)[observed]
-        slope = 0 if interval.is_wait or alike(size) else np.nan_to_num(line(size, time_s)[1])
-        lowest, low, high, highest = np.quantile(wait_s := time_s - slope * size, [0.02, 0.25, 0.75, 0.98])
-        steady = np.ptp([block.mean() for block in np.array_split(wait_s, BLOCKS)]) < (high - low) * 2 / 3
-        even = steady and highest - lowest < _FLAT * (high - low) and high - low > np.median(interval.rows.step_s)
-        even &= np.ptp(interval.start) > _LEAST_POLLS * 2 * (high - low)  # a backlog that comes and goes is even too
-        # A spread on top of a large floor may be a fixed cost that varies, unless transfers are noticed together.
-        if even and (lowest < high - low or bunching(interval, observed).significant):
-            periods = np.array([0.9, 1, 1.1]) * 2 * (high - low)
-            yield from (cls(period_s, after_copy=interval.holds_copy) for period_s in periods.tolist())
-
     @property
     def form(self) -> str:
         return f"every {seconds(self.period_s)}"
+
+    @classmethod
+    def candidates(cls, best: Fit) -> Iterator[Self]:
+        """Yield a few periods, if the waits are spread as polling would spread them."""
+        interval = best.interval
+        if interval.is_prefill or interval.known_as == "copy" or not interval.may_poll:
+            return
+        if best.n < SMALL_SAMPLE / 2 or best.observed.sum() < best.n / 2:
+            return
+        period_s = _even_spread_s(best)
+        if period_s:
+            yield from (cls(factor * period_s, after_copy=interval.holds_copy) for factor in (0.9, 1, 1.1))
 
     def lag(self, interval: Interval) -> Array:
         return np.full(len(interval.start), self.period_s)
@@ -243,13 +255,34 @@ class Poll(Stage):
         return f"the decode worker polls for finished transfers about every {seconds(self.period_s)}"
 
 
+def _even_spread_s(fit: Fit) -> float | None:
+    """Return the range over which waits are spread evenly all through the run, or None if they are not."""
+    interval = fit.interval
+    size = interval.rows.size[fit.observed]
+    wait_s = (fit.service.seconds + fit.bounds.lag / 2)[fit.observed]
+    if not interval.is_wait and not alike(size):
+        _, slope, _ = line(size, wait_s)
+        wait_s = wait_s - np.nan_to_num(slope) * size
+    lowest, low, high, highest = np.quantile(wait_s, [0.02, 0.25, 0.75, 0.98]).tolist()
+    middle_half_s: float = high - low
+    period_s = 2 * middle_half_s
+    steady = np.ptp([block.mean() for block in np.array_split(wait_s, BLOCKS)]) < period_s / 3
+    flat = highest - lowest < _FLAT * middle_half_s  # jitter has tails, and so has a wait for others
+    longer_than_step = middle_half_s > np.median(interval.rows.step_s)
+    repeated = np.ptp(interval.start) > _LEAST_POLLS * period_s  # a backlog that comes and goes is even too
+    if not (steady and flat and longer_than_step and repeated):
+        return None
+    # A spread on top of a large floor may be a fixed cost that varies, unless transfers are noticed together.
+    return period_s if lowest < middle_half_s or bunching(interval, fit.observed).significant else None
+
+
 @dataclass(frozen=True)
 class InPlacePrefill(Stage):
-    """The dump shows these prefills itself: from arrival to first token of the colocated requests."""
+    """A wait for colocated prefills, which the dump shows from each such request's arrival to its first token."""
 
     part = "worker_wait"
     cause = "worker_stall"
-    form = "in-place prefills"
+    form = "colocated prefills"
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
@@ -259,24 +292,25 @@ class InPlacePrefill(Stage):
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array]:
         since, until, worker = _busy_periods(interval.in_place)
         period = queues.latest_before(since, worker, ready, interval.rows.workers[DECODE_WORKER])
-        return np.r_[since, -np.inf][period], np.r_[until, -np.inf][period]
+        return queues.times_at(since, period), queues.times_at(until, period)
 
     def mechanism(self, run: Run) -> str:
         return "colocated prefills block the decode worker"
 
 
 def _busy_periods(in_place: Run) -> tuple[Array, Array, Array]:
-    """Overlapping prefills merged: the start, end and worker of each period."""
+    """Return the start, end and worker of each period of overlapping prefills."""
     worker = in_place.workers[DECODE_WORKER]
     offsets = queues.worker_offsets(worker, in_place.first)
     order = (in_place.received + offsets).argsort(kind="stable")
-    until = np.maximum.accumulate((in_place.first + offsets)[order])
-    opens = np.flatnonzero((in_place.received + offsets)[order] > np.r_[-np.inf, until[:-1]])
-    return in_place.received[order[opens]], np.maximum.reduceat(in_place.first[order], opens), worker[order[opens]]
+    busy_until = np.maximum.accumulate((in_place.first + offsets)[order])
+    opens = np.flatnonzero((in_place.received + offsets)[order] > np.r_[-np.inf, busy_until[:-1]])
+    first = order[opens]
+    return in_place.received[first], np.maximum.reduceat(in_place.first[order], opens), worker[first]
 
 
 class Bunching(NamedTuple):
-    """The shares of requests that end within `window_s` of another on their worker, and that should."""
+    """The share of requests that end within `window_s` of another on their worker, and the share that should."""
 
     window_s: float = 0.0
     ends: float = 0.0
@@ -286,7 +320,7 @@ class Bunching(NamedTuple):
 
 @dataclass(frozen=True)
 class Stall(Stage):
-    """Freed memory and in-place prefills bunch ends too, so a stall is blamed only for what they leave."""
+    """A worker that stops for a while. Freed memory and colocated prefills bunch ends too, so they go first."""
 
     part = "worker_wait"
     last_resort = True
@@ -296,27 +330,29 @@ class Stall(Stage):
 
     @classmethod
     def candidates(cls, best: Fit) -> Iterator[Self]:
+        """Yield a stall if the late requests end together."""
         interval = best.interval
-        suspects = best.observed & (best.late | best.poor & (best.ratio > 1))
-        if interval.is_prefill or suspects.sum() < 3 or not (found := bunching(interval, best.observed)).significant:
+        suspects = best.observed & (best.late | (best.poor & (best.ratio > 1)))
+        if interval.is_prefill or suspects.sum() < 3:
             return
-        if np.mean(gaps_s(interval, interval.end)[suspects] <= found.window_s) > max(2 * found.expected, 0.15):
-            excess = best.residual_s[suspects]
-            if np.median(excess) > np.median(interval.rows.step_s):  # any less is only a batch that starts together
-                yield cls(2 * float(np.median(excess)), found, after_copy=interval.holds_copy)
+        found = bunching(interval, best.observed)
+        bunched = np.mean(gaps_s(interval, interval.end)[suspects] <= found.window_s)
+        if not found.significant or bunched <= max(2 * found.expected, 0.15):
+            return
+        late_s = float(np.median(best.residual_s[suspects]))
+        if late_s > np.median(interval.rows.step_s):  # any less is only a batch that starts together
+            yield cls(2 * late_s, found, after_copy=interval.holds_copy)
 
     def explained_s(self, interval: Interval, unexplained: Array) -> Array:
-        """A stall began after the worker last noticed a request."""
+        """Return the unexplained time since the worker last noticed a request, which is when a stall can begin."""
         worker = interval.rows.workers[DECODE_WORKER]
         previous = queues.latest_before(interval.end, worker, interval.end - self.bunching.window_s, worker)
-        explained: Array = np.minimum(unexplained, interval.end - np.r_[interval.end, -np.inf][previous])
+        explained: Array = np.minimum(unexplained, interval.end - queues.times_at(interval.end, previous))
         return explained
 
     def numbers(self, run: Run) -> dict[str, Any]:
-        return {
-            "stall_s": self.stall_s,
-            "bunching": {key: getattr(self.bunching, key) for key in ("window_s", "ends", "expected")},
-        }
+        found = {key: getattr(self.bunching, key) for key in ("window_s", "ends", "expected")}
+        return {"stall_s": self.stall_s, "bunching": found}
 
     def mechanism(self, run: Run) -> str:
         found = self.bunching
@@ -324,30 +360,31 @@ class Stall(Stage):
 
 
 def gaps_s(interval: Interval, moments: Array) -> Array:
-    """From each of these moments to the nearest other on the same decode worker."""
-    apart = moments + queues.worker_offsets(interval.rows.workers[DECODE_WORKER], moments)
-    order = apart.argsort()
-    gaps = np.r_[np.inf, np.diff(apart[order]), np.inf]
+    """Return the time from each of these moments to the nearest other on the same decode worker."""
+    moments = moments + queues.worker_offsets(interval.rows.workers[DECODE_WORKER], moments)
+    order = moments.argsort()
+    gaps = np.r_[np.inf, np.diff(moments[order]), np.inf]
     nearest = np.empty(len(order))
     nearest[order] = np.minimum(gaps[:-1], gaps[1:])
     return nearest
 
 
 def bunching(interval: Interval, counted: Array) -> Bunching:
-    """The clearest bunching of ends over a few windows."""
+    """Return the clearest bunching of the `counted` requests' ends over a few windows."""
     from scipy import special
 
-    rng, n = np.random.default_rng(0), int(counted.sum())
+    n = int(counted.sum())
     if not n:
         return Bunching()
-    ends, starts = gaps_s(interval, interval.end)[counted], gaps_s(interval, interval.start)[counted]
-    shuffled = np.concatenate(
-        [gaps_s(interval, interval.start + rng.permutation(interval.duration))[counted] for _ in range(10)]
-    )
+    rng = np.random.default_rng(0)
+    shuffled_ends = [interval.start + rng.permutation(interval.duration) for _ in range(_SHUFFLES)]
+    shuffled_gaps = np.concatenate([gaps_s(interval, ends)[counted] for ends in shuffled_ends])
+    start_gaps = gaps_s(interval, interval.start)[counted]
+    end_gaps = gaps_s(interval, interval.end)[counted]
     results = []
-    for window_s in np.median(interval.duration[counted]) * np.array([0.003, 0.01, 0.03, 0.1]):
-        close = int(np.sum(ends <= window_s))
-        expected = max(float(np.mean(starts <= window_s)), float(np.mean(shuffled <= window_s)), 1 / n)
+    for window_s in np.median(interval.duration[counted]) * _BUNCHING_WINDOWS:
+        close = int(np.sum(end_gaps <= window_s))
+        expected = max(float(np.mean(start_gaps <= window_s)), float(np.mean(shuffled_gaps <= window_s)), 1 / n)
         p_value = special.bdtrc(close // 2 - 1, n // 2, expected)  # ends pair up
         significant = bool(p_value < 1e-3 and close / n > max(3 * expected, 0.05))
         results.append(Bunching(float(window_s), close / n, expected, significant))

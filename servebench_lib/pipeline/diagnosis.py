@@ -11,21 +11,22 @@ import pandas as pd
 from ..core.columns import named_columns
 from ..core.results import Findings, Result
 from ..core.source import Source
-from ..core.stats import Array, Estimate, alike, jackknife, line, share_interval
+from ..core.stats import Array, Estimate, alike, jackknife, share_interval, t_weights
 from ..core.table import Unit, transfer_skip_reasons
 from .attribution import Effect, Pipeline, effects_of
+from .block_sizes import no_steps_from
+from .cause_scores import cause_scores, causes_in
 from .costs import Regression
 from .covariates import columns_followed, without_unnamed_values
-from .decode import EarlySetup, Memory, Stall, bunching
-from .link import Transfer, no_steps_from
-from .regression import Fit, Stages, fit_model
-from .run import DECODE_WORKER
+from .decode import EarlySetup, Memory
+from .link import Transfer
+from .regression import Fit
 from .selection import Regime, Search, with_stage
-from .stage import Stage
 from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 from .unnamed import crowding
 
-_NO_SIGN = {"recompute": "time does not curve upwards with length", "polling": "no wait is spread evenly"}
+_OUTLIER_SHARE = 1 / 3  # of a transfer's KV time that is unexplained
+_TIGHT_SCATTER = 0.1  # a cost that varies less than this hides no contention
 _KEPT_WEIGHTS = 1.4  # widens the intervals of refits that keep the robust weights of the whole fit
 
 
@@ -108,68 +109,53 @@ class Diagnosis(Result):
         """Return the key `diagnosis` of `servebench kv --json`."""
         unit = self.unit
         numbers = ("n", "doubt", "tied", "scatter", "fixed_share", "travels", "no_steps_from", "overlapping", "to_log")
-        return {
-            "cause": self.cause,
-            "setup_s": self.setup_s.value,
-            "setup_s_interval": self.setup_s[1:],
-            "s_per_1k": None,
-            "block_tokens": None,
-            "capacity_tokens": None,
-        } | {
-            unit.per_key: self.slope.value,
-            f"{unit.per_key}_interval": self.slope[1:],
-            "worker": self.worker,
-            f"block_{unit.name}": self.block,
-            f"capacity_{unit.name}": self.capacity,
-            "scores": self.scores,
-            "shares": {cause: share._asdict() for cause, share in self.shares.items()},
-            "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
-            "follows": without_unnamed_values(self.follows, named_columns(self.pipeline.requests)),
-            "crowding": self.crowding._asdict(),
-            **{name: getattr(self, name) for name in numbers},
-        }
+        return (
+            {
+                "cause": self.cause,
+                "setup_s": self.setup_s.value,
+                "setup_s_interval": self.setup_s[1:],
+                "s_per_1k": None,
+                "block_tokens": None,
+                "capacity_tokens": None,
+            }
+            | {  # a run in tokens fills those three, and one in bytes adds its own
+                unit.per_key: self.slope.value,
+                f"{unit.per_key}_interval": self.slope[1:],
+                "worker": self.worker,
+                f"block_{unit.name}": self.block,
+                f"capacity_{unit.name}": self.capacity,
+                "scores": self.scores,
+                "shares": {cause: share._asdict() for cause, share in self.shares.items()},
+                "stages": [effect.to_dict(self.pipeline.run) for effect in self.effects],
+                "follows": without_unnamed_values(self.follows, named_columns(self.pipeline.requests)),
+                "crowding": self.crowding._asdict(),
+                **{name: getattr(self, name) for name in numbers},
+            }
+        )
 
 
 def diagnosis_of(pipeline: Pipeline) -> Diagnosis:
     """Return the diagnosis without its `findings`. A selection has the whole run's cause, and its own shares."""
     rows = transfer_skip_reasons(pipeline.requests).isna().to_numpy()
-    if pipeline.whole is not pipeline and rows.any():
-        of_run = replace(diagnosis_of(pipeline.whole), pipeline=pipeline, n=int(rows.sum()))
+    count = int(rows.sum())
+    if pipeline.whole is not pipeline and count:
+        of_run = replace(diagnosis_of(pipeline.whole), pipeline=pipeline, n=count)
         return _with_shares(of_run, rows, pipeline.kv_seconds(rows, "cause")) if of_run.shares else of_run
-    to_log = pipeline.fields_to_log(in_kv=True)
-    result = Diagnosis("too_few", int(rows.sum()), pipeline, doubt=Doubt.FEW_TRANSFERS, to_log=to_log)
-    if result.n < MIN_REQUESTS or (regime := pipeline.copy_regime) is None:
-        return result
-    kv_s = pipeline.run.first - pipeline.run.prefill_done
+    result = Diagnosis("too_few", count, pipeline, to_log=pipeline.fields_to_log(in_kv=True))
+    regime = pipeline.copy_regime if count >= MIN_REQUESTS else None
+    if regime is None:
+        return replace(result, doubt=Doubt.FEW_TRANSFERS)
     seconds = pipeline.kv_seconds(rows, "cause")
     result = _with_shares(_with_evidence(result, regime), rows, seconds)
-    best = regime.search.best
-    copy_s = pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
-    cause = _largest(result, link_of(best), copy_s.sum() / kv_s[rows].sum())
-    outliers = int((seconds["unexplained"] > kv_s / 3).sum())
-    doubt = _doubt(result, cause, regime, outliers)
-    tied = () if doubt else _tied(result, cause, regime)
-    if tied:
-        doubt = Doubt.TIE
+    result = replace(result, cause=_largest_cause(result, rows, link_of(regime.search.best)))
+    outliers = int((seconds["unexplained"] > _OUTLIER_SHARE * _kv_s(pipeline)).sum())
+    doubt = _doubt(result, regime, outliers)
     if doubt:
-        cause = "too_few" if doubt in _TOO_LITTLE_DATA else "unexplained"
-        return replace(result, cause=cause, doubt=doubt, tied=tied, setup_s=Estimate(), slope=Estimate())
-    no_line = best.poor or link_of(best).computes
-    costs: dict[str, Any] = {"setup_s": Estimate(), "slope": Estimate(), "fixed_share": math.nan} if no_line else {}
-    return _with_form(replace(result, cause=cause, doubt=None, **costs), regime)
-
-
-def _with_shares(result: Diagnosis, rows: Array, seconds: dict[str, Array]) -> Diagnosis:
-    """Add each cause's share of the KV time of these rows, given its `seconds` in each row."""
-    run = result.pipeline.run
-    kv_s = run.first - run.prefill_done
-    order = np.flatnonzero(rows)[run.handed[rows].argsort(kind="stable")]
-    shares = {cause: share_interval(values[order], kv_s[order]) for cause, values in seconds.items()}
-    return replace(
-        result,
-        shares=dict(sorted(shares.items(), key=lambda item: -item[1].value)),
-        effects=effects_of(result.pipeline.kv_regimes, kv_s * rows),
-    )
+        return _undecided(result, doubt)
+    rival = _close_rival(result, regime.search)
+    if rival:
+        return replace(_undecided(result, Doubt.TIE), tied=(result.cause, rival))
+    return _with_form(result, regime)
 
 
 def cause_of(pipeline: Pipeline) -> str | None:
@@ -177,184 +163,155 @@ def cause_of(pipeline: Pipeline) -> str | None:
     return diagnosis_of(pipeline).cause if pipeline.requests["kv_s"].notna().any() else None
 
 
+def link_of(fit: Fit) -> Transfer:
+    """Return the server of a fit to the interval that holds the KV transfer."""
+    assert isinstance(fit.model.server, Transfer)
+    return fit.model.server
+
+
+def _kv_s(pipeline: Pipeline) -> Array:
+    kv_s: Array = pipeline.run.first - pipeline.run.prefill_done
+    return kv_s
+
+
+def _with_shares(result: Diagnosis, rows: Array, seconds: dict[str, Array]) -> Diagnosis:
+    """Return the result with each cause's share of the KV time of these rows, given its `seconds` in each row."""
+    pipeline = result.pipeline
+    kv_s = _kv_s(pipeline)
+    order = np.flatnonzero(rows)[pipeline.run.handed[rows].argsort(kind="stable")]
+    shares = {cause: share_interval(values[order], kv_s[order]) for cause, values in seconds.items()}
+    largest_first = dict(sorted(shares.items(), key=lambda item: -item[1].value))
+    return replace(result, shares=largest_first, effects=effects_of(pipeline.kv_regimes, kv_s * rows))
+
+
 def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
-    best, interval, pipeline = regime.search.best, regime.interval, result.pipeline
-    link, (setup_s, slope) = link_of(best), _costs(best, result.unit.per)
+    """Return the result with the costs and the measures that hold whatever the cause is."""
+    best = regime.search.best
+    link = link_of(best)
+    setup_s, slope = _costs(best, result.unit.per)
     typical_s = setup_s.value + link.cost[1] * np.median(link.moved(best.interval.rows)[best.interval.scored])
+    busy_until = np.maximum.accumulate(regime.interval.end)
     return replace(
         result,
         setup_s=setup_s,
         slope=slope,
-        scores=_scores(pipeline.kv_regimes),
+        scores=cause_scores(result.pipeline.kv_regimes),
         scatter=best.scatter,
         fixed_share=np.nan if best.poor else setup_s.value / max(typical_s, 1e-12),
-        crowding=crowding(regime.search.plain, regime.search.plain.interval.scored),
-        overlapping=float(np.mean(interval.start[1:] < np.maximum.accumulate(interval.end)[:-1])),
-        follows=columns_followed(pipeline.requests, pipeline.kv_regimes),
+        crowding=crowding(regime.search.plain),
+        overlapping=float(np.mean(regime.interval.start[1:] < busy_until[:-1])),
+        follows=columns_followed(result.pipeline.requests, result.pipeline.kv_regimes),
     )
 
 
 def _with_form(result: Diagnosis, regime: Regime) -> Diagnosis:
-    """Add what was fitted for the causes: the slow worker, the block size and the capacity."""
-    best, stages = regime.search.best, [stage for each in result.pipeline.kv_regimes for stage in each.model.stages]
+    """Return the result with what was fitted for the causes: the slow worker, the block size and the capacity."""
+    best = regime.search.best
     link = link_of(best)
+    if best.poor or link.computes:  # no line gives the cost
+        result = replace(result, setup_s=Estimate(), slope=Estimate(), fixed_share=math.nan)
+    stages = [stage for each in result.pipeline.kv_regimes for stage in each.model.stages]
     slow = next((stage.slow for stage in stages if isinstance(stage, Transfer) and stage.slow), None)
+    memory = next((stage for stage in stages if isinstance(stage, Memory) and not stage.slots), None)
     return replace(
         result,
         worker=slow.name(result.pipeline.run) if slow else None,
         block=round(link.block) if link.block else None,
-        capacity=next(
-            (round(stage.capacity) for stage in stages if isinstance(stage, Memory) and not stage.slots), None
-        ),
+        capacity=round(memory.capacity) if memory else None,
         travels=_travels(regime.search),
         no_steps_from=None if link.block or best.poor else no_steps_from(best, link.moved(best.interval.rows)),
     )
 
 
-def _largest(result: Diagnosis, link: Transfer, copy_share: float) -> str:
+def _undecided(result: Diagnosis, doubt: Doubt) -> Diagnosis:
+    """Return the result with no cause and no costs, for this reason."""
+    cause = "too_few" if doubt in _TOO_LITTLE_DATA else "unexplained"
+    return replace(result, cause=cause, doubt=doubt, setup_s=Estimate(), slope=Estimate())
+
+
+def _largest_cause(result: Diagnosis, rows: Array, link: Transfer) -> str:
     """Return the largest cause other than size. Every run has a decode step, so that must outweigh the transfer."""
-    share = {cause: estimate.value for cause, estimate in result.shares.items()}
-    first_step = max(share.get("size", 0) - copy_share, 0)  # which lies inside the uncontended cost
-    least = {
-        "slow_worker": 0.0,
-        "decode_step": max(copy_share - first_step, WORTH_NAMING),
-        "size": np.inf,
-        "unexplained": np.inf,
-    }
-    troubles = [cause for cause in share if share[cause] > least.get(cause, WORTH_NAMING)]
-    return troubles[0] if troubles else "blocks" if link.block else "size"
+    copy_s = result.pipeline.kv_seconds(rows, "part").get("copy", np.zeros(1))
+    copy_share = copy_s.sum() / _kv_s(result.pipeline)[rows].sum()
+    shares = {cause: share.value for cause, share in result.shares.items()}
+    first_step = max(shares.get("size", 0) - copy_share, 0)  # which lies inside the uncontended cost
+    least = {"slow_worker": 0.0, "decode_step": max(copy_share - first_step, WORTH_NAMING)}
+    for cause, share in shares.items():
+        if cause not in ("size", "unexplained") and share > least.get(cause, WORTH_NAMING):
+            return cause
+    return "blocks" if link.block else "size"
 
 
-def _doubt(result: Diagnosis, cause: str, regime: Regime, outliers: int) -> Doubt | None:
-    """Return why the fit is too poor to name `cause`. `outliers` counts the transfers that are largely unexplained."""
+def _doubt(result: Diagnosis, regime: Regime, outliers: int) -> Doubt | None:
+    """Return why the fit is too poor to name the cause. `outliers` counts the largely unexplained transfers."""
     best = regime.search.best
-    rest = result.shares["unexplained"].value
-    is_cost = cause in ("size", "blocks")
-    if is_cost or rest > result.shares[cause].value:
+    unexplained = result.shares["unexplained"].value
+    is_cost = result.cause in ("size", "blocks")
+    if is_cost or unexplained > result.shares[result.cause].value:
         if best.poor:
             return Doubt.SCATTERED
-        many = outliers >= 0.1 * result.n or (outliers >= max(5, 0.01 * result.n) and rest > 1 / 3)
-        if many and (regime.interval.known_as is None or rest > 0.5):
+        common = outliers >= 0.1 * result.n
+        costly = outliers >= max(5, 0.01 * result.n) and unexplained > 1 / 3
+        if (common or costly) and (regime.interval.known_as is None or unexplained > 0.5):
             return Doubt.MANY_OUTLIERS
     return _doubt_of_size(result, best, outliers) if is_cost else None
 
 
 def _doubt_of_size(result: Diagnosis, best: Fit, outliers: int) -> Doubt | None:
+    """Return why KV time cannot be said to follow size, if it cannot."""
     one_size = alike(best.interval.rows.size[best.interval.scored])
-    if one_size and result.scatter < 0.1 and result.follows.empty:
+    if one_size and result.scatter < _TIGHT_SCATTER and result.follows.empty:
         return Doubt.ONE_SIZE
     if one_size or not result.slope.low > 0:
         return Doubt.NOT_SIZE
-    if result.crowding.low > 0.2 and result.scatter > 0.1:
+    if result.crowding.low > 0.2 and result.scatter > _TIGHT_SCATTER:
         return Doubt.CROWDED
     if result.n < SMALL_SAMPLE and (outliers >= 2 or (outliers and result.shares["unexplained"].value > 0.05)):
         return Doubt.FEW_OUTLIERS
     return None
 
 
-def _tied(result: Diagnosis, cause: str, regime: Regime) -> tuple[str, ...]:
-    """Return `cause` and the cause that the data cannot tell it from, or nothing."""
-    best = regime.search.best
+def _close_rival(result: Diagnosis, search: Search) -> str | None:
+    """Return the cause that the data cannot tell from the result's, if there is one."""
     small = result.n < SMALL_SAMPLE
-    if cause == "worker_stall":  # a stall leaves some transfers untouched, and polling does not
-        return (cause, "polling") if best.poor and small else ()
-    if cause in _causes_in(best.model):
-        other, lead = _rival(regime.search, cause)
-        if lead < CLEAR_LEAD and (small or other != "size"):
-            return cause, other
-    return ()
-
-
-def link_of(fit: Fit) -> Transfer:
-    assert isinstance(fit.model.server, Transfer)
-    return fit.model.server
-
-
-def _causes_in(model: Stages) -> dict[str, Stage]:
-    """Return each cause that a model holds, and the stage that would be that cause alone."""
-    found = {stage.cause: stage for stage in model.stages if stage.cause}
-    if isinstance(link := model.server, Transfer):
-        if link.cause:
-            found[link.cause] = replace(link, block=None, slow=None)
-        if link.block:
-            found["blocks"] = replace(link.unqueued(), slow=None)
-        if link.slow:
-            found["slow_worker"] = replace(link.unqueued(), block=None)
-    return found
-
-
-def _scores(regimes: list[Regime]) -> pd.DataFrame:
-    """Return each cause in its best form, on its own. `gain` is its log-likelihood per transfer over size alone."""
-    rows = []
-    for regime in (regime for regime in regimes if regime.usual):
-        search, service = regime.search, dict[str, Stage]()
-        for model in [regime.model, *sorted(search.scores, key=search.scores.__getitem__)]:
-            service = _causes_in(model) | service
-        fits = {"size": search.plain} if regime.interval.holds_copy else {}
-        for cause, stage in service.items():
-            if not stage.last_resort:
-                fits[cause] = fit_model(search.plain.interval, with_stage(search.plain.model, stage))
-        rows += [_score(cause, fit, search.plain) for cause, fit in fits.items()]
-        if regime.interval.holds_copy:
-            stall = next((stage for stage in regime.model.waits if isinstance(stage, Stall)), None)
-            found = stall.bunching if stall else bunching(search.best.interval, search.best.observed)
-            form = f"{found.ends:.0%} of ends bunch, against {found.expected:.0%} expected"
-            if "worker_stall" not in fits or stall:
-                rows.append({"model": "worker_stall", "form": form, "gain": math.inf if stall else math.nan})
-            if (
-                "decode_memory" not in fits
-                and "decode_slots" not in fits
-                and (regime.interval.rows.done > regime.interval.rows.first).any()
-            ):
-                rows.append({"model": "decode_memory", "form": "no worker's KV cache fills up"})
-            if regime.interval.rows.roles and "slow_worker" not in fits:
-                rows.append({"model": "slow_worker", "form": "no worker stands out"})
-            if "decode_slots" not in fits and regime.interval.rows.named(DECODE_WORKER):
-                rows.append({"model": "decode_slots", "form": "no worker stays at a sequence limit"})
-            rows += [{"model": cause, "form": form} for cause, form in _NO_SIGN.items() if cause not in fits]
-    table = pd.DataFrame(rows, columns=["model", "scatter", "r2", "late_share", "form", "gain"])
-    table = table.sort_values("gain", ascending=False).drop_duplicates("model", ignore_index=True)
-    return table.assign(gain=table["gain"].replace(math.inf, math.nan))
-
-
-def _score(cause: str, fit: Fit, plain: Fit) -> dict[str, object]:
-    observed, is_wait = fit.observed, fit.interval.is_wait
-    return {
-        "model": cause,
-        "scatter": math.nan if is_wait else fit.scatter,
-        "r2": math.nan if is_wait else line(fit.predicted[observed], fit.service.seconds[observed])[2],
-        "late_share": fit.late[fit.interval.scored].mean(),
-        "form": ", ".join(filter(None, (stage.form for stage in fit.model.stages))) or "plain",
-        "gain": (plain.loss - fit.loss) / fit.n,
-    }
-
-
-def _rival(search: Search, cause: str) -> tuple[str, float]:
-    """Return what the best model without this cause has instead, and by how much it scores worse."""
-    ours = set(_causes_in(search.best.model))
-    others = {model: score for model, score in search.scores.items() if cause not in _causes_in(model)}
-    model = min(others, key=others.__getitem__)
-    return next(iter(sorted(set(_causes_in(model)) - ours)), "size"), others[model] - search.best.score
+    if result.cause == "worker_stall":  # a stall leaves some transfers untouched, and polling does not
+        return "polling" if search.best.poor and small else None
+    causes = causes_in(search.best.model).keys()
+    if result.cause not in causes:
+        return None
+    without = {model: score for model, score in search.scores.items() if result.cause not in causes_in(model)}
+    runner_up = min(without, key=without.__getitem__)
+    rival = min(causes_in(runner_up).keys() - causes, default="size")
+    close = without[runner_up] - search.best.score < CLEAR_LEAD
+    return rival if close and (small or rival != "size") else None
 
 
 def _travels(search: Search) -> bool | None:
+    """Return whether cached prefixes are sent, or None unless the opposite was tried and fits clearly worse."""
     link = link_of(search.best)
-    other = search.scores.get(with_stage(search.best.model, replace(link, uncached=not link.uncached)))
-    return None if other is None or other < search.best.score + 5 + 0.02 * search.best.n else not link.uncached
+    opposite = search.scores.get(with_stage(search.best.model, replace(link, uncached=not link.uncached)))
+    if opposite is None or opposite < search.best.score + 5 + 0.02 * search.best.n:
+        return None
+    return not link.uncached
 
 
 def _costs(fit: Fit, per: float) -> tuple[Estimate, Estimate]:
     """Return setup, and the cost of `per` more of size. Their intervals take the model as right."""
-    link, observed = link_of(fit), fit.observed
-    service_s, design, spread = fit.service.seconds[observed], fit.service.design[observed], fit.spread[observed]
-    weight = 5 * fit.inlier[observed] / (4 * spread**2 + (service_s - fit.predicted[observed]) ** 2)
+    link = link_of(fit)
+    observed = fit.observed
+    design = fit.service.design[observed]
+    weight = fit.inlier * t_weights(fit.residual_s, fit.spread) / fit.spread**2
     delay_s = link.delay_s + sum(stage.setup_s for stage in fit.model.waits if isinstance(stage, EarlySetup))
 
-    def refit(design: Array, service_s: Array, weight: Array) -> Array:
-        return np.asarray(Regression.vague(design, service_s, weight).solve()[:2] * [1, per] + [delay_s, 0])
+    def refit(design: Array, service_s: Array, weight: Array) -> list[float]:
+        cost = Regression.vague(design, service_s, weight).solve()
+        return [delay_s + cost[0], per * cost[1]]
 
-    setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in jackknife(refit, design, service_s, weight, blocks=8))
-    if link.delay_s:  # the refits reuse the delay, which rests on the transfers that nothing held up
-        free = np.mean(fit.waits[link][observed] < 0.01 * fit.interval.duration[observed])
-        setup_s = setup_s.widened(1 / math.sqrt(max(float(free), 0.05)))
-    return Estimate() if alike(design[:, 1]) else setup_s.clipped(0), slope.clipped(0)
+    refits = jackknife(refit, design, fit.service.seconds[observed], weight[observed], blocks=8)
+    setup_s, slope = (each.widened(_KEPT_WEIGHTS) for each in refits)
+    if link.delay_s:  # the refits reuse the delay, which rests on the transfers that never waited
+        never_waited = np.mean(fit.waits[link][observed] < 0.01 * fit.interval.duration[observed])
+        setup_s = setup_s.widened(1 / math.sqrt(max(float(never_waited), 0.05)))
+    if alike(design[:, 1]):  # at one size, setup cannot be told from the cost per token
+        return Estimate(), slope.clipped(0)
+    return setup_s.clipped(0), slope.clipped(0)

@@ -16,18 +16,25 @@ from . import queues
 
 _WORKERS = (2, 3, 4, 6, 8)
 _MOST_HELD = 10  # requests on a worker; with many more, one's end says little about the next admission
-_OF_PEAK, _FINER = np.geomspace(0.9, 2.2, 8), np.geomspace(0.9, 1.11, 5)  # capacities, by the most tokens seen decoding
-_TO_SEARCH, _TO_JUDGE = 300, 900  # consecutive transfers
-_FEW_PARTICLES, _PARTICLES = 24, 80
-_SWAPS, _BLOCK = (1, -1, 2), 10  # the swaps' likelihoods, summed over blocks of transfers, give the error of the gain
-_STANDARD_ERRORS, _LEAST_ERROR = 4.0, 1.5
-_UNDELAYED, _STRAY = 0.4, 0.01  # the shares of transfers that end just as predicted, and at any time
+_COARSE_CAPACITIES = np.geomspace(0.9, 2.2, 8)  # as factors of the most tokens seen decoding
+_FINE_CAPACITIES = np.geomspace(0.9, 1.11, 5)  # as factors of the best coarse one
+_SEARCH_TRANSFERS = 300
+_SEARCH_PARTICLES = 24
+_TEST_TRANSFERS = 900
+_TEST_PARTICLES = 80
+_SWAPS = (1, -1, 2)  # places by which decode times are moved
+_BLOCK = 10  # the swaps' likelihoods, summed over this many transfers, give the error of the gain
+_STANDARD_ERRORS = 4.0
+_LEAST_ERROR = 1.5
+_UNDELAYED = 0.4  # the share of transfers that end just as predicted
+_STRAY = 0.01  # the share that end at any time
 _NOISE = 0.12  # of a transfer's cost
-_DELAY, _DELAY_IN_TURN = 1.5, 0.7  # after admission, or after its turn on a serial link, in mean costs
+_DELAY = 1.5  # after admission, in mean costs
+_DELAY_IN_TURN = 0.7  # after its turn on a serial link, in mean costs
 
 
 class Transfers(NamedTuple):
-    """In order of `start`. `cost_s` is a transfer's own, and `tokens` are held from its admission until `done`."""
+    """Transfers in order of `start`. `cost_s` is each one's own, and it holds `tokens` from admission until `done`."""
 
     start: Array
     end: Array
@@ -41,89 +48,159 @@ class Transfers(NamedTuple):
         return delay_s
 
     def most_delayed(self, count: int) -> "Transfers":
-        """That many in a row, on a clock that starts with them."""
-        first = int(np.convolve(self.delay_s, np.ones(min(count, len(self.end))), "valid").argmax())
+        """Return the `count` consecutive transfers with the most delay, on a clock that starts with them."""
+        window = np.ones(min(count, len(self.end)))
+        first = int(np.convolve(self.delay_s, window, "valid").argmax())
         start, end, done, cost_s, tokens = (column[first : first + count] for column in self)
         return Transfers(start - start[0], end - start[0], done - start[0], cost_s, tokens)
 
 
+class MemoryWait(NamedTuple):
+    """The share of the delay that the likeliest fleet spends waiting for memory, and whether the run shows that."""
+
+    share: float = 0.0
+    shown: bool = False
+
+
 class _Fleet(NamedTuple):
-    """With `serial_links`, each worker receives one transfer at a time."""
+    """Identical workers. With `serial_links`, each receives one transfer at a time."""
 
     workers: int
     serial_links: bool
-    capacity: float
+    setup_s: float  # of a transfer, which does not occupy its link
 
 
-def memory_share(transfers: Transfers, setup_s: float, *, serial: bool) -> tuple[float, bool] | None:
-    """Of the delay, and whether the run shows such a wait. None if the fleet is too large to follow.
-
-    `serial` says that the links may be serial.
-    """
-    t, rng = transfers.most_delayed(_TO_JUDGE), np.random.default_rng(0)
-    if not (fleet := _likeliest(t, setup_s, serial, rng)):
-        return None
-    dones = [t.end + np.roll(t.done - t.end, swap) for swap in (0, *_SWAPS) for _ in _FINER]
-    fleets = [fleet._replace(capacity=capacity) for capacity in np.resize(fleet.capacity * _FINER, len(dones))]
-    likelihood, wait_s = _filter(t, setup_s, fleets, dones, _PARTICLES, rng)
-    # The run's own decode times and each swap get the capacity that suits them best.
-    best = likelihood.sum(axis=1).reshape(-1, len(_FINER)).argmax(axis=1) + np.arange(0, len(dones), len(_FINER))
-    own, *swapped = np.add.reduceat(likelihood[best], np.arange(0, len(t.end), _BLOCK), axis=1)
+def memory_wait(transfers: Transfers, setup_s: float, *, serial: bool) -> MemoryWait:
+    """Return the wait for memory, which is none if the fleet is too large to follow. Links may be `serial`."""
+    transfers = transfers.most_delayed(_TEST_TRANSFERS)
+    rng = np.random.default_rng(0)
+    likeliest = _likeliest(transfers, setup_s, serial, rng)
+    if likeliest is None:
+        return MemoryWait()
+    fleet, capacity = likeliest
+    # The run's own decode times, then each swap. Each gets the capacity that suits it best.
+    dones = [transfers.end + np.roll(transfers.done - transfers.end, swap) for swap in (0, *_SWAPS)]
+    tried = len(_FINE_CAPACITIES)
+    capacities = np.tile(capacity * _FINE_CAPACITIES, len(dones))
+    likelihood, wait_s = _filter(transfers, fleet, capacities, np.repeat(dones, tried, axis=0), _TEST_PARTICLES, rng)
+    best = likelihood.sum(axis=1).reshape(-1, tried).argmax(axis=1) + tried * np.arange(len(dones))
+    own, *swapped = np.add.reduceat(likelihood[best], np.arange(0, len(transfers.end), _BLOCK), axis=1)
     gain = np.sum(own - np.mean(swapped, axis=0))
-    error = np.sqrt(np.var(swapped, axis=0, ddof=1).sum() * (1 + 1 / len(swapped)) + _LEAST_ERROR**2)
-    return float(wait_s[best[0]].sum() / t.delay_s.sum()), bool(gain > _STANDARD_ERRORS * error)
+    variance = np.var(swapped, axis=0, ddof=1).sum() * (1 + 1 / len(swapped)) + _LEAST_ERROR**2
+    share = wait_s[best[0]].sum() / transfers.delay_s.sum()
+    return MemoryWait(float(share), shown=bool(gain > _STANDARD_ERRORS * np.sqrt(variance)))
 
 
-def _likeliest(t: Transfers, setup_s: float, serial: bool, rng: np.random.Generator) -> _Fleet | None:
-    one_pool = np.zeros(len(t.end), int)
-    requests, tokens = (queues.peak_held(t.end, t.done, one_pool, size) for size in (np.ones(len(t.end)), t.tokens))
-    few, scores = t.most_delayed(_TO_SEARCH), dict[_Fleet, float]()
-    for workers, links in product(_WORKERS, {False, serial}):
-        if requests <= workers * _MOST_HELD:
-            fleets = [_Fleet(workers, links, capacity) for capacity in _OF_PEAK * tokens / workers]
-            likelihood = _filter(few, setup_s, fleets, [few.done] * len(fleets), _FEW_PARTICLES, rng)[0]
-            scores |= dict(zip(fleets, likelihood.sum(axis=1), strict=True))
+def _likeliest(
+    transfers: Transfers, setup_s: float, serial: bool, rng: np.random.Generator
+) -> tuple[_Fleet, float] | None:
+    """Return the fleet and the capacity per worker that fit best, or None if too many requests decode at once."""
+    count = len(transfers.end)
+    one_pool = np.zeros(count, int)
+    peak_requests = queues.peak_held(transfers.end, transfers.done, one_pool, np.ones(count))
+    peak_tokens = queues.peak_held(transfers.end, transfers.done, one_pool, transfers.tokens)
+    sample = transfers.most_delayed(_SEARCH_TRANSFERS)
+    dones = np.tile(sample.done, (len(_COARSE_CAPACITIES), 1))
+    scores: dict[tuple[_Fleet, float], float] = {}
+    for workers, serial_links in product(_WORKERS, {False, serial}):
+        if peak_requests > workers * _MOST_HELD:
+            continue
+        fleet = _Fleet(workers, serial_links, setup_s)
+        capacities = _COARSE_CAPACITIES * peak_tokens / workers
+        likelihood, _ = _filter(sample, fleet, capacities, dones, _SEARCH_PARTICLES, rng)
+        for capacity, score in zip(capacities, likelihood.sum(axis=1), strict=True):
+            scores[fleet, capacity] = score
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _filter(
-    t: Transfers, setup_s: float, fleets: list[_Fleet], dones: list[Array], particles: int, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """Each transfer's log-likelihood and its wait for memory, in a row for each fleet. They differ in capacity alone.
+class _Particles:
+    """What each worker may hold. The last two axes of every array are the particle and the worker.
 
-    A worker admits in order of arrival. `until` has the ends of the requests that it admitted, latest first, and
-    `held` the tokens that it holds until each of them.
+    Attributes:
+        until: The ends of the requests that a worker admitted, latest first, after an infinite one.
+        held: The tokens that it holds until each of those ends.
+        admitted: When it last admitted a request. It admits them in order of arrival.
+        link_free: When its serial link came free.
     """
-    (workers, serial, _), each = fleets[0], np.arange(len(fleets) * particles)
-    capacity = np.repeat([fleet.capacity for fleet in fleets], particles)[:, None].astype(np.float32)
-    until, held = np.zeros((2, _MOST_HELD + 1, len(each), workers), np.float32)
-    admitted, link_free = np.zeros((2, len(each), workers))
-    until[0], done = np.inf, np.repeat(dones, particles, axis=0)
-    delay_s, longest_s = t.cost_s.mean() * (_DELAY_IN_TURN if serial else _DELAY), np.quantile(t.end - t.start, 0.95)
-    likelihood, wait_s = np.zeros((2, len(fleets), len(t.start)))
-    for row, (start, end, _, cost_s, tokens) in enumerate(np.transpose(t).tolist()):
-        room_at = np.maximum(np.maximum(admitted, start), (until[1:] * (held[1:] > capacity - tokens)).max(axis=0))
+
+    def __init__(self, capacities: Array, workers: int) -> None:
+        shape = (len(capacities), workers)
+        self.capacity = capacities[:, None].astype(np.float32)
+        self.until = np.zeros((_MOST_HELD + 1, *shape), np.float32)
+        self.until[0] = np.inf
+        self.held = np.zeros_like(self.until)
+        self.admitted = np.zeros(shape)
+        self.link_free = np.zeros(shape)
+        self._each = np.arange(len(capacities))
+
+    def room_at(self, start: float, tokens: float) -> Array:
+        """Return when each worker could admit a request that asks for `tokens` at `start`."""
+        too_full = self.held[1:] > self.capacity - tokens
+        room_at: Array = np.maximum(np.maximum(self.admitted, start), (self.until[1:] * too_full).max(axis=0))
+        return room_at
+
+    def resample(self, parent: Array) -> None:
+        """Replace each particle by a copy of its `parent`."""
+        self.until = self.until[:, parent]
+        self.held = self.held[:, parent]
+        self.admitted = self.admitted[parent]
+        self.link_free = self.link_free[parent]
+
+    def admit(self, worker: Array, at: Array, tokens: float, done: Array, link_free: float) -> None:
+        """Put a request on one worker of each particle, keeping `until` sorted."""
+        each = self._each
+        self.admitted[each, worker] = at
+        self.link_free[each, worker] = np.maximum(self.link_free[each, worker], link_free)
+        until = self.until[:, each, worker]
+        held = self.held[:, each, worker]
+        ends_later = until[1:] >= done
+        self.until[1:, each, worker] = np.where(ends_later, until[1:], np.minimum(until[:-1], done))
+        self.held[1:, each, worker] = np.where(ends_later, held[1:], held[:-1] + tokens)
+
+
+def _filter(
+    transfers: Transfers, fleet: _Fleet, capacities: Array, dones: Array, count: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return each transfer's log-likelihood and its wait for memory, in a row for each of `capacities`.
+
+    One filter of `count` particles runs for each capacity, all at once. Each has its own row of `dones`.
+    """
+    filters = len(capacities)
+    particles = _Particles(np.repeat(capacities, count), fleet.workers)
+    dones = np.repeat(dones, count, axis=0)
+    delay_s = transfers.cost_s.mean() * (_DELAY_IN_TURN if fleet.serial_links else _DELAY)
+    stray_density = _STRAY / np.quantile(transfers.end - transfers.start, 0.95)
+    likelihood = np.zeros((filters, len(transfers.start)))
+    wait_s = np.zeros_like(likelihood)
+    for row, (start, end, _, cost_s, tokens) in enumerate(np.transpose(transfers).tolist()):
+        room_at = particles.room_at(start, tokens)
+        late_s = end - cost_s - np.maximum(room_at, particles.link_free)
         noise_s = _NOISE * cost_s
         # A transfer's end is seen at its first token, so the link may have been free sooner than it seems.
-        early_s = np.where(link_free > room_at, delay_s, noise_s)
-        density = _density(end - cost_s - np.maximum(room_at, link_free), noise_s, early_s, delay_s)
-        weights = (density + _STRAY / longest_s).reshape(len(fleets), -1).cumsum(axis=1)
-        likelihood[:, row] = np.log(weights[:, -1] / particles / workers)
-        ladder = weights / weights[:, -1:] + np.arange(len(fleets))[:, None]  # for stratified resampling
-        parent, worker = np.divmod(ladder.ravel().searchsorted((each + rng.random(len(each))) / particles), workers)
-        until, held, admitted, link_free = until[:, parent], held[:, parent], admitted[parent], link_free[parent]
-        admitted[each, worker] = at = np.minimum(room_at[parent, worker], max(end - cost_s, start))
-        link_free[each, worker] = np.maximum(link_free[each, worker], (end - setup_s) * serial)
-        wait_s[:, row] = at.reshape(len(fleets), -1).mean(axis=1) - start
-        ends, sums = until[:, each, worker], held[:, each, worker]
-        later = ends[1:] >= done[:, row]
-        until[1:, each, worker] = np.where(later, ends[1:], np.minimum(ends[:-1], done[:, row]))
-        held[1:, each, worker] = np.where(later, sums[1:], sums[:-1] + tokens)
+        early_s = np.where(particles.link_free > room_at, delay_s, noise_s)
+        density = _density(late_s, noise_s, early_s, delay_s) + stray_density
+        cumulative = density.reshape(filters, -1).cumsum(axis=1)
+        likelihood[:, row] = np.log(cumulative[:, -1] / count / fleet.workers)
+
+        parent, worker = np.divmod(_stratified(cumulative, count, rng), fleet.workers)
+        admitted = np.minimum(room_at[parent, worker], max(end - cost_s, start))
+        link_free = end - fleet.setup_s if fleet.serial_links else 0.0
+        particles.resample(parent)
+        particles.admit(worker, admitted, tokens, dones[:, row], link_free)
+        wait_s[:, row] = admitted.reshape(filters, -1).mean(axis=1) - start
     return likelihood, wait_s
 
 
+def _stratified(cumulative: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return `count` flat indices from each row of `cumulative` weights, by stratified resampling."""
+    rows = len(cumulative)
+    ladder: Array = cumulative / cumulative[:, -1:] + np.arange(rows)[:, None]
+    draws = (np.arange(rows * count) + rng.random(rows * count)) / count
+    return ladder.ravel().searchsorted(draws)
+
+
 def _density(late_s: Array, noise_s: float, early_s: Array, delay_s: float) -> Array:
-    """Of ending this much later than predicted: a normal peak, and an exponential tail to either side."""
+    """Return the density of ending this much later than predicted: a normal peak with two exponential tails."""
     peak = np.exp(-((late_s / noise_s) ** 2) / 2) / (noise_s * np.sqrt(2 * np.pi))
     tails = np.exp(-np.abs(late_s) / np.where(late_s > 0, delay_s, early_s)) / (delay_s + early_s)
     density: Array = _UNDELAYED * peak + (1 - _UNDELAYED) * tails

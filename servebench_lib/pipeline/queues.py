@@ -1,6 +1,6 @@
-"""Queues read back from timestamps: given when the others came and left, how was each request held up?
+"""Queues read back from timestamps: given when the others came and left, how was each request delayed?
 
-`worker` labels requests; those with different labels never meet.
+In every function `worker` labels the requests, and those with different labels never meet.
 """
 
 import heapq
@@ -12,64 +12,75 @@ from ..core.stats import Array
 
 
 def worker_offsets(worker: Array, *times: Array) -> Array:
-    """Added to times, these give each worker a stretch of its own, so that one pass serves all workers."""
-    offsets: Array = worker * (2 * max(float(np.abs(values).max(initial=0)) for values in times) + 1)
+    """Return offsets that move each worker's times to a range of its own, so that one sort serves all workers."""
+    span = max(float(np.abs(values).max(initial=0)) for values in times)
+    offsets: Array = worker * (2 * span + 1)
     return offsets
 
 
 def in_flight(start: Array, end: Array, worker: Array, moments: Array, moment_worker: Array) -> Array:
-    """How many requests of its worker had started before each moment, and not yet ended."""
+    """Return for each moment how many requests of its worker had started and not yet ended."""
     offsets = worker_offsets(np.r_[worker, moment_worker], end, moments)
-    ours, theirs = offsets[: len(worker)], moments + offsets[len(worker) :]
-    started, ended = np.sort(start + ours).searchsorted(theirs), np.sort(end + ours).searchsorted(theirs, "right")
+    request_offsets, moment_offsets = np.split(offsets, [len(worker)])
+    moments = moments + moment_offsets
+    started = np.sort(start + request_offsets).searchsorted(moments)
+    ended = np.sort(end + request_offsets).searchsorted(moments, "right")
     counts: Array = np.maximum(started - ended, 0)
     return counts
 
 
 def untouched(start: Array, end: Array, worker: Array) -> Array:
-    """Whether each request overlaps no other on its worker. `start` is sorted."""
-    order, offsets = worker.argsort(kind="stable"), worker_offsets(worker, end)
-    start, end = (start + offsets)[order], (end + offsets)[order]
-    gaps = np.r_[True, start[1:] >= np.maximum.accumulate(end)[:-1], True]
-    service = np.zeros(len(order), bool)
-    service[order] = (gaps[:-1] & gaps[1:])[: len(order)]
-    return service
+    """Return whether each request overlaps no other on its worker. `start` must be sorted."""
+    order = worker.argsort(kind="stable")
+    offsets = worker_offsets(worker, end)
+    start = (start + offsets)[order]
+    end = (end + offsets)[order]
+    idle_before = np.r_[True, start[1:] >= np.maximum.accumulate(end)[:-1], True]
+    alone = np.zeros(len(order), bool)
+    alone[order] = (idle_before[:-1] & idle_before[1:])[: len(order)]
+    return alone
 
 
 def fair_share(start: Array, end: Array, worker: Array) -> tuple[Array, Array]:
-    """The integral of 1/n(t) over each request, and n as it ends; n(t) is the number in flight."""
-    count, offsets = len(start), worker_offsets(worker, end)
+    """Return the integral of 1/n(t) over each request, and n as it ends, where n(t) is the number in flight."""
+    count = len(start)
+    offsets = worker_offsets(worker, end)
     moments = np.concatenate([start + offsets, end + offsets])
     order = moments.argsort(kind="stable")
     sharing = np.where(order < count, 1, -1).cumsum()[:-1]
-    served, concurrency = np.zeros(2 * count), np.ones(2 * count)
+    served = np.zeros(2 * count)
     served[order[1:]] = (np.diff(moments[order]) / np.maximum(sharing, 1) * (sharing > 0)).cumsum()
+    concurrency = np.ones(2 * count)
     concurrency[order[1:]] = np.maximum(sharing, 1)
     return served[count:] - served[:count], concurrency[count:]
 
 
 def room_times(asked: Array, freed: Array, worker: Array, amount: Array, capacity: float) -> Array:
-    """When there is room for each request, first come first served. Early if it never had to wait.
+    """Return when there is room for each request, first come first served. It is early if the request never waited.
 
-    Each holds `amount` until `freed`. All that is freed before a request gets its room was asked
+    Each request holds `amount` until `freed`. All that is freed before a request gets its room was asked
     for before it, so it waits until the total freed reaches the total asked for, less the capacity.
     """
-    offsets, amount = worker_offsets(worker, asked, freed), np.minimum(amount, capacity)
-    coming, leaving = (asked + offsets).argsort(kind="stable"), (freed + offsets).argsort(kind="stable")
-    short = amount[coming].cumsum() - capacity
-    last_to_leave = leaving[np.minimum(amount[leaving].cumsum().searchsorted(short), len(asked) - 1)]
+    offsets = worker_offsets(worker, asked, freed)
+    amount = np.minimum(amount, capacity)
+    coming = (asked + offsets).argsort(kind="stable")
+    leaving = (freed + offsets).argsort(kind="stable")
+    shortfall = amount[coming].cumsum() - capacity
+    departures_needed = amount[leaving].cumsum().searchsorted(shortfall)
+    last_to_leave = leaving[np.minimum(departures_needed, len(asked) - 1)]
+    waits = (shortfall > 0) & (worker[last_to_leave] == worker[coming])
     room = np.empty(len(asked))
-    room[coming] = np.where((short > 0) & (worker[last_to_leave] == worker[coming]), freed[last_to_leave], -np.inf)
+    room[coming] = np.where(waits, freed[last_to_leave], -np.inf)
     return room
 
 
 def turn_starts(order_by: Array, end: Array, worker: Array, servers: int = 1) -> Array:
-    """When a server comes free for each request, if they are served in the order of `order_by`."""
+    """Return when a server comes free for each request, if they are served in the order of `order_by`."""
     return room_times(order_by, end, worker, np.ones(len(end)), servers)
 
 
 def latest_earlier_ends(end: Array, worker: Array, servers: int) -> Array:
-    """Like `turn_starts` in the order given, but sound where later requests overtake earlier ones."""
+    """Return `turn_starts` for the order given, in a way that stays sound if later requests overtake earlier ones."""
     latest: dict[int, list[float]] = defaultdict(lambda: [-np.inf] * servers)
     free = []
     for label, time in zip(worker.tolist(), end.tolist(), strict=True):
@@ -79,7 +90,7 @@ def latest_earlier_ends(end: Array, worker: Array, servers: int) -> Array:
 
 
 def levels_held(start: Array, end: Array, worker: Array, amount: Array) -> Array:
-    """What its worker held just after each request's start, each counting from start to end."""
+    """Return the amount that a worker held just after each start, ordered by worker and time."""
     offsets = worker_offsets(worker, start, end)
     order = np.concatenate([end + offsets, start + offsets]).argsort(kind="stable")
     levels: Array = np.concatenate([-amount, amount])[order].cumsum()[order >= len(end)]
@@ -87,13 +98,21 @@ def levels_held(start: Array, end: Array, worker: Array, amount: Array) -> Array
 
 
 def peak_held(start: Array, end: Array, worker: Array, amount: Array) -> float:
+    """Return the largest amount that any worker held at once."""
     return float(max(levels_held(start, end, worker, amount).max(), amount.max()))
 
 
 def latest_before(events: Array, worker: Array, moments: Array, moment_worker: Array) -> Array:
-    """For each moment, the index of its worker's last event at or before it; -1 if there is none."""
+    """Return for each moment the index of its worker's last event at or before it, or -1 if there is none."""
     offsets = worker_offsets(np.r_[worker, moment_worker], events, moments)
-    apart = events + offsets[: len(worker)]
-    order = apart.argsort(kind="stable")
-    found = np.r_[-1, order][apart[order].searchsorted(moments + offsets[len(worker) :], "right")]
+    events = events + offsets[: len(worker)]
+    moments = moments + offsets[len(worker) :]
+    order = events.argsort(kind="stable")
+    found = np.r_[-1, order][events[order].searchsorted(moments, "right")]
     return np.where(np.r_[worker, -1][found] == moment_worker, found, -1)
+
+
+def times_at(times: Array, indices: Array) -> Array:
+    """Return the times at the indices that `latest_before` gave, with minus infinity where it found none."""
+    picked: Array = np.r_[times, -np.inf][indices]
+    return picked

@@ -1,7 +1,7 @@
 """One request: its parts, and the requests that it waited for."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,10 @@ from .budget import Budget
 from .causes import PARTS
 from .findings import time_name
 from .run import DECODE_WORKER, PREFILL_WORKER
+from .stage import Stage
 
 _WAITS = ("prefill_wait", "slot_wait", "memory_wait", "link_wait", "worker_wait")
-_WORTH_NAMING = 0.01
+_LEAST_SHARE = 0.01  # of the request's time, for a part to be listed
 _MOST_LISTED = 10
 
 
@@ -62,107 +63,157 @@ def explain_request(budget: Budget, request_id: str | int | None = None) -> Requ
         {'link_wait'}
     """
     pipeline = budget.pipeline
-    everyone = pipeline.identities
-    named = (
-        np.ones(len(everyone), bool) if request_id is None else (everyone["request_id"] == str(request_id)).to_numpy()
-    )
-    if not (chosen := np.flatnonzero(named & pipeline.covered)).size:
-        whose = "successful, offloaded" if budget.offloaded_only else "successful"
-        cause = (
-            f"the budget covers only the {whose} requests with a {time_name(budget)}"
-            if named.any()
-            else "no such request"
-        )
-        if request_id is not None and len(odd := pipeline.requests[named & is_outlier(pipeline.requests)]):
-            cause = f"it is an outlier ({odd['outlier'].iloc[0]}), and no fit explains it"
-        which = "the slowest request" if request_id is None else f"request_id={request_id!r}"
-        raise InputError(f"{which} in {budget.label}: {cause}")
-    row = int(chosen[pipeline.total_s[chosen].argmax()])
-    total_s, own = float(pipeline.total_s[row]), pd.Series({part: pipeline.seconds[part][row] for part in PARTS})
-    others = [_in_the_way(pipeline, row, part, budget.by) for part in _WAITS if own[part] > _WORTH_NAMING * total_s]
+    rows = _rows_of(budget, request_id)
+    row = int(rows[pipeline.total_s[rows].argmax()])
+    identity = pipeline.identities.iloc[row]
+    total_s = float(pipeline.total_s[row])
+    parts_s = pd.Series({part: pipeline.seconds[part][row] for part in PARTS})
+    others = [_in_the_way(budget, row, part) for part in _WAITS if parts_s[part] > _LEAST_SHARE * total_s]
     result = RequestBudget(
-        request_id=everyone["request_id"].iloc[row],
-        start_s=everyone["start_s"].iloc[row],
+        request_id=identity["request_id"],
+        start_s=identity["start_s"],
         total_s=total_s,
         rank=int((pipeline.total_s[pipeline.covered] > total_s).sum()) + 1,
-        parts=pd.DataFrame({"seconds": own, "share": own / (total_s or 1)}).rename_axis("part"),
-        waited_for=pd.concat(others or [_in_the_way(pipeline, row, "link_wait", budget.by)[:0]]),
+        parts=pd.DataFrame({"seconds": parts_s, "share": parts_s / (total_s or 1)}).rename_axis("part"),
+        waited_for=pd.concat(others) if others else _in_the_way(budget, row, "link_wait")[:0],
         budget=budget,
     )
-    return replace(
-        result, findings=_findings(result, everyone.iloc[row], reused=request_id is not None and len(chosen) > 1)
-    )
+    reused = request_id is not None and len(rows) > 1
+    return replace(result, findings=_findings(result, identity, reused=reused))
 
 
-def _in_the_way(pipeline: Pipeline, row: int, part: str, by: str | None) -> pd.DataFrame:
-    """The others on the same worker or link at the same time. In a queue, only those that got through it first."""
+def _rows_of(budget: Budget, request_id: str | int | None) -> Array:
+    """Return the budget's rows that have this id, or all for None. Raise `InputError` if there are none."""
+    pipeline = budget.pipeline
+    named = np.ones(len(pipeline.run), bool)
+    if request_id is not None:
+        named = (pipeline.identities["request_id"] == str(request_id)).to_numpy()
+    rows = np.flatnonzero(named & pipeline.covered)
+    if len(rows):
+        return rows
+    outliers = pipeline.requests[named & is_outlier(pipeline.requests)]
+    if not named.any():
+        cause = "no such request"
+    elif request_id is not None and len(outliers):
+        cause = f"it is an outlier ({outliers['outlier'].iloc[0]}), and no fit explains it"
+    else:
+        whose = "successful, offloaded" if budget.offloaded_only else "successful"
+        cause = f"the budget covers only the {whose} requests with a {time_name(budget)}"
+    which = "the slowest request" if request_id is None else f"request_id={request_id!r}"
+    raise InputError(f"{which} in {budget.label}: {cause}")
+
+
+class _Use(NamedTuple):
+    """When each request used or queued for a resource, and which of them one request can have waited for."""
+
+    since: Array
+    until: Array
+    eligible: Array
+    own_span: tuple[float, float]  # in which that request may have waited
+    role: str | None  # whose workers each have the resource
+
+
+def _use_on_one_engine(pipeline: Pipeline, row: int, part: str) -> _Use:
+    """Return the sequences that held a slot, memory or the step, or the prompts that went first."""
     run = pipeline.run
-    stages = [stage for regime in pipeline.regimes for stage in regime.model.stages if stage.part == part]
-    stage: Any = next((stage for stage in stages if getattr(stage, "sharing", "") != "none"), None)
-    role = getattr(stage, "per", PREFILL_WORKER if part == "prefill_wait" else DECODE_WORKER)
-    since, until = run.handed, np.fmin(run.copy_end, run.first)
+    since = np.fmax(run.sent, run.received)
+    until = run.first if part == "prefill_wait" else run.done
+    return _Use(since, until, run.first <= run.first[row], (since[row], run.first[row]), DECODE_WORKER)
+
+
+def _use_of_stage(pipeline: Pipeline, row: int, part: str) -> _Use:
+    """Return the requests at the stage of this part. In a queue, only those that got through it first count."""
+    run = pipeline.run
+    stage = _stage_of(pipeline, part)
     if part == "prefill_wait":
-        since, until = np.fmax(run.sent, run.received), run.first if pipeline.client_only else run.prefill_done
-    ours, eligible = (
-        (since[row], run.first[row] if part != "prefill_wait" else until[row]),
-        run.offloaded == run.offloaded[row],
-    )
-    if pipeline.engine:  # the sequences that held a slot, memory or the step, or the prompts that went first
-        role, since = DECODE_WORKER, np.fmax(run.sent, run.received)
-        until = run.first if part == "prefill_wait" else run.done
-        ours, eligible = (since[row], run.first[row]), run.first <= run.first[row]
-    elif part == "memory_wait":
-        until, eligible = run.done, eligible & (since < since[row])
-    elif part == "worker_wait":  # a prompt prefilled in place; a decode step is nobody's in particular
-        since, until, eligible = run.received, run.first, ~run.offloaded
-    elif getattr(stage, "sharing", "") != "processor sharing":
-        eligible = eligible & (until <= until[row])
-    overlap_s: Array = np.minimum(until, ours[1]) - np.maximum(since, ours[0])
-    rows = np.flatnonzero(
-        eligible & (overlap_s > 0) & (run.workers_of(role) == run.workers_of(role)[row]) & (run.position != row)
-    )
-    columns = {"input_length": run.size, "from_s": since, "to_s": until, "overlap_s": overlap_s}
-    table = (
-        pipeline.identities.take(rows)
-        .drop(columns="start_s")
-        .assign(part=part, **{k: v[rows] for k, v in columns.items()})
-    )
-    table = with_columns(table, pipeline.requests, rows, named_columns(pipeline.requests, by))
-    return table.rename(columns={"input_length": run.unit.column}).sort_values("overlap_s", ascending=False)
+        since = np.fmax(run.sent, run.received)
+        until = run.first if pipeline.client_only else run.prefill_done
+        own_span = since[row], until[row]
+        role = getattr(stage, "per", PREFILL_WORKER)
+    else:
+        since = run.handed
+        until = np.fmin(run.copy_end, run.first)
+        own_span = since[row], run.first[row]
+        role = getattr(stage, "per", DECODE_WORKER)
+    if part == "worker_wait":  # for a colocated prefill; a decode step is nobody's in particular
+        return _Use(run.received, run.first, ~run.offloaded, own_span, role)
+    eligible = run.offloaded == run.offloaded[row]
+    if part == "memory_wait":
+        return _Use(since, run.done, eligible & (since < since[row]), own_span, role)
+    if getattr(stage, "sharing", None) != "processor sharing":
+        eligible &= until <= until[row]
+    return _Use(since, until, eligible, own_span, role)
+
+
+def _stage_of(pipeline: Pipeline, part: str) -> Stage | None:
+    """Return the first fitted stage whose waits go to this part. A server with no queue has no waits."""
+    stages = (stage for regime in pipeline.regimes for stage in regime.model.stages)
+    return next((stage for stage in stages if stage.part == part and getattr(stage, "sharing", None) != "none"), None)
+
+
+def _in_the_way(budget: Budget, row: int, part: str) -> pd.DataFrame:
+    """Return the other requests that were on the same worker or link while this one waited, longest first."""
+    pipeline = budget.pipeline
+    run = pipeline.run
+    use = _use_on_one_engine(pipeline, row, part) if pipeline.engine else _use_of_stage(pipeline, row, part)
+    own_since, own_until = use.own_span
+    overlap_s = np.minimum(use.until, own_until) - np.maximum(use.since, own_since)
+    worker = run.workers_of(use.role)
+    rows = np.flatnonzero(use.eligible & (overlap_s > 0) & (worker == worker[row]) & (run.position != row))
+    columns = {run.unit.column: run.size, "from_s": use.since, "to_s": use.until, "overlap_s": overlap_s}
+    table = pipeline.identities.take(rows).drop(columns="start_s")
+    table = table.assign(part=part, **{name: values[rows] for name, values in columns.items()})
+    table = with_columns(table, pipeline.requests, rows, named_columns(pipeline.requests, budget.by))
+    return table.sort_values("overlap_s", ascending=False)
 
 
 def _findings(request: RequestBudget, identity: "pd.Series[Any]", *, reused: bool) -> Findings:
     budget = request.budget
-    part = Column("part", "part", budget.part_names)
-    spent = request.parts[request.parts["share"] >= _WORTH_NAMING].sort_values("share", ascending=False).reset_index()
+    parts = request.parts[request.parts["share"] >= _LEAST_SHARE].sort_values("share", ascending=False).reset_index()
     headline = f"Request {request.request_id} had a {time_name(budget)} of {seconds(request.total_s)}"
-    if len(spent):
-        headline += f", and {percent(spent['share'][0])} of it was {budget.part_names[spent['part'][0]]}"
-    facts = [f"rank {request.rank:,} of {len(budget.requests):,}, slowest first"]
+    if len(parts):
+        headline += f", and {percent(parts['share'][0])} of it was {budget.part_names[parts['part'][0]]}"
+    parts_table = display_table(
+        parts,
+        Column("part", "part", budget.part_names),
+        Column("time", "seconds", seconds),
+        Column("share", "share", percent),
+    )
+    others = _others_table(request)
+    caveats = {"reused_id": "Several requests have this id, and this is the slowest of them."} if reused else {}
+    keys = ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")
+    return Findings.of(
+        f"{headline}.",
+        context=_context(request, identity),
+        tables={"Parts": parts_table, f"Requests in its way ({len(others):,} in all)": others[:_MOST_LISTED]},
+        details={"The other requests in its way": others[_MOST_LISTED:]},
+        caveats=caveats.items(),
+        numbers={name: getattr(request, name) for name in keys},
+    )
+
+
+def _context(request: RequestBudget, identity: "pd.Series[Any]") -> str:
+    """Return the line that gives the request's rank, arrival and workers."""
+    facts = [f"rank {request.rank:,} of {len(request.budget.requests):,}, slowest first"]
     if request.start_s >= 0:
         facts.append(f"arrived at {request.start_s:,.1f} s")
     workers = identity[["prefill_worker", "decode_worker"]].dropna().unique().tolist()
     if workers:
         facts.append(f"served by {in_words(workers)}")
-    others = display_table(
+    return f"{request.budget.label}: {'; '.join(facts)}"
+
+
+def _others_table(request: RequestBudget) -> pd.DataFrame:
+    """Return `waited_for` for display."""
+    budget = request.budget
+    unit = budget.pipeline.run.unit
+    return display_table(
         request.waited_for.sort_values("overlap_s", ascending=False),
         Column("request", "request_id"),
-        part._replace(heading="during"),
+        Column("during", "part", budget.part_names),
         Column("overlap", "overlap_s", seconds),
         Column("from (s)", "from_s", "{:,.2f}".format),
         Column("to (s)", "to_s", "{:,.2f}".format),
-        Column(budget.pipeline.run.unit.noun, budget.pipeline.run.unit.column),
+        Column(unit.noun, unit.column),
         *(Column(str(name), name) for name in named_columns(budget.pipeline.requests, budget.by)),
-    )
-    keys = ("request_id", "start_s", "total_s", "rank", "parts", "waited_for")
-    return Findings.of(
-        f"{headline}.",
-        context=f"{budget.label}: {'; '.join(facts)}",
-        tables={
-            "Parts": display_table(spent, part, Column("time", "seconds", seconds), Column("share", "share", percent)),
-            f"Requests in its way ({len(others):,} in all)": others[:_MOST_LISTED],
-        },
-        details={"The other requests in its way": others[_MOST_LISTED:]},
-        caveats=[("reused_id", "Several requests have this id, and this is the slowest of them.")] * reused,
-        numbers={name: getattr(request, name) for name in keys},
     )

@@ -13,15 +13,18 @@ from ..core.stats import Array, t_density
 from ..core.table import Unit, all_cached, is_outlier, start_times, unit_of
 from .queues import in_flight, untouched
 
-PREFILL_WORKER, DECODE_WORKER, PAIR = "prefill worker", "decode worker", "pair"
+PREFILL_WORKER = "prefill worker"
+DECODE_WORKER = "decode worker"
+PAIR = "pair"
 UNNAMED = "unnamed"
-_USUAL_STEP_S = 0.025  # where a file has no output lengths to show it
+_USUAL_STEP_S = 0.025  # for a file that has no output lengths to show it
 _STEPS_TO_AVERAGE = 16  # a shorter reply says little about its worker's step
+_STEPS_TO_REACT = 2.5  # the step in progress and the request's own, with a margin
 
 
 @dataclass(frozen=True)
 class Run:
-    """An element a request. Times are seconds from the first request, and NaN where missing or an outlier's."""
+    """Arrays with one element per request. Times are seconds from the first request; NaN if missing or an outlier's."""
 
     position: Array  # in the table
     offloaded: Array
@@ -47,21 +50,22 @@ class Run:
 
     @classmethod
     def of(cls, requests: pd.DataFrame) -> Self:
-        origin, unit = pd.Series(start_times(requests)).min(), unit_of(requests)
-
-        outlier, tpot_s = is_outlier(requests), time_per_token(requests)
-        held_s = (
-            (tpot_s * (first_chunk_tokens(requests) - 1)).fillna(0).clip(upper=requests["ttft_s"].fillna(0)).to_numpy()
-        )
+        """Return the arrays of a request table."""
+        origin = pd.Series(start_times(requests)).min()
+        outlier = is_outlier(requests)
 
         def stamp(name: str) -> Array:
             times = requests[name].to_numpy(float) - origin if name in requests else np.nan
             return np.where(outlier, np.nan, times)
 
+        tpot_s = time_per_token(requests)
+        first_chunk_s = tpot_s * (first_chunk_tokens(requests) - 1)
+        held_s = first_chunk_s.fillna(0).clip(upper=requests["ttft_s"].fillna(0)).to_numpy()
+        unit = unit_of(requests)
         size = requests[unit.column].fillna(0).to_numpy(float)
         cached = 0 if all_cached(requests) else requests["cache_hit"].fillna(0).to_numpy(float)
         workers, names = _workers(requests)
-        gaps = token_gaps(requests)
+        typical_gap_s, longest_gap_s = token_gaps(requests)
         return cls(
             position=np.arange(len(requests)),
             offloaded=requests["offloaded"].to_numpy(bool),
@@ -78,9 +82,9 @@ class Run:
             size=size,
             uncached=size - cached,
             output=requests["output_length"].fillna(0).to_numpy(float),
-            step_s=_steps(tpot_s.mask(outlier), requests["output_length"] - 1),
-            typical_gap_s=gaps[0],
-            longest_gap_s=gaps[1],
+            step_s=_step_times(tpot_s.mask(outlier), requests["output_length"] - 1),
+            typical_gap_s=typical_gap_s,
+            longest_gap_s=longest_gap_s,
             workers=workers,
             names=names,
             unit=unit,
@@ -90,28 +94,31 @@ class Run:
         return len(self.position)
 
     def take(self, rows: Array) -> Self:
+        """Return the requests at these indices."""
         if len(rows) == len(self) and (np.diff(rows) > 0).all():
             return self
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        arrays = {name: value[rows] for name, value in values.items() if isinstance(value, np.ndarray)}
-        return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)  # type: ignore[arg-type]
+        arrays: dict[str, Any] = {name: each[rows] for name, each in values.items() if isinstance(each, np.ndarray)}
+        return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)
 
     def workers_of(self, role: str | None) -> Array:
-        """A label for each request; those with different labels never meet."""
+        """Return a label for each request's worker in this role. With no role, all share one."""
         return self.workers[role] if role else np.zeros(len(self), int)
 
     @property
     def prefill_terms(self) -> Array:
-        """What prefill's cost is linear in: tokens, pairs of a token and one before it, and prompts."""
-        return np.column_stack([self.uncached, self.uncached * (self.size - self.uncached / 2), np.ones(len(self))])
+        """The columns that prefill's cost is linear in: tokens, pairs of a token and an earlier one, and prompts."""
+        pairs = self.uncached * (self.size - self.uncached / 2)
+        return np.column_stack([self.uncached, pairs, np.ones(len(self))])
 
     def named(self, role: str) -> list[str]:
-        """The workers that the run names in this role, in the order of their `numbers`."""
+        """Return the workers that the run names in this role, in the order of their `numbers`."""
         return sorted(name for name in self.names[role] if name != UNNAMED)
 
     def numbers(self, role: str) -> Array:
-        """Each request's worker, numbered alike in any run that has the same ones; -1 if it is not named."""
-        numbers: Array = pd.Index(self.named(role)).get_indexer(pd.Index(self.names[role]))[self.workers[role]]
+        """Return each request's worker as an index into `named`, or -1 if it has no name."""
+        number_of_code: Array = pd.Index(self.named(role)).get_indexer(pd.Index(self.names[role]))
+        numbers: Array = number_of_code[self.workers[role]]
         return numbers
 
     @cached_property
@@ -122,6 +129,7 @@ class Run:
 
 
 def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[str]]]:
+    """Return for each role a code for every request's worker, and the name of each code."""
     codes: dict[str, Array] = {}
     names: dict[str, list[str]] = {}
     for role, column in ((PREFILL_WORKER, "prefill_worker"), (DECODE_WORKER, "decode_worker")):
@@ -133,18 +141,18 @@ def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[s
     return codes, names
 
 
-def _steps(tpot_s: "pd.Series[float]", steps: "pd.Series[float]") -> Array:
-    """TPOT, borrowed from a neighbour for short replies; 0 if unknown."""
-    enough = steps >= min(_STEPS_TO_AVERAGE, max(steps.max(), 1))
-    return tpot_s.where(enough).ffill().bfill().fillna(0).to_numpy(float)
+def _step_times(tpot_s: "pd.Series[float]", steps: "pd.Series[float]") -> Array:
+    """Return each request's TPOT, or a neighbour's if its reply is short, or 0 if none is known."""
+    long_enough = steps >= min(_STEPS_TO_AVERAGE, max(steps.max(), 1))
+    return tpot_s.where(long_enough).ffill().bfill().fillna(0).to_numpy(float)
 
 
 @dataclass(frozen=True)
 class Interval:
     """The time between two timestamps, for the requests that passed through it, in order of `start`.
 
-    `opens` and `closes` say which timestamps bound it. Only the `scored` requests are explained; the
-    others are there because they got in the way, as did those served `in_place`.
+    `opens` and `closes` say which timestamps bound it. Only the `scored` requests are explained. The
+    others are there because they got in the way, as did the colocated ones, which are `in_place`.
     """
 
     opens: Literal["sent", "handed", "copy_start", "copy_end"]
@@ -163,7 +171,7 @@ class Interval:
 
     @property
     def is_wait(self) -> bool:
-        """Before or after a transfer that has timestamps, where a request has next to no cost of its own."""
+        """Whether it lies before or after a timed transfer, where a request has next to no cost of its own."""
         return self.closes == "copy_start" or self.opens == "copy_end"
 
     @property
@@ -172,7 +180,7 @@ class Interval:
 
     @property
     def runs_past_copy(self) -> bool:
-        """Whether no timestamp parts the transfer from the waits that follow it."""
+        """Whether no timestamp separates the transfer from the waits that follow it."""
         return self.holds_copy and self.closes == "first"
 
     @property
@@ -182,6 +190,11 @@ class Interval:
             return "worker_wait"
         return "copy" if (self.opens, self.closes) == ("copy_start", "copy_end") else None
 
+    @property
+    def shows_decoding(self) -> bool:
+        """Whether any request has an end that follows its first token."""
+        return bool((self.rows.done > self.rows.first).any())
+
     @cached_property
     def duration(self) -> Array:
         duration: Array = self.end - self.start
@@ -189,26 +202,29 @@ class Interval:
 
     @cached_property
     def done(self) -> Array:
+        """When each request left its decode worker."""
         done: Array = np.fmax(self.rows.done, self.end)
         return done
 
     @cached_property
     def reaction_s(self) -> Array:
-        """How long after its release a request may still end: the step in progress, then its own."""
+        """How long after its release a request may still end."""
         usual_s = float(np.median(self.duration))
-        step_s = (
-            self.rows.step_s if self.rows.step_s.any() else np.full(len(self.rows), min(_USUAL_STEP_S, usual_s / 50))
-        )
-        reaction: Array = 2.5 * step_s + max(0.003 * usual_s, 1e-6)
+        step_s = self.rows.step_s
+        if not step_s.any():
+            step_s = np.full(len(step_s), min(_USUAL_STEP_S, usual_s / 50))
+        jitter_s = max(0.003 * usual_s, 1e-6)
+        reaction: Array = _STEPS_TO_REACT * step_s + jitter_s
         return reaction
 
     @cached_property
     def worker_busy(self) -> Array:
         """Whether each request's worker was decoding others as it came."""
-        rows, in_place, worker = self.rows, self.in_place, self.rows.workers[DECODE_WORKER]
-        first, done = np.r_[np.fmax(rows.first, self.end), in_place.first], np.r_[self.done, in_place.done]
-        came = np.maximum(self.start, self.end - rows.step_s)
-        return in_flight(first, done, np.r_[worker, in_place.workers[DECODE_WORKER]], came, worker) > 0
+        worker = self.rows.workers[DECODE_WORKER]
+        first = np.r_[np.fmax(self.rows.first, self.end), self.in_place.first]
+        done = np.r_[self.done, self.in_place.done]
+        came = np.maximum(self.start, self.end - self.rows.step_s)
+        return in_flight(first, done, np.r_[worker, self.in_place.workers[DECODE_WORKER]], came, worker) > 0
 
     @cached_property
     def met_nobody(self) -> Array:
@@ -217,7 +233,7 @@ class Interval:
 
     @cached_property
     def outlier_density(self) -> Array:
-        """A guess at the durations that knows nothing of the requests, so that it is the same for every model."""
+        """A broad log-t density of the durations. It ignores the requests, so it is the same for every model."""
         duration = self.duration + 0.01 * self.duration.mean() + 1e-7
         logs = np.log(duration)
         spread = max(float(logs[self.scored].std()), 0.7)
@@ -225,42 +241,43 @@ class Interval:
         return density
 
     def around(self, targets: Array) -> Self:
-        """The interval in which only the rows `targets` are scored, with all that they could meet."""
-        starts, latest = self.start[targets], np.r_[-np.inf, np.maximum.accumulate(self.end[targets])]
+        """Return the interval in which only the rows `targets` are scored, with all the requests that they can meet."""
+        starts = self.start[targets]
+        latest_end = np.r_[-np.inf, np.maximum.accumulate(self.end[targets])]
 
-        def near(since: Array, until: Array) -> Array:
-            return np.flatnonzero(latest[starts.searchsorted(until, "right")] >= since)
+        def overlapping(since: Array, until: Array) -> Array:
+            return np.flatnonzero(latest_end[starts.searchsorted(until, "right")] >= since)
 
-        rows, scored = near(self.start, self.done), np.zeros(len(self.start), bool)
-        scored[targets] = True
+        rows = overlapping(self.start, self.done)
         return replace(
             self,
             rows=self.rows.take(rows),
             start=self.start[rows],
             end=self.end[rows],
-            scored=scored[rows],
-            in_place=self.in_place.take(near(self.in_place.received, self.in_place.done)),
+            scored=np.isin(rows, targets),
+            in_place=self.in_place.take(overlapping(self.in_place.received, self.in_place.done)),
         )
 
 
 def kv_intervals(run: Run, scored: Array) -> list[Interval]:
-    """KV time, cut at each timestamp of the transfer that most of the `scored` requests have."""
-    inner = [
-        name for name in ("copy_start", "copy_end") if 2 * np.isfinite(getattr(run, name)[scored]).sum() > scored.sum()
-    ]
+    """Return KV time, cut at each timestamp of the transfer that most of the `scored` requests have."""
+    cuts = [name for name in ("copy_start", "copy_end") if np.isfinite(getattr(run, name)[scored]).mean() > 0.5]
     return [
         interval_of(run, opens, closes, getattr(run, opens), getattr(run, closes), run.offloaded, scored)
-        for opens, closes in pairwise(["handed", *inner, "first"])
+        for opens, closes in pairwise(["handed", *cuts, "first"])
     ]
 
 
 def interval_of(run: Run, opens: Any, closes: Any, start: Array, end: Array, passing: Array, scored: Array) -> Interval:
-    """The interval of the `passing` requests. Those that never reached its end were still in the way."""
+    """Return the interval of the `passing` requests. Those that never reached its end were still in the way."""
     scored = scored & (end >= start)
-    end = np.where(np.isnan(end) & (closes == "first"), run.done, end)
-    if scored.any():  # one with no end that began just before the dump was taken is still there
-        last, longest = end[scored].max(), (end - start)[scored].max()
-        end = np.where(np.isnan(end) & np.isnan(run.first) & (start > last - longest), last, end)
+    if closes == "first":
+        end = np.where(np.isnan(end), run.done, end)
+    if scored.any():
+        last = end[scored].max()
+        longest_s = (end - start)[scored].max()
+        still_there = np.isnan(end) & np.isnan(run.first) & (start > last - longest_s)  # as the dump was taken
+        end = np.where(still_there, last, end)
     rows = np.flatnonzero(passing & (end >= start))
     rows = rows[start[rows].argsort(kind="stable")]
     in_place = run.take(np.flatnonzero(~passing & (run.first >= run.received)))

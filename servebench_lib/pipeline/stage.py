@@ -16,7 +16,7 @@ from .run import Interval, Run
 
 @dataclass(frozen=True)
 class Stage(ABC):
-    """One way in which requests are held up. It overrides one of `blocked`, `lag` and `explained_s`."""
+    """One way in which requests are delayed. It overrides one of `blocked`, `lag` and `explained_s`."""
 
     last_resort: ClassVar[bool] = False  # it is offered only what no other stage explains
     is_cost: ClassVar[bool] = False  # its time is the request's own, not a wait for others
@@ -25,20 +25,20 @@ class Stage(ABC):
     @property
     @abstractmethod
     def part(self) -> str:
-        """Of the budget, which its waits go to."""
+        """The part of the budget that its waits go to."""
 
     @property
     @abstractmethod
     def cause(self) -> str | None:
-        """What a diagnosis calls its waits."""
+        """The name that a diagnosis gives its waits."""
 
     @property
     def parameters(self) -> float:
-        """How many parameters were tried until they fitted. Each has a price."""
+        """The number of free parameters, for which the score has a penalty."""
         return 1
 
     def prior(self, interval: Interval) -> float:
-        """How much worse it may score, for each request, than a model without it and still be kept."""
+        """Return how much worse per request it may score than a model without it, and still be kept."""
         return 0.0
 
     @property
@@ -48,7 +48,7 @@ class Stage(ABC):
 
     @property
     def family(self) -> Hashable:
-        """Forms that stand or fall together."""
+        """A key shared by the forms that are refuted together."""
         return self.cause
 
     @property
@@ -57,23 +57,23 @@ class Stage(ABC):
         return False
 
     def could_hold_up(self, interval: Interval) -> float:
-        """The most requests that can have waited at it, by what the timestamps show directly."""
+        """Return the most requests that can have waited at it, by what the timestamps show directly."""
         return np.inf
 
     def blocked(self, interval: Interval, ready: Array) -> tuple[Array, Array] | None:
-        """From when, and until when, the way is closed to each request that is `ready` at these times."""
+        """Return from when and until when it blocks each request that is `ready` at these times."""
         return None
 
     def lag(self, interval: Interval) -> Array | float:
-        """Each request waits a random time, spread evenly from zero up to this."""
+        """Return the upper end of each request's wait, which is uniformly distributed from zero."""
         return 0.0
 
     def explained_s(self, interval: Interval, unexplained: Array) -> Array | float:
-        """The seconds that a last resort accounts for."""
+        """Return the `unexplained` seconds that a last resort accounts for."""
         return 0.0
 
     def numbers(self, run: Run) -> dict[str, Any]:
-        """What was fitted, under the keys that `--json` documents."""
+        """Return what was fitted, under the keys that `--json` documents."""
         return {}
 
     @abstractmethod
@@ -90,7 +90,7 @@ class Stage(ABC):
 
 
 class Service(NamedTuple):
-    """A server's queue, read back."""
+    """The service times that remain when a server's queue is undone."""
 
     seconds: Array  # what each request would have needed with the server to itself
     design: Array  # the terms of the cost that this should equal
@@ -111,7 +111,7 @@ class Server(Stage):
 
     @abstractmethod
     def design(self, rows: Run) -> Array:
-        """A row a request and a column for each term of its cost. The first is the fixed one."""
+        """Return a row for each request and a column for each term of its cost. The first term is the fixed one."""
 
     @property
     def parameters(self) -> float:
@@ -122,7 +122,7 @@ class Server(Stage):
         return self.delay_s + self.cost[0]
 
     def costs(self, rows: Run) -> Array:
-        """The time for which each request occupies the server."""
+        """Return the time for which each request occupies the server."""
         costs: Array = self.design(rows) @ self.cost
         return costs
 
@@ -136,16 +136,19 @@ class Server(Stage):
         }
 
     def unqueued(self) -> Self:
+        """Return this server with no queue."""
         return replace(self, sharing="none", per=None, servers=1, delay_s=0.0)
 
     def is_credible(self, interval: Interval, service: Service, observed: Array) -> bool:
-        """Whether the service times that its queue leaves could be this kind of work's."""
+        """Return whether the service times that its queue leaves are plausible for this kind of work."""
         return True
 
     def queued_forms(self, interval: Interval, roles: list[str | None], *, censored: Array) -> Iterator[Self]:
-        """This server with each queueing discipline, for each role on whose workers requests met at all."""
-        for per in roles if interval.timed else ():
-            concurrency = queues.fair_share(interval.start, interval.end, interval.rows.workers_of(per))[1]
+        """Yield this server with each queueing discipline, for each role on whose workers requests met at all."""
+        if not interval.timed:
+            return
+        for per in roles:
+            _, concurrency = queues.fair_share(interval.start, interval.end, interval.rows.workers_of(per))
             low, high, most = np.quantile(concurrency[interval.scored], [0.1, 0.9, 1])
             if most == 1:
                 continue
@@ -157,13 +160,17 @@ class Server(Stage):
                 yield replace(self, sharing="processor sharing", per=per, servers=1)
 
     def service(self, interval: Interval, begin: Array, end: Array) -> Service:
-        design, worker = self.design(interval.rows), interval.rows.workers_of(self.per)
+        """Return the service times of requests that reached the server at `begin` and left it at `end`."""
+        design = self.design(interval.rows)
+        worker = interval.rows.workers_of(self.per)
         begin = begin + self.delay_s
         if self.sharing == "none":
             return Service(end - begin, design)
         if self.sharing == "fcfs":
-            return Service(end - np.maximum(begin, queues.turn_starts(begin, end, worker, self.servers)), design)
+            turn = queues.turn_starts(begin, end, worker, self.servers)
+            return Service(end - np.maximum(begin, turn), design)
         service_s, concurrency = queues.fair_share(np.minimum(begin, end), end, worker)
         if self.sharing == "processor sharing":
             return Service(service_s + np.minimum(end - begin, 0), design, slowdown=concurrency)
-        return Service(end - np.maximum(begin, queues.turn_starts(end, end, worker)), design, choices=concurrency)
+        turn = queues.turn_starts(end, end, worker)  # in random order, only the ends show who went first
+        return Service(end - np.maximum(begin, turn), design, choices=concurrency)

@@ -4,8 +4,9 @@ import heapq
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -18,10 +19,25 @@ from .causes import PARTS
 from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
 
 TRACE_VERSION = 1
-MOST_REQUESTS, _LONGEST_NAME = 10_000, 80
+MOST_REQUESTS = 10_000
+_LONGEST_NAME = 80
+_RESOLUTION_S = 1e-6  # the format counts microseconds
 _AT_PREFILL = ("queue", "prefill_wait", "prefill", "slot_wait")
-_Track = tuple[bool, str]  # whether it decodes, so that prefill sorts first, and its name
-_Visit = tuple[_Track, float, list[tuple[str, float]]]  # when the request came to a worker, and its slices there
+
+
+class _Track(NamedTuple):
+    """A worker. Those that prefill sort first."""
+
+    decodes: bool
+    name: str
+
+
+class _Visit(NamedTuple):
+    """A request's time on one worker, as the name and the seconds of each slice."""
+
+    start_s: float
+    request_id: str
+    slices: list[tuple[str, float]]
 
 
 def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -42,7 +58,7 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
     """
     target = Path(os.path.expanduser(path))
     require_new(target, overwrite=overwrite)
-    rows = _slowest_stretch(budget.pipeline, budget.pipeline.identities["start_s"].to_numpy())
+    rows = _slowest_stretch(budget.pipeline)
     about = {
         "format_version": TRACE_VERSION,
         "source": budget.label,
@@ -54,61 +70,92 @@ def save_trace(budget: Budget, path: str | os.PathLike[str], *, overwrite: bool 
     return target
 
 
-def _slowest_stretch(pipeline: Pipeline, start_s: Array) -> Array:
+def _slowest_stretch(pipeline: Pipeline) -> Array:
+    """Return the rows of the `MOST_REQUESTS` consecutive requests that took longest, in order of their start."""
+    start_s = pipeline.identities["start_s"].to_numpy()
     rows = np.flatnonzero(np.isfinite(start_s))
     rows = rows[start_s[rows].argsort(kind="stable")]
     if len(rows) <= MOST_REQUESTS:
         return rows
-    so_far = np.r_[0, np.where(pipeline.covered, pipeline.total_s, 0)[rows].cumsum()]
-    first = int((so_far[MOST_REQUESTS:] - so_far[:-MOST_REQUESTS]).argmax())
+    so_far_s = np.r_[0, np.where(pipeline.covered, pipeline.total_s, 0)[rows].cumsum()]
+    first = int((so_far_s[MOST_REQUESTS:] - so_far_s[:-MOST_REQUESTS]).argmax())
     return rows[first : first + MOST_REQUESTS]
 
 
-def _visits(budget: Budget, row: int, start_s: float) -> Iterator[_Visit]:
+def _track(pipeline: Pipeline, row: int, role: str) -> _Track:
+    """Return the track of a request's worker in this role. Workers without names share one."""
+    worker = pipeline.run.names[role][pipeline.run.workers[role][row]]
+    if worker != UNNAMED:
+        name = f"{role} {worker[:_LONGEST_NAME]}"
+    elif pipeline.client_only:
+        name = "server"
+    else:
+        name = f"{role}s"
+    return _Track(role == DECODE_WORKER, name)
+
+
+def _visits(budget: Budget, row: int, request_id: str, start_s: float) -> Iterator[tuple[str, _Visit]]:
+    """Yield the role of each worker that a request came to, and its visit there."""
     pipeline = budget.pipeline
-    run = pipeline.run
+    covered = pipeline.covered[row]
+    parts_s = {part: float(pipeline.seconds[part][row]) for part in PARTS if covered}
 
-    def worker(role: str) -> _Track:
-        name, unnamed = run.names[role][run.workers[role][row]], "server" if pipeline.client_only else f"{role}s"
-        return role == DECODE_WORKER, unnamed if name == UNNAMED else f"{role} {name[:_LONGEST_NAME]}"
+    def visit(since_s: float, parts_s: dict[str, float]) -> _Visit:
+        slices = [(budget.part_names.get(part, part), length_s) for part, length_s in parts_s.items()]
+        return _Visit(since_s, request_id[:_LONGEST_NAME], [each for each in slices if each[1] >= _RESOLUTION_S])
 
-    first, done, split = float(run.first[row]), float(run.done[row]), bool(pipeline.covered[row])
-    slices = {part: (budget.part_names[part], float(pipeline.seconds[part][row])) for part in PARTS if split}
-    came_s = float(run.prefill_done[row])
-    if came_s > start_s:
-        before = [slices.pop(part) for part in _AT_PREFILL if split]
-        spare_s = came_s - start_s - sum(length for _, length in before)
-        if spare_s < 0 and before:  # the proxy's gap after prefill
-            before[0], slices = (before[0][0], before[0][1] + spare_s), {"queue": (before[0][0], -spare_s)} | slices
-        yield worker(PREFILL_WORKER), start_s, [*before, ("prefill, not split", spare_s)]
-    came_s = max(start_s, came_s)
-    after = list(slices.values()) if split else [("to the first token, not split", first - came_s)]
-    if split and sum(length for _, length in after) > first - came_s + 1e-6:  # unexplained time from before
-        after[-1] = (after[-1][0], first - came_s - sum(length for _, length in after[:-1]))
-    last = ("decode", done - first) if first >= 0 else ("no first token", done - came_s)
-    yield worker(DECODE_WORKER), came_s, [*after, last]
+    prefill_done = float(pipeline.run.prefill_done[row])
+    if prefill_done > start_s:
+        at_prefill = {part: parts_s.pop(part) for part in _AT_PREFILL if covered}
+        spare_s = prefill_done - start_s - sum(at_prefill.values())
+        if covered and spare_s < 0:  # that much of `queue` is the proxy's gap after prefill
+            at_prefill["queue"] += spare_s
+            parts_s = {"queue": -spare_s} | parts_s
+        yield PREFILL_WORKER, visit(start_s, at_prefill | {"prefill, not split": spare_s})
+        start_s = prefill_done
+
+    first = float(pipeline.run.first[row])
+    done = float(pipeline.run.done[row])
+    spare_s = first - start_s - sum(parts_s.values())
+    if not covered:
+        parts_s["to the first token, not split"] = spare_s
+    elif spare_s < -_RESOLUTION_S:  # that much was unexplained at the prefill worker
+        parts_s["unexplained"] += spare_s
+    if first >= 0:
+        parts_s["decode"] = done - first
+    else:
+        parts_s["no first token"] = done - start_s
+    yield DECODE_WORKER, visit(start_s, parts_s)
 
 
 def _events(budget: Budget, rows: Array) -> Iterator[dict[str, Any]]:
-    """A worker is a process. Its requests overlap, so each takes the first of its threads that is free."""
-    ids, starts_s = (budget.pipeline.identities[name].take(rows).tolist() for name in ("request_id", "start_s"))
+    """Yield the events of these requests. Each worker is a process."""
+    identities = budget.pipeline.identities.take(rows)
     visits = defaultdict(list)
-    for row, request_id, start_s in zip(rows.tolist(), ids, starts_s, strict=True):
-        for worker, came_s, slices in _visits(budget, row, start_s):
-            visits[worker].append((came_s, request_id[:_LONGEST_NAME], [s for s in slices if s[1] >= 1e-6]))
-    threads = len(visits)  # ids are unique across the trace, and a process's own id is taken
-    for pid, worker in enumerate(sorted(visits), 1):
-        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": worker[1]}}
-        busy: list[tuple[int, int]] = []
-        free: list[int] = []
-        for came_s, request_id, slices in sorted(visit for visit in visits[worker] if visit[2]):
-            edges = np.round(np.cumsum([came_s, *(length for _, length in slices)]) * 1e6).astype(int).tolist()
-            while busy and busy[0][0] <= edges[0]:
-                heapq.heappush(free, heapq.heappop(busy)[1])
-            if not free:
-                free.append(threads := threads + 1)
-                yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": threads, "args": {"name": "requests"}}
-            heapq.heappush(busy, (edges[-1], tid := heapq.heappop(free)))
-            place = {"ph": "X", "pid": pid, "tid": tid, "args": {"request_id": request_id}}
-            for (name, _), since, until in zip(slices, edges, edges[1:], strict=False):
-                yield place | {"name": name, "ts": since, "dur": until - since}
+    for row, request_id, start_s in zip(rows.tolist(), identities["request_id"], identities["start_s"], strict=True):
+        for role, visit in _visits(budget, row, request_id, start_s):
+            visits[_track(budget.pipeline, row, role)].append(visit)
+    thread_ids = count(len(visits) + 1)  # ids are unique across the trace, and the processes have the first ones
+    for pid, track in enumerate(sorted(visits), 1):
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": track.name}}
+        yield from _track_events(pid, visits[track], thread_ids)
+
+
+def _track_events(pid: int, visits: list[_Visit], thread_ids: Iterator[int]) -> Iterator[dict[str, Any]]:
+    """Yield the slices of one worker. Its requests overlap, so each takes the first of its threads that is free."""
+    busy: list[tuple[int, int]] = []  # a heap of the threads, by when they come free
+    free: list[int] = []
+    for visit in sorted(visit for visit in visits if visit.slices):
+        names, lengths_s = zip(*visit.slices, strict=True)
+        edges = np.round(np.cumsum([visit.start_s, *lengths_s]) * 1e6).astype(int).tolist()
+        while busy and busy[0][0] <= edges[0]:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        if free:
+            tid = heapq.heappop(free)
+        else:
+            tid = next(thread_ids)
+            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": "requests"}}
+        heapq.heappush(busy, (edges[-1], tid))
+        place = {"ph": "X", "pid": pid, "tid": tid, "args": {"request_id": visit.request_id}}
+        for name, (since, until) in zip(names, pairwise(edges), strict=True):
+            yield place | {"name": name, "ts": since, "dur": until - since}
