@@ -26,6 +26,7 @@ from .pipeline import Budget, explain_request, plot_request
 from .pipeline.budget import budget_from
 from .pipeline.findings import with_findings
 from .pipeline.fitted import FittedRun
+from .pipeline.worker_names import fit_run
 from .present import figures
 from .present.output import close, hover_layer, png, save_figure
 from .readers import load_requests, opens
@@ -90,7 +91,7 @@ class Explorer:
 
         self._view, self._reading, self._quiet = view, reading, False
         self._whole: FittedRun | None = None
-        fitted = run.pipeline if isinstance(run, Budget) else FittedRun.of(run)
+        fitted = run.pipeline if isinstance(run, Budget) else fit_run(run)
         self._seen: Seen | None = None
         self._ax: Axes | None = None
         wide = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
@@ -178,7 +179,7 @@ class Explorer:
         self._whole, self._seen, self.text.value = None, None, ""
         self.scope.value = _text("No dump is open here.")
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # shown as findings
-            self._open(FittedRun.of(load_requests(self.dump.value, **self._reading)))
+            self._open(fit_run(load_requests(self.dump.value, **self._reading)))
 
     def _open(self, fitted: FittedRun | None) -> None:
         if fitted is None:

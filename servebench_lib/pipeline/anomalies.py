@@ -16,7 +16,7 @@ from .colocated import EngineFit, with_faults, workload_on
 from .fitted import FittedRun
 from .run import DECODE_WORKER
 from .thresholds import WORTH_NAMING
-from .ttft_patterns import overtaken_s, serial_cost
+from .ttft_patterns import is_event_loop, overtaken_s, serial_cost
 from .user_columns import Residuals, columns_followed, residuals_of, slower_rows
 
 _MOST_ANOMALIES = 2
@@ -105,7 +105,8 @@ def _in_proxy(fit: FittedRun) -> Iterator[Anomaly]:
     run = fit.run
     timed = run.sent >= run.received
     share = _share(fit, np.where(timed, run.sent - run.received, 0))
-    if share >= LARGE and serial_cost(run.received[timed], run.sent[timed], run.size[timed]):
+    proxy = run.received[timed], run.sent[timed], run.size[timed]
+    if share >= LARGE and (serial_cost(*proxy) or is_event_loop(*proxy)):
         yield _front_end(share, fix="")
 
 

@@ -22,6 +22,7 @@ from .fitted import FittedRun, Scope
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
 from .user_columns import without_unnamed_values
+from .worker_names import fit_run
 
 _INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 
@@ -275,7 +276,7 @@ class Budget(Result):
 
 def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:
     """Return the budget, still without its `findings`."""
-    return budget_from(FittedRun.of(requests, ran_with))
+    return budget_from(fit_run(requests, ran_with))
 
 
 def budget_from(pipeline: FittedRun) -> Budget:

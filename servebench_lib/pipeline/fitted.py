@@ -8,7 +8,6 @@ from typing import Literal, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from ..core.columns import widened
 from ..core.pieces import end_times
 from ..core.source import Source
 from ..core.stats import Array
@@ -64,12 +63,6 @@ class FittedRun:
     requests: pd.DataFrame = field(repr=False)
     ran_with: RanWith = field(default_factory=RanWith)
     selected_from: "FittedRun | None" = None
-
-    @classmethod
-    def of(cls, requests: pd.DataFrame, ran_with: RanWith | None = None) -> "FittedRun":
-        """Return the whole run's fit, as a view of the selection if the table is narrowed."""
-        whole = cls(widened(requests), ran_with or RanWith())
-        return whole if whole.requests is requests else whole.view(requests)
 
     @classmethod
     def joined(cls, runs: Sequence["FittedRun"]) -> Self:

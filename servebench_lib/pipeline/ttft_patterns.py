@@ -4,14 +4,15 @@ import math
 
 import numpy as np
 
-from ..core.stats import Array, robust_sd, t_weights
+from ..core.stats import Array, rank_correlation, robust_sd, t_weights
 from .batches import Batches
 from .costs import Regression
+from .queues import untouched
 from .run import DECODE_WORKER, Run
 from .thresholds import MIN_REQUESTS, POOR_SCATTER
 
 _LEAST_QUEUED = 0.15  # of the requests, for a queue to show
-_TOGETHER = 0.05  # of the mean service time
+_FOLLOWS_LENGTH = 0.7  # a rank correlation
 _LATE = 0.05  # of the run
 _CLEARLY_LATER = 0.05  # of a request's TTFT. The order within a burst is chance
 _LONG_WAIT = 5  # times the quickest TTFTs
@@ -34,20 +35,27 @@ def serial_cost(arrived: Array, left: Array, size: Array) -> tuple[float, float]
     queued = left - arrived > 1.5 * service_s
     if len(size) < MIN_REQUESTS or queued.mean() < _LEAST_QUEUED or not service_s.any():
         return None
-    # An event loop may prepare several requests before it sends any, so those that leave together count as one.
-    order = left.argsort()
-    leaders = np.flatnonzero(np.diff(left[order], prepend=-np.inf) > _TOGETHER * np.mean(service_s))
-    groups = np.add.reduceat(np.column_stack([np.ones(len(size)), size, service_s, queued])[order], leaders)
-    design = groups[:, :2]
-    service_s = groups[:, 2]
-    queued = groups[:, 3] > 0
-    weight = np.ones(len(groups))
+    design = np.column_stack([np.ones(len(size)), size])
+    weight = np.ones(len(size))
     for _ in range(6):
         cost = Regression.vague(design, service_s, weight).solve()
         errors = service_s / np.maximum(design @ cost, 1e-9) - 1
         weight = t_weights(errors)
     fits = max(robust_sd(errors), robust_sd(errors[queued])) < POOR_SCATTER
     return (float(cost[0]), float(cost[1])) if fits else None
+
+
+def is_event_loop(arrived: Array, left: Array, size: Array) -> bool:
+    """Return whether requests leave in order, and take far longer together than their lengths make them take alone.
+
+    An event loop may work on later requests before it sends an earlier one, so its service times do not show.
+    """
+    alone = untouched(arrived, left, np.zeros(len(size), int))
+    time_s = left - arrived
+    if alone.sum() < MIN_REQUESTS / 2 or not rank_correlation(size[alone], time_s[alone]) > _FOLLOWS_LENGTH:
+        return False
+    in_order = np.mean(np.diff(left[arrived.argsort(kind="stable")]) >= 0) > _AT_CEILING
+    return bool(in_order and time_s.sum() / size.sum() > 1.5 * time_s[alone].sum() / size[alone].sum())
 
 
 def late_workers(rows: Run) -> dict[int, float]:
