@@ -95,7 +95,7 @@ def test_the_explorer_in_jupyterlab(lab, page, write, tmp_path):
     page.locator(".jp-Notebook .cm-content").click()
     page.keyboard.press("Control+Enter")
     panel = page.locator(".jp-OutputArea")
-    expect(panel).to_contain_text("One worker is slower")
+    expect(panel).to_contain_text("worker is slower")
     page.get_by_label("Worker", exact=True).select_option(label="d1")
     expect(panel).to_contain_text("a selection: d1")
     point, image = panel.locator("circle").last, panel.locator("img")

@@ -91,7 +91,7 @@ def test_ctrl_c_during_start_up_gives_one_line():
 import signal, sys
 sys.addaudithook(lambda event, args: event == "import" and args[0] == "pandas" and signal.raise_signal(signal.SIGINT))
 from servebench_lib.cli import main
-sys.exit(main(["--version"]))
+sys.exit(main(["explain", "run.json"]))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (130, "servebench: interrupted\n")

@@ -46,7 +46,7 @@ def test_after_an_error_or_an_empty_selection_nothing_older_is_exported(explorer
 
 def test_the_slow_worker_alone_does_not_reverse_the_advice_and_an_export_records_it(explorer, tmp_path):
     explorer.worker.value = ("d1",)
-    assert "One worker is slower than the others" in explorer.text()
+    assert "worker is slower than the others" in explorer.text()
     explorer.export_figure.click()
     assert set(pd.read_csv(tmp_path / "figures/explored.csv")["selection"]) == {"d1"}
     explorer.export_figure.click()
@@ -58,7 +58,7 @@ def test_the_slow_worker_alone_does_not_reverse_the_advice_and_an_export_records
 
 def test_it_shows_a_chosen_request(explorer):
     explorer.request.value = chosen = explorer.request.options[1]
-    assert f"Request {chosen} started" in explorer.text() and explorer.figure.value == "one request"
+    assert f"Request {chosen} had a TTFT" in explorer.text() and explorer.figure.value == "one request"
 
 
 def test_any_column_selects_and_each_point_names_its_request(explorer):

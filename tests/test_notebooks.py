@@ -90,6 +90,6 @@ def test_a_function_of_ones_own_that_always_fails_is_named_and_blamed():
         )
     names = run_cells(cells, SMALL)
     said = str(names["findings"])
-    assert said.startswith("- All ") and "TypeError" in said and "client" not in said
+    assert said.count("Every call failed") == 1 and "TypeError" in said and "client" not in said
     assert "mine() takes 0" in names["calls"]["error"][0]
     assert sb.label(names["calls"]) == "mine"

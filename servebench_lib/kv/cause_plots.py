@@ -1,12 +1,12 @@
 """Figures of a diagnosis: each cause's share, and the evidence for the cause that was named."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
 
 from ..core.stats import Array, Estimate
 from ..core.words import capitalised, number, percent, seconds, times
@@ -21,6 +21,9 @@ from ..present import figures as f
 from .diagnosis import verdict
 from .plots import SIZE_LABELS, draw_points, footnote
 from .result import Analysis
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _SMALLEST_SHOWN = 0.0005
 _WAIT_LABEL = "time beyond the uncontended cost (s)"
@@ -190,6 +193,8 @@ def _serial_link(ax: Axes, diagnosis: Diagnosis, regime: Regime, link: Transfer)
 
 
 def _memory_demand(ax: Axes, diagnosis: Diagnosis, regime: Regime, memory: Memory) -> f.Chart:
+    from matplotlib.ticker import EngFormatter
+
     unit = "sequences" if memory.slots else diagnosis.unit.name
     data = _draw(ax, diagnosis, regime, demand=memory.demand(regime.interval), wait_s=_wait_s(regime))
     ax.axvline(memory.capacity, color=f.INK, linestyle="--", label="fitted capacity")

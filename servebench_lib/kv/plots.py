@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import cycle
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from ..core.stats import alike
 from ..core.table import BYTES, IDENTITY, TOKENS, Unit
@@ -17,6 +17,9 @@ from .payoff import ttft_points
 from .regression import BinCounts, Points, cv_bins, regress, ungrouped
 from .result import NO_TRANSFERS, PART_NAMES, Analysis
 from .whatif import KvWhatIf
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 SIZE_LABELS = {TOKENS: "input length (thousands of tokens)", BYTES: "KV size (GB)"}
 _BIN_WIDTH = 0.7

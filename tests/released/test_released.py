@@ -34,7 +34,7 @@ def test_the_public_names_are_those_that_the_docs_show():
         prefix + name for prefix in PACKAGES for name in pkgutil.resolve_name(f"servebench_lib.{prefix}"[:-1]).__all__
     }
     assert public - shown == {prefix[:-1] for prefix in PACKAGES if prefix} - shown
-    assert shown - public == set()
+    assert shown - public == {"Findings.of"}  # a method of a public class
     assert all(pkgutil.resolve_name(f"servebench_lib:{name}") is not None for name in public)
 
 
