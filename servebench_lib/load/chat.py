@@ -4,15 +4,16 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx
 import orjson
-from httpx_sse import EventSource, ServerSentEvent
 
 from ..core.errors import InputError
 from .calls import NoItems, Usage
 from .loops import stop
+
+if TYPE_CHECKING:
+    from httpx_sse import ServerSentEvent
 
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 _DRAIN_S = 2.0
@@ -38,6 +39,9 @@ async def openai_chat(
     url = f"{base_url.rstrip('/')}/chat/completions{mark}{query}"
     fields: dict[str, Any] = {"model": model, **(body or {}), "stream": True}
     fields["stream_options"] = {"include_usage": True, **(fields.get("stream_options") or {})}
+    import httpx
+    from httpx_sse import EventSource
+
     tls = httpx.create_ssl_context()
     # Each call in flight has a client: one pool would cap them, and searches all its connections on every request.
     clients: list[httpx.AsyncClient] = []
@@ -100,7 +104,7 @@ def _masked(text: str, key: str) -> str:
     return "".join(letters)
 
 
-async def _items(events: AsyncIterator[ServerSentEvent]) -> AsyncIterator[Any]:
+async def _items(events: AsyncIterator["ServerSentEvent"]) -> AsyncIterator[Any]:
     """Yield the deltas that hold tokens, and the usage. Every choice must come to a proper end."""
     finished: dict[int, bool] = {}
     usage = {"prompt_tokens": math.nan, "completion_tokens": math.nan}
