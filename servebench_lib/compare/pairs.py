@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.stats import BLOCKS, Array, Estimate, mean_interval, t_critical
-from .intervals import Samples, log_error
+from .intervals import Samples, log_error, ratio_of
 
 KEYS = {"conversation and turn": ["conversation_id", "turn_index"], "request id": ["request_id"], "order": []}
 MIN_PAIRS = 20
@@ -71,7 +71,7 @@ def with_unpaired(of_pairs: Estimate, pairs: list[Array], others: list[Array], q
         rank_error = t_critical(len(values), confidence) * math.sqrt(q * (1 - q) * len(others[side])) / len(values)
         return float(np.quantile(values, np.clip(q + direction * rank_error, 0, 1)))
 
-    low, value, high = (percentile(1, direction) / percentile(0, -direction) for direction in (-1, 0, 1))
+    low, value, high = (ratio_of(percentile(0, -direction), percentile(1, direction)) for direction in (-1, 0, 1))
     down, up = np.exp(np.hypot(log_error(of_pairs), np.log([low / value, high / value])))
     return Estimate(value, value / down, value * up)
 
