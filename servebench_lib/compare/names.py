@@ -73,6 +73,8 @@ def value_text(row: Row, side: str) -> str:
 
 def movement(row: Row) -> str:
     """Return a clause such as "TTFT p50 went from 1 s to 2 s"."""
+    if math.isnan(row["baseline"] + row["candidate"]):
+        return f"{measure_name(row)} is known on one side only"
     return f"{measure_name(row)} went from {value_text(row, 'baseline')} to {value_text(row, 'candidate')}"
 
 
