@@ -72,7 +72,7 @@ def unbacked(worded, sentences, numbers):
     "args",
     [
         ["explain", "DUMP"],
-        ["plan", "DUMP", "--slo-ttft", 9, "--traffic", 1.5],
+        ["plan", "DUMP", "--slo-ttft", 0.01, "--traffic", 1.5],
         ["cache", sb.sample("conversations.jsonl"), "--model", "deepseek-v3"],
         ["kv", "DUMP", "--link-speed", 2, "--model", "deepseek-v3", "--link-gbps", 400],
         ["compare", "DUMP", sb.sample(), "--model", "deepseek-v3"],

@@ -32,7 +32,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 8 and page.index("KV-transfer link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 8 and page.index("is the KV link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#|figures/)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) - 2 == page.count("<img") > 25  # and two slides
@@ -47,7 +47,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
 @pytest.mark.long
 def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     write_review([write([record(i) for i in range(3)])], tmp_path / "out")
-    assert "too few" in (tmp_path / "out/findings.md").read_text()
+    assert "takes at least 20 requests" in (tmp_path / "out/findings.md").read_text()
 
 
 @pytest.mark.long
@@ -130,7 +130,7 @@ def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(no_ker
     out = tmp_path / "out"
     assert cli("review", *runs, "--label", "old", "--label", "new", "-o", out)[0] == 0
     text = (out / "findings.md").read_text()
-    assert text.startswith("# Findings\n\n**The candidate is better")
+    assert text.partition("**")[2].startswith("The candidate is better")
     assert text.index("## Candidate: What is in") < text.index("## Baseline: What is in")
     links = re.findall(r"\]\((figures/.*)\)", text)
     assert "figures/candidate-budget.png" in links and all((out / link).exists() for link in links)
@@ -143,7 +143,7 @@ def test_no_sample_or_demo_stands_among_a_runs_findings(no_kernels, write, tmp_p
     write_review([write(rows)], tmp_path / "out", include=["load", "balance", "capacity"], parameters={"ranks": [2]})
     text, page = ((tmp_path / "out" / name).read_text() for name in ("findings.md", "report.html"))
     assert not re.search("synthetic|demo", text) and "No router is recommended" in text
-    assert max(Counter(re.findall(r"^- .*", text, re.M)).values()) == 1
+    assert max(Counter(re.findall(r"^\*\*.*", text, re.M)).values()) == 1
     assert "KV transfer slow" not in page and "Where does TPOT go?" in page
     assert [chapter.name for chapter in choose(Inputs(), ["wire"], {}, None)] == ["02_wire_cost"]
 

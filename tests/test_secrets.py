@@ -1,6 +1,7 @@
 """A secret is planted in every free-text input, and every output is searched for it."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -58,7 +59,8 @@ def leaks_in(folder):
     assert files
     texts = {file.name: file.read_bytes().decode(errors="replace") for file in files}
     texts |= {file.name: PdfReader(file).pages[0].extract_text() for file in files if file.suffix == ".pdf"}
-    marks = [SECRET + each for each in (*"123456789", "before", "after")]  # base64 may spell the bare word
+    texts = {name: re.sub(r"[A-Za-z0-9+/]{200,}", "", text) for name, text in texts.items()}  # base64 may spell a mark
+    marks = [SECRET + each for each in (*"123456789", "before", "after")]
     return {
         name: mark for name, text in texts.items() for mark in marks if mark in text.upper() or mark.upper() in text
     }
