@@ -21,20 +21,10 @@ from ..core.stats import Array, Estimate, share_interval
 from ..core.table import block_size, start_times
 
 FLAT_AT = 0.95  # of the ceiling
-_KEYS = (
-    "curve",
-    "warm_ceiling",
-    "flat_tokens",
-    "flat_hit_rate",
-    "flat_share",
-    "distinct_tokens",
-    "block_tokens",
-    "requests",
-    "without_hashes",
-    "span_s",
-    "kv_bytes_per_token",
-    "records",
-)
+_JSON_ATTRIBUTES = [
+    *("curve", "warm_ceiling", "flat_tokens", "flat_hit_rate", "flat_share", "flat_gb", "distinct_tokens"),
+    *("block_tokens", "requests", "without_hashes", "span_s", "kv_bytes_per_token", "records"),
+]
 _HASH_TYPES = ("integer", "string", "empty")
 
 
@@ -43,7 +33,7 @@ class CacheCurve(Result):
     """What `cache_curve` found. A hit rate is a share of all prompt tokens.
 
     Attributes:
-        curve: A row a capacity: `capacity_tokens`, `hit_rate`, its interval `low` to `high`, and `gb`.
+        curve: A row for each capacity: `capacity_tokens`, `hit_rate`, its interval `low` to `high`, and `gb`.
         ceiling: The hit rate of a cache that never evicts.
         warm_ceiling: The same over the second half of the trace, when the cache is no longer new.
         flat_tokens: The least capacity that reaches `flat_share` of the ceiling, with `flat_hit_rate`.
@@ -69,59 +59,59 @@ class CacheCurve(Result):
 
     @property
     def flat_gb(self) -> float:
+        """The size of `flat_tokens`, or NaN if that of a token is unknown."""
         return self.flat_tokens * self.kv_bytes_per_token / 1e9
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of `servebench cache --json`."""
-        own = {name: getattr(self, name) for name in _KEYS}
-        ends = zip(("ceiling", "ceiling_low", "ceiling_high"), self.ceiling, strict=True)
-        return own | dict(ends) | {"flat_gb": self.flat_gb}
+        """Return the keys of `servebench cache --json`."""
+        ceiling = dict(zip(("ceiling", "ceiling_low", "ceiling_high"), self.ceiling, strict=True))
+        return {name: getattr(self, name) for name in _JSON_ATTRIBUTES} | ceiling
 
 
 def has_hashes(requests: pd.DataFrame) -> bool:
+    """Return whether any request has block hashes."""
     return "hash_ids" in requests and bool(requests["hash_ids"].notna().any())
 
 
 def measure(
     requests: pd.DataFrame, capacities: Sequence[float] | None, block_tokens: int | None, kv_bytes_per_token: float
 ) -> CacheCurve:
-    """Skipped requests warm the cache, but do not count."""
-    source, start = Source.of(requests), start_times(requests)
+    """Return the hit rate at each capacity. Skipped requests warm the cache, but do not count."""
+    source = Source.of(requests)
+    start = start_times(requests)
     trace = _trace(requests.take(start.argsort(kind="stable")), source)
-    counts, lengths = trace["hash_ids"].map(len).to_numpy(int), trace["input_length"].to_numpy(float)
-    if not (block := block_tokens or block_size(trace)):
-        raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
-    if (shown := block_size(trace)) and shown != block:
-        raise source.error(f"block_tokens={block}, but the lengths and hashes show blocks of {shown:,} tokens")
-    request = np.arange(len(trace)).repeat(counts)
-    ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, counts.sum()))
-    needed = blocks_needed(request, ids) * block
-    place = np.arange(len(ids)) - (counts.cumsum() - counts)[request]
-    tokens = np.clip(lengths[request] - place * block, 0, block)
+    block_tokens = _block_tokens(trace, block_tokens, source)
+    lengths = trace["input_length"].to_numpy(float)
     counted = trace["skip_reason"].isna().to_numpy()
     if not lengths[counted].sum():
         raise source.error("no request that is used has both hash_ids and an input_length above zero")
 
+    # These arrays have an element for each block of each prompt.
+    request = np.arange(len(trace)).repeat(trace["hash_ids"].map(len).to_numpy(int))
+    ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, len(request)))
+    needed_tokens = _blocks_needed(request, ids) * block_tokens
+    place_in_prompt = np.arange(len(request)) - request.searchsorted(request)
+    tokens = np.clip(lengths[request] - place_in_prompt * block_tokens, 0, block_tokens)
+
     def hit_rate(capacity: float, among: Array = counted) -> Estimate:
-        hits = np.bincount(request, tokens * (needed <= capacity), len(trace))
+        hits = np.bincount(request, tokens * (needed_tokens <= capacity), len(trace))
         return share_interval(hits[among], lengths[among])
 
-    everything, reused = len(distinct) * block, np.isfinite(needed) & counted[request] & (tokens > 0)
-    flat = math.nan
-    if reused.any():
-        flat = float(np.quantile(needed[reused], FLAT_AT, weights=tokens[reused], method="inverted_cdf"))
-    sizes = _round_sizes(max(block, lengths.mean()), everything) if capacities is None else capacities
-    curve = pd.DataFrame(
-        [(round(size), *hit_rate(size)) for size in sizes], columns=["capacity_tokens", "hit_rate", "low", "high"]
-    )
+    distinct_tokens = len(distinct) * block_tokens
+    if capacities is None:
+        capacities = _round_sizes(max(block_tokens, lengths.mean()), distinct_tokens)
+    points = [(round(capacity), *hit_rate(capacity)) for capacity in capacities]
+    curve = pd.DataFrame(points, columns=["capacity_tokens", "hit_rate", "low", "high"])
+    flat_tokens = _flat_tokens(needed_tokens, tokens * counted[request])
+    second_half = counted & (counted.cumsum() > counted.sum() / 2)
     return CacheCurve(
         curve=curve.assign(gb=curve["capacity_tokens"] * kv_bytes_per_token / 1e9),
-        ceiling=hit_rate(everything),
-        warm_ceiling=hit_rate(everything, counted & (counted.cumsum() > counted.sum() / 2)).value,
-        flat_tokens=flat,
-        flat_hit_rate=hit_rate(flat).value,
-        distinct_tokens=everything,
-        block_tokens=block,
+        ceiling=hit_rate(distinct_tokens),
+        warm_ceiling=hit_rate(distinct_tokens, second_half).value,
+        flat_tokens=flat_tokens,
+        flat_hit_rate=hit_rate(flat_tokens).value,
+        distinct_tokens=distinct_tokens,
+        block_tokens=block_tokens,
         requests=int(counted.sum()),
         without_hashes=len(requests) - len(trace),
         span_s=pd.Series(start).max() - pd.Series(start).min(),
@@ -132,57 +122,92 @@ def measure(
 
 
 def _trace(requests: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return the requests that have block hashes and a length, or raise an error that says what is missing."""
     if not has_hashes(requests):
         raise source.error("no block hashes; it takes Mooncake's hash_ids, or a Dynamo trace with replay hashes")
     trace = requests.dropna(subset=["hash_ids", "input_length"])
     for row, hashes in trace["hash_ids"].items():
-        if not isinstance(hashes, list | np.ndarray) or infer_dtype(hashes, False) not in _HASH_TYPES:
+        if not isinstance(hashes, list | np.ndarray) or infer_dtype(hashes, skipna=False) not in _HASH_TYPES:
             raise source.error(f"row {row}: hash_ids is {str(hashes)[:40]!r}, not a list of block hashes")
     if trace.empty:
         raise source.error("no request has both hash_ids and an input_length")
     return trace
 
 
+def _block_tokens(trace: pd.DataFrame, given: int | None, source: Source) -> int:
+    """Return the tokens that one hash stands for. A `given` size must agree with the one that the trace shows."""
+    shown = block_size(trace)
+    if given and shown and given != shown:
+        raise source.error(f"block_tokens={given}, but the lengths and hashes show blocks of {shown:,} tokens")
+    size = given or shown
+    if not size:
+        raise source.error(f"the lengths and hashes do not show one block size; give it with {Option.BLOCK_TOKENS}")
+    return size
+
+
+def _flat_tokens(needed_tokens: Array, tokens: Array) -> float:
+    """Return the least capacity that gives `FLAT_AT` of all possible hits, or NaN if no block is used twice."""
+    reused = np.isfinite(needed_tokens) & (tokens > 0)
+    if not reused.any():
+        return math.nan
+    return float(np.quantile(needed_tokens[reused], FLAT_AT, weights=tokens[reused], method="inverted_cdf"))
+
+
 def _round_sizes(least: float, most: float) -> list[float]:
-    """1, 2, 5, 10, ... from below `least` to beyond `most`."""
+    """Return the sizes 1, 2, 5, 10 and so on, from just below `least` to just beyond `most`."""
     sizes = np.outer(10.0 ** np.arange(16), [1, 2, 5]).ravel()
-    return list(sizes[max(sizes.searchsorted(min(least, most)) - 1, 0) : sizes.searchsorted(most) + 1].tolist())
+    first = max(sizes.searchsorted(min(least, most)) - 1, 0)
+    last = sizes.searchsorted(most)
+    return list(sizes[first : last + 1].tolist())
 
 
-def blocks_needed(request: Array, ids: Array) -> Array:
-    """For each block of each prompt in turn, the least cache in which it and all before it hit. Infinity if none."""
-    first = ~pd.DataFrame({"request": request, "id": ids}).duplicated().to_numpy()
+def _blocks_needed(request: Array, ids: Array) -> Array:
+    """Return, for each block, the smallest cache in which it and all before it in its prompt hit, or infinity."""
+    first_in_prompt = ~pd.DataFrame({"request": request, "id": ids}).duplicated().to_numpy()
     depth = np.zeros(len(ids))
-    depth[first] = _depths(request[first], ids[first])
+    depth[first_in_prompt] = _depths(request[first_in_prompt], ids[first_in_prompt])
     return pd.Series(depth).groupby(request).cummax().to_numpy()
 
 
 def _depths(request: Array, ids: Array) -> Array:
-    """Uses are written to a log, each prompt's first block last. A depth counts the entries above that still stand.
+    """Return each block's reuse distance, or infinity at its first use.
 
-    Blocks that were last used together lie side by side, so the work is done once for each such run.
+    Think of a log of all uses, in which each prompt's first block is written last. A block's depth is the number of
+    entries since its previous one, less those that a later use has replaced. Blocks that were last used together lie
+    side by side in the log, so the replaced entries are counted once for each such span.
     """
-    begins, ends = request.searchsorted(request), request.searchsorted(request, "right")
-    entry = begins + ends - 1 - np.arange(len(ids))
+    prompt_begins = request.searchsorted(request)
+    prompt_ends = request.searchsorted(request, "right")
+    entry = prompt_begins + prompt_ends - 1 - np.arange(len(ids))
     previous = pd.Series(entry).groupby(ids).shift(fill_value=-1).to_numpy()
     reused = np.flatnonzero(previous >= 0)
-    opens = (np.diff(previous[reused], prepend=-1) != -1) | (np.diff(request[reused], prepend=-1) != 0)
-    run, leaders = opens.cumsum() - 1, reused[opens]
-    replaced = _replaced_above(request[leaders], previous[leaders], np.bincount(run))
+
+    adjacent = np.diff(previous[reused], prepend=-1) == -1
+    same_prompt = np.diff(request[reused], prepend=-1) == 0
+    opens_span = ~(adjacent & same_prompt)
+    span = opens_span.cumsum() - 1
+    leaders = reused[opens_span]
+    replaced = _replaced_above(request[leaders], previous[leaders], np.bincount(span))
+
     depth = np.full(len(ids), np.inf)
-    depth[reused] = begins[reused] - previous[reused] - replaced[run]
+    depth[reused] = prompt_begins[reused] - previous[reused] - replaced[span]
     return depth
 
 
 def _replaced_above(request: Array, entry: Array, length: Array) -> Array:
-    """For each run, the total length of the runs with a higher entry that earlier requests used again."""
-    run, rank = np.lexsort((entry, request)), entry.argsort().argsort()
-    totals = np.zeros(len(run), int)
-    # As in a radix sort from the top bit: runs whose ranks agree so far lie together, still in order of time.
-    for bit in reversed(range(len(run).bit_length())):
-        prefix = rank[run] >> bit
-        higher, group_start = prefix % 2, prefix // 2 << bit + 1
-        so_far = np.r_[0, (length[run] * higher).cumsum()]
-        totals[run] += (so_far[:-1] - so_far[group_start]) * (1 - higher)
-        run = run[prefix.argsort(kind="stable")]
+    """Return, for each span, the total length of the spans with a higher entry that earlier requests used again.
+
+    It works as a radix sort of the entries' ranks does, from the top bit. Spans whose ranks agree so far lie together,
+    still in order of time. In each such group, a span whose bit is 0 counts the earlier ones whose bit is 1.
+    """
+    order = np.lexsort((entry, request))
+    rank = entry.argsort().argsort()
+    totals = np.zeros(len(order), int)
+    for bit in reversed(range(len(order).bit_length())):
+        prefix = rank[order] >> bit
+        is_higher = prefix % 2
+        group_begins = (prefix // 2) << (bit + 1)
+        higher_so_far = np.r_[0, (length[order] * is_higher).cumsum()]
+        totals[order] += (higher_so_far[:-1] - higher_so_far[group_begins]) * (1 - is_higher)
+        order = order[prefix.argsort(kind="stable")]
     return totals

@@ -44,11 +44,12 @@ def cache_findings(curve: CacheCurve, requests: pd.DataFrame, shape: ModelShape 
 
 
 def cache_headline(curve: CacheCurve) -> str:
-    """Say at which capacity the hit rate stops rising."""
+    """Return a sentence, with no full stop, that says at which capacity the hit rate stops rising."""
     if math.isnan(curve.flat_tokens):
         return "No prompt in this trace shares a prefix with an earlier one"
-    size = "" if math.isnan(curve.flat_gb) else f" ({number(curve.flat_gb)} GB)"
-    capacity = f"{curve.flat_tokens:,.0f} tokens{size}"
+    capacity = f"{curve.flat_tokens:,.0f} tokens"
+    if not math.isnan(curve.flat_gb):
+        capacity += f" ({number(curve.flat_gb)} GB)"
     return f"The hit rate flattens at {percent(curve.flat_hit_rate)} with a cache of {capacity}"
 
 
@@ -59,4 +60,5 @@ def _caveats(curve: CacheCurve, shape: ModelShape | None) -> Iterator[tuple[str,
     if shape and shape.kv_caveat:
         yield "kv_size", f"{shape.name}: {shape.kv_caveat}."
     if math.isnan(curve.kv_bytes_per_token):
-        yield "no_kv_size", f"For sizes in GB, give {Option.KV_BYTES}" + ("." if shape else f" or {Option.MODEL}.")
+        options = Option.KV_BYTES if shape else f"{Option.KV_BYTES} or {Option.MODEL}"
+        yield "no_kv_size", f"For sizes in GB, give {options}."
