@@ -5,73 +5,119 @@ import math
 import numpy as np
 import pandas as pd
 
-from ..core.pieces import longest_usual_gap_s
+from ..core.pieces import longest_usual_gap_s, regular_gaps
 from ..core.stats import Array
 from ..engine.simulation import Timestamps, simulate
-from ..engine.system import Workload
-from ..pipeline import queues
+from ..engine.system import System, Workload
 from ..pipeline.model import Model
+from ..pipeline.queues import peak_held
+from ..pipeline.traffic import busy_s
 from .levers import Levers
-from .scenarios import changed
+from .scenarios import changed, copies_of
 
 _PERCENTILES = (50, 90, 99)
+_MAX_COPIES = 8  # of the run's requests, beyond which a part of the replicas stands for all
+_INSTANT_S = 1e-9
 
 
 def outcomes(model: Model, levers: Levers, among: Array | None = None) -> pd.DataFrame:
-    """A row for each draw, the best guess first."""
+    """Return the `outcome` of each draw as a row, with the best guess first."""
     return pd.DataFrame([outcome(model, levers, draw, among) for draw in range(len(model.draws))])
 
 
 def outcome(model: Model, levers: Levers, draw: int = 0, among: Array | None = None) -> dict[str, float]:
+    """Return the numbers of `summed_up` for one simulation of a change."""
+    scale = 1.0
+    copies = copies_of(model, levers)
+    if levers.replicas and copies > _MAX_COPIES:
+        replicas = round(levers.replicas * _MAX_COPIES / copies)
+        scale = levers.replicas / replicas
+        levers = levers._replace(replicas=replicas, traffic=levers.traffic / scale)
+
     system, workload, rows = changed(model, levers, draw)
-    return summed_up(model, simulate(system, workload), workload, rows, among)
+    stamps = _simulate_pieces(system, workload, model.traffic.piece[rows])
+    numbers = summed_up(model, stamps, workload, rows, among)
+    numbers["requests_per_s"] *= scale
+    numbers["output_tokens_per_s"] *= scale
+    numbers["most_decoding"] /= copies_of(model, levers)  # the copies have workers of their own
+    return numbers
+
+
+def _simulate_pieces(system: System, workload: Workload, piece: Array) -> Timestamps:
+    """Return the simulated timestamps. The clients of a closed loop all finish one piece before they begin the next."""
+    if not workload.clients or piece[0] == piece[-1]:
+        return simulate(system, workload)
+    parts = [simulate(system, workload.take(piece == number)) for number in np.unique(piece)]
+    return parts[0]._replace(
+        arrived=np.concatenate([part.arrived for part in parts]),
+        prefill_done=np.concatenate([part.prefill_done for part in parts]),
+        first=np.concatenate([part.first for part in parts]),
+        done=np.concatenate([part.done for part in parts]),
+        work_s={str(name): total for name, total in pd.DataFrame(part.work_s for part in parts).sum().items()},
+        preemptions=sum(part.preemptions for part in parts),
+    )
 
 
 def measured(model: Model, among: Array | None = None) -> dict[str, float]:
-    """The same numbers of the run itself."""
+    """Return the numbers of `summed_up` for the run itself."""
     workload = model.draws[0].workload
     return summed_up(model, model.measured, workload, np.arange(len(workload)), among)
 
 
 def latencies(model: Model, stamps: Timestamps, workload: Workload, rows: Array) -> dict[str, Array]:
-    """Each request's TTFT, KV time and TPOT. NaN for what the model does not cover."""
-    total_s, unknown = stamps.first - stamps.arrived + model.before_s[rows], np.full(len(rows), np.nan)
-    tpot_s = np.divide(stamps.done - stamps.first, workload.output - 1, out=unknown.copy(), where=workload.output > 1)
-    times = {"ttft": total_s, "kv": unknown if model.client_only else stamps.first - stamps.prefill_done}
+    """Return each request's "ttft", "kv" time and "tpot", with NaN for what the model does not cover."""
+    unknown = np.full(len(rows), np.nan)
+    modelled_s = stamps.first - stamps.arrived + model.before_s[rows]
+    times = {"ttft": modelled_s, "kv": unknown, "tpot": unknown}
     if model.covers == "kv":  # the time before the transfer is taken to stay as it was
-        times = {"ttft": total_s + (model.traffic.rows.prefill_done - model.traffic.rows.received)[rows], "kv": total_s}
-    return times | {"tpot": tpot_s if model.has_tpot else unknown}
+        run = model.traffic.rows
+        times["ttft"] = modelled_s + (run.prefill_done - run.received)[rows]
+        times["kv"] = modelled_s
+    elif not model.client_only:
+        times["kv"] = stamps.first - stamps.prefill_done
+    if model.has_tpot:
+        times["tpot"] = (stamps.done - stamps.first) / np.where(workload.output > 1, workload.output - 1, np.nan)
+    return times
 
 
 def summed_up(
     model: Model, stamps: Timestamps, workload: Workload, rows: Array, among: Array | None = None
 ) -> dict[str, float]:
-    """Percentiles of the requests `among` the model's, and rates from first arrival to last answer, as benchmarks do.
+    """Return the percentiles of the requests `among` the model's, the rates and each resource's utilisation.
 
-    `used_` and a resource is the share of the time that its busiest instance would need. From 1 on, a backlog grows.
+    Rates run from the first arrival to the last answer, as a benchmark's do, but without the pauses. A key such as
+    `used_link` is the share of the time that the resource's busiest instance would need. From 1 on, a backlog grows.
     """
-    chosen, ok = (model.scored if among is None else among)[rows], model.served[rows]
-    found: dict[str, float] = {}
+    among = model.scored if among is None else among
+    numbers: dict[str, float] = {}
     for name, time_s in latencies(model, stamps, workload, rows).items():
-        counted = model.succeeded[rows] if name == "tpot" else chosen  # as in the budget, TPOT is of both routes
-        known = time_s[counted & np.isfinite(time_s)]
-        values = np.maximum(np.percentile(known, _PERCENTILES), 1e-9) if len(known) else [math.nan] * len(_PERCENTILES)
-        found |= {f"{name}_p{at}_s": float(value) for at, value in zip(_PERCENTILES, values, strict=True)}
-    lasted_s = max(float(stamps.done.max() - stamps.arrived.min()), 1e-9)
-    gaps_s = np.diff(np.sort(stamps.arrived))
-    offered_s = (
-        lasted_s if workload.clients else float(gaps_s[gaps_s <= longest_usual_gap_s(np.sort(stamps.arrived))].sum())
-    )
-    used = {f"used_{name}": work_s / max(offered_s, 1e-9) for name, work_s in stamps.work_s.items()}
-    return (
-        found
-        | used
-        | {
-            "requests_per_s": ok.sum() / lasted_s,
-            "output_tokens_per_s": workload.output[ok].sum() / lasted_s
-            if model.traffic.rows.output.any()
-            else math.nan,
-            "utilisation": max(used.values(), default=0.0),
-            "most_decoding": queues.peak_held(stamps.first, stamps.done, np.zeros(len(rows), int), np.ones(len(rows))),
-        }
-    )
+        counted = model.succeeded if name == "tpot" else among  # as in the budget, TPOT is of both routes
+        numbers |= _percentiles(name, time_s[counted[rows]])
+
+    piece = model.traffic.piece[rows]
+    lasted_s = max(busy_s(stamps.arrived, stamps.done, piece), _INSTANT_S)
+    offered_s = lasted_s if workload.clients else _arrival_span_s(stamps.arrived, piece)
+    used = {f"used_{name}": work_s / offered_s for name, work_s in stamps.work_s.items()}
+    served = model.served[rows]
+    output_tokens = workload.output[served].sum() if model.traffic.rows.output.any() else math.nan
+    return {
+        **numbers,
+        **used,
+        "requests_per_s": served.sum() / lasted_s,
+        "output_tokens_per_s": output_tokens / lasted_s,
+        "utilisation": max(used.values(), default=0.0),
+        "most_decoding": peak_held(stamps.first, stamps.done, piece, np.ones(len(rows))),
+    }
+
+
+def _percentiles(name: str, time_s: Array) -> dict[str, float]:
+    known_s = time_s[np.isfinite(time_s)]
+    values = np.percentile(known_s if len(known_s) else math.nan, _PERCENTILES).clip(min=_INSTANT_S)
+    return {f"{name}_p{level}_s": float(value) for level, value in zip(_PERCENTILES, values, strict=True)}
+
+
+def _arrival_span_s(arrived: Array, piece: Array) -> float:
+    """Return the time over which an open loop's requests arrived, without the pauses."""
+    gaps_s = np.diff(arrived)
+    counted = regular_gaps(arrived, piece) & (gaps_s <= longest_usual_gap_s(arrived))
+    return max(float(gaps_s[counted].sum()), _INSTANT_S)

@@ -1,95 +1,194 @@
 """The system and the requests that a change gives."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from ..core.pieces import regular_gaps
 from ..core.stats import Array
 from ..engine.system import Pool, System, Workload
 from ..pipeline.model import Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
-from ..pipeline.traffic import Routing
+from ..pipeline.traffic import Routing, Traffic
 from .levers import Levers, with_settings
 
+Rng = np.random.Generator
+
 # With more clients, a short run would be all ramp-up and drain, so its requests are sent again up to this many.
-_LEAST_REQUESTS, _LEAST_A_CLIENT = 200, 3
+_MIN_REQUESTS = 200
+_MIN_PER_CLIENT = 3
+_MAX_COPIES = 32
+_COPY_OFFSET = 7  # requests, so that a long prompt does not arrive together with its own copies
 
 
 def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> tuple[System, Workload, Array]:
-    """One of the model's draws with the levers pulled, and which of the model's requests each one now is.
+    """Return one of the model's draws after a change, and which of the model's requests each request now is.
 
-    Given `at_least`, the run's traffic goes on until it has that many requests.
+    Given `at_least`, the run's traffic goes on with no pause until it has that many requests.
     """
-    (system, workload), rng = model.draws[draw], np.random.default_rng(draw)
+    rng = np.random.default_rng(draw)
+    system = model.draws[draw].system
+    workload = model.draws[draw].workload
     clients = levers.clients_of(model)
-    least = max(_LEAST_REQUESTS, _LEAST_A_CLIENT * clients) if clients > workload.clients else 0
-    rows = np.arange(-max(len(workload), least, at_least), 0) % len(workload)  # so that the run ends as it did
+    copies = min(copies_of(model, levers), _MAX_COPIES)
+    if clients:
+        workload = replace(workload, arrival_s=model.traffic.busy_think_s)
+
     if at_least:
-        workload = _continued(model, workload, rows, draw, rng)
-    elif len(rows) > len(workload):
-        # More clients would send other requests than these few, so a refit resamples them. All are new to the cache.
-        rows = rng.integers(len(workload), size=len(rows)) if draw else rows
-        workload = replace(workload.take(rows), blocks=None)
+        rows = _repeated(len(workload), max(len(workload), at_least))
+        workload = _continued(model, workload, rows, rng, keep_bursts=draw % 2 == 1)
+        if not clients:
+            workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
+    elif clients:
+        rows = _closed_loop_rows(model.traffic, clients, copies, rng if draw else None)
+        workload = _taken(workload, rows)
+    else:
+        rows, arrival_s = _open_loop_arrivals(model.traffic, levers.traffic, copies)
+        workload = replace(_taken(workload, rows), arrival_s=arrival_s)
+
     workload = replace(workload, clients=clients)
-    if not clients:
-        workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
     if levers.offload_above is not None:
         workload = replace(workload, offloaded=workload.uncached > levers.offload_above)
-    count = levers.replicas or levers.decode_workers
-    decode, chosen = _routed(system.decode, count, workload.decode_worker, model.routing[DECODE_WORKER], rng)
-    decode = replace(decode, load="requests") if decode.load == "seconds" else decode
-    system, workload = replace(system, decode=decode), replace(workload, decode_worker=chosen)
-    if pool := system.prefill:
-        # One queue may stand behind several names, so the pool grows in proportion.
-        today = model.workers[PREFILL_WORKER]
-        count = (
-            max(round(pool.count * levers.prefill_workers / today), 1)
-            if pool.count and today and levers.prefill_workers
-            else None
-        )
-        pool, chosen = _routed(pool, count, workload.prefill_worker, model.routing[PREFILL_WORKER], rng)
-        system, workload = replace(system, prefill=pool), replace(workload, prefill_worker=chosen)
+    system, workload = _with_workers(model, levers, system, workload, rng)
     return with_settings(system, levers, model.ranks), workload, rows
 
 
-def _continued(model: Model, workload: Workload, rows: Array, draw: int, rng: np.random.Generator) -> Workload:
-    """Each round keeps the run's bursts, and its prompts are new to the cache.
+def copies_of(model: Model, levers: Levers) -> float:
+    """Return how many times the run's requests a change of traffic sends.
 
-    One run cannot tell whether long prompts met a burst by chance or will again. So the even draws pair the bursts with
-    other requests in each round, and the odd ones keep the run's own.
+    As far as the workers grow or shrink with the traffic, so does the number of requests, and each worker gets as many
+    as in the run. Otherwise a larger fleet would finish an overload before its queue had grown.
     """
-    longer, traffic = replace(workload.take(rows), blocks=None), model.traffic
+    traffic = levers.traffic
+    if model.traffic.clients:
+        traffic = levers.clients_of(model) / model.traffic.clients
+    counts = [
+        (levers.replicas or levers.decode_workers, model.system.decode.count),
+        (levers.prefill_workers, model.workers[PREFILL_WORKER]),
+    ]
+    growths = [1.0, *(count / today for count, today in counts if count and today)]
+    if traffic > 1:
+        return min(max(growths), traffic)
+    return max(min(growths), traffic)
+
+
+def _repeated(size: int, count: int) -> Array:
+    """Return `count` rows that go round a run of this size, and end as it did."""
+    return np.arange(-count, 0) % size
+
+
+def _taken(workload: Workload, rows: Array) -> Workload:
+    """Return these requests. Unless they are the run's own, each keeps the cache hit that it had."""
+    if len(rows) == len(workload):
+        return workload
+    return replace(workload.take(rows), blocks=None)
+
+
+def _closed_loop_rows(traffic: Traffic, clients: int, copies: float, rng: Rng | None) -> Array:
+    """Return the requests that the clients send. More clients would send other ones, so `rng` resamples them."""
+    _, begins, sizes = np.unique(traffic.piece, return_index=True, return_counts=True)
+    factor = max(copies, max(_MIN_REQUESTS, _MIN_PER_CLIENT * clients) / sizes.max())
+    if clients <= traffic.clients or factor <= 1:
+        return np.arange(sizes.sum())
+    pieces = []
+    for begin, size in zip(begins, sizes, strict=True):
+        count = round(size * factor)
+        pieces.append(begin + (rng.integers(size, size=count) if rng else _repeated(size, count)))
+    return np.concatenate(pieces)
+
+
+def _open_loop_arrivals(traffic: Traffic, factor: float, copies: float) -> tuple[Array, Array]:
+    """Return the requests of `factor` times the traffic, and their arrivals.
+
+    The copies arrive between the run's own requests, so its bursts stay bursts. What they leave of the factor brings
+    the arrivals closer together. No piece begins sooner than it did, so the pauses stay pauses.
+    """
+    run_s = traffic.open_arrival_s
+    count = max(round(len(run_s) * copies), 1)
+    slots, remainder = np.divmod(np.arange(count) * len(run_s), count)
+    next_gap_s = np.r_[np.diff(run_s) * regular_gaps(run_s, traffic.piece), 0]
+    arrival_s = run_s[slots] + next_gap_s[slots] * remainder / count
+
+    begins = traffic.piece_begins[slots]
+    speed = factor / copies
+    arrival_s = run_s[begins] / min(speed, 1) + (arrival_s - run_s[begins]) / speed
+
+    copy = np.arange(count) - slots.searchsorted(slots)
+    sizes = np.bincount(traffic.piece)[traffic.piece[slots]]
+    return begins + (slots - begins + _COPY_OFFSET * copy) % sizes, arrival_s
+
+
+def _continued(model: Model, workload: Workload, rows: Array, rng: Rng, *, keep_bursts: bool) -> Workload:
+    """Return rounds of the run's requests, each with the run's gaps between arrivals and with its cache hits.
+
+    One run cannot tell whether long prompts met a burst by chance or will again. With `keep_bursts` they do, and
+    otherwise each round pairs the bursts with other requests.
+    """
+    longer = replace(workload.take(rows), blocks=None)
     if not workload.clients:
         rounds = np.cumsum(rows == 0)
-        shifted = (rows + rng.integers(len(workload), size=rounds[-1] + 1)[rounds] * (draw % 2 == 0)) % len(workload)
-        longer = replace(longer, arrival_s=traffic.gaps_s[shifted].cumsum())
-    for role, name in ((PREFILL_WORKER, "prefill_worker"), (DECODE_WORKER, "decode_worker")):
-        chosen = getattr(longer, name)
-        counts = np.bincount(np.maximum(own := getattr(workload, name), -1) + 1)[1:]
-        # A worker's extra load by chance would not come again in every round.
-        if model.routing[role][0] == "random" and (own >= 0).any() and counts.var() < 2 * counts.mean():
-            drawn: dict[str, Any] = {name: np.where(chosen >= 0, rng.integers(len(counts), size=len(rows)), -1)}
-            longer = replace(longer, **drawn)
-    return longer
+        shifts = rng.integers(len(workload), size=rounds[-1] + 1)[rounds]
+        places = rows if keep_bursts else (rows + shifts) % len(workload)
+        longer = replace(longer, arrival_s=model.traffic.gaps_s[places].cumsum())
+    return replace(
+        longer,
+        prefill_worker=_redrawn(workload.prefill_worker, rows, model.routing[PREFILL_WORKER][0], rng),
+        decode_worker=_redrawn(workload.decode_worker, rows, model.routing[DECODE_WORKER][0], rng),
+    )
+
+
+def _redrawn(chosen: Array, rows: Array, router: Routing, rng: Rng) -> Array:
+    """Return the workers of these rows. A fair random router draws again, since its luck would not repeat."""
+    counts = np.bincount(chosen[chosen >= 0])
+    if router == "random" and len(counts) and counts.var() < 2 * counts.mean():
+        return np.where(chosen[rows] >= 0, rng.integers(len(counts), size=len(rows)), -1)
+    return np.asarray(chosen[rows])
+
+
+def _with_workers(
+    model: Model, levers: Levers, system: System, workload: Workload, rng: Rng
+) -> tuple[System, Workload]:
+    """Return the system with its new numbers of workers, and the requests routed to them."""
+    count = levers.replicas or levers.decode_workers
+    decode, chosen = _routed(system.decode, count, workload.decode_worker, model.routing[DECODE_WORKER], rng)
+    if decode.load == "seconds":  # no router knows how long a request will decode
+        decode = replace(decode, load="requests")
+    system = replace(system, decode=decode)
+    workload = replace(workload, decode_worker=chosen)
+    if not system.prefill:
+        return system, workload
+
+    count = None
+    today = model.workers[PREFILL_WORKER]
+    if system.prefill.count and today and levers.prefill_workers:
+        # One queue may stand behind several names, so the pool grows in proportion.
+        count = max(round(system.prefill.count * levers.prefill_workers / today), 1)
+    prefill, chosen = _routed(system.prefill, count, workload.prefill_worker, model.routing[PREFILL_WORKER], rng)
+    return replace(system, prefill=prefill), replace(workload, prefill_worker=chosen)
 
 
 def _routed(
-    pool: Pool, count: int | None, chosen: Array, routing: tuple[Routing, float], rng: np.random.Generator
+    pool: Pool, count: int | None, chosen: Array, routing: tuple[Routing, float], rng: Rng
 ) -> tuple[Pool, Array]:
-    """The pool with `count` workers, and each request's worker by the run's own kind of router."""
-    (router, by_load), today = routing, pool.count
+    """Return the pool with `count` workers, and each request's worker by the run's own kind of router."""
+    router, share_by_load = routing
+    today = pool.count
     count = count or today
     if not today or not count or count == today == 1:
         return pool, chosen
     pool = replace(pool, count=count)
-    if (chosen < 0).all():
+    named = chosen >= 0
+    if not named.any():
         return pool, chosen
     if router == "round robin":
-        return pool, chosen if count == today and (chosen >= 0).all() else np.arange(len(chosen)) % count
+        unchanged = count == today and named.all()
+        return pool, chosen if unchanged else np.arange(len(chosen)) % count
+
     # A random router moves as few requests as it can, so that the change alone makes the difference.
     drawn, moved = rng.integers(count, size=(2, len(chosen)))
-    chosen = np.where(moved >= today, moved, np.where((chosen >= 0) & (chosen < count), chosen, drawn % today))
+    staying = np.where(named & (chosen < count), chosen, drawn % today)
+    chosen = np.where(moved >= today, moved, staying)
     if router == "random":
         return pool, chosen
-    return replace(pool, load=router), np.where(rng.random(len(chosen)) < by_load, -1, chosen)
+    by_load = rng.random(len(chosen)) < share_by_load
+    return replace(pool, load=router), np.where(by_load, -1, chosen)

@@ -1,9 +1,11 @@
 """What a system holds for hours: the run's traffic goes on until the queue settles or diverges."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..core.errors import InputError, require_positive
 from ..core.stats import Array, Estimate, interval_of_draws
@@ -15,16 +17,27 @@ from .levers import Levers
 from .outcomes import latencies
 from .scenarios import changed
 
-_LEAST_TRAFFIC, MOST_TRAFFIC = 1 / 32, 32.0
-_LEAST_REQUESTS, _MOST_REQUESTS, _TURNOVERS = 1500, 12_000, 15  # of the requests in flight
-_SETTLING, _DIVERGING = 0.005, 0.03  # seconds of latency gained each second
-_BISECTIONS = 8
+# The length of a simulation.
+_MIN_REQUESTS = 1500
+_MAX_REQUESTS = 12_000
+_TURNOVERS = 15  # of the requests in flight
+_SETTLING = 0.005  # seconds of latency gained each second
+_DIVERGING = 0.03
 _HOPELESS = 1.5  # times an SLO
+
+# The search for the most traffic.
+_LEAST_TRAFFIC = 1 / 32
+MOST_TRAFFIC = 32.0
+_WIDE_STEP = 2.0
+_NARROW_STEP = 1.15
+_PRECISION = 1.015
+_MAX_BISECTIONS = 8
+
 _PAST_BUSIEST_ERROR = 0.25  # of the log of how many times the run's largest batch a plan needs
 
 
 class Slo(NamedTuple):
-    """Each limit is on the quantile `q`, and None if there is none."""
+    """The limits on TTFT and TPOT at the quantile `q`. Each is None if there is none."""
 
     ttft_s: float | None
     tpot_s: float | None
@@ -32,6 +45,7 @@ class Slo(NamedTuple):
 
     @classmethod
     def checked(cls, ttft_s: float | None, tpot_s: float | None, percentile: float) -> "Slo":
+        """Return the SLO that a user gave, or raise an `InputError`."""
         require_positive(slo_ttft_s=ttft_s, slo_tpot_s=tpot_s, percentile=percentile)
         if not 1 <= percentile < 100:
             raise InputError(f"percentile={percentile!r}: must be from 1 to below 100, such as 90")
@@ -50,82 +64,121 @@ class Point(NamedTuple):
     most_decoding: float  # on one engine
 
     def excess(self, slo: Slo) -> float:
-        """At most 1 where every SLO is met."""
-        worst = max(self.ttft_s / (slo.ttft_s or math.inf), np.nan_to_num(self.tpot_s) / (slo.tpot_s or math.inf))
-        return float(max(worst, 1.001, *self.used.values()) if self.saturated else worst)
+        """Return the factor by which the worst SLO is missed. It is at most 1 if all are met and no backlog grows."""
+        factors = [self.ttft_s / (slo.ttft_s or math.inf), np.nan_to_num(self.tpot_s) / (slo.tpot_s or math.inf)]
+        if self.saturated:
+            factors += [1.001, *self.used.values()]
+        return float(max(factors))
 
 
 def sustained(model: Model, levers: Levers, q: float, draw: int = 0, give_up: Slo | None = None) -> Point:
-    """A search passes `give_up`, since a backlog that is already far beyond those SLOs need not be followed."""
-    count = max(_LEAST_REQUESTS, _TURNOVERS // 2 * levers.clients_of(model))
+    """Return the steady state after a change, from ever longer simulations until one is conclusive.
+
+    A search passes `give_up`, since a backlog that is already far beyond those SLOs need not be followed.
+    """
+    count = max(_MIN_REQUESTS, _TURNOVERS // 2 * levers.clients_of(model), len(model.draws[draw].workload))
     while True:
-        point, count, decided = _simulated(model, levers, q, draw, count)
-        if decided or count >= _MOST_REQUESTS or (give_up and point.excess(give_up) > _HOPELESS):
+        point, conclusive = _simulated(model, levers, q, draw, count)
+        hopeless = give_up and point.excess(give_up) > _HOPELESS
+        if conclusive or hopeless or count >= _MAX_REQUESTS:
             return point
-        count = min(3 * count, _MOST_REQUESTS)
+        count = min(3 * count, _MAX_REQUESTS)
 
 
-def _simulated(model: Model, levers: Levers, q: float, draw: int, at_least: int) -> tuple[Point, int, bool]:
-    """Also gives the number of requests, and whether more of them would show nothing new."""
-    system, workload, rows = changed(model, levers, draw, at_least=at_least)
-    stamps, count = simulate(system, workload), len(rows)
+def _simulated(model: Model, levers: Levers, q: float, draw: int, count: int) -> tuple[Point, bool]:
+    """Return the steady part of a simulation of `count` requests, and whether more would show nothing new."""
+    system, workload, rows = changed(model, levers, draw, at_least=count)
+    stamps = simulate(system, workload)
     steady = np.zeros(count, bool)
     steady[count // 6 : count - count // 12] = True  # without filling up and draining
-    growth, span_s = _growth(stamps, steady), max(float(np.ptp(stamps.arrived)), 1e-9)
+    span_s = max(float(np.ptp(stamps.arrived)), 1e-9)
     used = {name: work_s / span_s for name, work_s in stamps.work_s.items()}
-    overloaded = max(used.values(), default=0) >= 1 and not workload.clients
-    in_flight = (stamps.done - stamps.arrived).sum() / span_s
-    settled = growth < _SETTLING and count >= _TURNOVERS * in_flight
-    times, scored = latencies(model, stamps, workload, rows), model.scored[rows] & steady
-    known = (times[name][scored & np.isfinite(times[name])] for name in ("ttft", "tpot"))
-    ttft_s, tpot_s = (float(np.quantile(each, q)) if len(each) else math.nan for each in known)
-    saturated, ok = not workload.clients and (overloaded or growth > _DIVERGING), model.served[rows]
-    rate = ok.sum() / span_s / (1 + growth * saturated)
-    rate = ok[steady].sum() / np.ptp(stamps.arrived[steady]) if workload.clients else rate
-    tokens = workload.output[ok].mean() if model.traffic.rows.output.any() else math.nan
-    batch = peak_held(stamps.first, stamps.done, np.zeros(count, int), np.ones(count)) / (system.decode.count or 1)
-    point = Point(float(rate), float(rate * tokens), ttft_s, tpot_s, bool(saturated), used, batch)
-    return point, count, bool(settled or overloaded or workload.clients)
+    served = model.served[rows]
 
+    if workload.clients:  # they wait for their answers, so no backlog can grow
+        saturated = False
+        conclusive = True
+        rate = served[steady].sum() / np.ptp(stamps.arrived[steady])
+    else:
+        growth = _backlog_growth(stamps, steady)
+        overloaded = max(used.values(), default=0) >= 1
+        in_flight = (stamps.done - stamps.arrived).sum() / span_s
+        saturated = overloaded or growth > _DIVERGING
+        conclusive = overloaded or (growth < _SETTLING and count >= _TURNOVERS * in_flight)
+        rate = served.sum() / span_s / (1 + growth * saturated)
 
-def _growth(stamps: Timestamps, steady: Array) -> float:
-    """How fast a backlog grows, from the first third of the steady part to the last."""
-    first, _, last = np.array_split(np.flatnonzero(steady), 3)
-    gained_s, passed_s = (
-        np.median(each[last]) - np.median(each[first]) for each in (stamps.done - stamps.arrived, stamps.arrived)
+    times_s = latencies(model, stamps, workload, rows)
+    scored = model.scored[rows] & steady
+    output_tokens = workload.output[served].mean() if model.traffic.rows.output.any() else math.nan
+    decoding = peak_held(stamps.first, stamps.done, np.zeros(count, int), np.ones(count))
+    point = Point(
+        requests_per_s=float(rate),
+        output_tokens_per_s=float(rate * output_tokens),
+        ttft_s=float(pd.Series(times_s["ttft"][scored]).quantile(q)),
+        tpot_s=float(pd.Series(times_s["tpot"][scored]).quantile(q)),
+        saturated=bool(saturated),
+        used=used,
+        most_decoding=decoding / (system.decode.count or 1),
     )
+    return point, bool(conclusive)
+
+
+def _backlog_growth(stamps: Timestamps, steady: Array) -> float:
+    """Return the seconds of latency gained each second, from the first third of the steady part to the last."""
+    first, _, last = np.array_split(np.flatnonzero(steady), 3)
+    latency_s = stamps.done - stamps.arrived
+    gained_s = np.median(latency_s[last]) - np.median(latency_s[first])
+    passed_s = np.median(stamps.arrived[last]) - np.median(stamps.arrived[first])
     return max(float(gained_s / max(passed_s, 1e-9)), 0.0)
 
 
 def most_traffic(model: Model, slo: Slo, levers: Levers, draw: int, near: float = 1.0) -> float:
-    """The largest factor of today's traffic within the SLOs, by bisection. A closed loop holds whole clients."""
+    """Return the largest factor of the run's traffic that meets the SLOs, or 0. The search starts at `near`.
+
+    A closed loop holds whole clients.
+    """
 
     def meets(traffic: float) -> bool:
         return sustained(model, levers._replace(traffic=traffic), slo.q, draw, slo).excess(slo) <= 1
 
-    clients, reach = model.traffic.clients, levers.replicas or 1
-    least, most, step = 1 / clients if clients else _LEAST_TRAFFIC, MOST_TRAFFIC * reach, 2.0 if near == 1 else 1.15
-    low = high = near
-    if meets(near):
-        while meets(high := min(low * step, most)):
-            if high == most:
-                return most
-            low, step = high, min(step * step, 2)
-    else:
-        while not meets(low := max(high / step, least)):
-            if low == least:
-                return 0.0
-            high, step = low, min(step * step, 2)
-    for _ in range(_BISECTIONS):
-        if high / low < 1.015:
+    clients = model.traffic.clients
+    least = 1 / clients if clients else _LEAST_TRAFFIC
+    most = MOST_TRAFFIC * (levers.replicas or 1)
+    low, high = _bracket(meets, near, least, most)
+    if low in (0, most):
+        return low
+    for _ in range(_MAX_BISECTIONS):
+        if high / low < _PRECISION:
             break
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if meets(middle) else (low, middle)
+        if meets(middle):
+            low = middle
+        else:
+            high = middle
     return Levers(traffic=low).clients_of(model) / clients if clients else low
 
 
+def _bracket(meets: Callable[[float], bool], near: float, least: float, most: float) -> tuple[float, float]:
+    """Return a traffic that meets the SLOs and a higher one that does not, by growing steps from `near`.
+
+    The first is 0 if not even `least` meets them, and `most` if even that does.
+    """
+    step = _WIDE_STEP if near == 1 else _NARROW_STEP
+    rising = meets(near)
+    last = near
+    while True:
+        traffic = min(last * step, most) if rising else max(last / step, least)
+        if meets(traffic) != rising:
+            return (last, traffic) if rising else (traffic, last)
+        if traffic == (most if rising else least):
+            return (most, math.inf) if rising else (0.0, least)
+        last = traffic
+        step = min(step * step, _WIDE_STEP)
+
+
 def limit_of(draws: list[float], past_busiest: float) -> Estimate:
-    """From each draw's `most_traffic`. The further a plan goes past what any run showed, the less its costs hold."""
+    """Return the interval of each draw's `most_traffic`. It widens as a plan goes past any run's batch size."""
     if not all(draws):
         return Estimate(draws[0], 0.0, max(draws))
-    return interval_of_draws(np.array(draws), MODEL_ERROR, _PAST_BUSIEST_ERROR * math.log(np.fmax(past_busiest, 1)))
+    extrapolation_error = _PAST_BUSIEST_ERROR * math.log(np.fmax(past_busiest, 1))
+    return interval_of_draws(np.array(draws), MODEL_ERROR, extrapolation_error)

@@ -2,14 +2,14 @@
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .pieces import idle_gaps
+from .pieces import idle_gaps, regular_gaps
 from .source import Source
 from .stats import BLOCKS, Array
 from .table import is_outlier, start_times
@@ -32,6 +32,7 @@ class Timeline:
         closed: Whether the requests came from clients that wait for their answers.
         cut_short: Whether the run was stopped with requests in flight.
         stopped: When the clients were told to send no more, if that is known.
+        piece: The number of pauses before each request, if the run has any.
     """
 
     arrived: Array
@@ -41,6 +42,7 @@ class Timeline:
     closed: bool = False
     cut_short: bool = False
     stopped: float = math.inf
+    piece: Array | None = None
 
     @classmethod
     def of(cls, requests: pd.DataFrame, *, closed: bool) -> Self:
@@ -55,7 +57,21 @@ class Timeline:
         stamps = start_times(requests), requests["t_first_token"].to_numpy(float), requests["t_done"].to_numpy(float)
         arrived, first, done = (np.where(used, gaps.closed(times), np.nan) for times in stamps)
         last_outcome = requests["outcome"].iloc[np.nan_to_num(arrived, nan=-np.inf).argmax()]
-        return cls(arrived, first, done, ok, closed, cut_short=last_outcome in ("cancelled", "unfinished"))
+        piece = gaps.until.searchsorted(start_times(requests), "right") if len(gaps.until) else None
+        return cls(arrived, first, done, ok, closed, last_outcome in ("cancelled", "unfinished"), piece=piece)
+
+    def take(self, rows: Array) -> Self:
+        """Return the timeline of the rows of one piece."""
+        is_last = self.arrived[rows].max() == np.nanmax(self.arrived)
+        return replace(
+            self,
+            arrived=self.arrived[rows],
+            first=self.first[rows],
+            done=self.done[rows],
+            ok=self.ok[rows],
+            cut_short=self.cut_short and is_last,
+            piece=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class Output:
         rows: The place of each success in the timeline.
         window: Its start and end. They are NaN if the run has no times.
         steady: Whether the load lasted long enough to fill the system. If not, the steady rate may be higher.
+        shares: How much of each success is spread so. It is less than 1 where a piece's window cuts it.
     """
 
     rows: Array
@@ -73,6 +90,23 @@ class Output:
     until: Array
     window: tuple[float, float]
     steady: bool
+    shares: Array | float = 1.0
+
+    @classmethod
+    def joined(cls, outputs: list["Output"]) -> Self:
+        """Return the output in these windows, laid end to end. It is steady if most of that time is."""
+        columns = []
+        total_s = 0.0
+        steady_s = 0.0
+        for output in outputs:
+            start, end = output.window
+            since = output.since.clip(start, end) - start + total_s
+            until = output.until.clip(start, end) - start + total_s
+            columns.append((output.rows, since, until, output.share_done(end) - output.share_done(start)))
+            total_s += end - start
+            steady_s += (end - start) * output.steady
+        rows, since, until, shares = map(np.concatenate, zip(*columns, strict=True))
+        return cls(rows, since, until, (0.0, total_s), steady_s > total_s / 2, shares)
 
     def rates(self, weights: ArrayLike = 1.0) -> Array:
         """Successes a second in equal blocks of the window, each counted with its weight. Empty without times."""
@@ -81,7 +115,8 @@ class Output:
             return np.empty(0)
         weights = np.nan_to_num(np.asarray(weights, float))
         weights = weights[self.rows] if weights.ndim else weights
-        totals = [(self._share_done(time) * weights).sum() for time in np.linspace(start, end, BLOCKS + 1)]
+        edges = np.linspace(start, end, BLOCKS + 1)
+        totals = [(self.share_done(time) * self.shares * weights).sum() for time in edges]
         rates: Array = np.diff(totals) * BLOCKS / (end - start)
         return rates
 
@@ -89,7 +124,8 @@ class Output:
         rates = self.rates(weights)
         return float(rates.mean()) if len(rates) else math.nan
 
-    def _share_done(self, time: float) -> Array:
+    def share_done(self, time: float) -> Array:
+        """Return how much of each success has been counted by this time."""
         length = self.until - self.since
         instant = (time >= self.until).astype(float)
         share: Array = np.divide(time - self.since, length, out=instant, where=length > 0).clip(0, 1)
@@ -113,7 +149,21 @@ class _Load(NamedTuple):
 
 
 def steady_output(timeline: Timeline) -> Output:
-    """Find the part of a run in which the system was full and still under load.
+    """Return the output while the system was full and still under load. Each piece of a run fills and drains anew."""
+    if timeline.piece is None:
+        return _steady_piece(timeline)
+    timed = np.flatnonzero(np.isfinite(timeline.arrived))
+    outputs = []
+    for _, group in pd.Series(timed).groupby(timeline.piece[timed]):
+        rows = group.to_numpy()
+        output = _steady_piece(timeline.take(rows))
+        if output.window[1] > output.window[0]:
+            outputs.append(replace(output, rows=rows[output.rows]))
+    return Output.joined(outputs) if outputs else _steady_piece(timeline)
+
+
+def _steady_piece(timeline: Timeline) -> Output:
+    """Return the output in the steady part of a run that has no pause.
 
     A run that is too short to have one gives the second half of its time under load, or the whole run if that rate is
     higher. The system is not yet full in the one, and drains in the other.
@@ -220,7 +270,7 @@ def _open_loop(timeline: Timeline, rows: Array) -> _Load:
     The load ends when a request after the last would have begun to count, or when the queue empties if that is later.
     """
     arrived, first, done = timeline.arrived[rows], timeline.first[rows], timeline.done[rows]
-    last_arrival = float(np.nanmax(timeline.arrived))
+    last_arrival = _last_arrival(timeline)
     if np.isfinite(first).any():
         since = np.fmin(first, done)
         unqueued_s = float((since - arrived).min())
@@ -230,6 +280,13 @@ def _open_loop(timeline: Timeline, rows: Array) -> _Load:
     since = np.empty(len(done))
     since[order] = np.r_[done.min(), done[order][:-1]]
     return _Load(since, last_arrival + float((done - arrived).min()), _early(done - arrived))
+
+
+def _last_arrival(timeline: Timeline) -> float:
+    """Return when an open loop's load ended. A stray request after that does not prolong it."""
+    start = np.sort(timeline.arrived[np.isfinite(timeline.arrived)])
+    breaks = np.flatnonzero(~regular_gaps(start, np.zeros(len(start), int)))
+    return float(start[min(breaks[breaks > len(start) / 2], default=-1)])
 
 
 def _early(lives_s: Array, least: int = 0) -> Array:

@@ -49,7 +49,8 @@ def test_an_idle_gap_is_not_throughput(write):
     together = sb.load_requests(write(contended()))
     assert sb.load.throughput(apart).value == pytest.approx(sb.load.throughput(together).value, rel=0.01)
     rates = sb.compare.compare_runs(together, apart).mix["arrivals_per_s"]
-    assert rates[1] == pytest.approx(rates[0], rel=0.01)
+    gaps_s = np.diff(np.sort(apart["t_proxy_recv"]))
+    assert rates[1] == pytest.approx(1 / gaps_s[gaps_s < 3600].mean(), rel=0.01)
 
 
 @pytest.mark.parametrize(
