@@ -57,6 +57,13 @@ def out_of_reach(model: Model, levers: Levers) -> str:
     return next(filter(None, (check(model, levers) for check in (*checks, _fits, refusal))), "")
 
 
+def no_arrival_rate(model: Model | None) -> str:
+    """Return the reason why the run has no traffic to multiply, or nothing. Only a sustained rate can be given then."""
+    if model and model.traffic.at_once and not model.traffic.clients:
+        return "the requests were sent all at once, so the run has no arrival rate to scale"
+    return ""
+
+
 def queued(model: Model) -> list[str]:
     """The parts at which the run shows a queue. A shorter wait does not show how one behaves."""
     queues = [*_QUEUES, "worker_wait"] if model.system.link.waits_for_local_prefill else _QUEUES

@@ -15,6 +15,7 @@ from ..pipeline.model import Model
 from . import deployments
 from .baseline import MODEL_ERROR, Baseline
 from .deployments import COUNTS, FACTORS, point_of
+from .evidence import no_arrival_rate
 from .flags import flags_of, settings_of
 from .levers import Levers
 from .sustained import Point, Slo, limit_of, most_traffic
@@ -116,6 +117,12 @@ def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     plan = replace(asked, today=today, today_tpot=today_tpot)
     plan = replace(plan, declined=baseline.declines(Levers(traffic=2 if first.excess(plan.slo) <= 1 else 0.5)))
     plan = plan if plan.declined else _with_limit(plan, tasks)
+    if reason := no_arrival_rate(model):  # the sustained rates stand, and all that refers to today's traffic goes
+        curve = _curve(plan, tasks, {TODAY: Levers()})
+        unknown = Estimate()
+        return replace(
+            plan, max_traffic=unknown, today=unknown, today_tpot=unknown, curve=curve, declined=plan.declined or reason
+        )
     if reason := baseline.declines(at_traffic := Levers(traffic=plan.traffic)):
         return replace(plan, declined=reason, curve=_curve(plan, tasks, {TODAY: Levers()}))
     if plan.max_traffic.value >= plan.traffic and (baseline.today["replicas"] or 1) == 1:

@@ -14,7 +14,7 @@ from ..pipeline.model import Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.settings import LIMITS
 from .baseline import MODEL_ERROR, Baseline
-from .evidence import BEFORE_THE_TRANSFER
+from .evidence import BEFORE_THE_TRANSFER, no_arrival_rate
 from .flags import accepted, flags_of
 from .levers import Levers
 from .outcomes import measured, outcome
@@ -137,6 +137,8 @@ def predict(
     rows = []
     for levers in changes:
         declined = baseline.declines(levers)
+        if not declined and levers.traffic != 1:
+            declined = no_arrival_rate(baseline.model)
         named = {"lever": levers.key, "change": baseline.describe(levers), "declined": declined}
         rows.append(_BLANK | named | ({} if declined else _numbers(baseline, levers, screen, also)))
     columns = [*_BLANK, *(column for name in also for column in _ends(name))]
