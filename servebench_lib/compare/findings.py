@@ -32,6 +32,12 @@ _MIX_COLUMNS = [
     Column("longest token gap", "longest_gap_s", seconds),
     Column("cause of KV time", "cause", CAUSE_NAMES),
 ]
+_ANOMALY_COLUMNS = [
+    Column("side", "side"),
+    Column("anomaly", "label"),
+    Column("share of TTFT", "share_of_ttft", percent),
+    Column("share of TPOT", "share_of_tpot", percent),
+]
 _LIKE_MIX = Column("ratio at like lengths", "like_ratio", times, ("like_low", "like_high"))
 _PART_COLUMNS = [
     Column("baseline", "baseline_s", seconds),
@@ -50,6 +56,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
         "": _changes_table(names.main_rows(comparison)),
         "By group": _changes_table(comparison.groups),
         "What changed": _differences_table(comparison),
+        "Anomalies that only one side has": display_table(comparison.split.anomalies, *_ANOMALY_COLUMNS),
         **first_rows("Settings that differ", settings, MAX_SETTINGS),
         "Simulated split": display_table(comparison.split.amounts, Column("p50", "metric", METRIC_NAMES), *amounts),
         f"{parts} that moved": display_table(moved_parts(comparison.parts).reset_index(), part, *_PART_COLUMNS),
@@ -141,6 +148,8 @@ def _caveats(comparison: Comparison, sides: Sides) -> Iterator[tuple[str, str]]:
             yield "no_answers", f"The {side} has no responses, so its requests count as failed. Is it only a workload?"
     if comparison.warmer is not None:
         yield "warm_cache", f"The {SIDES[comparison.warmer]} had a warmer prefix cache. Reset it before each run."
+    if any(each.what == "hit_rate" for each in comparison.split.differences):
+        yield "same_prompts", "The prompts match in length, so they are taken to be the same text in both runs."
     if comparison.cut_short is not None:
         yield "cut_short", f"The {SIDES[comparison.cut_short]} is the same workload, cut short."
     if comparison.prompts_grew_by:

@@ -33,6 +33,7 @@ DIFFERENCES: dict[str, tuple[str, Callable[[float], str]]] = {
     "cached_share": ("cached share", percent),
     "offloaded_share": ("offloaded share", percent),
     "warmer_cache": ("prefix cache hits", number),
+    "hit_rate": ("prefix cache hit rate", percent),
     "timing": ("bursts or duration", number),
     "copy": ("KV transfer cost", seconds),
     "prefill": ("prefill cost", seconds),
@@ -135,7 +136,11 @@ def causes(split: Split) -> dict[str, str]:
     for kind in split.changed:
         first, *others = (each for each in split.differences if each.kind == kind)
         ratio = f"{times(first.ratio.value)} " if first.ratio.value > 0 else ""
-        texts[kind] = and_more([ratio + difference_name(first), *others])
+        name = difference_name(first)
+        if first.what == "unknown":  # an anomaly of the slower side is the best lead
+            slower = split.anomalies["side"] == ("candidate" if first.worse else "baseline")
+            name = next((f"{row.side} only: {row.label}" for row in split.anomalies[slower].itertuples()), name)
+        texts[kind] = and_more([ratio + name, *others])
     return texts
 
 

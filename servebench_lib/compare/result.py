@@ -98,6 +98,7 @@ class Comparison(Result):
             "longer_by": next((row["longer_by"] for row in self.overall.deciding), None),
             "separable": self.split.separable,
             "differences": [each._asdict() for each in self.split.differences],
+            "anomalies": self.split.anomalies,
             "cost_ratios": self.split.costs,
             "split": self.split.amounts,
             "parts": self.parts.to_dict("index"),

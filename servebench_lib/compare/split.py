@@ -18,7 +18,7 @@ from .costs import compare_costs
 from .intervals import clearly_beyond, ratio_of
 from .parts import moved_parts
 from .sides import Sides
-from .system import limit_differences, setting_differences, worker_differences
+from .system import limit_differences, one_sided_anomalies, setting_differences, worker_differences
 from .workload import Difference
 
 BEYOND_CHANCE = 1.15  # on the same workload, a change this large is the system's even if no cost shows it
@@ -35,12 +35,14 @@ class Split(NamedTuple):
         separable: False if the runs cannot tell a change in the workload from one in the system.
         amounts: If both changed, the `ratio` of TTFT p50 and of TPOT p50, as a simulated factor from the `workload`
             times one from the `system`. It is empty if a run cannot be simulated.
+        anomalies: Those of the runs' fits that only one `side` has.
     """
 
     differences: list[Difference]
     costs: dict[str, Estimate]
     separable: bool
     amounts: pd.DataFrame
+    anomalies: pd.DataFrame
 
     @property
     def changed(self) -> list[str]:
@@ -49,10 +51,12 @@ class Split(NamedTuple):
 
 
 def split_of(
-    sides: Sides, workload: list[Difference], moved: list[Row], settings: pd.DataFrame, parts: pd.DataFrame
+    sides: Sides, known: list[Difference], moved: list[Row], settings: pd.DataFrame, parts: pd.DataFrame
 ) -> Split:
-    """Return what differs, given the differences in the `workload` and the measures that `moved`."""
+    """Return what differs, given the differences that are `known` from the requests and the measures that `moved`."""
+    workload = [each for each in known if each.kind == "workload"]
     costs, system = compare_costs(sides)
+    system += [each for each in known if each.kind == "system"]
     system += [*worker_differences(sides), *limit_differences(sides), *setting_differences(settings)]
     system.sort(key=lambda each: -np.nan_to_num(abs(math.log(each.ratio.value))))
     load_known = all(run.load.per_s > 0 or run.load.clients for run in sides.runs)
@@ -67,7 +71,8 @@ def split_of(
         unmodelled = moved_parts(parts).index[:1].isin(["queue", "unexplained"]).any()
         failures_moved = any(row["metric"] == "failed" for row in moved)
         separable = main_cost in costs and precise and not unmodelled and not failures_moved
-    return Split(differences, costs, separable, pd.DataFrame(_simulate_split(sides) if workload and system else []))
+    amounts = pd.DataFrame(_simulate_split(sides) if workload and system else [])
+    return Split(differences, costs, separable, amounts, one_sided_anomalies(sides))
 
 
 def _unexplained_change(sides: Sides, moved: list[Row]) -> list[Difference]:
