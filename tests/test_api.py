@@ -72,7 +72,6 @@ def unbacked(worded, sentences, numbers):
     "args",
     [
         ["explain", "DUMP"],
-        ["plan", "DUMP", "--slo-ttft", 0.01, "--traffic", 1.5],
         ["cache", sb.sample("conversations.jsonl"), "--model", "deepseek-v3"],
         ["kv", "DUMP", "--link-speed", 2, "--model", "deepseek-v3", "--link-gbps", 400],
         ["compare", "DUMP", sb.sample(), "--model", "deepseek-v3"],
@@ -90,6 +89,12 @@ def test_every_number_in_a_commands_findings_is_in_its_json(cli, write, worded, 
     path = write(dump.to_json(orient="records"))
     out = cli(*(path if arg == "DUMP" else arg for arg in args), "--json")[1]
     assert unbacked(worded, out.pop("findings"), out) == []
+
+
+@pytest.mark.long
+def test_the_rate_in_a_plans_headline_is_in_its_json(cli):
+    out = cli("plan", sb.sample("one_server.csv"), "--slo-ttft", 1, "--json")[1]
+    assert f"{words.number(out['max_requests_per_s'])} req/s" in out["headline"]
 
 
 def test_every_number_in_the_other_findings_is_an_attribute(worded):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
@@ -177,7 +177,7 @@ def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFram
         elif isinstance(item, pd.DataFrame):
             display(Page(tables={"": item}).bundle(), raw=True)
         elif isinstance(item, dict):
-            display(Page(tables=item).bundle(), raw=True)
+            display(Page(tables=cast("dict[str, pd.DataFrame]", item)).bundle(), raw=True)
         elif item is not None:
             display(ShownFigure(item))
     if otherwise and not shown:
