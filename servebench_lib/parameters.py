@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from .capacity.levers import Levers
+from .capacity.levers import CHANGES, OBJECTIVES
 from .core.bundled import ROOT
 from .core.errors import InputError
 
@@ -28,14 +28,16 @@ def _keys(*names: str, values: Check = lambda _: True) -> Check:
     return lambda value: isinstance(value, Mapping) and set(value) <= set(names) and all(map(values, value.values()))
 
 
-_PATH, _NUMBER = _one(str, os.PathLike), _one(Real)
+_PATH = _one(str, os.PathLike)
+_NUMBER = _one(Real)
 _THEME = ("colours", "font", "font_size", "size")
 _KINDS: list[tuple[str, str, Check]] = [
     ("dump trace log experts saved costs_from", "one path", _PATH),
     ("dumps logs folder other_runs", "a path, or a list of paths", _list(_PATH, or_one=True)),
     ("fields ran_with", 'names and values, such as {"name": "value"}', _one(Mapping)),
     ("where", 'columns and values, such as {"tenant": "a"}', _one(Mapping, str)),
-    ("levers", f"numbers for any of {', '.join(Levers._fields)}", _keys(*Levers._fields, values=_NUMBER)),
+    ("levers", f"numbers for any of {', '.join(CHANGES)}", _keys(*CHANGES, values=_NUMBER)),
+    ("optimize", f"one of {', '.join(OBJECTIVES)}", lambda value: value in OBJECTIVES),
     ("theme", f"values for any of {', '.join(_THEME)}", _keys(*_THEME)),
     ("offload_class time_unit by url served_model prompt api_key_variable metric", "text", _one(str)),
     ("labels", "a list of names", _list(_one(str, Real))),
@@ -79,5 +81,6 @@ def check_parameters(values: Mapping[str, Any], notebook: str | None = None) -> 
         values = {name: values.get(name) for name in (line.partition(" =")[0] for line in lines)}
     for names, expected, check in _KINDS:
         for name in names.split():
-            if (value := values.get(name)) is not None and not check(value):
+            value = values.get(name)
+            if value is not None and not check(value):
                 raise InputError(f"{name} = {value!r:.80}: expected {expected}")

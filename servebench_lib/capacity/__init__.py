@@ -1,4 +1,4 @@
-"""What to change: levers, a plan for an SLO, and the size of the prefix cache. See `docs/capacity.md`."""
+"""What to change: what-ifs, a plan for an SLO, and the size of the prefix cache. See `docs/capacity.md`."""
 
 from typing import TYPE_CHECKING
 

@@ -1,8 +1,9 @@
 """Disaggregate or not: the same engines as replicas, and as prefill and decode workers with links between."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,13 +14,20 @@ from ..core.watch import Tasks
 from ..engine.system import Link, Pool
 from ..pipeline.draws import Draw
 from ..pipeline.model import Model
+from ..readers.limits import BUDGET, CAP
+from .actions import server_flags
 from .baseline import MODEL_ERROR
-from .deployments import MOST_SIMULATED
+from .deployments import MOST_SIMULATED, budgets_near, caps_near
+from .flags import accepted
 from .levers import Levers
 from .plans import Plan, capacity_of
-from .sustained import Slo, most_traffic, sustained
+from .sustained import Point, Slo, most_traffic, sustained
 
-LINK_EFFICIENCY, SETUP_S = 0.8, 0.005  # assumed of each decode worker's link
+LINK_EFFICIENCY = 0.8  # assumed of each decode worker's link, as is its setup
+SETUP_S = 0.005
+PREFILL_SETTINGS = {CAP: 256, BUDGET: 8192}  # the least that a prefill worker gets, since it delays no decoding
+_WORTH_TUNING = 1.05  # times the traffic that a layout holds
+_LIGHT_TRAFFIC = 0.25  # of today's, at which to try other settings where none so far meets the SLOs
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,9 @@ class Layouts(Result):
     """What `layouts` found. All of it is simulated.
 
     Attributes:
-        table: A row a layout, the replicas first, with the sustained rates within the SLOs.
+        table: A row for each layout, the replicas first, with the sustained rates within the SLOs. `flags` has the
+            settings of its replicas or decode workers that differ from today's.
         gain: The best split's rate over that of the replicas.
-        better: "disaggregated", "replicas", or None if the simulation cannot tell.
     """
 
     plan: Plan = field(repr=False)
@@ -43,57 +51,122 @@ class Layouts(Result):
 
     @property
     def better(self) -> str | None:
-        return "disaggregated" if self.gain.low > 1 else "replicas" if self.gain.high < 1 else None
+        """The layout that serves more: "disaggregated", "replicas", or None if the simulation cannot tell."""
+        if self.gain.low > 1:
+            return "disaggregated"
+        return "replicas" if self.gain.high < 1 else None
 
     def to_dict(self) -> dict[str, Any]:
-        """The key `layouts` of `servebench plan --json`."""
+        """Return the key `layouts` of `servebench plan --json`."""
         keys = ("engines", "link_gbps", "kv_bytes_per_token", "table", "gain", "better", "declined")
         assumed = {"simulated": True, "link_efficiency": LINK_EFFICIENCY, "setup_s": SETUP_S}
         return {name: getattr(self, name) for name in keys} | assumed
 
 
+class _Tuned(NamedTuple):
+    """A layout with its best settings, the most traffic that it then holds, and the system at that traffic."""
+
+    levers: Levers
+    traffic: float
+    point: Point
+
+
 def compare_layouts(asked: Layouts, tasks: Tasks) -> Layouts:
-    plan, count = asked.plan, min(asked.engines, MOST_SIMULATED)
-    model, slo, scale = plan.baseline.model, plan.slo, asked.engines / count
-    assert model
-    per_token_s = asked.kv_bytes_per_token / (asked.link_gbps * 1e9 / 8 * LINK_EFFICIENCY)
-    link = Link(SETUP_S, per_token_s=per_token_s, sharing="fcfs", per="decode worker")
-    near = (plan.max_traffic.value if plan.max_traffic.value > 0 else 1) * count / (model.system.decode.count or 1)
-    whole, at_limit = capacity_of(model, slo, Levers(replicas=count), tasks, near)
-    splits = [_split(model, prefill, count - prefill, link) for prefill in range(1, count)]
-    limits = tasks.map(partial(_limit, slo, whole[0] or 1), splits)
-    best = int(np.argmax([traffic for traffic, _ in limits]))
-    apart = capacity_of(splits[best], slo, Levers(replicas=count - best - 1), tasks, limits[best][0] or 1)[0]
-    rows = []
-    for prefill, (traffic, point) in enumerate([(whole[0], at_limit), *limits]):
-        workers = min(max(round(prefill * scale), bool(prefill)), asked.engines - 1)
-        rates = np.array(point[:2]) * scale * bool(traffic)
-        name = f"{workers} prefill + {asked.engines - workers} decode" if prefill else f"{asked.engines} replicas"
-        cost = plan.cost(count, point) if traffic else np.nan
-        rows.append((name, workers, asked.engines - workers, traffic * scale, *rates, cost))
-    names = ["layout", "prefill_workers", "decode_workers", "max_traffic", "requests_per_s", "output_tokens_per_s"]
-    gain = Estimate(*[np.inf if apart[0] else 0.0] * 3) if bool(apart[0]) != bool(whole[0]) else Estimate()
-    if all([*apart, *whole]):
-        gain = interval_of_draws(np.divide(apart, whole), MODEL_ERROR)
-    return replace(asked, table=pd.DataFrame(rows, columns=[*names, "cost_per_million_tokens"]), gain=gain)
+    """Return the rate of each layout with its own best settings, and the best split's gain over the replicas."""
+    plan = asked.plan
+    model = plan.model
+    count = min(asked.engines, MOST_SIMULATED)
+    bytes_per_s = asked.link_gbps * 1e9 / 8 * LINK_EFFICIENCY
+    link = Link(SETUP_S, per_token_s=asked.kv_bytes_per_token / bytes_per_s, sharing="fcfs", per="decode worker")
+    today = plan.max_traffic.value if plan.max_traffic.value > 0 else 1
+    guess = today * count / (model.system.decode.count or 1)
+    layouts = [(model, count)]
+    layouts += [(_split(model, prefill, count - prefill, link), count - prefill) for prefill in range(1, count)]
+    tuned = tasks.map(partial(_tuned, plan.slo, guess), layouts)
+
+    def draws(place: int) -> list[float]:
+        return capacity_of(layouts[place][0], plan.slo, tuned[place].levers, tasks, tuned[place].traffic or 1)[0]
+
+    best_split = max(range(1, count), key=lambda place: tuned[place].traffic)
+    table = pd.DataFrame([_row(asked, prefill, count, each) for prefill, each in enumerate(tuned)])
+    return replace(asked, table=table, gain=_gain(draws(best_split), draws(0)))
 
 
-def _limit(slo: Slo, near: float, model: Model) -> tuple[float, Any]:
-    levers = Levers(replicas=model.system.decode.count)
-    traffic = most_traffic(model, slo, levers, 0, near)
-    return traffic, sustained(model, levers._replace(traffic=traffic or 1), slo.q)
+def _tuned(slo: Slo, guess: float, layout: tuple[Model, int]) -> _Tuned:
+    """Return a layout with the settings of its engines that decode, changed for as long as it then holds more."""
+    model, decoders = layout
+    best = Levers(replicas=decoders)
+    traffic = most_traffic(model, slo, best, 0, guess)
+    tried = {best}
+    untried = _neighbours(model, best)
+    while untried:
+        levers = untried.pop()
+        tried.add(levers)
+        more = traffic * _WORTH_TUNING or _LIGHT_TRAFFIC
+        if sustained(model, levers._replace(traffic=more), slo.q, 0, slo).excess(slo) > 1:
+            continue
+        holds = most_traffic(model, slo, levers, 0, more)
+        if holds > traffic:
+            best = levers
+            traffic = holds
+            untried = [each for each in _neighbours(model, best) if each not in tried]
+    return _Tuned(best, traffic, sustained(model, best._replace(traffic=traffic or 1), slo.q))
+
+
+def _neighbours(model: Model, levers: Levers) -> list[Levers]:
+    """Return the settings next to these, the likeliest last. A decode worker's token budget holds no prompts."""
+    caps = caps_near(levers.max_num_seqs or model.per_engine(CAP))
+    budgets = budgets_near(model, levers.max_num_batched_tokens or model.per_engine(BUDGET))
+    changes = []
+    if budgets and not model.system.prefill:
+        changes.append(levers._replace(max_num_seqs=max(caps), max_num_batched_tokens=max(budgets)))
+        changes += [levers._replace(max_num_batched_tokens=budget) for budget in budgets]
+    changes += [levers._replace(max_num_seqs=cap) for cap in reversed(caps)]
+    return [accepted(model, change) for change in changes]
+
+
+def _gain(split: list[float], replicas: list[float]) -> Estimate:
+    """Return the ratio of the traffic that two layouts hold, from that of each draw."""
+    if all(split) and all(replicas):
+        return interval_of_draws(np.divide(split, replicas), MODEL_ERROR)
+    if bool(split[0]) == bool(replicas[0]):
+        return Estimate()
+    gain = math.inf if split[0] else 0.0
+    return Estimate(gain, gain, gain)
+
+
+def _row(asked: Layouts, prefill: int, simulated: int, tuned: _Tuned) -> dict[str, Any]:
+    """Return a row of the table, scaled from the engines that were simulated to those that were asked for."""
+    scale = asked.engines / simulated
+    name = f"{asked.engines} replicas"
+    if prefill:
+        prefill = min(round(prefill * scale), asked.engines - 1)
+        name = f"{prefill} prefill + {asked.engines - prefill} decode"
+    serving = scale if tuned.traffic else 0
+    return {
+        "layout": name,
+        "prefill_workers": prefill,
+        "decode_workers": asked.engines - prefill,
+        "max_traffic": tuned.traffic * scale,
+        "requests_per_s": tuned.point.requests_per_s * serving,
+        "output_tokens_per_s": tuned.point.output_tokens_per_s * serving,
+        "cost_per_million_tokens": asked.plan.cost(simulated, tuned.point) if tuned.traffic else math.nan,
+        "flags": server_flags(asked.plan.model, tuned.levers),
+    }
 
 
 def _split(model: Model, prefill: int, decode: int, link: Link) -> Model:
-    """Both kinds of worker are the fitted engine, with its costs and its settings."""
+    """Return the model with prefill and decode workers, both of which have the fitted engine's costs."""
 
-    def apart(draw: Draw) -> Draw:
-        engine, count = draw.system.decode.engine, len(draw.workload)
-        system = replace(draw.system, prefill=Pool(engine, prefill, "tokens"), decode=Pool(engine, decode), link=link)
-        unrouted = np.full(count, -1)
-        workload = replace(
-            draw.workload, offloaded=np.ones(count, bool), prefill_worker=unrouted, decode_worker=unrouted
+    def split(draw: Draw) -> Draw:
+        engine = draw.system.decode.engine
+        limits = {name: max(getattr(engine, name), least * model.ranks) for name, least in PREFILL_SETTINGS.items()}
+        prefill_pool = Pool(engine, prefill, "tokens").with_engine(**limits)
+        system = replace(draw.system, prefill=prefill_pool, decode=replace(draw.system.decode, count=decode), link=link)
+        unrouted = np.full(len(draw.workload), -1)
+        offloaded = np.ones(len(draw.workload), bool)
+        return Draw(
+            system, replace(draw.workload, offloaded=offloaded, prefill_worker=unrouted, decode_worker=unrouted)
         )
-        return Draw(system, workload)
 
-    return replace(model, draws=list(map(apart, model.draws)))
+    return replace(model, draws=[split(draw) for draw in model.draws])

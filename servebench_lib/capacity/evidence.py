@@ -1,4 +1,4 @@
-"""What a run gives evidence on. Each function returns the reason to decline a prediction, or nothing."""
+"""What a run gives evidence on. Each check returns the reason to decline a prediction, or "" if it has none."""
 
 import numpy as np
 import pandas as pd
@@ -9,43 +9,44 @@ from ..pipeline.attribution import RUN_NUMBER, Pipeline
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
+from ..readers.limits import KV_CACHE
 from .flags import refusal
-from .levers import ENGINE_LEVERS, Levers
+from .levers import CHANGES, Levers, Target
 
-_ONE_SYSTEM = 1.15
+_SAME_SYSTEM = 1.15  # the largest ratio between two runs' TPOT at equal load
 _MAY_HIDE_A_STAGE = 0.1  # of the time
-BEFORE_THE_TRANSFER = {"prefill_speed", "prefill_workers", "offload_above"}
-_OF_THE_LINK = {"link_speed", "skip_cached", "mend_slow_worker"}
-_QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
+QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
 
 
 def cannot_simulate(pipeline: Pipeline, *, kv_only: bool) -> str:
+    """Return why nothing can be simulated from this run."""
     regimes = pipeline.kv_regimes if kv_only else pipeline.regimes
-    if not pipeline.covered.any() or not np.median(pipeline.total_s[pipeline.covered]) > 0:
-        return (
-            "every request failed"
-            if not pipeline.succeeded.any() and len(pipeline.run)
-            else "the run has no time to first token"
-        )
+    total_s = pipeline.total_s[pipeline.covered]
+    if len(pipeline.run) and not pipeline.succeeded.any():
+        return "every request failed"
+    if not (len(total_s) and np.median(total_s) > 0):
+        return "the run has no time to first token"
     if not pipeline.engine and not (regimes and (kv_only or pipeline.prefill[1])):
         return f"fitting the stages takes at least {MIN_REQUESTS} requests"
     if not all(regime.interval.timed for regime in regimes):
         return "the file does not give all arrival times"
     if rows_removed(pipeline.requests):
         return "rows were removed after loading, so a simulation would lack some of the traffic"
-    reserving_s = pipeline.measured_s.get("memory_wait", 0) * (not kv_only and not pipeline.engine)
-    if reserving_s > _MAY_HIDE_A_STAGE * pipeline.total_s[pipeline.covered].sum():
+    waits_for_memory = pipeline.measured_s.get("memory_wait", 0) > _MAY_HIDE_A_STAGE * total_s.sum()
+    if waits_for_memory and not (kv_only or pipeline.engine):
         return "requests wait for decode memory before their prefill, which the simulator does not model"
-    return not_one_system(pipeline)
+    return _not_one_system(pipeline)
 
 
-def not_one_system(pipeline: Pipeline) -> str:
-    """Of runs that were joined: one set of costs must give each one's TPOT."""
-    if (steps := pipeline.steps) is None or pipeline.first_run is None:
+def _not_one_system(pipeline: Pipeline) -> str:
+    """Return which of several joined runs differ, if one set of costs does not give each one's TPOT."""
+    steps = pipeline.steps
+    if steps is None or pipeline.first_run is None:
         return ""
-    numbers, timed = pipeline.requests[RUN_NUMBER].to_numpy()[steps.batches.rows.position], steps.batches.timed
-    ratios = pd.Series(steps.ratio[timed]).groupby(numbers[timed] + 1).median()
-    if ratios.max() < _ONE_SYSTEM * ratios.min():
+    timed = steps.batches.timed
+    run_numbers = pipeline.requests[RUN_NUMBER].to_numpy()[steps.batches.rows.position] + 1
+    ratios = pd.Series(steps.ratio[timed]).groupby(run_numbers[timed]).median()
+    if ratios.max() < _SAME_SYSTEM * ratios.min():
         return ""
     return (
         f"run {ratios.idxmax()!s} is slower than run {ratios.idxmin()!s} at equal load, so they are not of one system"
@@ -53,55 +54,78 @@ def not_one_system(pipeline: Pipeline) -> str:
 
 
 def out_of_reach(model: Model, levers: Levers) -> str:
-    checks = (_layout, _load) if model.colocated else (_layout, _link, _memory, _prefill, _decode, _routes, _load)
-    return next(filter(None, (check(model, levers) for check in (*checks, _fits, refusal))), "")
+    """Return why this change cannot be predicted from a run that can be simulated."""
+    of_stages = () if model.colocated else (_unseen, _link, _cached, _prefill, _decode, _routes)
+    for check in (not_applicable, *of_stages, _faults, _memory, _load, _fits, refusal):
+        reason = check(model, levers)
+        if reason:
+            return reason
+    return ""
 
 
-def queued(model: Model) -> list[str]:
-    """The parts at which the run shows a queue. A shorter wait does not show how one behaves."""
-    queues = [*_QUEUES, "worker_wait"] if model.system.link.waits_for_local_prefill else _QUEUES
-    return [part for part in queues if model.shares.get(part, 0) >= WORTH_NAMING]
+def not_applicable(model: Model, levers: Levers) -> str:
+    """Return what the change acts on that this run does not have."""
+    targets = _targets(levers)
+    if model.colocated and targets & {Target.LINK, Target.PREFILL_WORKERS}:
+        return "one engine served each request, with no prefill workers or KV transfer"
+    if model.covers == "kv" and targets & {Target.PREFILL, Target.PREFILL_WORKERS}:
+        return "the run times only the transfers"
+    if not model.colocated and Target.REPLICAS in targets:
+        return _unseen(model, levers) or "this run has prefill and decode workers, not replicas"
+    return ""
 
 
 def not_simulated(model: Model, time: str) -> str:
+    """Return the reason that too much of this time is missing from the simulation."""
     if model.rough_waits:
         return f"too much of {time} is unexplained or known too roughly to simulate"
     return f"too much of {time} is unexplained"
 
 
-def _hidden(model: Model, what: str) -> str:
-    return f"{not_simulated(model, 'the time')}, and {what}" if model.shares["unexplained"] > _MAY_HIDE_A_STAGE else ""
+def _targets(levers: Levers) -> set[Target]:
+    return {CHANGES[name].target for name in levers.pulled}
 
 
-def _layout(model: Model, levers: Levers) -> str:
-    pulled = set(levers.pulled)
-    if model.colocated:
-        if pulled & (_OF_THE_LINK | {"prefill_workers", "offload_above"}):
-            return "one engine served each request, with no prefill workers or KV transfer"
-        if levers.decode_memory < 1 and not (levers.kv_cache_tokens or "kv_cache_tokens" in model.known):
-            return "memory was never seen to run short, so its size is unknown"
+def _queues_seen(model: Model) -> set[str]:
+    """Return the parts at which the run shows a queue. A shorter wait does not show how one behaves."""
+    queues = [*QUEUES, "worker_wait"] if model.system.link.waits_for_local_prefill else QUEUES
+    return {part for part in queues if model.shares.get(part, 0) >= WORTH_NAMING}
+
+
+def _may_be_hidden(model: Model, what: str) -> str:
+    if model.shares["unexplained"] <= _MAY_HIDE_A_STAGE:
         return ""
-    if model.client_only and pulled & {*_OF_THE_LINK, "decode_memory", "decode_workers", "replicas", *ENGINE_LEVERS}:
+    return f"{not_simulated(model, 'the time')}, and {what} may be part of that"
+
+
+def _unseen(model: Model, levers: Levers) -> str:
+    if model.client_only and _targets(levers) & {Target.LINK, Target.DECODE, Target.REPLICAS}:
         return "a client's timestamps do not show the link or the decode workers"
-    if model.covers == "kv" and pulled & BEFORE_THE_TRANSFER:
-        return "the run times only the transfers"
-    return "this run has prefill and decode workers, not replicas" if levers.replicas else ""
+    return ""
+
+
+def _faults(model: Model, levers: Levers) -> str:
+    if levers.fix_faults and not model.fix:
+        return "the run shows no fault that the simulation can remove"
+    if levers.mend_slow_worker and not model.system.link.slow:
+        return "no worker was found to be slow"
+    return ""
 
 
 def _link(model: Model, levers: Levers) -> str:
-    link, rows = model.system.link, model.traffic.rows
+    if levers.link_speed == 1 and not levers.skip_cached:
+        return ""
+    link = model.system.link
+    rows = model.traffic.rows
     if levers.link_speed != 1 and not rows.size[rows.offloaded].any():
         return "the file gives no input_length, so the transfer cannot be told from its setup"
-    if levers.link_speed != 1 or levers.skip_cached:
-        if model.link_doubt:
-            return model.link_doubt
-        if not (link.per_token_s or link.fixed_s or link.setup_s):
-            return "too few transfers have the timestamps to fit the link"
-        if model.shares["unexplained"] > model.shares.get("copy", 0) + model.shares.get("link_wait", 0):
-            return _hidden(model, "the link may be part of that") or _cached(model, levers)
-    if levers.mend_slow_worker and not link.slow:
-        return "no worker was found to be slow"
-    return _cached(model, levers)
+    if model.link_doubt:
+        return model.link_doubt
+    if not (link.per_token_s or link.fixed_s or link.setup_s):
+        return "too few transfers have the timestamps to fit the link"
+    if model.shares["unexplained"] > model.shares.get("copy", 0) + model.shares.get("link_wait", 0):
+        return _may_be_hidden(model, "the link")
+    return ""
 
 
 def _cached(model: Model, levers: Levers) -> str:
@@ -112,23 +136,27 @@ def _cached(model: Model, levers: Levers) -> str:
 
 
 def _memory(model: Model, levers: Levers) -> str:
-    if levers.decode_memory == 1 or levers.kv_cache_tokens or "kv_cache_tokens" in model.known:
+    if levers.decode_memory == 1 or levers.kv_cache_tokens or KV_CACHE in model.known:
         return ""
     if levers.decode_memory < 1:
         return "memory was never seen to run short, so its size is unknown"
-    return _hidden(model, "a wait for memory may be part of that")
+    return "" if model.colocated else _may_be_hidden(model, "a wait for memory")
 
 
 def _fits(model: Model, levers: Levers) -> str:
-    engine, rows = model.system.decode.engine, model.traffic.rows
-    capacity = ((levers.kv_cache_tokens or 0) * model.ranks or engine.kv_cache_tokens) * levers.decode_memory
-    needs = (rows.size + rows.output * (engine.memory != "prompt"))[model.scored]
-    too_large = capacity < engine.kv_cache_tokens and (needs > capacity).any()
-    return "some of the requests would not fit in a worker's KV memory at all" if too_large else ""
+    engine = model.system.decode.engine
+    rows = model.traffic.rows
+    capacity = (levers.kv_cache_tokens or 0) * model.ranks or engine.kv_cache_tokens
+    capacity *= levers.decode_memory
+    needed = rows.size if engine.memory == "prompt" else rows.size + rows.output
+    if capacity < engine.kv_cache_tokens and (needed[model.scored] > capacity).any():
+        return "some of the requests would not fit in a worker's KV memory at all"
+    return ""
 
 
 def _prefill(model: Model, levers: Levers) -> str:
-    pool, today = model.system.prefill, model.workers[PREFILL_WORKER]
+    pool = model.system.prefill
+    today = model.workers[PREFILL_WORKER]
     if pool is None or (levers.prefill_workers is None and levers.prefill_speed >= 1):
         return ""
     if pool.count:
@@ -137,14 +165,16 @@ def _prefill(model: Model, levers: Levers) -> str:
         return "the run names no prefill workers and shows no queue for them, so their number is unknown"
     if levers.prefill_speed < 1 or (levers.prefill_workers or 0) < (today or 0):
         return "no queue for prefill shows, so the run cannot say where one would begin"
-    return _hidden(model, "a queue for prefill may be part of that")
+    return _may_be_hidden(model, "a queue for prefill")
 
 
 def _decode(model: Model, levers: Levers) -> str:
     today = model.workers[DECODE_WORKER]
-    if today is None and (levers.decode_workers or set(levers.pulled) & set(ENGINE_LEVERS)):
+    sets_a_limit = any(CHANGES[name].setting for name in levers.pulled)
+    if today is None and (levers.decode_workers or sets_a_limit):
         return "the run names no decode workers, so their number is unknown"
-    if levers.decode_workers and levers.decode_workers < (today or 0) and not set(queued(model)) - {"prefill_wait"}:
+    fewer = levers.decode_workers and levers.decode_workers < (today or 0)
+    if fewer and _queues_seen(model) <= {"prefill_wait"}:
         return "nothing queued at the decode workers, so the run cannot say where that would begin"
     return ""
 
@@ -162,6 +192,6 @@ def _load(model: Model, levers: Levers) -> str:
     factor = levers.clients_of(model) / clients if clients else levers.traffic
     if factor != 1 and model.shares.get("queue", 0) > MOST_UNEXPLAINED:
         return "much of the time is spent in the client or proxy, whose queue the run does not show"
-    if factor > 1 and not model.colocated and not queued(model):
+    if factor > 1 and not model.colocated and not _queues_seen(model):
         return "this run shows no contention, so it cannot say where contention would begin"
     return ""

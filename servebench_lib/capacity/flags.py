@@ -14,7 +14,7 @@ def accepted(model: Model, levers: Levers) -> Levers:
     """Return the change with its token budget raised as far as the engine needs in order to start."""
     if not (levers.max_num_seqs or levers.max_num_batched_tokens):
         return levers
-    today = _today(model)
+    today = simulated_settings(model)
     budget = levers.max_num_batched_tokens or today.get(BUDGET)
     if budget is None:
         return levers
@@ -36,23 +36,18 @@ def refusal(model: Model, levers: Levers) -> str:
     return f"{SCHEDULERS[ran_with.scheduler]} would not start with that; it needs a token budget of {needed:,}"
 
 
-def settings_of(model: Model, levers: Levers) -> dict[str, int]:
-    """Return one engine's cap and budget after a change. Today's are left out if the engine would refuse the pair."""
-    changed = {name: value for name, value in levers.pulled.items() if name in (CAP, BUDGET)}
-    settings = _today(model) | changed
-    budget = settings.get(BUDGET)
-    if budget and model.ran_with.accepted_budget(budget, settings.get(CAP, 0)) != budget:
-        return changed  # as when one cap was inferred for several engines
-    return settings
+def simulated_settings(model: Model) -> dict[str, int]:
+    """Return one engine's cap and budget, as far as it has them. Those of a decode worker count only if known."""
+    values = {name: model.per_engine(name) for name in (CAP, BUDGET) if model.colocated or name in model.known}
+    return {name: int(value) for name, value in values.items() if value < math.inf}
+
+
+def known_settings(model: Model) -> dict[str, int]:
+    """Return one engine's cap and budget, without those that are only assumed."""
+    return {name: value for name, value in simulated_settings(model).items() if name in model.known}
 
 
 def flags_of(model: Model, settings: Mapping[str, Any], scheduler: str | None = None) -> str:
     """Return the flags that set the sequence limit and the token budget, by default in the run's own engine."""
     limits = {name: settings[name] for name in (CAP, BUDGET) if name in settings}
     return model.ran_with.flags(limits, scheduler or model.scheduler or "vllm")
-
-
-def _today(model: Model) -> dict[str, int]:
-    """Return one engine's cap and budget, as far as it has them. Those of a decode worker count only if known."""
-    values = {name: model.per_engine(name) for name in (CAP, BUDGET) if model.colocated or name in model.known}
-    return {name: int(value) for name, value in values.items() if value < math.inf}

@@ -1,37 +1,36 @@
-"""A change to the system: its names, one for programs and one for people, and the system that it gives."""
+"""The changes that can be simulated. `CHANGES` declares each one, and a `Levers` holds values for some of them."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..core.errors import InputError, require_positive
 from ..core.words import counted
-from ..engine.system import StepCost, System
-from ..pipeline.model import Model
+from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
+from ..pipeline.settings import FLAGS
+from ..readers.limits import BUDGET, CAP, KV_CACHE
 
-_PHRASES = {
-    "link_speed": "a link {:g}× as fast",
-    "skip_cached": "not sending cached prefixes",
-    "traffic": "{:g}× the traffic",
-    "decode_memory": "{:g}× the decode KV cache",
-    "prefill_speed": "prefill {:g}× as fast",
-    "mend_slow_worker": "the slow worker fixed",
-    "offload_above": "offloading above {:,.0f} uncached tokens",
-    "max_num_seqs": "--max-num-seqs {}",
-    "max_num_batched_tokens": "--max-num-batched-tokens {}",
-    "kv_cache_tokens": "a KV cache of {:,} tokens",
-}
-COUNTED = {
-    "prefill_workers": "prefill worker",
-    "decode_workers": "decode worker",
-    "replicas": "replica",
-    "clients": "client",
-}
-ENGINE_LEVERS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+if TYPE_CHECKING:
+    from ..engine.system import System
+    from ..pipeline.model import Model
+
+OBJECTIVES = ("ttft", "tpot", "throughput")
+_MAX_COUNT = 100_000
+_MAX_TOKENS = 10**10
+_SMALLEST_USEFUL_BUDGET = 256
+_COMMON_BUDGET = 2048  # the smallest default of vLLM and SGLang
+_LARGEST_USEFUL_BUDGET = 16_384  # their largest
+BUDGET_STEP = 4
 
 
 class Levers(NamedTuple):
-    """A change to the system. Those that rest at 1 are factors, and those that rest at None are the new value.
+    """The values of some `CHANGES`, made together. A field at its default changes nothing.
 
-    The `ENGINE_LEVERS` are one engine's, so one data-parallel rank's.
+    An engine's settings are those of one engine, so of one data-parallel rank.
     """
 
     link_speed: float = 1.0
@@ -48,43 +47,297 @@ class Levers(NamedTuple):
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
     replicas: int | None = None
+    fix_faults: bool = False
+
+    @classmethod
+    def checked(cls, arguments: Mapping[str, Any]) -> Levers:
+        """Return the changes among a function's arguments, or raise an `InputError` for a meaningless value."""
+        names = [name for name in CHANGES if arguments.get(name) is not None]
+        return cls(**{name: CHANGES[name].kind.checked(name, arguments[name]) for name in names})
 
     @property
     def pulled(self) -> dict[str, Any]:
-        """The levers that are not at rest."""
+        """The fields that change something, with their values."""
         return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
     @property
     def key(self) -> str:
-        """For example "link_speed=2"."""
+        """The name of this change for programs, such as "link_speed=2"."""
         return ",".join(name if value is True else f"{name}={value:.10g}" for name, value in self.pulled.items())
 
     @property
     def phrases(self) -> dict[str, str]:
-        """Each lever that is pulled, in words."""
+        """Each change in words that hold for any run, in the order of `CHANGES`."""
         pulled = self.pulled
-        return {name: phrase.format(pulled[name]) for name, phrase in _PHRASES.items() if name in pulled} | {
-            name: counted(pulled[name], noun) for name, noun in COUNTED.items() if name in pulled
-        }
+        return {name: change.phrase(pulled[name]) for name, change in CHANGES.items() if name in pulled}
 
     def clients_of(self, model: Model) -> int:
-        """A closed loop's traffic grows by more clients. An open loop has none."""
+        """Return a closed loop's clients after the change, which grow with the traffic. An open loop has none."""
         today = model.traffic.clients
         return today and max(round((self.clients or today) * self.traffic), 1)
 
 
+class Kind(NamedTuple):
+    """The values that a change takes. A switch has no `metavar`."""
+
+    type: type
+    metavar: str
+    checked: Callable[[str, Any], Any]
+
+
+def checked_count(name: str, value: int | None, most: int = _MAX_COUNT) -> int | None:
+    """Return the value as an `int`, or raise an `InputError` unless it is None or a whole number from 1 to `most`."""
+    if value is not None and not (1 <= value <= most and value % 1 == 0):
+        raise InputError(f"{name}={value!r}: must be a whole number from 1 to {most:,}")
+    return value and int(value)
+
+
+def _checked_factor(name: str, value: float) -> float:
+    require_positive(**{name: value})
+    return value
+
+
+def _checked_threshold(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name}={value!r}: must be a number of tokens, 0 or more")
+    return value
+
+
+FACTOR = Kind(float, "K", _checked_factor)
+COUNT = Kind(int, "N", checked_count)
+TOKENS = Kind(int, "N", lambda name, value: checked_count(name, value, _MAX_TOKENS))
+THRESHOLD = Kind(float, "TOKENS", _checked_threshold)
+SWITCH = Kind(bool, "", lambda _, value: bool(value))
+
+
+class Target(Enum):
+    """What a change acts on. It applies to a run that has that, and shows it."""
+
+    ANYTHING = auto()
+    PREFILL = auto()
+    PREFILL_WORKERS = auto()
+    LINK = auto()
+    DECODE = auto()
+    REPLICAS = auto()
+
+
+class Cost(Enum):
+    """What a change takes."""
+
+    FREE = auto()
+    GPUS = auto()  # its value is a number of engines
+    MEMORY = auto()  # an fp8 KV cache, or else more GPUs for each engine
+    NETWORK = auto()
+    UNKNOWN = auto()  # no setting or purchase gives exactly that
+
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that can be changed. Its name is a field of `Levers`, a keyword of `what_if` and a flag of `explain`.
+
+    Attributes:
+        help: What follows "what if" in the flag's help.
+        wording: A template for its value, or the noun that it counts.
+        apply: Returns the system with the change made. `scenarios` makes those that resend or reroute requests.
+        usual: Returns the values to rank when the user asks for no change. Only an operator's actions have any.
+        setting: Whether it is a limit of one engine, under the name that `Engine` has for it.
+        flags: The server's flag that sets it, by engine.
+    """
+
+    help: str
+    wording: str
+    kind: Kind
+    target: Target
+    cost: Cost = Cost.FREE
+    apply: Callable[[System, Any], System] = lambda system, _: system
+    usual: Callable[[Model], Sequence[Any]] = lambda _: ()
+    setting: bool = False
+    flags: Mapping[str, str] | None = None
+
+    def phrase(self, value: Any) -> str:
+        """Return the change to this value in words."""
+        if self.flags:
+            return f"{self.flags['vllm']} {value}"
+        return counted(value, self.wording) if self.kind is COUNT else self.wording.format(value)
+
+
+def _with_link(system: System, **fields: Any) -> System:
+    return replace(system, link=replace(system.link, **fields))
+
+
+def _with_more_memory(system: System, factor: float) -> System:
+    return system.with_decode(kv_cache_tokens=system.decode.engine.kv_cache_tokens * factor)
+
+
+def _with_faster_prefill(system: System, factor: float) -> System:
+    if system.prefill is None:
+        return system.with_decode(cost=system.decode.engine.cost.faster_prefill(factor))
+    cost = system.prefill.engine.cost
+    faster = cost._make(term / factor for term in cost)
+    return replace(system, prefill=system.prefill.with_engine(cost=faster))
+
+
+def _a_quarter_more(count: int | None) -> list[int]:
+    return [count + math.ceil(count / 4)] if count else []
+
+
+def _doubled(model: Model, setting: str, limit: str) -> list[int]:
+    """Return twice the setting, if the run reached the limit that it sets."""
+    if model.limit != limit or setting not in model.known:
+        return []
+    return [2 * round(model.per_engine(setting))]
+
+
+def larger_budget(budget: float) -> int:
+    """Return the token budget to try above this one. One far below the engines' defaults goes straight to those."""
+    return round(min(max(BUDGET_STEP * budget, _COMMON_BUDGET), max(budget, _LARGEST_USEFUL_BUDGET)))
+
+
+def _usual_budgets(model: Model) -> list[int]:
+    """Return a smaller and a larger token budget. Above one that is only assumed, it may be what the server has."""
+    if not model.colocated:
+        return []
+    today = model.per_engine(BUDGET)
+    smaller = round(min(today, _LARGEST_USEFUL_BUDGET) / BUDGET_STEP)
+    budgets = []
+    if model.ran_with.rules.chunked_prefill and smaller >= _SMALLEST_USEFUL_BUDGET:
+        budgets.append(smaller)
+    if BUDGET in model.known and larger_budget(today) > today:
+        budgets.append(larger_budget(today))
+    return budgets
+
+
+def _flags(setting: str) -> dict[str, str]:
+    return {engine: flags[setting] for engine, flags in FLAGS.items()}
+
+
+CHANGES = {
+    "fix_faults": Change(
+        "the faults that the run shows were removed",
+        "removing the faults",
+        SWITCH,
+        Target.ANYTHING,
+        apply=lambda system, _: system.without_faults(),
+        usual=lambda model: [True] if model.fix else [],
+    ),
+    "link_speed": Change(
+        "the link were K times as fast",
+        "a link {:g}× as fast",
+        FACTOR,
+        Target.LINK,
+        Cost.NETWORK,
+        apply=lambda system, factor: _with_link(system, per_token_s=system.link.per_token_s / factor),
+        usual=lambda _: [2],
+    ),
+    "skip_cached": Change(
+        "cached prefixes were not sent",
+        "not sending cached prefixes",
+        SWITCH,
+        Target.LINK,
+        apply=lambda system, _: _with_link(system, sends_cached=False),
+        usual=lambda model: [True] if model.system.link.sends_cached and not model.client_only else [],
+    ),
+    "traffic": Change("there were K times the traffic", "{:g}× the traffic", FACTOR, Target.ANYTHING),
+    "decode_memory": Change(
+        "there were K times the decode memory",
+        "{:g}× the decode KV cache",
+        FACTOR,
+        Target.DECODE,
+        Cost.MEMORY,
+        apply=_with_more_memory,
+        usual=lambda model: [2] if KV_CACHE in model.known and not model.colocated else [],
+    ),
+    "prefill_speed": Change(
+        "prefill were K times as fast",
+        "prefill {:g}× as fast",
+        FACTOR,
+        Target.PREFILL,
+        Cost.UNKNOWN,
+        apply=_with_faster_prefill,
+    ),
+    "mend_slow_worker": Change(
+        "no worker transferred slowly",
+        "fixing the slow worker",
+        SWITCH,
+        Target.LINK,
+        apply=lambda system, _: _with_link(system, slow={}),
+        usual=lambda model: [True] if model.system.link.slow else [],
+    ),
+    "offload_above": Change(
+        "only prompts with more uncached tokens were offloaded",
+        "offloading above {:,.0f} uncached tokens",
+        THRESHOLD,
+        Target.PREFILL_WORKERS,
+    ),
+    CAP: Change(
+        "an engine ran at most N sequences",
+        "",
+        COUNT,
+        Target.DECODE,
+        usual=lambda model: _doubled(model, CAP, "max_num_seqs"),
+        setting=True,
+        flags=_flags(CAP),
+    ),
+    BUDGET: Change(
+        "a step held at most N tokens",
+        "",
+        TOKENS,
+        Target.DECODE,
+        usual=_usual_budgets,
+        setting=True,
+        flags=_flags(BUDGET),
+    ),
+    KV_CACHE: Change(
+        "an engine's KV cache held N tokens",
+        "a KV cache of {:,} tokens",
+        TOKENS,
+        Target.DECODE,
+        Cost.MEMORY,
+        usual=lambda model: _doubled(model, KV_CACHE, "kv_cache") if model.colocated else [],
+        setting=True,
+    ),
+    "prefill_workers": Change(
+        "there were N prefill workers",
+        "prefill worker",
+        COUNT,
+        Target.PREFILL_WORKERS,
+        Cost.GPUS,
+        usual=lambda model: _a_quarter_more(counts(model).get("prefill_workers")),
+    ),
+    "decode_workers": Change(
+        "there were N decode workers",
+        "decode worker",
+        COUNT,
+        Target.DECODE,
+        Cost.GPUS,
+        usual=lambda model: _a_quarter_more(counts(model).get("decode_workers")),
+    ),
+    "replicas": Change(
+        "N engines shared the traffic",
+        "replica",
+        COUNT,
+        Target.REPLICAS,
+        Cost.GPUS,
+        usual=lambda model: _a_quarter_more(counts(model).get("replicas")),
+    ),
+    "clients": Change("a closed loop had N clients", "client", COUNT, Target.ANYTHING),
+}
+
+
+def counts(model: Model, levers: Levers | None = None) -> dict[str, int | None]:
+    """Return the replicas, or the workers of both kinds, today or after a change. An unknown count is None."""
+    levers = levers or Levers()
+    decoders = levers.replicas or levers.decode_workers or model.workers[DECODE_WORKER]
+    if model.colocated:
+        return {"replicas": decoders}
+    return {"prefill_workers": levers.prefill_workers or model.workers[PREFILL_WORKER], "decode_workers": decoders}
+
+
 def with_settings(system: System, levers: Levers, ranks: int) -> System:
-    link, speed = system.link, levers.prefill_speed
-    link = replace(
-        link,
-        per_token_s=link.per_token_s / levers.link_speed,
-        sends_cached=link.sends_cached and not levers.skip_cached,
-        slow={} if levers.mend_slow_worker else link.slow,
-    )
-    limits = {name: value * ranks for name, value in levers.pulled.items() if name in ENGINE_LEVERS}
-    system = replace(system, link=link).with_decode(**limits)
-    engine = system.decode.engine
-    system = system.with_decode(kv_cache_tokens=engine.kv_cache_tokens * levers.decode_memory)
-    if pool := system.prefill:
-        return replace(system, prefill=pool.with_engine(cost=StepCost(*(each / speed for each in pool.engine.cost))))
-    return system.with_decode(cost=engine.cost.faster_prefill(speed))
+    """Return the system with the changes made. Each of its engines stands for `ranks` of them."""
+    pulled = levers.pulled
+    limits = {name: value * ranks for name, value in pulled.items() if CHANGES[name].setting}
+    system = system.with_decode(**limits)
+    for name, value in pulled.items():
+        system = CHANGES[name].apply(system, value)
+    return system

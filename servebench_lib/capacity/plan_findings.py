@@ -10,17 +10,17 @@ from ..core.records import reading_caveats, records_table
 from ..core.results import Findings
 from ..core.source import count_records
 from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
-from ..pipeline.causes import PARTS
+from ..pipeline.causes import PARTS, TIME_NAMES
 from ..pipeline.settings import SCHEDULERS
-from ..readers.limits import BUDGET, CAP
-from .disaggregation import LINK_EFFICIENCY, SETUP_S, Layouts
-from .flags import flags_of
+from ..readers.limits import BUDGET
+from .assumptions import memory_caveats, simulation_caveats
+from .baseline import Baseline
+from .disaggregation import LINK_EFFICIENCY, PREFILL_SETTINGS, SETUP_S, Layouts
 from .levers import Levers
-from .plans import Plan
+from .plans import Plan, option_flags
 from .sustained import MOST_TRAFFIC
-from .what_if_findings import replay_table, simulation_caveats
 
-_COST = Column("cost per 1M output tokens", "cost_per_million_tokens")
+_COST = Column("cost/1M tok", "cost_per_million_tokens")
 
 
 def plan_findings(plan: Plan, requests: pd.DataFrame) -> Findings:
@@ -39,7 +39,7 @@ def plan_findings(plan: Plan, requests: pd.DataFrame) -> Findings:
         },
         details={
             "Flags of each option": _flags_table(plan),
-            "Check of the simulation": replay_table(plan.baseline),
+            "Check of the simulation": _replay_table(plan.baseline),
             "Not tried": pd.DataFrame(untried, columns=["change", "reason"]),
             "Records": records_table(requests),
         },
@@ -56,7 +56,7 @@ def slo_of(plan: Plan) -> str:
 
 
 def capacity_headline(plan: Plan) -> str:
-    """Say how much load today's system sustains."""
+    """Return how much load today's system sustains."""
     most = plan.max_traffic.value
     if math.isnan(most):
         return f"The run cannot tell how much load meets the SLO: {plan.declined}"
@@ -70,7 +70,7 @@ def capacity_headline(plan: Plan) -> str:
 
 
 def options_headline(plan: Plan) -> str:
-    """Say what it takes to meet the SLO at the target traffic."""
+    """Return what it takes to meet the SLO at the target traffic."""
     if math.isnan(plan.unchanged.value):
         return f"Nothing can be predicted at {_target(plan)}"
     if plan.options.empty:
@@ -92,7 +92,7 @@ def _capacity_table(plan: Plan) -> pd.DataFrame:
             "as a multiple of today's traffic": with_interval(plan.max_traffic, times),
             f"as clients (the run had {clients:,})": number(round(plan.max_traffic.value * clients) or math.nan),
             "output tok/s at that rate": with_interval(plan.max_output_tokens_per_s),
-            f"{_COST.heading} at that rate": number(plan.cost_at_limit),
+            "cost per 1M output tokens at that rate": number(plan.cost_at_limit),
         }
     values[f"TTFT {stat} if today's traffic is sustained"] = with_interval(plan.today, seconds)
     values[f"TPOT {stat} if today's traffic is sustained"] = with_interval(plan.today_tpot, seconds)
@@ -109,20 +109,35 @@ def _options_table(plan: Plan) -> pd.DataFrame:
         Column("GPUs", "gpus"),
         Column(f"TTFT {stat}", "ttft_s", seconds, ("ttft_low_s", "ttft_high_s")),
         Column(f"TPOT {stat}", "tpot_s", seconds, ("tpot_low_s", "tpot_high_s")),
-        _COST._replace(heading="cost/1M tok"),
+        _COST,
     )
 
 
 def _flags_table(plan: Plan) -> pd.DataFrame:
     """Return each option's settings in the engine's own flags, or in both engines' if that is not known."""
-    model = plan.baseline.model
-    rows = []
-    for place, (_, option) in enumerate(plan.options.iterrows(), 1):
-        settings = {name: int(option[name]) for name in (CAP, BUDGET) if option[name] > 0}
-        for scheduler in [plan.scheduler] if plan.scheduler else SCHEDULERS:
-            if model and settings:
-                rows.append((place, SCHEDULERS[scheduler], flags_of(model, settings, scheduler)))
-    return pd.DataFrame(rows, columns=["option", "engine", "flags"])
+    schedulers = [plan.scheduler] if plan.scheduler else SCHEDULERS
+    rows = [
+        (place, SCHEDULERS[scheduler], option_flags(plan.model, levers, scheduler))
+        for place, levers in enumerate(plan.changes, 1)
+        for scheduler in schedulers
+    ]
+    return pd.DataFrame(rows, columns=["option", "engine", "flags"]).query("flags != ''")
+
+
+def _replay_table(baseline: Baseline) -> pd.DataFrame:
+    """Return the simulation with no change beside the same requests of the run."""
+    if baseline.model is None:
+        return pd.DataFrame()
+    numbers = baseline.to_dict()
+    time = TIME_NAMES[baseline.covers]
+    names = {"p50_s": f"{time} p50", "p90_s": f"{time} p90", "tpot_p50_s": "TPOT p50"}
+    rows = [(name, numbers[f"run_{key}"], numbers[f"replay_{key}"]) for key, name in names.items()]
+    return display_table(
+        pd.DataFrame(rows, columns=["metric", "run", "replay"]).dropna(),
+        Column("metric", "metric"),
+        Column("measured", "run", seconds),
+        Column("simulated, no change", "replay", seconds),
+    )
 
 
 def _caveats(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -141,12 +156,14 @@ def _caveats(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "near_slo", "The first option's interval extends beyond the SLO."
     if not plan.slo_tpot_s and (first["tpot_low_s"] > plan.today_tpot.high).any():
         yield "tpot_rises", "The first option raises TPOT, which has no SLO."
+    for levers in plan.changes:
+        yield from memory_caveats(plan.model, levers)
     adds_load = plan.traffic > 1 or plan.max_traffic.value > 1
     yield from simulation_caveats(plan.baseline, Levers(), plan.past_busiest, adds_load=adds_load)
 
 
 def layout_headline(result: Layouts) -> str:
-    """Say whether the replicas or the best split into prefill and decode workers serve more."""
+    """Return whether the replicas or the best split into prefill and decode workers serve more."""
     if result.declined:
         return f"No layouts are compared: {result.declined}"
     replicas = result.table.iloc[0]
@@ -155,8 +172,9 @@ def layout_headline(result: Layouts) -> str:
         return "No simulated layout meets the SLO"
     if result.better is None:
         return f"In simulation, {split['layout']} serve about as much as {replicas['layout']}"
-    more, less = (split, replicas) if result.better == "disaggregated" else (replicas, split)
-    return f"In simulation, {more['layout']} serve more within the SLO than {less['layout']}"
+    if result.better == "disaggregated":
+        return f"In simulation, {split['layout']} serve more within the SLO than {replicas['layout']}"
+    return f"In simulation, {replicas['layout']} serve more within the SLO than {split['layout']}"
 
 
 def layout_findings(result: Layouts) -> Findings:
@@ -170,6 +188,7 @@ def layout_findings(result: Layouts) -> Findings:
             "link of each decode worker": f"{result.link_gbps:g} Gb/s",
             "share of that rate for transfers": percent(LINK_EFFICIENCY),
             "setup of a transfer": seconds(SETUP_S),
+            "least token budget of a prefill worker": number(PREFILL_SETTINGS[BUDGET]),
             "KV bytes per token, all sent after prefill": number(result.kv_bytes_per_token),
         }
     columns = [
@@ -177,12 +196,13 @@ def layout_findings(result: Layouts) -> Findings:
         Column("req/s", "requests_per_s"),
         Column("output tok/s", "output_tokens_per_s"),
         _COST,
-        Column("against replicas (95% CI)", "gain"),
+        Column("gain (95% CI)", "gain"),
+        Column("tuned with", "flags"),
     ]
     caveat = ("layout_assumed", "Prefill and decode workers are assumed to have this engine's costs.")
     return Findings.of(
         f"{layout_headline(result)}.",
-        tables={"Layouts": display_table(table, *columns)},
+        tables={"Layouts, each with its best settings": display_table(table, *columns)},
         details={"The layouts assume": value_table(assumptions)},
         caveats=[] if result.declined else [caveat],
         numbers={"layouts": result.to_dict()},

@@ -12,19 +12,25 @@ from ..core.results import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import Tasks
 from ..pipeline.model import Model
+from ..readers.limits import BUDGET, CAP, KV_CACHE
 from . import deployments
+from .actions import describe, engines, server_flags
 from .baseline import MODEL_ERROR, Baseline
-from .deployments import COUNTS, FACTORS, point_of
-from .flags import flags_of, settings_of
-from .levers import Levers
+from .deployments import FACTORS, point_of
+from .flags import known_settings
+from .levers import CHANGES, Levers, counts
+from .predictions import with_ends
 from .sustained import Point, Slo, limit_of, most_traffic
 
-_JUST_PAST, _MOST_OPTIONS = 1.04, 4
+_JUST_PAST = 1.04  # times the most traffic, to see what gives out
+_WELL_WITHIN = 0.8  # of the SLOs
+_MOST_TUNED_OPTIONS = 3
+_CURVE = np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25])  # times a system's limit or target
+_CURVE_COLUMNS = ["requests_per_s", "output_tokens_per_s", "ttft_s", "tpot_s", "saturated"]
 _RESOURCES = {"prefill": "prefill_wait", "link": "link_wait", "kv_cache": "memory_wait", "max_num_seqs": "slot_wait"}
-_SETTINGS = ("max_num_seqs", "max_num_batched_tokens")
 _OPTION_COLUMNS = [
-    *("change", "replicas", *_SETTINGS, *COUNTS, "link_speed", "decode_memory"),
-    *("ttft_s", "ttft_low_s", "ttft_high_s", "tpot_s", "tpot_low_s", "tpot_high_s"),
+    *("change", "replicas", CAP, BUDGET, KV_CACHE, "prefill_workers", "decode_workers"),
+    *("link_speed", "decode_memory", "fix_faults", *with_ends("ttft_s"), *with_ends("tpot_s")),
     *("gpus", "cost_per_million_tokens", "flags", "size"),
 ]
 _KEYS = (
@@ -49,8 +55,9 @@ class Plan(Result):
         cost_at_limit: Of a million output tokens.
         today: TTFT at today's traffic, beside `today_tpot`. `unchanged` is that of today's system at `traffic`.
         options: A row for each way to meet the SLOs at `traffic`: the fewest GPUs first, then the smallest change.
-        best_s: TTFT with every lever of `tried` at `most_factor` times today's.
-        untried: The levers that the run gives no evidence on, with the reason.
+        changes: The change that each of the `options` makes.
+        best_s: TTFT with every change of `tried` at `most_factor` times today's.
+        untried: The changes that the run gives no evidence on, with the reason.
         curve: The times against traffic, for today's system and for the first option.
         declined: Why more traffic, or any other, cannot be predicted.
     """
@@ -77,6 +84,7 @@ class Plan(Result):
     today_tpot: Estimate = field(default_factory=Estimate)
     unchanged: Estimate = field(default_factory=Estimate)
     options: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=_OPTION_COLUMNS))
+    changes: list[Levers] = field(default_factory=list, repr=False)
     best_s: float = math.nan
     tried: list[str] = field(default_factory=list)
     most_factor: float = FACTORS[-1]
@@ -86,7 +94,14 @@ class Plan(Result):
     findings: Findings = field(default_factory=Findings, repr=False)
 
     @property
+    def model(self) -> Model:
+        """The model of a plan that was not declined."""
+        assert self.baseline.model
+        return self.baseline.model
+
+    @property
     def slo(self) -> Slo:
+        """The SLOs, as the searches take them."""
         return Slo(self.slo_ttft_s, self.slo_tpot_s, self.percentile / 100)
 
     @property
@@ -96,12 +111,12 @@ class Plan(Result):
         return bool(model and 0 < model.traffic.rows.offloaded[model.succeeded].mean() < 1 and not model.colocated)
 
     def cost(self, engines: float, point: Point) -> float:
-        """Of a million output tokens."""
+        """Return the cost of a million output tokens."""
         an_hour = engines * self.gpus * (self.gpu_hour_price or math.nan)
         return an_hour / 3600 / (point.output_tokens_per_s or math.nan) * 1e6
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of `servebench plan --json`."""
+        """Return the keys of `servebench plan --json`."""
         found = {name: getattr(self, name) for name in _KEYS}
         for name in ("max_traffic", "max_requests_per_s", "max_output_tokens_per_s"):
             found |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(self, name), strict=True))
@@ -110,141 +125,203 @@ class Plan(Result):
 
 
 def make_plan(asked: Plan, tasks: Tasks) -> Plan:
-    """Fill in what was `asked`."""
-    baseline, model = asked.baseline, _model(asked)
-    first, today, today_tpot = _times(asked, tasks, Levers())
-    plan = replace(asked, today=today, today_tpot=today_tpot)
-    plan = replace(plan, declined=baseline.declines(Levers(traffic=2 if first.excess(plan.slo) <= 1 else 0.5)))
-    plan = plan if plan.declined else _with_limit(plan, tasks)
-    if reason := baseline.declines(at_traffic := Levers(traffic=plan.traffic)):
-        return replace(plan, declined=reason, curve=_curve(plan, tasks, {TODAY: Levers()}))
-    if plan.max_traffic.value >= plan.traffic and (baseline.today["replicas"] or 1) == 1:
-        found = [at_traffic]  # nothing smaller is searched for, and nothing larger is needed
+    """Return the plan with its capacity, options and curve filled in."""
+    point, ttft, tpot = _latencies(asked, tasks, Levers())
+    towards_the_limit = Levers(traffic=2 if point.excess(asked.slo) <= 1 else 0.5)
+    plan = replace(asked, today=ttft, today_tpot=tpot, declined=asked.baseline.declines(towards_the_limit))
+    if not plan.declined:
+        plan = _with_limit(plan, tasks)
+    target = Levers(traffic=plan.traffic)
+    reason = plan.baseline.declines(target)
+    if reason:
+        plan = replace(plan, declined=reason)
     else:
-        plan, found = (_replicas if model.colocated else _workers)(plan, tasks)
-    rows = {levers: _option(plan, tasks, levers) for levers in dict.fromkeys(found)}
-    ranked = sorted(rows, key=lambda levers: (np.nan_to_num(rows[levers]["gpus"]), rows[levers]["size"]))
-    systems = {TODAY: Levers()} | {rows[each]["change"]: each for each in ranked[:1] if rows[each]["size"] != 1}
-    return replace(
-        plan,
-        unchanged=today if plan.traffic == 1 else _times(plan, tasks, at_traffic)[1],
-        options=pd.DataFrame([rows[levers] for levers in ranked], columns=_OPTION_COLUMNS),
-        curve=_curve(plan, tasks, systems),
-    )
-
-
-def _model(plan: Plan) -> Model:
-    assert plan.baseline.model
-    return plan.baseline.model
-
-
-def _times(plan: Plan, tasks: Tasks, levers: Levers) -> tuple[Point, Estimate, Estimate]:
-    """The best guess, and TTFT and TPOT with their intervals."""
-    model = _model(plan)
-    points = tasks.map(partial(point_of, model, levers, plan.slo.q), range(len(model.draws)))
-    error = MODEL_ERROR * math.hypot(0.5, math.log(np.fmax(points[0].most_decoding / model.most_decoding, 1)))
-    ttft, tpot = (
-        interval_of_draws(np.array(each), error) for each in zip(*((p.ttft_s, p.tpot_s) for p in points), strict=True)
-    )
-    return points[0], ttft, tpot
+        unchanged = ttft if plan.traffic == 1 else _latencies(plan, tasks, target)[1]
+        plan = _with_options(replace(plan, unchanged=unchanged), tasks)
+    return replace(plan, curve=_curve(plan, tasks))
 
 
 def capacity_of(model: Model, slo: Slo, levers: Levers, tasks: Tasks, near: float = 1.0) -> tuple[list[float], Point]:
-    """Each draw's `most_traffic`, and the system at the first of those."""
+    """Return each draw's `most_traffic`, and the system at the first of those."""
     best = most_traffic(model, slo, levers, 0, near)
     others = tasks.map(partial(most_traffic, model, slo, levers, near=best * 1.001 or 1), range(1, len(model.draws)))
     return [best, *others], point_of(model, levers._replace(traffic=best or 1), slo.q)
 
 
+def _latencies(plan: Plan, tasks: Tasks, levers: Levers) -> tuple[Point, Estimate, Estimate]:
+    """Return the best guess, and TTFT and TPOT with their intervals."""
+    model = plan.model
+    points = tasks.map(partial(point_of, model, levers, plan.slo.q), range(len(model.draws)))
+    past_busiest = np.fmax(points[0].most_decoding / model.most_decoding, 1)
+    error = MODEL_ERROR * math.hypot(0.5, math.log(past_busiest))
+    ttft = interval_of_draws(np.array([point.ttft_s for point in points]), error)
+    tpot = interval_of_draws(np.array([point.tpot_s for point in points]), error)
+    return points[0], ttft, tpot
+
+
 def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
-    model, slo = _model(plan), plan.slo
-    draws, at_limit = capacity_of(model, slo, Levers(), tasks)
-    limit = limit_of(draws, past_busiest := at_limit.most_decoding / model.most_decoding)
-    rates = (limit.scaled(rate / (draws[0] or 1)) for rate in at_limit[:2])
-    plan = replace(plan, max_traffic=limit, max_requests_per_s=next(rates), max_output_tokens_per_s=next(rates))
-    if not draws[0]:
+    """Return the plan with the most traffic that today's system holds, and what ends it."""
+    model = plan.model
+    draws, at_limit = capacity_of(model, plan.slo, Levers(), tasks)
+    most = draws[0]
+    past_busiest = at_limit.most_decoding / model.most_decoding
+    limit = limit_of(draws, past_busiest)
+    plan = replace(
+        plan,
+        max_traffic=limit,
+        max_requests_per_s=limit.scaled(at_limit.requests_per_s / (most or 1)),
+        max_output_tokens_per_s=limit.scaled(at_limit.output_tokens_per_s / (most or 1)),
+    )
+    if not most:
         return plan
-    step = max(_JUST_PAST, 1 + 1 / (draws[0] * model.traffic.clients or math.inf))
-    past = point_of(model, Levers(traffic=draws[0] * step), slo.q)
-    slow_tokens = past.tpot_s / (slo.tpot_s or math.inf) > max(past.ttft_s / (slo.ttft_s or math.inf), past.saturated)
-    busiest = max(past.used, key=past.used.__getitem__, default="")
+    one_more_client = 1 + 1 / (most * model.traffic.clients or math.inf)
+    past = point_of(model, Levers(traffic=most * max(_JUST_PAST, one_more_client)), plan.slo.q)
     return replace(
         plan,
-        gives_out="tpot"
-        if slow_tokens
-        else _RESOURCES.get(busiest, "prefill_wait" if model.colocated else "worker_wait"),
-        saturates_first=past.saturated and at_limit.excess(slo) < 0.8,
+        gives_out=_bottleneck(plan, past),
+        saturates_first=past.saturated and at_limit.excess(plan.slo) < _WELL_WITHIN,
         past_busiest=past_busiest,
-        cost_at_limit=plan.cost(plan.baseline.engines(Levers()), at_limit),
+        cost_at_limit=plan.cost(engines(model, Levers()), at_limit),
     )
 
 
-def _replicas(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
-    """The fewest replicas with today's settings, and the other settings that need fewer."""
-    model, slo, today = _model(plan), plan.slo, plan.baseline.today["replicas"] or 1
-    guess = math.ceil(today * plan.traffic / (plan.max_traffic.value if plan.max_traffic.value > 0 else 1))
-    own, *others = (each._replace(traffic=plan.traffic) for each in deployments.engine_settings(model))
-    plain = deployments.fewest_replicas(model, slo, guess, own)
+def _bottleneck(plan: Plan, past: Point) -> str:
+    """Return "tpot", or the part whose queue misses the SLO just past the limit."""
+    ttft_excess = past.ttft_s / (plan.slo_ttft_s or math.inf)
+    tpot_excess = past.tpot_s / (plan.slo_tpot_s or math.inf)
+    if tpot_excess > max(ttft_excess, past.saturated):
+        return "tpot"
+    busiest = max(past.used, key=past.used.__getitem__, default="")
+    return _RESOURCES.get(busiest, "prefill_wait" if plan.model.colocated else "worker_wait")
+
+
+def _with_options(plan: Plan, tasks: Tasks) -> Plan:
+    """Return the plan with the ways to hold its traffic. The run's faults stay, except where that takes less."""
+    model = plan.model
+    target = Levers(traffic=plan.traffic)
+    if plan.max_traffic.value >= plan.traffic and (counts(model).get("replicas") or 1) == 1:
+        found = [target]  # nothing smaller is searched for, and nothing larger is needed
+    else:
+        search = _replicas if model.colocated else _workers
+        plan, found = search(plan, tasks, target)
+        if model.fix:
+            _, fixed = search(plan, tasks, target._replace(fix_faults=True))
+            dearest = max((_price(model, levers) for levers in found), default=(math.inf, math.inf))
+            found = [levers for levers in fixed if _price(model, levers) < dearest] + found
+    changes = sorted(dict.fromkeys(found), key=partial(_price, model))
+    options = pd.DataFrame([_option(plan, tasks, levers) for levers in changes], columns=_OPTION_COLUMNS)
+    return replace(plan, options=options, changes=changes)
+
+
+def _replicas(plan: Plan, tasks: Tasks, start: Levers) -> tuple[Plan, list[Levers]]:
+    """Return the fewest replicas with today's settings, and the other settings that need fewer."""
+    model = plan.model
+    today = counts(model)["replicas"] or 1
+    holds = plan.max_traffic.value if plan.max_traffic.value > 0 else 1
+    guess = math.ceil(today * plan.traffic / holds)
+    plain = deployments.fewest_replicas(model, plan.slo, guess, start)
     if plan.max_traffic.value >= plan.traffic and (not plain or (plain.replicas or 1) > today):
-        plain = own._replace(replicas=today)
-    found = [plain] if plain else []
-    if not plain or plain.replicas != 1:
-        most = (plain.replicas or 1) - 1 if plain else guess * 4
-        found += filter(None, tasks.map(partial(deployments.fewest_replicas, model, slo, most, most=most), others))
+        plain = start._replace(replicas=today)
+    most = (plain.replicas or 1) - 1 if plain else guess * 4
     fewest: dict[int | None, Levers] = {}
-    for levers in sorted(found, key=lambda each: (each.replicas, len(each.pulled))):
-        fewest.setdefault(levers.replicas, levers)
-    idle = own._replace(replicas=math.ceil(FACTORS[-1] * plan.traffic) * today)
-    plan = replace(plan, tried=["replicas"], best_s=math.nan if found else point_of(model, idle, slo.q).ttft_s)
-    return plan, [*list(fewest.values())[: _MOST_OPTIONS - 1], *found[:1]]
+    if most:
+        settings = [start._replace(**levers.pulled) for levers in deployments.engine_settings(model)[1:]]
+        tuned = tasks.map(partial(deployments.fewest_replicas, model, plan.slo, most, most=most), settings)
+        for levers in sorted(filter(None, tuned), key=lambda each: (each.replicas, len(each.pulled))):
+            fewest.setdefault(levers.replicas, levers)
+    found = list(fewest.values())[:_MOST_TUNED_OPTIONS]
+    if plain:
+        found.append(plain)
+    if not found:
+        idle = start._replace(replicas=math.ceil(FACTORS[-1] * plan.traffic) * today)
+        plan = replace(plan, best_s=point_of(model, idle, plan.slo.q).ttft_s)
+    return replace(plan, tried=["replicas"]), found
 
 
-def _workers(plan: Plan, tasks: Tasks) -> tuple[Plan, list[Levers]]:
-    """The smallest change, and the smallest without each of its levers."""
-    model, start, (grids, untried) = _model(plan), Levers(traffic=plan.traffic), deployments.grids_of(plan.baseline)
-    search = partial(deployments.smallest_change, model, plan.slo, start)
+def _workers(plan: Plan, tasks: Tasks, start: Levers) -> tuple[Plan, list[Levers]]:
+    """Return the smallest change to a disaggregated system, and the smallest without each part of it."""
+    grids, untried = deployments.grids_of(plan.baseline)
+    search = partial(deployments.smallest_change, plan.model, plan.slo, start)
     [first] = tasks.map(search, [grids])
-    without = [{k: v for k, v in grids.items() if k != name} for name in grids if first and name in first.pulled]
-    top = start._replace(**{name: grid[-1] for name, grid in grids.items()})
-    plan = replace(plan, tried=list(grids), untried=untried, best_s=point_of(model, top, plan.slo.q).ttft_s)
-    return plan, [each for each in (first, *tasks.map(search, without)) if each]
+    used = [name for name in grids if first and name in first.pulled]
+    others = tasks.map(search, [{name: grid for name, grid in grids.items() if name != left} for left in used])
+    largest = start._replace(**{name: grid[-1] for name, grid in grids.items()})
+    plan = replace(plan, tried=list(grids), untried=untried, best_s=point_of(plan.model, largest, plan.slo.q).ttft_s)
+    return plan, [levers for levers in (first, *others) if levers]
+
+
+def _size(model: Model, levers: Levers) -> float:
+    """Return the product of the factors by which a system differs from today's."""
+    today = counts(model)
+    factors = [levers.link_speed, levers.decode_memory]
+    factors += [count / (today[name] or 1) for name, count in counts(model, levers).items() if count]
+    for name, value in levers.pulled.items():
+        if CHANGES[name].setting:
+            ratio = value / model.per_engine(name) or 0.5  # a limit where there was none counts as a halving
+            factors.append(max(ratio, 1 / ratio))
+    return math.prod(factors)
+
+
+def _price(model: Model, levers: Levers) -> tuple[float, float]:
+    """Return what options are ranked by: their GPUs where those are known, and then their size."""
+    return float(np.nan_to_num(engines(model, levers))), _size(model, levers)
 
 
 def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
-    """`size` is the product of the factors by which it differs from today's system."""
-    baseline, model, today = plan.baseline, _model(plan), plan.baseline.today
-    point, ttft, tpot = _times(plan, tasks, levers)
-    settings = settings_of(model, levers)
-    counts = {name: getattr(levers, name) or today[name] for name in (("replicas",) if model.colocated else COUNTS)}
-    factors = [count / (today[name] or 1) for name, count in counts.items() if count]
-    factors += [max(ratio := value / model.per_engine(name), 1 / (ratio or 0.5)) for name, value in settings.items()]
-    change = levers._replace(traffic=1, replicas=None if levers.replicas == today["replicas"] else levers.replicas)
-    return (
-        counts
-        | settings
-        | dict(zip(_OPTION_COLUMNS[8:14], (*ttft, *tpot), strict=True))
-        | {
-            "change": baseline.describe(change),
-            "link_speed": float(levers.link_speed),
-            "decode_memory": float(levers.decode_memory),
-            "gpus": plan.gpus * baseline.engines(levers),
-            "cost_per_million_tokens": plan.cost(baseline.engines(levers), point),
-            "flags": flags_of(model, settings),
-            "size": math.prod(factors) * levers.link_speed * levers.decode_memory,
-        }
-    )
+    """Return a row of `options`. It leaves out the settings that stay as they are assumed to be."""
+    model = plan.model
+    point, ttft, tpot = _latencies(plan, tasks, levers)
+    change = levers._replace(traffic=1)
+    if levers.replicas == counts(model).get("replicas"):
+        change = change._replace(replicas=None)
+    return {
+        **known_settings(model),
+        **change.pulled,
+        **counts(model, levers),
+        **dict(zip(with_ends("ttft_s"), ttft, strict=True)),
+        **dict(zip(with_ends("tpot_s"), tpot, strict=True)),
+        "change": describe(model, change, as_advice=model.colocated),
+        "link_speed": float(levers.link_speed),
+        "decode_memory": float(levers.decode_memory),
+        "fix_faults": levers.fix_faults,
+        "gpus": plan.gpus * engines(model, levers),
+        "cost_per_million_tokens": plan.cost(engines(model, levers), point),
+        "flags": option_flags(model, levers),
+        "size": _size(model, levers),
+    }
 
 
-def _curve(plan: Plan, tasks: Tasks, systems: dict[str, Levers]) -> pd.DataFrame:
-    model, limit = _model(plan), plan.max_traffic.value
-    cases = []
-    for name, levers in systems.items():
-        mark = plan.traffic if name != TODAY else limit if limit > 0 else 1
-        factors = np.r_[mark * np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25]), min(1, mark * 1.25)]
-        if clients := model.traffic.clients:
-            factors = np.maximum((factors * clients).round(), 1) / clients
-        pulled = (levers._replace(traffic=factor) for factor in np.unique(factors).tolist())
-        cases += [(name, each) for each in pulled if not plan.baseline.declines(each)]
-    points = tasks.map(partial(point_of, model, q=plan.slo.q), [levers for _, levers in cases])
-    rows = [(name, levers.traffic, *point[:5]) for (name, levers), point in zip(cases, points, strict=True)]
-    return pd.DataFrame(rows, columns=["system", "traffic", *Point._fields[:5]])
+def option_flags(model: Model, levers: Levers, scheduler: str | None = None) -> str:
+    """Return the flags of an option's engines: those that it changes, and those that the user or a log gave."""
+    given: dict[str, Any] = {
+        name: value for name, value in known_settings(model).items() if model.known[name] == "given"
+    }
+    if not model.ran_with.rules.chunked_prefill:  # the budget is then only the longest prompt
+        given.pop(BUDGET, None)
+    return server_flags(model, Levers(**given | levers.pulled), scheduler)
+
+
+def _curve(plan: Plan, tasks: Tasks) -> pd.DataFrame:
+    """Return the latencies against traffic, for today's system and for the first option if that differs."""
+    limit = plan.max_traffic.value if plan.max_traffic.value > 0 else 1
+    cases = [(TODAY, Levers(traffic=factor)) for factor in _factors_around(plan.model, limit)]
+    if plan.changes and (plan.options["size"][0] != 1 or plan.changes[0].fix_faults):
+        name = plan.options["change"][0]
+        factors = _factors_around(plan.model, plan.traffic)
+        cases += [(name, plan.changes[0]._replace(traffic=factor)) for factor in factors]
+    cases = [(name, levers) for name, levers in cases if not plan.baseline.declines(levers)]
+    points = tasks.map(partial(point_of, plan.model, q=plan.slo.q), [levers for _, levers in cases])
+    rows = [
+        {"system": name, "traffic": levers.traffic, **point._asdict()}
+        for (name, levers), point in zip(cases, points, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["system", "traffic", *_CURVE_COLUMNS])
+
+
+def _factors_around(model: Model, traffic: float) -> list[float]:
+    """Return factors of today's traffic around this one. Those of a closed loop give whole clients."""
+    factors = np.append(traffic * _CURVE, min(1, traffic * _CURVE[-1]))
+    clients = model.traffic.clients
+    if clients:
+        factors = np.maximum((factors * clients).round(), 1) / clients
+    return [float(factor) for factor in np.unique(factors)]

@@ -3,136 +3,172 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core.words import in_words, number, seconds, times, with_interval
-from ..pipeline.causes import TIME_NAMES
+from ..core.words import number, seconds, times, with_interval
 from ..present import figures as f
+from .advice import TPOT, TTFT, gains, losses, metrics_of
 from .cache import CacheCurve
 from .cache_findings import cache_headline
 from .disaggregation import Layouts
 from .plan_findings import capacity_headline, layout_headline, options_headline, slo_of
 from .plans import TODAY, Plan
-from .predictions import WhatIf, moves_the_tail
+from .predictions import RATES, WhatIf, with_ends
+from .what_if_findings import metric_name, objective_name, tail_leads
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLOURS = {"better": f.BLUE, "worse": f.RED}
+_TAIL_LEADS = 3  # how many times as far p90 must move as p50, for a label to give it too
 _OVER_LINES = {"facecolor": "white", "edgecolor": "none", "pad": 2}
 
 
 @f.figure("levers")
 def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
-    """Median TTFT with each change, beside the simulation of no change."""
-    made, name = result.made, f"{TIME_NAMES[result.baseline.covers]} p50"
+    """Plot what is optimized after each change, beside the simulation of no change."""
+    made = result.made
     if not made:
-        raise f.NoFigure(f"{result.baseline.declined or 'every change was declined'}.")
-    f.set_height(ax, 2.6 + 0.55 * len(made))
-    for row, p in enumerate(made):
-        colour = _COLOURS.get(p.effect, f.GREY)
-        ax.hlines(row, p.p50_low_s, p.p50_high_s, color=colour, lw=3)
-        ax.plot(p.p50_s, row, "o", color=colour, ms=10)
-        token = f"; TPOT {seconds(p.tpot_p50_s)}" if p.tpot_effect in ("better", "worse") else ""
-        ax.annotate(
-            seconds(p.p50_s) + (f"; p90 {seconds(p.p90_s)}" if moves_the_tail(p) else "") + token,
-            (p.p50_high_s, row),
-            (9, 0),
-            textcoords="offset points",
-            va="center",
-            bbox=_OVER_LINES,
-        )
-    best, moves_tokens = made[0], any(p.tpot_effect in ("better", "worse") for p in made)
-    ax.axvline(best.baseline_p50_s, color=f.INK, ls="--", lw=1.5, label=f"no change: {seconds(best.baseline_p50_s)}")
-    if not best.both_routes:
-        ax.axvline(
-            run_s := result.baseline.to_dict()["run_p50_s"],
-            color=f.GREY,
-            ls=":",
-            lw=1.5,
-            label=f"measured: {seconds(run_s)}",
-        )
-    moves_tail = any(map(moves_the_tail, made))
-    ax.set_xlim(
-        0, (1.2 + 0.5 * moves_tokens + 0.4 * moves_tail) * max(best.baseline_p50_s, *(p.p50_high_s for p in made))
-    )
+        raise f.NoFigure(f"{result.baseline.declined or 'no change can be predicted'}.")
+    metric = metrics_of(result.optimize, made[0])[0]
+    before = getattr(made[0], f"baseline_{metric}")
+    if math.isnan(before):
+        raise f.NoFigure(f"the run does not show what sets {objective_name(result)}.")
+    f.set_height(ax, 2.8 + 0.7 * len(made))
+    for row, prediction in enumerate(made):
+        value, low, high = (getattr(prediction, column) for column in with_ends(metric))
+        colour = _colour(result, prediction, metric)
+        ax.hlines(row, low, high, color=colour, lw=3)
+        ax.plot(value, row, "o", color=colour, ms=10)
+        label = _label(result, prediction, metric)
+        ax.annotate(label, (high, row), (9, 0), textcoords="offset points", va="center", bbox=_OVER_LINES)
+    ax.axvline(before, color=f.INK, ls="--", lw=1.5, label=f"no change: {_value(metric, before)}")
+    measured = result.baseline.to_dict().get(f"run_{metric}")
+    if measured and not made[0].both_routes:
+        ax.axvline(measured, color=f.GREY, ls=":", lw=1.5, label=f"measured: {_value(metric, measured)}")
+    ax.set_xlim(0, 1.7 * max(before, result.rows[with_ends(metric)[2]].max()))
     ax.locator_params(axis="x", nbins=6)
-    f.label_rows(ax, [p.change for p in made])
-    title = f"With {best.change}, {name} goes from {seconds(best.baseline_p50_s)} to {seconds(best.p50_s)}"
-    if best.effect != "better" and not result.asked:
-        title = f"No change that was tried clearly lowers {name}"
-    note = "Simulated, with 95% intervals. "
-    today = [f"p90 is {seconds(best.baseline_p90_s)}"] if moves_tail else []
-    today += [f"TPOT is {seconds(best.baseline_tpot_p50_s)}"] if moves_tokens else []
-    note += f"With no change, {in_words(today)}. " if today else ""
-    note += f"n = {result.baseline.requests:,}; {result.label}"
-    return f.Chart(title, x=f"{name} (s)", y="", note=note, data=result.table.head(len(made)))
+    f.label_rows(ax, [prediction.change for prediction in made])
+    x = metric_name(result, metric) if metric in RATES else f"{metric_name(result, metric)} (s)"
+    note = f"Simulated, with 95% intervals. n = {result.baseline.requests:,}; {result.label}"
+    return f.Chart(_title(result, metric), x=x, y="", note=note, data=result.table.head(len(made)))
+
+
+def _value(metric: str, value: float) -> str:
+    return number(value) if metric in RATES else seconds(value)
+
+
+def _from_to(prediction: Any, metric: str) -> str:
+    before = getattr(prediction, f"baseline_{metric}")
+    return f"{_value(metric, before)} to {_value(metric, getattr(prediction, metric))}"
+
+
+def _colour(result: WhatIf, prediction: Any, metric: str) -> str:
+    if gains(result, prediction):
+        return f.BLUE
+    return f.RED if metric in losses(prediction) else f.GREY
+
+
+def _label(result: WhatIf, prediction: Any, metric: str) -> str:
+    """Return a prediction's value and GPUs, and then another metric that the change makes worse or much better."""
+    label = _value(metric, getattr(prediction, metric))
+    if prediction.gpus != 1 and not math.isnan(prediction.gpus):
+        label += f", {times(prediction.gpus)} the GPUs"
+    improved = gains(result, prediction)
+    others = losses(prediction)
+    if metric not in improved:
+        others = improved + others
+    others += [tail for median, tail in (TTFT, TPOT) if tail_leads(prediction, median, tail, _TAIL_LEADS)]
+    other = next((name for name in others if name != metric), None)
+    return f"{label}\n{metric_name(result, other)}: {_from_to(prediction, other)}" if other else label
+
+
+def _title(result: WhatIf, metric: str) -> str:
+    leading = result.leading
+    if result.healthy:
+        return f"The run is healthy: no free change improves {objective_name(result)}"
+    if leading is None:
+        return f"No change that was tried clearly improves {objective_name(result)}"
+    metric = min(gains(result, leading) or [metric], key=lambda name: name != metric)
+    return f"With {leading.change}, {metric_name(result, metric)} goes from {_from_to(leading, metric)}"
 
 
 @f.figure("plan")
 def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
-    """TTFT, and TPOT if it has an SLO, against the rate: for today's system and for the first option."""
+    """Plot TTFT, and TPOT if it has an SLO, against the rate, for today's system and for the first option."""
     if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
         raise f.NoFigure(f"{plan.declined or 'the run gives no evidence on other traffic'}.")
-    stat, below = f"p{plan.percentile:g}", f.panel_below(ax) if plan.slo_tpot_s else None
-    today = plan.curve[plan.curve["system"] == TODAY].iloc[0]
-    offered = (
-        plan.curve["requests_per_s"]
-        if plan.baseline.clients
-        else plan.curve["traffic"] * today["requests_per_s"] / today["traffic"]
-    )
-    curve = plan.curve.assign(offered_per_s=offered)
-    for panel, name, slo_s, unit in ((ax, "ttft_s", plan.slo_ttft_s, 1), (below, "tpot_s", plan.slo_tpot_s, 1e3)):
-        if panel is None:
-            continue
-        for index, (system, points) in enumerate(curve.groupby("system", sort=False)):
-            label = str(system) if panel is ax else ""
-            panel.plot(points["offered_per_s"], points[name] * unit, "o-", color=f.colour(index), ms=5, label=label)
-        if len(past := curve[curve["saturated"]]):
-            label = "the backlog grows" if panel is ax else ""
-            panel.plot(past["offered_per_s"], past[name] * unit, "x", color=f.INK, ms=9, label=label)
-        if slo_s:
-            panel.axhline(slo_s * unit, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(slo_s)}")
-        if (most := plan.max_requests_per_s).value > 0:
-            label = "today's limit (95%)" if panel is ax else ""
-            panel.axvspan(most.low, most.high, color=f.BLUE, alpha=0.15, lw=0, label=label)
-    ax.set_xlim(0, 1.05 * offered.max())
-    f.log_axis(ax, "y")
-    if below:
-        f.set_height(ax, 6.5)
+    stat = f"p{plan.percentile:g}"
+    curve = plan.curve.assign(offered_per_s=plan.curve["requests_per_s"])
+    if not plan.baseline.clients:
+        lightest = curve[curve["system"] == TODAY].iloc[0]
+        curve["offered_per_s"] = curve["traffic"] * lightest["requests_per_s"] / lightest["traffic"]
+    _draw_curves(ax, plan, curve, curve["ttft_s"])
+    if plan.slo_ttft_s:
+        _draw_slo(ax, plan.slo_ttft_s, plan.slo_ttft_s)
+    if plan.slo_tpot_s:
+        below = f.panel_below(ax)
+        _draw_curves(below, plan, curve, curve["tpot_s"] * 1e3, prefix="_")
+        _draw_slo(below, plan.slo_tpot_s * 1e3, plan.slo_tpot_s)
         below.set(ylabel=f"TPOT {stat} (ms)", ylim=(0, None))
+        f.set_height(ax, 6.5)
+    ax.set_xlim(0, 1.05 * curve["offered_per_s"].max())
+    f.log_axis(ax, "y")
     note = f"Simulated until the queue settles. SLO: {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
     return f.Chart(capacity_headline(plan), x="offered load (req/s)", y=f"TTFT {stat} (s, log)", note=note, data=curve)
 
 
+def _draw_curves(ax: Axes, plan: Plan, curve: pd.DataFrame, latency: pd.Series[float], prefix: str = "") -> None:
+    """Draw each system's latency and today's limit. The `prefix` "_" keeps them out of the legend."""
+    rate = curve["offered_per_s"]
+    for index, system in enumerate(curve["system"].unique()):
+        own = curve["system"] == system
+        ax.plot(rate[own], latency[own], "o-", color=f.colour(index), ms=5, label=f"{prefix}{system}")
+    saturated = curve["saturated"]
+    if saturated.any():
+        ax.plot(rate[saturated], latency[saturated], "x", color=f.INK, ms=9, label=f"{prefix}the backlog grows")
+    limit = plan.max_requests_per_s
+    if limit.value > 0:
+        ax.axvspan(limit.low, limit.high, color=f.BLUE, alpha=0.15, lw=0, label=f"{prefix}today's limit (95%)")
+
+
+def _draw_slo(ax: Axes, height: float, slo_s: float) -> None:
+    ax.axhline(height, color=f.RED, ls="--", lw=1.5, label=f"SLO: {seconds(slo_s)}")
+
+
 @f.figure("plan-options")
 def plot_options(ax: Axes, plan: Plan) -> f.Chart:
-    """The GPUs of each way to meet the SLOs, with its times and its cost."""
-    if (options := plan.options).empty:
+    """Plot the GPUs of each way to meet the SLOs, with its latencies and its cost."""
+    options = plan.options
+    if options.empty:
         raise f.NoFigure("no option meets the SLOs.")
-    column, x = ("gpus", "GPUs") if options["gpus"].notna().all() else ("size", "size of the change (× today's)")
-    labels = [
-        f"TTFT {seconds(row['ttft_s'])}"
-        + (f", TPOT {seconds(row['tpot_s'])}" if row["tpot_s"] > 0 else "")
-        + (f"\n{number(cost)} per 1M tokens" if (cost := row["cost_per_million_tokens"]) > 0 else "")
-        for row in options.to_dict("records")
-    ]
-    _ranked_bars(ax, options["change"], options[column], labels, 0)
-    ax.locator_params(axis="x", integer=column == "gpus")
+    has_gpus = bool(options["gpus"].notna().all())
+    labels = [_option_label(option) for option in options.itertuples()]
+    _ranked_bars(ax, options["change"], options["gpus" if has_gpus else "size"], labels, 0)
+    ax.locator_params(axis="x", integer=has_gpus)
+    x = "GPUs" if has_gpus else "size of the change (× today's)"
     note = f"Simulated. The SLO is {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
     return f.Chart(options_headline(plan), x=x, note=note, data=options)
 
 
+def _option_label(option: Any) -> str:
+    label = f"TTFT {seconds(option.ttft_s)}"
+    if option.tpot_s > 0:
+        label += f", TPOT {seconds(option.tpot_s)}"
+    if option.cost_per_million_tokens > 0:
+        label += f"\n{number(option.cost_per_million_tokens)} per 1M tokens"
+    return label
+
+
 @f.figure("layouts")
 def plot_layouts(ax: Axes, result: Layouts) -> f.Chart:
-    """The rate that each layout of the same GPUs sustains within the SLOs."""
+    """Plot the rate that each layout of the same GPUs sustains within the SLOs."""
     if result.declined:
         raise f.NoFigure(f"{result.declined}.")
     rates = result.table["requests_per_s"]
     _ranked_bars(ax, result.table["layout"], rates, list(map(number, rates)), int(rates.argmax()))
-    note = f"Simulated from one server, with {result.link_gbps:g} Gb/s links. "
+    note = f"Simulated from one server, with {result.link_gbps:g} Gb/s links and each layout tuned. "
     if 0 < result.gain.value < math.inf:
         note += f"The best split serves {with_interval(result.gain, times)} as much as the replicas. "
     note += f"The SLO is {slo_of(result.plan)}. {result.plan.label}"
@@ -149,7 +185,7 @@ def _ranked_bars(ax: Axes, names: pd.Series[str], values: pd.Series[float], labe
 
 @f.figure("cache")
 def plot_cache(ax: Axes, result: CacheCurve) -> f.Chart:
-    """Hit rate against capacity, with the ceiling and the point where the curve flattens."""
+    """Plot the hit rate against capacity, with the ceiling and the point where the curve flattens."""
     curve = result.curve.query("capacity_tokens > 0").sort_values("capacity_tokens")
     if math.isnan(result.flat_tokens) or curve.empty:
         raise f.NoFigure("no capacity gives a hit.")
@@ -166,5 +202,6 @@ def plot_cache(ax: Axes, result: CacheCurve) -> f.Chart:
     note = f"One cache, least recently used, starting empty. n = {result.requests:,}; {result.label}"
     if not math.isnan(result.kv_bytes_per_token):
         note = f"A million tokens take {number(result.kv_bytes_per_token / 1e3)} GB. {note}"
-    x, y = "capacity (million tokens, log scale)", "prompt tokens found in the cache (%)"
+    x = "capacity (million tokens, log scale)"
+    y = "prompt tokens found in the cache (%)"
     return f.Chart(cache_headline(result), x=x, y=y, note=note, data=curve)

@@ -1,4 +1,4 @@
-"""The theme's questions, each from its input to a result with its words."""
+"""The entry points of `capacity`. Each checks its arguments, and returns a result with its findings."""
 
 import math
 from collections.abc import Sequence
@@ -14,18 +14,19 @@ from ..pipeline.attribution import Pipeline
 from ..pipeline.budget import Budget
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import cache
+from .advice import advised, usual_changes
 from .baseline import Baseline
 from .cache_findings import cache_findings
 from .disaggregation import Layouts, compare_layouts
 from .evidence import cannot_simulate
-from .levers import Levers
+from .levers import OBJECTIVES, Levers, checked_count
 from .plan_findings import layout_findings, plan_findings
 from .plans import Plan, make_plan
-from .predictions import WhatIf, predict, usual_levers
+from .predictions import WhatIf, predict
 from .sustained import Slo
 from .what_if_findings import what_if_findings
 
-_MOST_COUNT, _MOST_TOKENS = 100_000, 10**10
+_ASSUMED_SLO = 1.1  # times the run's own TTFT
 _NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
 
 
@@ -46,6 +47,8 @@ def what_if(
     max_num_batched_tokens: int | None = None,
     kv_cache_tokens: int | None = None,
     replicas: int | None = None,
+    fix_faults: bool = False,
+    optimize: str = "ttft",
     closed_loop: int | None = None,
 ) -> WhatIf:
     """Predict TTFT, TPOT and throughput with the given changes made together, or rank the usual changes.
@@ -61,13 +64,15 @@ def what_if(
         prefill_workers: How many there are.
         decode_workers: How many there are.
         prefill_speed: How many times as fast prefill is.
-        mend_slow_worker: Whether the slow workers copy as fast as the others.
-        offload_above: Offload the prompts with more uncached tokens than this, and serve the rest in place.
+        mend_slow_worker: Whether the slow workers transfer as fast as the others.
+        offload_above: Offload the prompts with more uncached tokens than this, and keep the rest colocated.
         clients: How many a closed loop has.
         max_num_seqs: The most sequences that an engine runs at once.
         max_num_batched_tokens: The most tokens in one step.
         kv_cache_tokens: The size of an engine's KV cache.
         replicas: How many engines share the traffic.
+        fix_faults: Whether the faults that the run shows, such as a slow worker or stalls, are removed.
+        optimize: What to rank the changes by: "ttft", "tpot" or "throughput".
         closed_loop: How many clients the run itself had, or 0 for an open loop. By default, the run shows it.
 
     Returns:
@@ -79,31 +84,19 @@ def what_if(
         >>> sb.capacity.what_if(budget).made[0].change
         'a link 2× as fast'
     """
-    require_positive(link_speed=link_speed, traffic=traffic, decode_memory=decode_memory, prefill_speed=prefill_speed)
-    if offload_above is not None and not 0 <= offload_above < math.inf:
-        raise InputError(f"offload_above={offload_above!r}: must be a number of tokens, 0 or more")
-    levers = Levers(
-        link_speed=link_speed,
-        traffic=traffic,
-        decode_memory=decode_memory,
-        skip_cached=skip_cached,
-        prefill_workers=_count("prefill_workers", prefill_workers),
-        decode_workers=_count("decode_workers", decode_workers),
-        prefill_speed=prefill_speed,
-        mend_slow_worker=mend_slow_worker,
-        offload_above=offload_above,
-        clients=_count("clients", clients),
-        max_num_seqs=_count("max_num_seqs", max_num_seqs),
-        max_num_batched_tokens=_count("max_num_batched_tokens", max_num_batched_tokens, _MOST_TOKENS),
-        kv_cache_tokens=_count("kv_cache_tokens", kv_cache_tokens, _MOST_TOKENS),
-        replicas=_count("replicas", replicas),
-    )
+    levers = Levers.checked(locals())
+    if optimize not in OBJECTIVES:
+        raise InputError(f"optimize={optimize!r}: must be one of {', '.join(OBJECTIVES)}")
     baseline = Baseline.of(budget.pipeline, closed_loop)
     baseline.require_simulable(levers)
-    usual = usual_levers(baseline.model) if baseline.model and not baseline.declined else []
-    changes = {each.key: each for each in ([levers] if levers.pulled else usual)}
-    rows = predict(baseline, list(changes.values()), screen=not levers.pulled)
-    result = WhatIf(rows, baseline, bool(levers.pulled), budget.label, changes)
+    asked = bool(levers.pulled)
+    changes = [levers] if asked else []
+    if not asked and baseline.model and not baseline.declined:
+        changes = usual_changes(baseline.model)
+    rows = predict(baseline, changes, usual=not asked)
+    result = WhatIf(rows, baseline, asked, budget.label, {each.key: each for each in changes}, optimize)
+    if not asked:
+        result = advised(result, budget)
     return replace(result, findings=what_if_findings(result, budget))
 
 
@@ -150,8 +143,10 @@ def plan(
     baseline.require_simulable(Levers(traffic=traffic))
     if slo_tpot_s and baseline.model and not baseline.model.has_tpot:
         baseline = replace(baseline, declined="the run does not show what sets TPOT")
-    if assumed := slo_ttft_s is None and slo_tpot_s is None:
-        slo_ttft_s = float(f"{1.1 * first.requests['total_s'].quantile(percentile / 100):.2g}")
+    assumed = slo_ttft_s is None and slo_tpot_s is None
+    if assumed:
+        today_s = first.requests["total_s"].quantile(percentile / 100)
+        slo_ttft_s = float(f"{_ASSUMED_SLO * today_s:.2g}")
     result = Plan(
         slo_ttft_s,
         slo_tpot_s,
@@ -173,12 +168,15 @@ def plan(
 
 
 def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Baseline:
-    """Of the first run, with the costs and limits that all of them give."""
-    pipelines = [budget.pipeline for budget in budgets]
-    if reasons := [why for each in pipelines[1:] if (why := cannot_simulate(each, kv_only=False))]:
-        return Baseline(None, reasons[0], "ttft")
-    alone = len(pipelines) == 1 or cannot_simulate(pipelines[0], kv_only=False)
-    return Baseline.of(pipelines[0] if alone else Pipeline.joined(pipelines), closed_loop)
+    """Return the baseline of the first run, with the costs and limits that all of the runs give."""
+    first, *others = (budget.pipeline for budget in budgets)
+    for other in others:
+        reason = cannot_simulate(other, kv_only=False)
+        if reason:
+            return Baseline(None, reason, "ttft")
+    if not others or cannot_simulate(first, kv_only=False):
+        return Baseline.of(first, closed_loop)
+    return Baseline.of(Pipeline.joined([first, *others]), closed_loop)
 
 
 def layouts(
@@ -205,7 +203,7 @@ def layouts(
         progress: Show progress.
 
     Returns:
-        The sustained rate of each layout, and which serves more.
+        The sustained rate of each layout with its own best settings, and which serves more.
 
     Example:
         >>> import servebench_lib as sb
@@ -220,16 +218,15 @@ def layouts(
         raise InputError(
             f"a layout needs the size of a token's KV, but {why}; give {Option.MODEL} or {Option.KV_BYTES}"
         )
-    if _count("replicas", replicas) == 1:
+    if checked_count("replicas", replicas) == 1:
         raise InputError("replicas=1: one engine cannot be split")
-    fitted, planned = plan.baseline.model, plan.options["replicas"].dropna().tolist()[:1]
-    result = Layouts(
-        plan, int(replicas or max(2, *planned, plan.baseline.today["replicas"] or 1)), link_gbps, per_token
-    )
-    if plan.baseline.declined or not (fitted and fitted.colocated):
-        result = replace(
-            result, declined=plan.baseline.declined or "it takes a run in which one engine served each request"
-        )
+    planned = plan.options["replicas"].dropna().head(1)
+    engines = replicas or max(2, *planned, plan.baseline.today["replicas"] or 1)
+    result = Layouts(plan, int(engines), link_gbps, per_token)
+    if plan.baseline.declined:
+        result = replace(result, declined=plan.baseline.declined)
+    elif not plan.model.colocated:
+        result = replace(result, declined="it takes a run in which one engine served each request")
     else:
         with Tasks("Simulations", executor, progress) as tasks:
             result = compare_layouts(result, tasks)
@@ -247,7 +244,7 @@ def cache_curve(
     logs: Logs = (),
     utc_offset_h: float = 0.0,
 ) -> cache.CacheCurve:
-    """The hit rate of one least-recently-used prefix cache against its capacity.
+    """Return the hit rate of one least-recently-used prefix cache against its capacity.
 
     Args:
         requests: A trace with block hashes in `hash_ids`, as Mooncake's and Dynamo's have.
@@ -270,13 +267,8 @@ def cache_curve(
     """
     value_bytes = kv_value_bytes_of(requests, kv_value_bytes, logs, utc_offset_h)
     per_token, shape = token_bytes(model or None, value_bytes, kv_bytes_per_token)
-    if wrong := [size for size in (() if capacities is None else capacities) if not 0 <= size < 1e18]:
-        raise InputError(f"capacity {wrong[0]!r}: must be a number of tokens, 0 or more")
-    result = cache.measure(requests, capacities, _count("block_tokens", block_tokens), per_token)
+    for size in () if capacities is None else capacities:
+        if not 0 <= size < 1e18:
+            raise InputError(f"capacity {size!r}: must be a number of tokens, 0 or more")
+    result = cache.measure(requests, capacities, checked_count("block_tokens", block_tokens), per_token)
     return replace(result, findings=cache_findings(result, requests, shape))
-
-
-def _count(name: str, value: int | None, most: int = _MOST_COUNT) -> int | None:
-    if value is not None and not (1 <= value <= most and value % 1 == 0):
-        raise InputError(f"{name}={value!r}: must be a whole number from 1 to {most:,}")
-    return value and int(value)

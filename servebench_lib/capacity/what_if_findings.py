@@ -1,224 +1,237 @@
-"""Predictions as a headline, tables and caveats. A plan shares the caveats about its simulation."""
+"""Predictions as a headline, tables and caveats."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from ..core.display import Column, display_table
-from ..core.errors import Option
 from ..core.results import Findings
-from ..core.words import counted, in_words, percent, seconds, times
+from ..core.words import counted, in_words, number, percent, seconds, times
 from ..pipeline.budget import Budget
-from ..pipeline.causes import PARTS, TIME_NAMES
-from ..pipeline.model import Model
-from ..pipeline.settings import LIMITS
-from ..readers.limits import BUDGET, CAP, KV_CACHE
-from .baseline import Baseline
+from ..pipeline.causes import TIME_NAMES
+from ..readers.limits import BUDGET
+from .actions import adds_engines, stated_today
+from .advice import TPOT, TTFT, gains, is_overloaded, keeps_up, lifts_the_limit, losses, metrics_of, ratio, small_budget
+from .assumptions import memory_caveats, simulation_caveats
 from .flags import flags_of
 from .levers import Levers
 from .outcomes import measured
-from .predictions import WhatIf
+from .predictions import RATES, WhatIf, with_ends
 
-_WORTH_TRYING = 0.9  # of today's p50 or p90
 _TAIL_LEADS = 1.3  # how many times as far p90 must move as p50, for the headline to give it too
-_VERBS = {"better": "falls to", "worse": "rises to", "unsure": "may move to", "none": "stays at", "tail": "stays at"}
-_FAR_PAST = 1.5  # times the run's largest batch
-_HARDWARE = {"link_speed", "prefill_speed", "decode_memory"}  # changes whose cost in GPUs is not known
+_NAMES = {
+    "p50_s": "{} p50",
+    "p90_s": "{} p90",
+    "p99_s": "{} p99",
+    "tpot_p50_s": "TPOT p50",
+    "tpot_p90_s": "TPOT p90",
+    "output_tokens_per_s": "output tok/s",
+    "requests_per_s": "req/s",
+}
+_UNCLEAR = 0.02  # a smaller move than this is none
 
 
 def what_if_findings(result: WhatIf, budget: Budget) -> Findings:
     """Return the change to try, and each change that helps beside the run and its simulation."""
-    rows = _with_notes(result)
-    helps = rows["effect"].isin(["better", "tail"]) | (rows["tpot_effect"] == "better") | result.asked
-    helps |= rows["lever"].isin([key for key in result.changes if _lifts_the_limit(result, key)])
-    declined = pd.DataFrame(result.to_dict()["declined"])
-    best = _best(result)
-    numbers = result.to_dict()
-    if best:
-        numbers["tpot_change"] = best.tpot_p50_s / best.baseline_tpot_p50_s - 1
+    numbers = result.to_dict() | _headline_numbers(result, budget)
+    shown = [each for each in result.made if result.asked or _matters(result, each)]
+    others = [each for each in result.made if each.lever not in {row.lever for row in shown}]
+    declined = pd.DataFrame(numbers["declined"], columns=["change", "reason"])
     return Findings.of(
-        _headline(result, best),
+        _headline(result, numbers),
         context=f"{result.label}: simulated from {counted(result.baseline.requests, 'request')}",
-        tables={"Measured and simulated (95% CI)": _table(pd.concat([_today(result, budget), rows[helps]]), result)},
-        details={
-            "Changes that do not help": _table(rows[~helps], result),
-            "Changes that cannot be predicted": display_table(
-                declined, Column("change", "change"), Column("reason", "reason")
-            ),
-        },
-        caveats=_caveats(result, best),
+        tables={"Measured and simulated (95% CI)": _table(result, _today(result, budget) + _rows(result, shown))},
+        details={"Other changes": _table(result, _rows(result, others)), "Changes that cannot be predicted": declined},
+        caveats=_caveats(result, shown),
         numbers=numbers,
     )
 
 
-def _best(result: WhatIf) -> Any:
-    """Return the prediction to lead with. A change to the limit that the run reached comes before larger gains."""
-    if result.asked:
-        return next(iter(result.made), None)
-    gains = [
-        p
-        for p in result.made
-        if p.effect in ("better", "tail")
-        and not p.at_best
-        and "prefill_speed" not in result.changes[p.lever].pulled  # nobody can set that
-        and min(p.p50_s / p.baseline_p50_s, p.p90_s / p.baseline_p90_s) < _WORTH_TRYING
-    ]
-    return max(gains, key=lambda p: _lifts_the_limit(result, p.lever), default=None)
+def metric_name(result: WhatIf, metric: str) -> str:
+    """Return a metric's display name, such as "TTFT p50"."""
+    return _NAMES[metric].format(TIME_NAMES[result.baseline.covers])
 
 
-def _lifts_the_limit(result: WhatIf, lever: str) -> bool:
+def objective_name(result: WhatIf) -> str:
+    """Return the display name of what is optimized."""
+    return {"tpot": "TPOT", "throughput": "throughput"}.get(result.optimize, TIME_NAMES[result.baseline.covers])
+
+
+def _headline_numbers(result: WhatIf, budget: Budget) -> dict[str, Any]:
     model = result.baseline.model
-    return bool(model and model.limit and LIMITS[model.limit] in result.changes[lever].pulled)
+    leading = result.leading
+    if model is None:
+        return {}
+    if leading is None:
+        return {"small_budget": None if result.asked else small_budget(model, budget.time["p50_s"])}
+    return {
+        "tpot_change": ratio(leading, "tpot_p50_s") - 1,
+        "setting_today": stated_today(model, result.changes[leading.lever]),
+    }
 
 
-def _headline(result: WhatIf, best: Any) -> str:
-    time = TIME_NAMES[result.baseline.covers]
-    if not result.made:
-        return f"No prediction: {result.baseline.declined or result.predictions[0].declined}."
-    if best is None:
-        return f"No simulated setting or worker count reliably cuts {time} p50 or p90 by a tenth."
-    effects = [f"{time} p50 {_VERBS[best.effect]} {seconds(best.p50_s)}"]
-    p90_ratio = best.p90_s / best.baseline_p90_s
-    if abs(math.log(p90_ratio)) > abs(math.log(best.p50_s / best.baseline_p50_s)) + math.log(_TAIL_LEADS):
-        effects.append(f"p90 {_VERBS['better' if p90_ratio < 1 else 'worse']} {seconds(best.p90_s)}")
+def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
+    leading = result.leading
+    if leading:
+        today = _now(result, numbers["setting_today"])
+        if result.asked:
+            return f"With {leading.change}{today}, {_outcome(result, leading)}."
+        return f"Try {leading.change}{today}: {_outcome(result, leading)}."
+    if result.baseline.declined or result.asked:
+        reason = result.baseline.declined or result.predictions[0].declined
+        return f"{_budget_advice(result, numbers.get('small_budget'))}No prediction: {reason}."
+    if result.healthy:
+        return f"The run is healthy: it reached no limit, and no free change improves {objective_name(result)}."
+    if keeps_up(result):
+        return "Throughput follows the arrival rate, so no change raises it; a plan finds the highest rate."
+    if result.predictions and not result.made:
+        return f"No prediction: {result.predictions[0].declined}."
+    return f"No simulated setting or worker count clearly improves {objective_name(result)}."
+
+
+def _now(result: WhatIf, value: int | None) -> str:
+    """Return today's value of the flag that the headline changes, in brackets, or "" if it is not known."""
+    model = result.baseline.model
+    if not (model and value):
+        return ""
+    [setting] = result.changes[result.leading.lever].pulled
+    return f" (now {value})" if model.known[setting] == "given" else f" (now about {value})"
+
+
+def _budget_advice(result: WhatIf, budget: Mapping[str, int] | None) -> str:
+    """Return a sentence on a token budget that is too small, which holds although nothing can be simulated."""
+    model = result.baseline.model
+    if not (model and budget):
+        return ""
+    today = flags_of(model, {BUDGET: budget["today"]})
+    larger = flags_of(model, {BUDGET: budget["larger"]})
+    return f"Try {larger}: with today's {today.split()[-1]}, a typical prompt takes {budget['steps']} steps. "
+
+
+def _outcome(result: WhatIf, prediction: Any) -> str:
+    """Return what a change does to the objective, and then what it makes worse."""
+    stated = _stated_metrics(result, prediction)
+    effects = [_movement(result, prediction, metric) for metric in stated]
     costs = []
-    if best.tpot_effect == "worse":
-        costs.append(f"TPOT rises {percent(best.tpot_p50_s / best.baseline_tpot_p50_s - 1)}")
-    if _overloaded(best.utilisation, result.baseline):
+    for metric in losses(prediction):
+        if metric == "tpot_p50_s" and metric not in stated:
+            costs.append(f"TPOT rises {percent(ratio(prediction, metric) - 1)}")
+        elif metric not in stated:
+            costs.append(_movement(result, prediction, metric))
+    if is_overloaded(result.baseline, prediction.utilisation):
         costs.append("the queue keeps growing")
-    if costs and best.effect in ("better", "tail"):
-        outcome = f"{in_words(effects)}, but {in_words(costs)}"
+    if costs and set(stated) & set(prediction.better):
+        return f"{in_words(effects)}, but {in_words(costs)}"
+    return in_words(effects + costs)
+
+
+def _stated_metrics(result: WhatIf, prediction: Any) -> list[str]:
+    """Return the metrics that the headline gives: the median, and the tail where that moves further."""
+    wanted = gains(result, prediction)
+    if result.asked:
+        known = [name for name in metrics_of(result.optimize, prediction) if getattr(prediction, name) > 0]
+        wanted = list(dict.fromkeys((known or list(TTFT)) + wanted))
+    for median, tail in (TTFT, TPOT):
+        if median in wanted and tail in wanted and not tail_leads(prediction, median, tail, _TAIL_LEADS):
+            wanted.remove(tail)
+    return wanted
+
+
+def tail_leads(prediction: Any, median: str, tail: str, factor: float) -> bool:
+    """Return whether the tail moves over `factor` times as far as the median, in either direction."""
+    median_ratio = ratio(prediction, median)
+    tail_ratio = ratio(prediction, tail)
+    return max(tail_ratio, 1 / tail_ratio) > factor * max(median_ratio, 1 / median_ratio)
+
+
+def _movement(result: WhatIf, prediction: Any, metric: str) -> str:
+    """Return a clause such as "TTFT p50 falls to 164 ms"."""
+    value = getattr(prediction, metric)
+    change = value / getattr(prediction, f"baseline_{metric}") - 1
+    if metric in prediction.better + prediction.worse:
+        verb = "rises to" if change > 0 else "falls to"
     else:
-        outcome = in_words(effects + costs)
-    return f"With {best.change}, {outcome}." if result.asked else f"Try {best.change}: {outcome}."
+        verb = "stays at" if abs(change) < _UNCLEAR else "may move to"
+    if metric in RATES:
+        return f"throughput {verb} {number(value)} {metric_name(result, metric)}"
+    return f"{metric_name(result, metric)} {verb} {seconds(value)}"
 
 
-def _overloaded(utilisation: float, baseline: Baseline) -> bool:
-    """Return whether requests arrive faster than they are served. That takes a steady open loop."""
-    return bool(utilisation >= 1 and baseline.model and not (baseline.clients or baseline.model.traffic.at_once))
+def _matters(result: WhatIf, prediction: Any) -> bool:
+    """Return whether a usual change belongs in the main table. One that adds GPUs shows what they would buy."""
+    clearly_better = set(metrics_of(result.optimize, prediction)) & set(prediction.better)
+    adds_gpus = prediction.gpus != 1
+    return bool(gains(result, prediction) or lifts_the_limit(result, prediction) or (adds_gpus and clearly_better))
 
 
-def _with_notes(result: WhatIf) -> pd.DataFrame:
-    """Return the predictions that were made, each with its cost in GPUs and what qualifies it."""
-    baseline = result.baseline
-    gpus = []
-    notes = []
-    for p in result.made:
-        levers = result.changes[p.lever]
-        priced = _HARDWARE.isdisjoint(levers.pulled)
-        gpus.append(baseline.engines(levers) / baseline.engines(Levers()) if priced else math.nan)
+def _rows(result: WhatIf, predictions: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return each prediction with a note of what it makes worse, and of what qualifies it."""
+    rows = []
+    for prediction in predictions:
+        levers = result.changes[prediction.lever]
+        notes = [f"worse {metric_name(result, metric).removesuffix(' p50')}" for metric in losses(prediction)]
         marks = {
-            "overloaded": _overloaded(p.utilisation, baseline),
-            "at best": p.at_best,
-            "uncertain": p.effect == "unsure",
+            "overloaded": is_overloaded(result.baseline, prediction.utilisation),
+            "more GPUs": math.isnan(prediction.gpus) and adds_engines(result.baseline.model, levers),
+            "at best": prediction.at_best,
+            "uncertain": result.optimize == "ttft" and prediction.effect == "unsure" and not prediction.better,
         }
-        notes.append(", ".join(mark for mark, applies in marks.items() if applies))
-    return result.rows.head(len(notes)).assign(gpus=gpus, note=notes)
+        notes += [mark for mark, applies in marks.items() if applies]
+        rows.append(prediction._asdict() | {"note": ", ".join(notes)})
+    return rows
 
 
-def _today(result: WhatIf, budget: Budget) -> pd.DataFrame:
+def _today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
     """Return the run and its simulation with no change, in the columns of a prediction."""
     baseline = result.baseline
     if not (baseline.model and result.made):
-        return pd.DataFrame()
+        return []
     both_routes = result.made[0].both_routes
-    run = measured(baseline.model, baseline.among(both_routes))
-    unchanged = baseline.unchanged(both_routes=both_routes).iloc[0].to_dict()
-    rows = pd.DataFrame([run, unchanged]).rename(columns=lambda name: name.removeprefix(f"{baseline.covers}_"))
-    rows.loc[0, "tpot_p50_s"] = budget.tpot["p50_s"]  # a long run is simulated in stretches
+    run: dict[str, Any] = measured(baseline.model, baseline.among(both_routes))
+    run["change"] = "measured, all routes" if both_routes else "measured"
+    run["tpot_p50_s"] = budget.tpot["p50_s"]  # a long run is simulated in stretches
+    run["tpot_p90_s"] = budget.tpot["p90_s"]
     if not both_routes:
-        rows.loc[0, ["p50_s", "p90_s"]] = budget.time["p50_s"], budget.time["p90_s"]
-    overloaded = _overloaded(unchanged["utilisation"], baseline)
-    return rows.assign(
-        change=["measured, all routes" if both_routes else "measured", "simulated, no change"],
-        gpus=baseline.engines(Levers()) / baseline.engines(Levers()),
-        note=["", "overloaded" * overloaded],
-    )
+        run |= {f"{baseline.covers}_{name}": budget.time[name] for name in TTFT}
+    unchanged = dict(baseline.unchanged(both_routes=both_routes).iloc[0], change="simulated, no change")
+    if is_overloaded(baseline, unchanged["utilisation"]):
+        unchanged["note"] = "overloaded"
+    prefix = f"{baseline.covers}_"
+    return [{name.removeprefix(prefix): row[name] for name in row} | {"gpus": 1} for row in (run, unchanged)]
 
 
-def _table(rows: pd.DataFrame, result: WhatIf) -> pd.DataFrame:
-    time = TIME_NAMES[result.baseline.covers]
-    has_tokens = rows["output_tokens_per_s"].notna().any()
-    return display_table(
-        rows,
-        Column("change", "change"),
-        Column(f"{time} p50", "p50_s", seconds, ("p50_low_s", "p50_high_s")),
-        Column(f"{time} p90", "p90_s", seconds),
-        Column("TPOT p50", "tpot_p50_s", seconds),
-        Column("output tok/s", "output_tokens_per_s") if has_tokens else Column("req/s", "requests_per_s"),
-        Column("GPUs", "gpus", times),
-        Column("note", "note"),
-    )
-
-
-def _caveats(result: WhatIf, best: Any) -> Iterator[tuple[str, str]]:
-    if not result.made:
-        return
-    for p in result.made:
-        if p.at_best and (result.asked or p.effect in ("better", "tail")):
-            yield "at_best", f'A gain marked "at best" holds only if {p.only_if}.'
-    levers = result.changes[best.lever] if best else Levers()
-    model = result.baseline.model
-    if model and model.colocated and model.limit == "kv_cache":
-        flag = model.ran_with.flag(KV_CACHE, model.scheduler or "vllm")
-        yield "kv_cache_size", f"A larger KV cache takes a higher {flag}, an fp8 cache or more GPUs."
-    adds_load = result.asked and best.effect != "better"
-    yield from simulation_caveats(result.baseline, levers, best.past_busiest if best else 0, adds_load=adds_load)
-
-
-def simulation_caveats(
-    baseline: Baseline, levers: Levers, past_busiest: float, *, adds_load: bool
-) -> Iterator[tuple[str, str]]:
-    """Yield what a simulation with these changes takes for granted."""
-    model = baseline.model
-    if model is None:
-        return
-    if model.traffic.clients_from == "arrivals":
-        clients = counted(baseline.clients, "client")
-        yield "closed_loop", f"Arrivals look like a closed loop of {clients}. If not, set {Option.CLOSED_LOOP}."
-    if baseline.requests < baseline.of_requests:
-        yield "sampled", f"The simulation uses {baseline.requests:,} of the {baseline.of_requests:,} requests."
-    if model.colocated:
-        yield from _settings_caveats(model, levers)
-    elif adds_load and (unlimited := _unlimited_resources(model, levers)):
-        yield "no_limit_seen", f"The run shows no limit to {in_words(unlimited)}; more load may reach one."
-    if past_busiest > _FAR_PAST and model.has_tpot:
-        yield "extrapolated", f"This extrapolates to {times(past_busiest)} the run's largest batch size."
-
-
-def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
-    assumed = []
-    for name in (CAP, BUDGET, KV_CACHE):
-        if name not in model.known and name not in levers.pulled:
-            value = model.per_engine(name)
-            unlimited = "unlimited KV cache" if name == KV_CACHE else "no sequence limit"
-            assumed.append(flags_of(model, {name: value}) if value < math.inf else unlimited)
-    if assumed:
-        yield "assumed_settings", f"The simulation assumes {in_words(assumed)}."
-    if assumed or "inferred" in model.known.values():
-        yield "no_log", f"Pass the server log ({Option.LOGS}) to confirm the engine's limits."
-
-
-def _unlimited_resources(model: Model, levers: Levers) -> list[str]:
-    system = model.system
-    has_limit = {
-        "prefill_wait": not system.prefill or system.prefill.count,
-        "link_wait": model.client_only or system.link.sharing != "none",
-        "memory_wait": model.client_only or model.per_engine(KV_CACHE) < math.inf or levers.kv_cache_tokens,
-    }
-    return [PARTS[part].resource for part, limited in has_limit.items() if not limited]
-
-
-def replay_table(baseline: Baseline) -> pd.DataFrame:
-    """Return the simulation with no change beside the same requests of the run."""
-    if baseline.model is None:
+def _table(result: WhatIf, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Return the rows for reading. The objective's first metric has its interval."""
+    if not rows:
         return pd.DataFrame()
-    numbers = baseline.to_dict()
-    time = TIME_NAMES[baseline.covers]
-    names = {"p50_s": f"{time} p50", "p90_s": f"{time} p90", "tpot_p50_s": "TPOT p50"}
-    rows = [(name, numbers[f"run_{key}"], numbers[f"replay_{key}"]) for key, name in names.items()]
-    table = pd.DataFrame(rows, columns=["metric", "run", "replay"]).dropna()
-    columns = Column("measured", "run", seconds), Column("simulated, no change", "replay", seconds)
-    return display_table(table, Column("metric", "metric"), *columns)
+    example = result.made[0]
+    latencies = ("p50_s", *TPOT) if result.optimize == "tpot" else (*TTFT, "tpot_p50_s")
+    in_headline = _stated_metrics(result, result.leading) if result.leading else []
+    wanted = {*latencies, *in_headline, *metrics_of("throughput", example)}
+    columns = [Column("change", "change")]
+    for metric in [name for name in _NAMES if name in wanted]:
+        column = Column(metric_name(result, metric), metric, number if metric in RATES else seconds)
+        if metric == metrics_of(result.optimize, example)[0]:
+            column = column._replace(interval=with_ends(metric)[1:])
+        columns.append(column)
+    table = pd.DataFrame(rows).reindex(columns=[*result.rows.columns, "note"])
+    return display_table(table, *columns, Column("GPUs", "gpus", times), Column("note", "note"))
+
+
+def _caveats(result: WhatIf, shown: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    model = result.baseline.model
+    if not (model and result.made):
+        return
+    for prediction in shown:
+        if prediction.at_best:
+            yield "at_best", f'A gain marked "at best" holds only if {prediction.only_if}.'
+        yield from memory_caveats(model, result.changes[prediction.lever])
+    leading = result.leading
+    if leading is None:
+        yield from simulation_caveats(result.baseline, Levers(), 0, adds_load=False)
+        return
+    levers = result.changes[leading.lever]
+    adds_load = result.asked and leading.effect != "better"
+    yield from simulation_caveats(result.baseline, levers, leading.past_busiest, adds_load=adds_load)

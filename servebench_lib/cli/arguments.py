@@ -5,6 +5,7 @@ import re
 from importlib import metadata
 from typing import NoReturn
 
+from ..capacity.levers import CHANGES, OBJECTIVES, SWITCH
 from ..core.errors import InputError
 from ..core.models import DEFAULT_MODEL
 
@@ -42,6 +43,20 @@ def _numbers(text: str) -> list[float]:
     return [float(number) for number in _names(text)]
 
 
+def _changes(*names: str) -> _Parser:
+    """Return a parser with the what-if flag of each of these changes."""
+    flags = _Parser(add_help=False)
+    for name in names:
+        change = CHANGES[name]
+        flag = f"--{name.replace('_', '-')}"
+        purpose = f"what if {change.help}"
+        if change.kind is SWITCH:
+            flags.add_argument(flag, action="store_const", const=True, help=purpose)
+        else:
+            flags.add_argument(flag, type=change.kind.type, metavar=change.kind.metavar, help=purpose)
+    return flags
+
+
 def parser() -> argparse.ArgumentParser:
     reading = _Parser(add_help=False)
     add = reading.add_argument
@@ -71,12 +86,7 @@ def parser() -> argparse.ArgumentParser:
     )
     loop = _Parser(add_help=False)
     loop.add_argument("--closed-loop", type=int, metavar="N", help="the run had N clients; 0 for an open loop")
-    levers = _Parser(add_help=False)
-    add = levers.add_argument
-    add("--link-speed", type=float, metavar="K", help="what if the link were K times as fast")
-    add("--traffic", type=float, metavar="K", help="what if there were K times the traffic")
-    add("--decode-memory", type=float, metavar="K", help="what if there were K times the decode memory")
-    add("--skip-cached", action="store_const", const=True, help="what if cached prefixes were not sent")
+    kv_changes = _changes("link_speed", "traffic", "decode_memory", "skip_cached")
 
     slos = _Parser(add_help=False)
     add = slos.add_argument
@@ -153,17 +163,8 @@ def parser() -> argparse.ArgumentParser:
     )
 
     purpose = "Say where TTFT and TPOT go, and what would help."
-    add = command("explain", purpose, dump, reading, by, logs, ran_with, levers, loop, output).add_argument
-    add("--prefill-workers", type=int, metavar="N", help="what if there were N prefill workers")
-    add("--decode-workers", type=int, metavar="N", help="what if there were N decode workers")
-    add("--prefill-speed", type=float, metavar="K", help="what if prefill were K times as fast")
-    add("--mend-slow-worker", action="store_const", const=True, help="what if no worker copied slowly")
-    add("--offload-above", type=float, metavar="TOKENS", help="what if only more uncached tokens were offloaded")
-    add("--clients", type=int, metavar="N", help="what if a closed loop had N clients")
-    add("--max-num-seqs", type=int, metavar="N", help="what if an engine ran at most N sequences")
-    add("--max-num-batched-tokens", type=int, metavar="N", help="what if a step held at most N tokens")
-    add("--kv-cache-tokens", type=int, metavar="N", help="what if an engine's KV cache held N tokens")
-    add("--replicas", type=int, metavar="N", help="what if N engines shared the traffic")
+    add = command("explain", purpose, dump, reading, by, logs, ran_with, _changes(*CHANGES), loop, output).add_argument
+    add("--optimize", choices=OBJECTIVES, help="what to rank the changes by (ttft)")
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
     purpose = "Find the rate that fits the SLOs, what to deploy for more, and whether to disaggregate."
@@ -182,7 +183,7 @@ def parser() -> argparse.ArgumentParser:
     add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
 
     add = command(
-        "kv", "Analyse KV transfer and name its cause.", dump, reading, by, link, logs, levers, output
+        "kv", "Analyse KV transfer and name its cause.", dump, reading, by, link, logs, kv_changes, output
     ).add_argument
     add("--split", type=float, dest="split_s", metavar="SECONDS", help="where to split low from high (1.5)")
     add("--bins", type=_numbers, dest="bin_edges", metavar="EDGES", help="bin edges, such as 20000,50000,120000")
@@ -244,14 +245,14 @@ def parser() -> argparse.ArgumentParser:
 
 
 def as_typed(text: str, args: argparse.Namespace | None) -> str:
-    """The library's messages name its keywords, as in `slo_ttft_s=0.0`. Name the flags that set them instead."""
+    """Return a message of the library with its keywords, as in `slo_ttft_s=0.0`, replaced by their flags."""
     if args is None:
         return text
     for action in args.parser.options:
-        if (value := getattr(args, action.dest, None)) is not None:
-            shown = f"{value:g}" if isinstance(value, float) else value
-            for keyword in dict.fromkeys(
-                (f"{action.dest}={value!r}", f"{action.dest}={value}", f"{action.dest}={shown}")
-            ):
-                text = text.replace(keyword, f"{action.option_strings[-1]} {shown}")
+        value = getattr(args, action.dest, None)
+        if value is None:
+            continue
+        shown = f"{value:g}" if isinstance(value, float) else value
+        for written in (repr(value), value, shown):
+            text = text.replace(f"{action.dest}={written}", f"{action.option_strings[-1]} {shown}")
     return text

@@ -5,25 +5,27 @@ from argparse import Namespace
 
 import servebench_lib as sb
 
-from ..capacity.levers import Levers
+from ..capacity.levers import CHANGES
 from ..core.errors import InputError
 from ..readers.server_logs import kv_value_bytes_of
 from .common import KV_SIZE, LINK, LOGS, SLOS, given, how_it_ran, print_findings, reading, write_figure
 
 
 def explain(args: Namespace) -> None:
+    """Print where a run's time goes and what to change, or the time of one request."""
     budget = sb.explain(sb.load_requests(args.dump, **reading(args)), by=args.by, **how_it_ran(args))
     if args.request is not None:
         request = sb.explain_request(budget, None if args.request == "slowest" else args.request)
         write_figure(args, lambda: sb.pipeline.plot_request(request))
         print_findings(args, request.findings)
         return
-    what_if = sb.capacity.what_if(budget, **given(args, *Levers._fields, "closed_loop"))
+    what_if = sb.capacity.what_if(budget, **given(args, *CHANGES, "optimize", "closed_loop"))
     write_figure(args, lambda: sb.pipeline.plot_budget(budget))
     print_findings(args, sb.summarise(budget, what_if).findings)
 
 
 def plan(args: Namespace) -> None:
+    """Print the rate that meets the SLOs and what to deploy, and the layouts if a link is given."""
     if not given(args, "slo_ttft_s", "slo_tpot_s"):
         raise InputError("a plan needs --slo-ttft, --slo-tpot or both")
     link = given(args, *LINK, "replicas")
@@ -43,6 +45,7 @@ def plan(args: Namespace) -> None:
 
 
 def cache(args: Namespace) -> None:
+    """Print the prefix cache's hit rate against its size."""
     options = given(args, "capacities", "block_tokens", *KV_SIZE, *LOGS)
     result = sb.capacity.cache_curve(sb.load_requests(args.trace, **reading(args)), **options)
     write_figure(args, lambda: sb.capacity.plot_cache(result))

@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from ..capacity.assumptions import memory_caveats
 from ..capacity.baseline import Baseline
 from ..capacity.levers import Levers
 from ..capacity.outcomes import measured
 from ..capacity.predictions import KV_RESOURCES, predict
 from ..core.display import Column, display_table
-from ..core.errors import require_positive
 from ..core.results import Findings, Result
 from ..core.words import percent, seconds, times
 from ..pipeline.diagnosis import Diagnosis
@@ -70,8 +70,7 @@ def what_if(
         >>> bool(faster.prediction()["kv_p50_ratio"] < 0.5)
         True
     """
-    require_positive(link_speed=link_speed, traffic=traffic, decode_memory=decode_memory)
-    levers = Levers(link_speed, traffic, decode_memory, skip_cached)
+    levers = Levers.checked(locals())
     baseline = _baseline(diagnosis)
     baseline.require_simulable(levers)
     changes = [levers] if levers.pulled or baseline.declined else []
@@ -92,7 +91,7 @@ def what_if(
     findings = Findings.of(
         _headline(table),
         tables={"": shown},
-        caveats=_caveats(table, baseline),
+        caveats=_caveats(table, baseline, levers),
         numbers={"what_if": None if last.pop("declined") else last, "scenarios": table},
     )
     return KvWhatIf(table, findings, diagnosis)
@@ -114,8 +113,8 @@ def _table(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
         interval = dict(zip(_INTERVAL, baseline.estimate("kv_p50_s", unchanged)[1:], strict=True))
         rows.append({"scenario": "measured", **measured(baseline.model)})
         rows.append({"scenario": "simulated, no change", "traffic": 1, **unchanged.iloc[0], **interval})
-    for change in changes:
-        row = predict(baseline, [change], also=_TIMES).iloc[0]
+    predictions = predict(baseline, changes, also=_TIMES).to_dict("records")
+    for change, row in zip(changes, predictions, strict=True):
         rows.append({"scenario": row["change"], "traffic": change.traffic, **row})
     blank = {"declined": "", "only_if": "", "at_best": False}
     columns = ["scenario", *_TIMES, *_INTERVAL, *KV_RESOURCES, "traffic", *blank]
@@ -139,7 +138,9 @@ def _headline(table: pd.DataFrame) -> str:
     return f"In simulation, {after['scenario']} takes KV time p50 {p50}, and p99 {p99}."
 
 
-def _caveats(table: pd.DataFrame, baseline: Baseline) -> Iterator[tuple[str, str]]:
+def _caveats(table: pd.DataFrame, baseline: Baseline, levers: Levers) -> Iterator[tuple[str, str]]:
+    if baseline.model and not baseline.declines(Levers(decode_memory=levers.decode_memory)):
+        yield from memory_caveats(baseline.model, levers)
     for row in table.iloc[2:].to_dict("records"):
         scenario = row["scenario"]
         if row["declined"] and len(table) > 3 and not baseline.declined:  # otherwise the headline gives the reason

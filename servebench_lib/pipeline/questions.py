@@ -48,5 +48,6 @@ def explain(
     if logs or requests["t_prefill_done"].isna().all():
         [servers] = load_logs([requests], logs, utc_offset_h=utc_offset_h)
     settings = logged_settings(requests, servers).overridden(ran_with or {})
+    settings = replace(settings, kv_value_bytes=servers.kv_value_bytes)
     budget = budget_of(narrow(requests, where=where) if where else requests, settings)
     return with_findings(replace(budget, by=by, logged=servers.occupancy), servers.warnings)

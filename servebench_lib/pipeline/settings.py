@@ -39,6 +39,7 @@ class RanWith:
     replicas: int = 1
     ranks: int = 1
     rules: Rules = field(default_factory=Rules)
+    kv_value_bytes: float | None = None  # of the KV cache, if the logs state its type
 
     @classmethod
     def from_logs(cls, servers: Sequence[Limits], named_workers: int) -> Self:

@@ -78,6 +78,28 @@ def test_a_slow_link_makes_replicas_the_better_layout():
     assert slow.table["requests_per_s"][1] < 0.5e9 / 8 / 100_000 / 400  # what the link alone could carry
 
 
+@pytest.mark.long
+def test_layouts_are_not_compared_at_the_sequence_limit_of_the_run():
+    capped = replace(SERVER, max_num_seqs=4)
+    budget = sb.explain(read(serve(capped, traffic(300, 4, **LENGTHS))), ran_with=SETTINGS | {"max_num_seqs": 4})
+    plan = sb.capacity.plan(budget, slo_ttft_s=2, slo_tpot_s=0.05, progress=False)
+    table = sb.capacity.layouts(plan, link_gbps=400, kv_bytes_per_token=100_000, replicas=2, progress=False).table
+    assert table["flags"].str.contains("--max-num-seqs").all()
+    assert (table["requests_per_s"] > 4 * plan.max_requests_per_s.value).all()
+    words = table["flags"][0].split()
+    tuned = {flag[2:].replace("-", "_"): int(value) for flag, value in zip(words[::2], words[1::2], strict=True)}
+    assert (true_p90s(replace(capped, replicas=2, **tuned), 0.8 * table["requests_per_s"][0]) < [2, 0.05]).all()
+
+
+@pytest.mark.long
+def test_an_option_states_no_assumed_setting():
+    budget = sb.explain(read(serve(Server(), traffic(300, 4, **LENGTHS))))
+    plan = sb.capacity.plan(budget, slo_ttft_s=5, progress=False)
+    [option] = plan.options.to_dict("records")
+    assert option["flags"] == "" and np.isnan([option["max_num_seqs"], option["max_num_batched_tokens"]]).all()
+    assert "Flags of each option" not in plan.details
+
+
 def test_the_routers_can_run_on_fitted_costs():
     costs = sb.balance.fitted_step_time(one_server())
     work = one_server().pipeline.requests

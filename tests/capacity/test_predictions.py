@@ -56,6 +56,7 @@ def test_a_lever_is_predicted(levers):
         (QUIET, True, {"traffic": 3}, "no contention"),
         (QUIET, True, {"decode_memory": 0.5}, "never seen to run short"),
         (QUIET, True, {"mend_slow_worker": True}, "no worker was found to be slow"),
+        (QUIET, True, {"fix_faults": True}, "no fault"),
         (QUIET, True, {"clients": 4}, "closed loop"),
         (QUIET, False, {"decode_workers": 4}, "names no decode workers"),
         (replace(QUIET, sends_cached=False, transfers=5), True, {"link_speed": 2}, "at least"),
@@ -116,12 +117,14 @@ def test_a_usual_lever_that_moves_nothing_is_simulated_once(monkeypatch):
 
 def test_explain_ranks_the_levers_and_a_flag_asks_for_one(cli):
     ranked = cli("explain", sb.sample(), "--json")[1]
-    medians = [lever["ttft_p50_s"] for lever in ranked["levers"]]
-    assert ranked["levers"][0]["lever"] == "link_speed=2" and medians == sorted(medians) and ranked["what_if"] is None
+    assert [lever["lever"] for lever in ranked["levers"]] == ["link_speed=2", "skip_cached", "decode_workers=5"]
+    assert (ranked["advice"], ranked["healthy"], ranked["what_if"]) == ("link_speed=2", False, None)
     assert cli("explain", sb.sample(), "--link-speed", 2, "--json")[1]["what_if"] == ranked["levers"][0]
 
 
-@pytest.mark.parametrize("flags", [("--prefill-workers", 0), ("--traffic", "nan"), ("--closed-loop", -1)])
+@pytest.mark.parametrize(
+    "flags", [("--prefill-workers", 0), ("--traffic", "nan"), ("--closed-loop", -1), ("--optimize", "cost")]
+)
 def test_a_meaningless_lever_is_an_error(cli, flags):
     status, _, error = cli("explain", sb.sample(), *flags)
     assert status == 2 and flags[0] in error

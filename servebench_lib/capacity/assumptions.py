@@ -1,0 +1,76 @@
+"""What a simulation takes for granted, as caveats. Predictions and plans share them."""
+
+import math
+from collections.abc import Iterator
+
+from ..core.errors import Option
+from ..core.words import counted, in_words, times
+from ..pipeline.causes import PARTS
+from ..pipeline.model import Model
+from ..readers.limits import BUDGET, CAP, KV_CACHE
+from .actions import more_memory
+from .baseline import Baseline
+from .flags import flags_of
+from .levers import Levers
+
+_FAR_PAST = 1.5  # times the run's largest batch
+
+
+def memory_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
+    """Yield how to get this change's larger KV cache, and what the simulation leaves out of that."""
+    way = more_memory(model, levers)
+    if not way.words(model):
+        return
+    text = f"The larger KV cache takes {way.words(model)}"
+    if way.tensor_parallelism > 1:
+        flag = model.ran_with.flag(KV_CACHE, model.scheduler or "vllm")
+        text += f", whose effect on speed is not simulated. A higher {flag} adds a little."
+    elif model.ran_with.kv_value_bytes:
+        text += "; check accuracy."
+    else:
+        text += ", if not set already; check accuracy."
+    yield "kv_cache_size", text
+
+
+def simulation_caveats(
+    baseline: Baseline, levers: Levers, past_busiest: float, *, adds_load: bool
+) -> Iterator[tuple[str, str]]:
+    """Yield what a simulation with these changes takes for granted."""
+    model = baseline.model
+    if model is None:
+        return
+    if model.traffic.clients_from == "arrivals":
+        clients = counted(baseline.clients, "client")
+        yield "closed_loop", f"Arrivals look like a closed loop of {clients}. If not, set {Option.CLOSED_LOOP}."
+    if baseline.requests < baseline.of_requests:
+        yield "sampled", f"The simulation uses {baseline.requests:,} of the {baseline.of_requests:,} requests."
+    if model.colocated:
+        yield from _settings_caveats(model, levers)
+    elif adds_load and _unlimited_resources(model, levers):
+        unlimited = in_words(_unlimited_resources(model, levers))
+        yield "no_limit_seen", f"The run shows no limit to {unlimited}; more load may reach one."
+    if past_busiest > _FAR_PAST and model.has_tpot:
+        yield "extrapolated", f"This extrapolates to {times(past_busiest)} the run's largest batch size."
+
+
+def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
+    assumed = []
+    for name in (CAP, BUDGET, KV_CACHE):
+        if name not in model.known and name not in levers.pulled:
+            value = model.per_engine(name)
+            unlimited = "unlimited KV cache" if name == KV_CACHE else "no sequence limit"
+            assumed.append(flags_of(model, {name: value}) if value < math.inf else unlimited)
+    if assumed:
+        yield "assumed_settings", f"The simulation assumes {in_words(assumed)}."
+    if assumed or "inferred" in model.known.values():
+        yield "no_log", f"Pass the server log ({Option.LOGS}) to confirm the engine's limits."
+
+
+def _unlimited_resources(model: Model, levers: Levers) -> list[str]:
+    system = model.system
+    has_limit = {
+        "prefill_wait": not system.prefill or system.prefill.count,
+        "link_wait": model.client_only or system.link.sharing != "none",
+        "memory_wait": model.client_only or model.per_engine(KV_CACHE) < math.inf or levers.kv_cache_tokens,
+    }
+    return [PARTS[part].resource for part, limited in has_limit.items() if not limited]
