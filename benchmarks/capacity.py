@@ -16,6 +16,7 @@ import servebench_lib as sb
 
 
 def changed(system: System, **levers: Any) -> System:
+    """Return the true system with the changes made. Other keys, such as those of a plan's option, are ignored."""
     counts = {name: levers[name] for name in ("prefill_workers", "decode_workers", "offload_above") if levers.get(name)}
     return replace(
         system,
@@ -25,20 +26,23 @@ def changed(system: System, **levers: Any) -> System:
         prefill_s_per_1k=system.prefill_s_per_1k / levers.get("prefill_speed", 1),
         capacity=system.capacity * levers.get("decode_memory", 1),
         sends_cached=not levers.get("skip_cached"),
-        slow_factor=1 if levers.get("mend_slow_worker") else system.slow_factor,
+        slow_factor=1 if levers.get("mend_slow_worker") or levers.get("fix_faults") else system.slow_factor,
         **counts,
     )
 
 
 def true_ttft_s(system: System, q: float, *, both_routes: bool = False) -> float:
+    """Return a quantile of the true system's TTFT, by default of the offloaded requests."""
     dump = simulate(system)[0]
     chosen = dump if both_routes else dump[dump["route_class"] == "HEAVY_OFFLOAD"]
     return float((chosen["t_first_token"] - chosen["t_proxy_recv"]).quantile(q))
 
 
 def predictions(seed: int) -> list[dict[str, Any]]:
+    """Return a row for each change to one run, with how close its prediction is."""
     system = replace(troubled(seed), slow_factor=1.8 if seed % 5 == 0 else 1)
-    budget, rows = sb.explain(read(simulate(system)[0])), []
+    budget = sb.explain(read(simulate(system)[0]))
+    rows = []
     cases = [
         ("link_speed", 2),
         ("decode_memory", 2),
@@ -65,15 +69,19 @@ def predictions(seed: int) -> list[dict[str, Any]]:
 
 
 def arrivals_per_s(system: System) -> float:
+    """Return the rate at which this system's requests happen to arrive."""
     arrivals = simulate(system)[0]["t_proxy_recv"]
     return len(arrivals) / arrivals.max()
 
 
 def planned(seed: int) -> dict[str, Any]:
-    """A plan from a disaggregated run, tried for five times as long on other requests, at multiples of its own rate."""
-    system, rng = troubled(seed), np.random.default_rng(seed)
-    budget, factor = sb.explain(read(simulate(system)[0])), float(rng.choice([1.25, 1.5, 2]))
-    slo_s, started = budget.time["p90_s"] * rng.uniform(0.6, 1.5), time.perf_counter()
+    """Return how a plan from a disaggregated run holds for five times as long, on other requests."""
+    system = troubled(seed)
+    rng = np.random.default_rng(seed)
+    budget = sb.explain(read(simulate(system)[0]))
+    factor = float(rng.choice([1.25, 1.5, 2]))
+    slo_s = budget.time["p90_s"] * rng.uniform(0.6, 1.5)
+    started = time.perf_counter()
     plan = sb.capacity.plan(budget, slo_ttft_s=slo_s, traffic=factor, progress=False)
     row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
     sustained = replace(system, transfers=5 * system.transfers)
@@ -93,15 +101,17 @@ def planned(seed: int) -> dict[str, Any]:
 
 
 def planned_replicas(seed: int) -> dict[str, Any]:
-    """A plan from a short run of one server, tried for ten times as long on other requests."""
+    """Return how a plan from a short run of one server holds for ten times as long, on other requests."""
     rng = np.random.default_rng([seed, 4])
     costs = np.array([0.015, 1e-4, 1e-7, 6e-5]) * rng.lognormal(0, 0.4, 4)
     server = Server(*costs, max_num_seqs=int(rng.choice([32, 64, 256])), noise=0.05)
-    lengths, per_s = {"prompt": rng.uniform(200, 1200), "output": rng.uniform(50, 150)}, rng.uniform(2, 6)
+    lengths = {"prompt": rng.uniform(200, 1200), "output": rng.uniform(50, 150)}
+    per_s = rng.uniform(2, 6)
     settings = {name: getattr(server, name) for name in ("max_num_seqs", "max_num_batched_tokens")}
     budget = sb.explain(read(serve(server, traffic(400, per_s, seed, **lengths), seed=seed)), ran_with=settings)
     slos = {"slo_ttft_s": rng.uniform(0.4, 2), "slo_tpot_s": float(costs[0] * rng.uniform(1.8, 4))}
-    factor, started = float(rng.choice([2, 3, 5])), time.perf_counter()
+    factor = float(rng.choice([2, 3, 5]))
+    started = time.perf_counter()
     plan = sb.capacity.plan(budget, **slos, traffic=factor, progress=False)
     row = {"seconds": time.perf_counter() - started, "has an option": float(len(plan.options) > 0)}
 

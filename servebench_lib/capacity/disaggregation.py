@@ -121,8 +121,13 @@ def _neighbours(model: Model, levers: Levers) -> list[Levers]:
     if budgets and not model.system.prefill:
         changes.append(levers._replace(max_num_seqs=max(caps), max_num_batched_tokens=max(budgets)))
         changes += [levers._replace(max_num_batched_tokens=budget) for budget in budgets]
-    changes += [levers._replace(max_num_seqs=cap) for cap in reversed(caps)]
-    return [accepted(model, change) for change in changes]
+    changes += [levers._replace(max_num_seqs=cap) for cap in caps[:2]]
+    return [_without_todays(model, accepted(model, change)) for change in changes]
+
+
+def _without_todays(model: Model, levers: Levers) -> Levers:
+    """Return the change without a sequence limit that is today's, which may only be assumed."""
+    return levers._replace(max_num_seqs=None) if levers.max_num_seqs == model.per_engine(CAP) else levers
 
 
 def _gain(split: list[float], replicas: list[float]) -> Estimate:

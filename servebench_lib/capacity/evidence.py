@@ -75,6 +75,13 @@ def not_applicable(model: Model, levers: Levers) -> str:
     return ""
 
 
+def no_arrival_rate(model: Model | None) -> str:
+    """Return why the run has no traffic to multiply. Only a sustained rate can be given then."""
+    if model and model.traffic.at_once and not model.traffic.clients:
+        return "the requests were sent all at once, so the run has no arrival rate to scale"
+    return ""
+
+
 def not_simulated(model: Model, time: str) -> str:
     """Return the reason that too much of this time is missing from the simulation."""
     if model.rough_waits:

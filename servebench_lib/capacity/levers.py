@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import InputError, require_positive
 from ..core.words import counted
+from ..engine.system import StepCost, System
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.settings import FLAGS
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 
 if TYPE_CHECKING:
-    from ..engine.system import System
     from ..pipeline.model import Model
 
 OBJECTIVES = ("ttft", "tpot", "throughput")
@@ -173,7 +173,7 @@ def _with_faster_prefill(system: System, factor: float) -> System:
     if system.prefill is None:
         return system.with_decode(cost=system.decode.engine.cost.faster_prefill(factor))
     cost = system.prefill.engine.cost
-    faster = cost._make(term / factor for term in cost)
+    faster = StepCost(*(term / factor for term in cost))
     return replace(system, prefill=system.prefill.with_engine(cost=faster))
 
 

@@ -16,6 +16,7 @@ from ..readers.limits import BUDGET
 from .assumptions import memory_caveats, simulation_caveats
 from .baseline import Baseline
 from .disaggregation import LINK_EFFICIENCY, PREFILL_SETTINGS, SETUP_S, Layouts
+from .evidence import no_arrival_rate
 from .levers import Levers
 from .plans import Plan, option_flags
 from .sustained import MOST_TRAFFIC
@@ -57,13 +58,13 @@ def slo_of(plan: Plan) -> str:
 
 def capacity_headline(plan: Plan) -> str:
     """Return how much load today's system sustains."""
-    most = plan.max_traffic.value
+    most = plan.max_requests_per_s.value
     if math.isnan(most):
         return f"The run cannot tell how much load meets the SLO: {plan.declined}"
     if most == 0:
         return "Today's system misses the SLO at any load"
-    rate = number(plan.max_requests_per_s.value)
-    if most > 0.98 * MOST_TRAFFIC:
+    rate = number(most)
+    if plan.max_traffic.value > 0.98 * MOST_TRAFFIC:
         return f"Today's system meets the SLO at {rate} req/s or more"
     limit = "TPOT" if plan.gives_out == "tpot" else PARTS[str(plan.gives_out)].resource
     return f"Today's system meets the SLO up to {rate} req/s, where {limit} is the bottleneck"
@@ -71,6 +72,8 @@ def capacity_headline(plan: Plan) -> str:
 
 def options_headline(plan: Plan) -> str:
     """Return what it takes to meet the SLO at the target traffic."""
+    if no_arrival_rate(plan.baseline.model):
+        return "The requests were sent all at once, so there is no traffic to size a deployment for"
     if math.isnan(plan.unchanged.value):
         return f"Nothing can be predicted at {_target(plan)}"
     if plan.options.empty:
@@ -86,11 +89,11 @@ def _capacity_table(plan: Plan) -> pd.DataFrame:
     stat = f"p{plan.percentile:g}"
     clients = plan.baseline.clients
     values = {}
-    if plan.max_traffic.value > 0:
+    if plan.max_requests_per_s.value > 0:
         values = {
             "sustained req/s within the SLO": with_interval(plan.max_requests_per_s),
             "as a multiple of today's traffic": with_interval(plan.max_traffic, times),
-            f"as clients (the run had {clients:,})": number(round(plan.max_traffic.value * clients) or math.nan),
+            f"as clients (the run had {clients:,})": number(round(plan.max_traffic.value * clients, 0) or math.nan),
             "output tok/s at that rate": with_interval(plan.max_output_tokens_per_s),
             "cost per 1M output tokens at that rate": number(plan.cost_at_limit),
         }

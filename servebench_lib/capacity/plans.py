@@ -17,6 +17,7 @@ from . import deployments
 from .actions import describe, engines, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .deployments import FACTORS, point_of
+from .evidence import no_arrival_rate
 from .flags import known_settings
 from .levers import CHANGES, Levers, counts
 from .predictions import with_ends
@@ -131,6 +132,9 @@ def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     plan = replace(asked, today=ttft, today_tpot=tpot, declined=asked.baseline.declines(towards_the_limit))
     if not plan.declined:
         plan = _with_limit(plan, tasks)
+    if no_arrival_rate(plan.model):  # the sustained rates stand, and all that refers to today's traffic goes
+        plan = replace(plan, curve=_curve(plan, tasks), declined=plan.declined or no_arrival_rate(plan.model))
+        return replace(plan, max_traffic=Estimate(), today=Estimate(), today_tpot=Estimate())
     target = Levers(traffic=plan.traffic)
     reason = plan.baseline.declines(target)
     if reason:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..core.words import number, seconds, times, with_interval
 from ..present import figures as f
-from .advice import TPOT, TTFT, gains, losses, metrics_of
+from .advice import TPOT, TTFT, gains, losses, metrics_of, ratio
 from .cache import CacheCurve
 from .cache_findings import cache_headline
 from .disaggregation import Layouts
@@ -35,7 +35,7 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
     before = getattr(made[0], f"baseline_{metric}")
     if math.isnan(before):
         raise f.NoFigure(f"the run does not show what sets {objective_name(result)}.")
-    f.set_height(ax, 2.8 + 0.7 * len(made))
+    f.set_height(ax, 2.6 + 0.85 * len(made))
     for row, prediction in enumerate(made):
         value, low, high = (getattr(prediction, column) for column in with_ends(metric))
         colour = _colour(result, prediction, metric)
@@ -47,7 +47,8 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
     measured = result.baseline.to_dict().get(f"run_{metric}")
     if measured and not made[0].both_routes:
         ax.axvline(measured, color=f.GREY, ls=":", lw=1.5, label=f"measured: {_value(metric, measured)}")
-    ax.set_xlim(0, 1.7 * max(before, result.rows[with_ends(metric)[2]].max()))
+    room = 2.4 if any("\n" in text.get_text() for text in ax.texts) else 1.7
+    ax.set_xlim(0, room * max(before, result.rows[with_ends(metric)[2]].max()))
     ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [prediction.change for prediction in made])
     x = metric_name(result, metric) if metric in RATES else f"{metric_name(result, metric)} (s)"
@@ -71,17 +72,16 @@ def _colour(result: WhatIf, prediction: Any, metric: str) -> str:
 
 
 def _label(result: WhatIf, prediction: Any, metric: str) -> str:
-    """Return a prediction's value and GPUs, and then another metric that the change makes worse or much better."""
+    """Return a prediction's value and GPUs, and then other metrics that it makes worse or much better."""
     label = _value(metric, getattr(prediction, metric))
     if prediction.gpus != 1 and not math.isnan(prediction.gpus):
         label += f", {times(prediction.gpus)} the GPUs"
-    improved = gains(result, prediction)
-    others = losses(prediction)
-    if metric not in improved:
-        others = improved + others
-    others += [tail for median, tail in (TTFT, TPOT) if tail_leads(prediction, median, tail, _TAIL_LEADS)]
-    other = next((name for name in others if name != metric), None)
-    return f"{label}\n{metric_name(result, other)}: {_from_to(prediction, other)}" if other else label
+    others = [tail for median, tail in (TTFT, TPOT) if tail_leads(prediction, median, tail, _TAIL_LEADS)]
+    if metric not in gains(result, prediction):
+        others += gains(result, prediction)
+    names = [name for name in dict.fromkeys(others[:1] + losses(prediction)) if name != metric]
+    lines = [f"{metric_name(result, name)}: {_from_to(prediction, name)}" for name in names[:2]]
+    return "\n".join([label, *lines])
 
 
 def _title(result: WhatIf, metric: str) -> str:
@@ -90,7 +90,7 @@ def _title(result: WhatIf, metric: str) -> str:
         return f"The run is healthy: no free change improves {objective_name(result)}"
     if leading is None:
         return f"No change that was tried clearly improves {objective_name(result)}"
-    metric = min(gains(result, leading) or [metric], key=lambda name: name != metric)
+    metric = min(gains(result, leading) or [metric], key=lambda name: ratio(leading, name))
     return f"With {leading.change}, {metric_name(result, metric)} goes from {_from_to(leading, metric)}"
 
 

@@ -12,6 +12,7 @@ from ..core.stats import Estimate, alike, interval_of_draws
 from ..pipeline.model import Model
 from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
+from .evidence import no_arrival_rate
 from .levers import Levers
 from .outcomes import measured, outcome
 
@@ -129,6 +130,8 @@ def predict(
             "change": describe(baseline.model, levers, as_advice=usual),
             "declined": baseline.declines(levers),
         }
+        if not row["declined"] and levers.traffic != 1:
+            row["declined"] = no_arrival_rate(baseline.model)
         if not row["declined"]:
             row |= _predicted(baseline, levers, usual, also)
         rows.append(row)

@@ -195,7 +195,7 @@ def _today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
     run["tpot_p90_s"] = budget.tpot["p90_s"]
     if not both_routes:
         run |= {f"{baseline.covers}_{name}": budget.time[name] for name in TTFT}
-    unchanged = dict(baseline.unchanged(both_routes=both_routes).iloc[0], change="simulated, no change")
+    unchanged: dict[str, Any] = dict(baseline.unchanged(both_routes=both_routes).iloc[0], change="simulated, no change")
     if is_overloaded(baseline, unchanged["utilisation"]):
         unchanged["note"] = "overloaded"
     prefix = f"{baseline.covers}_"

@@ -12,6 +12,7 @@ from system import System as Staged, read, simulate
 import servebench_lib as sb
 from servebench_lib.capacity.baseline import Baseline
 from servebench_lib.capacity.levers import CHANGES, Levers
+from servebench_lib.capacity.plans import option_flags
 from servebench_lib.engine.system import System
 
 CAP = "max_num_seqs"
@@ -54,7 +55,8 @@ def test_a_free_change_comes_before_a_larger_gain_that_costs_gpus():
 
 @pytest.mark.parametrize(("optimize", "advice"), [("tpot", "replicas=2"), ("throughput", "max_num_seqs=24")])
 def test_the_advice_follows_the_objective(optimize, advice):
-    assert sb.capacity.what_if(budget_of(CAPPED, 8), optimize=optimize).advice == advice
+    budget = budget_of(replace(CAPPED, per_sequence_s=5e-4), 5)
+    assert sb.capacity.what_if(budget, optimize=optimize).advice == advice
 
 
 def test_an_unknown_objective_is_an_error():
@@ -99,7 +101,7 @@ def test_without_chunked_prefill_a_budget_of_the_models_length_is_left_alone(mon
     with_baseline(monkeypatch, unchunked)
     budget = budget_of(Server(max_num_batched_tokens=32_768), 3, CAP, BUDGET)
     assert list(sb.capacity.what_if(budget).changes) == ["replicas=2"]
-    assert sb.capacity.plan(budget, slo_ttft_s=5, progress=False).options["flags"].tolist() == ["--max-num-seqs 256"]
+    assert option_flags(Baseline.of(budget.pipeline, None).model, Levers(replicas=2)) == "--max-num-seqs 256"
 
 
 def test_a_small_token_budget_is_named_and_raised_to_a_useful_one():
