@@ -5,8 +5,8 @@ It is the oracle of the tests, and the system on which predictions and plans are
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,14 @@ class Server:
     output_reserve: float = 4096  # the most that it then keeps free for one request
     replicas: int = 1
     noise: float = 0.0  # of each step's time
+    round_robin: bool = False
+    # Faults
+    first_replica_slowness: float = 1.0
+    others_ready_s: float = 0.0  # until then, the first replica gets all requests
+    cliff: tuple[float, float] = (math.inf, 0.0)  # a batch size, and what a step with more sequences takes longer
+    stall: tuple[float, float] = (math.inf, 0.0)  # a period and a length
+    doubles_after_s: float = math.inf  # steps slow down evenly
+    front_end_per_token_s: float = 0.0  # in one process
 
 
 @dataclass(eq=False)
@@ -37,10 +45,13 @@ class Sequence:
     made: int = 0
     left: int = 0  # tokens still to be computed before the next one is made
     first: float = math.nan
+    tokens_at: list[float] = field(default_factory=list)
 
 
 class Loop:
-    def __init__(self, env: simpy.Environment, server: Server, seed: int) -> None:
+    def __init__(self, env: simpy.Environment, server: Server, seed: int, slowness: float = 1.0) -> None:
+        self.slowness = slowness
+        self.next_stall = server.stall[0]
         self.env, self.server, self.rng = env, server, np.random.default_rng(seed)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -98,11 +109,17 @@ class Loop:
             decoding, chunks = self.schedule()
             step_s = server.step_s + server.per_prefill_token_s * sum(chunks.values())
             step_s += sum(server.per_sequence_s + server.per_context_token_s * (s.prompt + s.made) for s in decoding)
+            step_s += server.cliff[1] * (len(decoding) > server.cliff[0])
+            step_s *= self.slowness * (1 + self.env.now / server.doubles_after_s)
+            if self.env.now >= self.next_stall:
+                step_s += server.stall[1]
+                self.next_stall = self.env.now + server.stall[0]
             yield self.env.timeout(step_s * self.rng.lognormal(0, server.noise))
             for each, chunk in chunks.items():
                 each.left -= chunk
             for each in decoding + [each for each in chunks if not each.left]:
                 each.first, each.made = each.first if each.made else self.env.now, each.made + 1
+                each.tokens_at.append(self.env.now)
                 if each.made == each.output:
                     self.running.remove(each)
                     each.finished.succeed()
@@ -122,18 +139,37 @@ def traffic(
     )
 
 
-def serve(server: Server, requests: pd.DataFrame, *, clients: int = 0, seed: int = 0) -> pd.DataFrame:
-    """What a client would record. Each request goes to the replica with the fewest. `clients` ignore the arrivals."""
+def serve(
+    server: Server, requests: pd.DataFrame, *, clients: int = 0, seed: int = 0, extras: Iterable[str] = ()
+) -> pd.DataFrame:
+    """What a client would record, with any of the `extras` "decode_worker" and "gaps_s". `clients` ignore the arrivals.
+
+    By default each request goes to the replica with the fewest.
+    """
     env, rows = simpy.Environment(), requests.to_dict("records")
-    loops = [Loop(env, server, seed + number) for number in range(server.replicas)]
+    slowness = [server.first_replica_slowness] + [1.0] * (server.replicas - 1)
+    loops = [Loop(env, server, seed + number, factor) for number, factor in enumerate(slowness)]
+    turns = itertools.cycle(loops)
+    front_end = simpy.Resource(env)
+
+    def route() -> Loop:
+        if env.now < server.others_ready_s:
+            return loops[0]
+        return next(turns) if server.round_robin else min(loops, key=lambda loop: len(loop.running) + len(loop.waiting))
 
     def send(own: Iterator[dict[Any, Any]]) -> Iterator[simpy.Event]:
         for row in own:
             yield env.timeout(0 if clients else row["t_proxy_recv"])
             sequence, row["t_proxy_recv"] = Sequence(row["input_length"], row["output_length"], env.event()), env.now
-            min(loops, key=lambda loop: len(loop.running) + len(loop.waiting)).add(sequence)
+            if server.front_end_per_token_s:
+                with front_end.request() as turn:
+                    yield turn
+                    yield env.timeout(server.front_end_per_token_s * sequence.prompt)
+            loop = route()
+            loop.add(sequence)
             yield sequence.finished
-            row |= {"t_first_token": sequence.first, "t_done": env.now}
+            known = {"decode_worker": f"pod{loops.index(loop)}", "gaps_s": np.diff(sequence.tokens_at).tolist()}
+            row |= {"t_first_token": sequence.first, "t_done": env.now} | {name: known[name] for name in extras}
 
     for own in itertools.repeat(iter(rows), clients) if clients else ([row] for row in rows):
         env.process(send(iter(own)))

@@ -10,14 +10,12 @@ import pandas as pd
 
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, interval_of_draws
-from ..core.words import heading, in_words
+from ..core.words import heading
 from ..pipeline.causes import TIME_NAMES
 from ..pipeline.fitted import FittedRun, Scope
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
-from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .evidence import cannot_simulate, not_simulated, out_of_reach
-from .flags import flags_of
 from .levers import Levers
 from .outcomes import measured, outcomes
 
@@ -134,23 +132,6 @@ class Baseline:
         counts = {"prefill_workers": workers.get(PREFILL_WORKER), "decode_workers": workers.get(DECODE_WORKER)}
         colocated = self.model and self.model.colocated
         return counts | {"replicas": counts["decode_workers"] if colocated else None, "clients": self.clients}
-
-    def engines(self, levers: Levers) -> float:
-        """Return the replicas, or the workers of both kinds, after a change. NaN if the run does not show them all."""
-        names = ("replicas",) if self.today["replicas"] else ("prefill_workers", "decode_workers")
-        return float(sum(getattr(levers, name) or self.today[name] or math.nan for name in names))
-
-    def describe(self, levers: Levers) -> str:
-        """Return a change as text, with the engine's own flags for its settings."""
-        phrases = levers.phrases
-        for name, value in levers.pulled.items():
-            if name in (CAP, BUDGET) and self.model:
-                phrases[name] = flags_of(self.model, {name: value})
-        if KV_CACHE in phrases and self.model and self.model.ranks > 1:
-            phrases[KV_CACHE] += " per rank"
-        for name in phrases.keys() & {name for name, count in self.today.items() if count}:
-            phrases[name] += f" (now {self.today[name]:,})"
-        return in_words(list(phrases.values())) or "no change"
 
     def estimate(self, name: str, after: pd.DataFrame, *, both_routes: bool = False) -> Estimate:
         """One column of the `outcomes` of a change.

@@ -35,6 +35,7 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
         workload = replace(workload, arrival_s=model.traffic.busy_think_s)
 
     if at_least:
+        system = replace(system, decode=replace(system.decode, ready_s={}))  # for hours, a late start does not count
         rows = _repeated(len(workload), max(len(workload), at_least))
         workload = _continued(model, workload, rows, rng, keep_bursts=draw % 2 == 1)
         if not clients:

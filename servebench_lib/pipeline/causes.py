@@ -21,7 +21,7 @@ class Cause(NamedTuple):
 
 
 PARTS = {
-    "queue": Part("time outside the engine"),
+    "queue": Part("time outside the engine", "the front end"),
     "prefill_wait": Part("queueing for prefill", "prefill", "when prefill starts"),
     "prefill": Part("prefill", "", "when prefill starts"),
     "slot_wait": Part("queueing for a sequence slot", "the sequence limit", "when each request is first scheduled"),

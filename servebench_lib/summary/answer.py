@@ -53,7 +53,8 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
     caveats = [*measured.coded(), *simulated.coded()]
     advice = simulated.headline if subject.largest else ""
     anomaly = leading_anomaly(subject)
-    if anomaly and not predictions.asked and not (anomaly.fix and predictions.made):
+    simulated_cure = predictions.advice and anomaly and (anomaly.fix or subject.limit)
+    if anomaly and not predictions.asked and not simulated_cure:
         caveats.append(("other_advice" if predictions.made else "declined", advice))
         advice = anomaly.action
     headline = f"{measured.headline} {advice}".strip()
