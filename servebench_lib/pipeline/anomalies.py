@@ -21,7 +21,6 @@ from .user_columns import Residuals, columns_followed, residuals_of, slower_rows
 
 _MOST_ANOMALIES = 2
 _OVERTAKEN = 0.3  # of TTFT
-_MORE_FRONT_ENDS = "more API server or proxy processes (vLLM: --api-server-count)"
 
 
 def anomalies_of(fit: FittedRun, follows: pd.DataFrame) -> list[Anomaly]:
@@ -75,7 +74,7 @@ def _in_engine_queues(fit: FittedRun, engine: EngineFit) -> Iterator[Anomaly]:
     system = engine.system
     batches = engine.steps.batches
     if system.front_end_queues:
-        yield _front_end(_share(fit, fit.seconds["queue"]), fix=_MORE_FRONT_ENDS)
+        yield _front_end(_share(fit, fit.seconds["queue"]), fix="more API server processes")
     if system.decode.ready_s:
         names = [batches.rows.named(DECODE_WORKER)[late] for late in system.decode.ready_s]
         ready_s = min(system.decode.ready_s.values())
@@ -83,7 +82,7 @@ def _in_engine_queues(fit: FittedRun, engine: EngineFit) -> Iterator[Anomaly]:
             "time",
             f"{in_words(names)} served no request in the first {number(ready_s)} s",
             "Start the replicas before the traffic comes.",
-            "having every replica ready from the start",
+            "starting every replica in time",
             {"ready_s": ready_s},
             share_of_ttft=_ttft_saved(fit, engine, replace(system, decode=replace(system.decode, ready_s={}))),
         )
@@ -91,7 +90,7 @@ def _in_engine_queues(fit: FittedRun, engine: EngineFit) -> Iterator[Anomaly]:
     share = float(waited_s.sum() / (batches.first - batches.start).sum())
     if share >= _OVERTAKEN and engine.engine.cached_first:
         label = "Requests with a cached prefix overtake the others in the queue, which starves those"
-        action = "Add capacity, or schedule first come, first served (SGLang: --schedule-policy fcfs)."
+        action = "Add capacity, or use SGLang's --schedule-policy fcfs."
         yield Anomaly("column", label, action, share_of_ttft=share, column="cache_hit")
     elif share >= _OVERTAKEN:
         longest_s = float(waited_s.max())
@@ -112,7 +111,7 @@ def _in_proxy(fit: FittedRun) -> Iterator[Anomaly]:
 
 def _front_end(share: float, fix: str) -> Anomaly:
     label = f"{percent(share)} of TTFT is one front-end or proxy process, which prepares one request at a time"
-    return Anomaly("front_end", label, f"Run {_MORE_FRONT_ENDS}.", fix, share_of_ttft=share)
+    return Anomaly("front_end", label, "Run more such processes (vLLM: --api-server-count).", fix, share_of_ttft=share)
 
 
 def _in_columns(fit: FittedRun, follows: pd.DataFrame) -> Iterator[Anomaly]:
@@ -127,7 +126,7 @@ def _in_columns(fit: FittedRun, follows: pd.DataFrame) -> Iterator[Anomaly]:
             f"Requests with some values of {name} are slower than the model explains",
             f"Group by {name} ({Option.BY}) to see which.",
             facts=facts | {"part": max(excess_s, key=excess_s.__getitem__)},
-            share_of_ttft=_excess_s(fit.total_s, slow, fit.covered) / fit.total_s[fit.covered].sum(),
+            share_of_ttft=(excess_s["queue"] + excess_s["unexplained"]) / fit.total_s[fit.covered].sum(),
             column=name,
             value=followed["slowest_value"] if pd.notna(followed["slowest_value"]) else None,
         )

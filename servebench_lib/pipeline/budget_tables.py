@@ -103,6 +103,7 @@ def anomalies(budget: Budget) -> pd.DataFrame:
         Column("anomaly", "kind", _ANOMALY_NAMES),
         Column("share of TTFT", "share_of_ttft", percent),
         Column("share of TPOT", "share_of_tpot", percent),
+        Column("next step", "action"),
     )
 
 

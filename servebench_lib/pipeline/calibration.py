@@ -68,12 +68,11 @@ def is_one_engine(fit: EngineFit) -> bool:
     timed_by_engine = np.isfinite(steps.batches.rows.prefill_start).mean() > 0.5
     if fit.ran_with.given or fit.limit or timed_by_engine or delays_decoding(steps):
         return True
-    tokens_s, delay_s = prompt_times_s(steps)
-    step_s = steps.batches.step_s
-    if tokens_s <= max(2 * step_s, _API_SERVER_S):
+    tokens_s, _ = prompt_times_s(steps)
+    if tokens_s <= max(2 * steps.batches.step_s, _API_SERVER_S):
         return True
     # A slow front end makes prompts take long too, but on one engine they still account for most changes in TPOT.
-    return delay_s > 2 * step_s and solve(steps.problem._replace(with_prefill=False)).scatter > 3 * steps.scatter
+    return solve(steps.problem._replace(with_prefill=False)).scatter > 3 * steps.scatter
 
 
 def assumed_budget(ran_with: RanWith) -> int:
@@ -83,7 +82,7 @@ def assumed_budget(ran_with: RanWith) -> int:
 
 
 def in_engine(cost: StepCost, prefill_first: bool) -> StepCost:
-    """Return the costs for the simulator. Where a prompt's step decodes nothing, the fit took its time for a prompt's."""
+    """Return the costs to simulate. Where a prompt's step decodes nothing, the fit took its time for a prompt's."""
     if not prefill_first:
         return cost
     fixed_s = cost.per_prompt_s + cost.per_prefill_step_s
@@ -108,7 +107,7 @@ def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit
 
 
 def _contradictions(fit: EngineFit) -> dict[str, float]:
-    """Return the level that the run shows for each given limit which it went far beyond, or stayed pinned well below."""
+    """Return the run's level for each given limit which it went far beyond, or stayed pinned well below."""
     batches = fit.steps.batches
     decoding, context = batches.at(batches.first)
     shared = (batches.rows.uncached < batches.rows.size).any()  # so that tokens may be held only once
@@ -169,7 +168,7 @@ def _alternatives(steps: StepFit, ran_with: RanWith, system: System) -> Iterator
 
 
 def _with_budget(system: System, steps: StepFit, budget: float) -> System:
-    """Return the system with this token budget. The cost that was fitted to prompts' steps is spread over the new ones."""
+    """Return the system with this token budget. What was fitted to prompts' steps is spread over the new ones."""
     chunks = [
         steps.batches.prefills.chunks(each).sum() for each in (system.decode.engine.max_num_batched_tokens, budget)
     ]

@@ -161,7 +161,7 @@ class FittedRun:
 
     @_of_whole_run
     def engine(self) -> EngineFit | None:
-        """The fit of a run whose requests were each served by one engine. None for any other, or if too little shows."""
+        """The fit of a run whose requests were each served by one engine. It is None for any other run."""
         steps = self._steps_with_prefill if self.client_only else None
         if steps is None or np.isnan(self.run.received).all():
             return None

@@ -18,7 +18,8 @@ from .anomaly import Anomaly
 from .thresholds import SLOW_WORKER
 
 _MOST_NAMED = 3
-_SLOWDOWN_CAUSES = "speculative acceptance, GPU throttling and other load"
+_SLOWDOWN = "as when speculative acceptance falls or a GPU throttles"
+_CHECK_SLOWDOWN = "Check speculative acceptance, GPU clocks and other load."
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +85,7 @@ class SlowGroup(Pattern):
         share = float(self.exposure.mean())
         label = f"{percent(share)} of requests have {times(1 + size)} the TPOT of the rest, as on a slow replica"
         action = "Log each request's replica as decode_worker to find it."
-        fix = "finding and restarting that replica"
+        fix = "restarting that replica"
         return Anomaly("worker", label, action, fix, {"factor": 1 + size, "share_of_requests": share})
 
 
@@ -110,11 +111,10 @@ class Drift(Pattern):
 
     def describe(self, size: float) -> Anomaly:
         if self.rising:
-            label = f"TPOT drifts up through the run, to {times(1 + size)} its starting value at equal load"
+            label = f"TPOT drifts up by {times(1 + size)} at equal load, {_SLOWDOWN}"
         else:
-            label = f"TPOT drifts down through the run, from {times(1 + size)} its final value at equal load"
-        fix = f"removing the drift (check {_SLOWDOWN_CAUSES})"
-        return Anomaly("time", label, f"Check {_SLOWDOWN_CAUSES}.", fix, {"factor": 1 + size})
+            label = f"TPOT starts at {times(1 + size)} its final value at equal load, and drifts down"
+        return Anomaly("time", label, _CHECK_SLOWDOWN, "removing the drift", {"factor": 1 + size})
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,11 +125,10 @@ class SlowPeriod(Pattern):
     to_s: float
 
     def describe(self, size: float) -> Anomaly:
-        period = f"From about {number(self.from_s)} to {number(self.to_s)} s"
+        period = f"From about {number(self.from_s)} to {number(self.to_s)} s into the run"
         label = f"{period}, TPOT is {times(1 + size)} its usual value at equal load"
-        fix = f"removing that slowdown (check {_SLOWDOWN_CAUSES})"
         facts = {"factor": 1 + size, "from_s": self.from_s, "to_s": self.to_s}
-        return Anomaly("time", label, f"Check {_SLOWDOWN_CAUSES} at that time.", fix, facts)
+        return Anomaly("time", label, _CHECK_SLOWDOWN, "removing that slowdown", facts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,9 +145,9 @@ class Cliff(Pattern):
         label = (
             f"Steps take {seconds(size)} longer above about {self.batch} sequences, as beyond the largest CUDA graph"
         )
-        flags = "--max-cudagraph-capture-size (SGLang: --cuda-graph-max-bs)"
+        action = "Raise --max-cudagraph-capture-size (SGLang: --cuda-graph-max-bs)."
         facts = {"batch_size": self.batch, "added_s": size}
-        return Anomaly("batch_size", label, f"Raise {flags}.", f"a higher {flags}", facts)
+        return Anomaly("batch_size", label, action, "capturing larger CUDA graphs", facts)
 
     def added_to(self, system: System, size: float) -> System:
         return system.with_decode(cliff_batch=self.batch, cliff_s=size)
@@ -172,8 +171,10 @@ class CommonStalls(Pattern):
         if len(self.stalls.start) > 1:
             facts["period_s"] = float(np.median(np.diff(self.stalls.start)))
             label = f"Every stream stalls for about {seconds(length_s)} every {seconds(facts['period_s'])}"
-        causes = "garbage collection and weight updates"
-        return Anomaly("stalls", label, f"Check {causes}.", f"removing the stalls (check {causes})", facts)
+        label += ", as in garbage collection or a weight update"
+        return Anomaly(
+            "stalls", label, "Match the stalls to the GC and weight-update logs.", "removing the stalls", facts
+        )
 
     def added_to(self, system: System, size: float) -> System:
         start, end, cycle_s = self.stalls
@@ -192,8 +193,7 @@ class Lockstep(Pattern):
 
     def describe(self, size: float) -> Anomaly:
         label = "A prompt on one worker stalls decoding on all, as data-parallel ranks in lockstep do"
-        fix = "independent replicas instead of data-parallel ranks"
-        return Anomaly("stalls", label, f"Use {fix}, or disaggregate prefill.", fix)
+        return Anomaly("stalls", label, "Run independent replicas, or disaggregate prefill.", "independent replicas")
 
     def added_to(self, system: System, size: float) -> System:
         return replace(system, decode=replace(system.decode, lockstep=True))

@@ -169,7 +169,7 @@ def fit_steps(batches: Batches, scored: Array, token_budget: float, *, with_pref
 
 
 def solve(problem: Problem) -> StepFit:
-    """Return the fit in the usual shape of cost, a roofline, unless a plain linear or a concave one is clearly better."""
+    """Return the fit in the usual shape of cost, a roofline, unless a linear or a concave one is clearly better."""
     alone_s = _alone_s(problem) if problem.with_prefill else np.zeros(3)
     linear = _fit(problem, alone_s, 0)
     fits = [linear]

@@ -59,7 +59,7 @@ def is_event_loop(arrived: Array, left: Array, size: Array) -> bool:
 
 
 def late_workers(rows: Run) -> dict[int, float]:
-    """Return when each late worker got its first request, by its number. It got too many later for that to be chance."""
+    """Return when each late worker got its first request, by its number. It got too many later for chance."""
     arrived = np.fmin(np.fmax(rows.sent, rows.received), rows.first)
     order = arrived.argsort(kind="stable")
     numbers, before, counts = np.unique(rows.numbers(DECODE_WORKER)[order], return_index=True, return_counts=True)
