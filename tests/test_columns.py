@@ -56,7 +56,7 @@ def test_a_column_that_explains_the_slowness_reaches_the_summary_and_the_tables(
         "b",
         "queue",
     )
-    assert "One value of tenant" in sb.summarise(budget).findings["slow_group"]
+    assert "some values of tenant" in sb.summarise(budget).headline
     analysis = sb.kv.analyse(budget)
     assert {"tenant", "api_key"} <= set(budget.requests) & set(analysis.transfers)
     assert {"tenant", "api_key"} & set(sb.kv.analyse(budget, by="tenant").slowest) == {"tenant"}

@@ -22,6 +22,7 @@ from .outcomes import measured, outcomes
 # The most by which the simulation with no change may miss each percentile of the run, as a ratio.
 _TOLERANCES = {"p50_s": 1.4, "p90_s": 1.6, "tpot_p50_s": 1.15, "tpot_p90_s": 1.25}
 _CHAOTIC = 2.5  # near saturation, a miss up to this ratio passes if the refits themselves scatter around the run
+_PAST_BUSIEST_ERROR = 0.15  # of the growth of the largest batch, on a log scale: no run shows the costs there
 MAX_CLIENTS = 100_000
 MAX_TRAFFIC = 100_000
 MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the model is simpler than the system
@@ -142,12 +143,13 @@ class Baseline:
         assert self.model
         before = self.unchanged(both_routes=both_routes).iloc[0]
         run = measured(self.model, self.among(both_routes))
-        moved, batch_moved = (abs(math.log(after[key][0] / before[key])) for key in (name, "most_decoding"))
-        error = MODEL_ERROR * (moved + batch_moved * (self.model.colocated or name.startswith("tpot")))
+        moved, batch_moved = (math.log(after[key][0] / before[key]) for key in (name, "most_decoding"))
+        batch_error = _PAST_BUSIEST_ERROR * batch_moved if batch_moved > 0 else -MODEL_ERROR * batch_moved
+        error = MODEL_ERROR * abs(moved) + batch_error * (self.model.colocated or name.startswith("tpot"))
         if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
             error *= MODEL_ERROR
         in_tail = name == f"{self.covers}_p90_s"  # where time that is rare and unexplained may become common
-        tail_error = self.model.tail_unexplained * batch_moved * in_tail
+        tail_error = self.model.tail_unexplained * max(batch_moved, 0) * in_tail
         return interval_of_draws(after[name].to_numpy(), error, tail_error, 2 * math.log(before[name] / run[name]))
 
     def to_dict(self) -> dict[str, Any]:

@@ -129,6 +129,8 @@ def _replay(draw: int, workload_from: Model, system_from: Model) -> dict[str, fl
     workload = workload_from.draws[draw].workload
     system = system_from.draws[draw].system
     own = workload_from.system
+    slowness = system_from.draws[draw].workload.slowness  # a fault of the system, though its requests hold it
+    workload = replace(workload, slowness=slowness[np.arange(len(workload)) * len(slowness) // len(workload)])
     unrouted = np.full(len(workload), -1)  # with another number of workers, the recorded routing does not apply
     if system.prefill and own.prefill and system.prefill.count != own.prefill.count:
         workload = replace(workload, prefill_worker=unrouted)

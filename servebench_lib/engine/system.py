@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..core.stats import Array
 from .stalls import Stalls
 
-PREFILL = slice(3, 7)  # the costs of prompts, in `StepCost`
+PREFILL: Any = slice(3, 7)  # the costs of prompts, in `StepCost`
 
 
 class StepCost(NamedTuple):
@@ -34,7 +34,9 @@ class StepCost(NamedTuple):
 
     def faster_prefill(self, factor: float) -> "StepCost":
         """Return the costs with prefill this many times as fast."""
-        return StepCost(*self[: PREFILL.start], *(cost / factor for cost in self[PREFILL]), *self[PREFILL.stop :])
+        costs = np.array(self)
+        costs[PREFILL] /= factor
+        return StepCost(*costs.tolist())
 
     def prefill_s(self, prompt: Any, uncached: Any) -> Any:
         """What a prompt adds to the steps that it is in."""

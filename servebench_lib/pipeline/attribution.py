@@ -107,13 +107,15 @@ def kv_charges(run: Run, intervals: list[tuple[Interval, list[Regime]]]) -> list
             measured = all(part == interval.known_as or not seconds.any() for part, _, seconds in found)
             rows = regime.interval.rows.position
             charges += [
-                Charge(part, rows, seconds * regime.covers, cause, measured and part == interval.known_as)
+                Charge(
+                    part, rows, seconds * regime.covers, cause or "unexplained", measured and part == interval.known_as
+                )
                 for part, cause, seconds in found
             ]
     return charges
 
 
-def _kv_parts(regime: Regime) -> list[tuple[str, str, Array]]:
+def _kv_parts(regime: Regime) -> list[tuple[str, str | None, Array]]:
     """Return the seconds of one interval of KV time, each with its part and its cause."""
     interval = regime.interval
     server = regime.model.server
@@ -144,7 +146,7 @@ def _stamped(part: str, seconds: Array) -> Charge:
 
 
 def summed(charges: Iterable[Charge], by: Literal["part", "cause"], total_s: Array) -> dict[str, Array]:
-    """Return each row's seconds by part or by cause. What they leave of `total_s` is unexplained, and NaN gives zeros."""
+    """Return each row's seconds by part or by cause. The rest of `total_s` is unexplained, and NaN gives zeros."""
     sums: dict[str, Array] = defaultdict(lambda: np.zeros(len(total_s)))
     for charge in charges:
         key = getattr(charge, by)

@@ -4,8 +4,9 @@ Each candidate is kept only if it reproduces the quantiles of TTFT clearly bette
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .colocated import EngineFit, with_faults, workload_on
 from .costs import Regression
 from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
-from .settings import RanWith
+from .settings import SETTINGS, RanWith
 from .steps import StepFit, solve
 from .thresholds import MIN_REQUESTS
 from .traffic import Traffic
@@ -33,6 +34,7 @@ _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
+_SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
 _CLEARLY_MORE = 1.5  # than a limit. A client's timestamps overlap a little, and a preempted request seems to run on
 
 
@@ -96,29 +98,29 @@ def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit
     A given setting that the run contradicts is not used, and is listed among the `conflicts`.
     """
     fit = _search(steps, traffic, ran_with)
-    seen = _contradictions(fit)
-    if not seen:
+    exceeded = _exceeded(fit)
+    pinned = fit.occupancy.pinned() if ran_with.per_engine and not fit.limit else {}
+    below = [name for name, level in pinned.items() if level < PINNED**2 * ran_with.summed.get(name, 0)]
+    if not (exceeded or below):
         return fit
-    kept = {name: value for name, value in ran_with.per_engine.items() if name not in seen}
+    kept = {name: value for name, value in ran_with.per_engine.items() if name not in (*exceeded, *below)}
+    free = _search(steps, traffic, replace(ran_with, per_engine=kept))
+    seen = exceeded | {name: getattr(free.engine, name) for name in (*exceeded, *below) if name in free.known}
     conflicts = {
-        name: {"given": ran_with.per_engine[name], "seen": round(seen[name] / ran_with.engines)} for name in seen
+        name: {"given": ran_with.per_engine[name], "seen": round(level / ran_with.engines)}
+        for name, level in seen.items()
     }
-    return replace(_search(steps, traffic, replace(ran_with, per_engine=kept)), conflicts=conflicts)
+    return replace(free, conflicts=conflicts) if conflicts else fit
 
 
-def _contradictions(fit: EngineFit) -> dict[str, float]:
-    """Return the run's level for each given limit which it went far beyond, or stayed pinned well below."""
+def _exceeded(fit: EngineFit) -> dict[str, float]:
+    """Return the run's usual peak for each given limit that it went far beyond."""
     batches = fit.steps.batches
     decoding, context = batches.at(batches.first)
-    shared = (batches.rows.uncached < batches.rows.size).any()  # so that tokens may be held only once
-    held = {CAP: np.quantile(decoding, 0.9), KV_CACHE: 0 if shared else np.quantile(context, 0.9)}
-    given = {name: getattr(fit.engine, name) for name in held if fit.known.get(name) == "given"}
-    seen = {name: held[name] for name in given if held[name] > _CLEARLY_MORE * given[name]}
-    for name, level in fit.occupancy.pinned().items() if given and not fit.limit else ():
-        unexplained = 1 - sum(fit.seconds().values()).sum() / (batches.first - batches.start).sum()
-        if level < PINNED**2 * given.get(name, 0) and unexplained > 0.5:
-            seen[name] = level
-    return seen
+    held = {CAP: np.quantile(decoding, 0.9)}
+    if (batches.rows.uncached == batches.rows.size).all():  # otherwise a shared prefix may be held only once
+        held[KV_CACHE] = np.quantile(context, 0.9)
+    return {name: held[name] for name in held if held[name] > _CLEARLY_MORE * fit.ran_with.summed.get(name, inf)}
 
 
 def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
@@ -128,14 +130,17 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
         steps = solve(steps.problem._replace(token_budget=shown[BUDGET]))
     judge = _Judge(steps, traffic)
     best = judge.trial(_assumed(steps, ran_with, shown))
-    for name, systems in _alternatives(steps, ran_with, best.system):
-        if name in known or min(best.miss, judge.trial(_synchronous(best.system)).miss) <= _CLEARLY_BETTER:
-            continue
-        tried = min((judge.trial(change(best.system)) for change in systems), key=lambda trial: trial.miss)
-        if tried.beats(best):
-            best = tried
-            known[name] = "inferred"
-    known = {name: basis for name, basis in known.items() if name not in ("cached_first", "front_end")}
+    for name, alternatives in _ALTERNATIVES.items():
+        if min(best.miss, judge.trial(_synchronous(best.system)).miss) <= _CLEARLY_BETTER:
+            break
+        tried = [] if name in known else [judge.trial(each) for each in alternatives(best.system, steps, ran_with)]
+        challenger = min(tried, key=lambda trial: trial.miss, default=best)
+        if challenger.beats(best):
+            best = challenger
+            if name in SETTINGS:
+                known[name] = "inferred"
+            if name == "front_end" and BUDGET not in (*ran_with.given, *shown):
+                known.pop(BUDGET, None)
 
     trials = sorted([best, judge.trial(_synchronous(best.system))], key=lambda trial: trial.miss)
     likelier, other = (trial.system for trial in trials)
@@ -146,35 +151,63 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
     return EngineFit(steps, likelier, known, ran_with, other if trials[1].miss < 1.5 * trials[0].miss else None)
 
 
-def _alternatives(steps: StepFit, ran_with: RanWith, system: System) -> Iterator[tuple[str, list[Any]]]:
-    """Yield each thing that the run may show, with the changes to a system that are tried for it."""
-    engine = system.decode.engine
+def _at_limit(name: str, system: System, steps: StepFit, _: RanWith) -> Iterator[System]:
+    """Yield the system with this limit, if the run stays pinned at it while requests wait."""
+    level = Occupancy(steps, system.decode.engine).pinned().get(name)
+    if level:
+        yield system.with_decode(**{name: level})
+
+
+def _cached_first(system: System, steps: StepFit, _: RanWith) -> Iterator[System]:
+    """Yield the system that serves the longest cached prefix first, if requests overtake each other."""
     batches = steps.batches
-    for name, value in Occupancy(steps, engine).pinned().items():
-        yield name, [lambda each, change={name: value}: each.with_decode(**change)]
-    own_s = prefill_s(steps, engine, batches.rows.prefill_terms, batches.first)
-    if (batches.rows.uncached < batches.rows.size).any() and overtaken_s(batches, own_s).any():
-        yield "cached_first", [lambda each: each.with_decode(cached_first=True)]
-    if engine.chunked_prefill and not engine.prefill_first:
-        least = max(_longest_chunk(steps) / 2, batches.running.max())
-        budgets = [budget * ran_with.engines for budget in _BUDGETS if budget * ran_with.engines >= least]
-        yield BUDGET, [lambda each, budget=budget: _with_budget(each, steps, budget) for budget in budgets or [least]]
-    left = batches.rows.first - own_s - batches.step_s
+    if (batches.rows.uncached < batches.rows.size).any() and overtaken_s(batches, _own_s(system, steps)).any():
+        yield system.with_decode(cached_first=True)
+
+
+def _other_budgets(system: System, steps: StepFit, ran_with: RanWith) -> Iterator[System]:
+    """Yield the system with each token budget that the batches, the gaps and the prompts' own times allow."""
+    engine = system.decode.engine
+    if engine.prefill_first or not engine.chunked_prefill:
+        return
+    least = max(_longest_chunk(steps) / 2, steps.batches.running.max())
+    tokens = steps.batches.prefills.terms[:, 0].mean()
+    tokens_s, _ = prompt_times_s(steps)
+    for budget in (each * ran_with.engines for each in _BUDGETS):
+        takes_s = (tokens / budget - 1) * engine.cost.step_s + tokens * engine.cost.per_prefill_token_s
+        if budget >= least and (takes_s <= _SLACK * tokens_s or budget >= steps.problem.token_budget):
+            yield with_budget(system, steps, budget)
+
+
+def _behind_front_end(system: System, steps: StepFit, _: RanWith) -> Iterator[System]:
+    """Yield the system behind one process, in place of a small budget, if requests seem to have queued for one."""
+    batches = steps.batches
+    system = with_budget(system, steps, max(system.decode.engine.max_num_batched_tokens, steps.problem.token_budget))
+    left = batches.rows.first - _own_s(system, steps) - batches.step_s
     cost = serial_cost(batches.start - batches.offsets, left, batches.rows.size)
     if cost is not None and np.isnan(batches.rows.prefill_start).all():
-        front_end = {"front_end_queues": True, "overhead_s": cost[0], "overhead_per_token_s": cost[1]}
-        budget = engine.max_num_batched_tokens
-        yield "front_end", [lambda each: replace(_with_budget(each, steps, budget), **front_end)]
+        yield replace(system, front_end_queues=True, overhead_s=cost[0], overhead_per_token_s=cost[1])
 
 
-def _with_budget(system: System, steps: StepFit, budget: float) -> System:
+_ALTERNATIVES: dict[str, Callable[[System, StepFit, RanWith], Iterator[System]]] = {
+    CAP: partial(_at_limit, CAP),
+    KV_CACHE: partial(_at_limit, KV_CACHE),
+    "cached_first": _cached_first,
+    BUDGET: _other_budgets,
+    "front_end": _behind_front_end,
+}
+
+
+def _own_s(system: System, steps: StepFit) -> Array:
+    return prefill_s(steps, system.decode.engine, steps.batches.rows.prefill_terms, steps.batches.first)
+
+
+def with_budget(system: System, steps: StepFit, budget: float) -> System:
     """Return the system with this token budget. What was fitted to prompts' steps is spread over the new ones."""
-    chunks = [
-        steps.batches.prefills.chunks(each).sum() for each in (system.decode.engine.max_num_batched_tokens, budget)
-    ]
-    cost = system.decode.engine.cost
-    cost = cost._replace(per_prefill_step_s=cost.per_prefill_step_s * chunks[0] / chunks[1])
-    return system.with_decode(max_num_batched_tokens=budget, cost=cost)
+    chunks = steps.batches.prefills.chunks
+    cost = in_engine(steps.cost, system.decode.engine.prefill_first)
+    per_step_s = cost.per_prefill_step_s * chunks(steps.problem.token_budget).sum() / chunks(budget).sum()
+    return system.with_decode(max_num_batched_tokens=budget, cost=cost._replace(per_prefill_step_s=per_step_s))
 
 
 def _assumed_cap(engine: Engine, engines: int, most_running: float) -> float:

@@ -24,7 +24,7 @@ from .regression import Fit
 from .selection import Regime, Search, with_stage
 from .thresholds import CLEAR_LEAD, MIN_REQUESTS, SMALL_SAMPLE, WORTH_NAMING
 from .unnamed import crowding
-from .user_columns import columns_followed, without_unnamed_values
+from .user_columns import columns_followed, residuals_of, without_unnamed_values
 
 _OUTLIER_SHARE = 1 / 3  # of a transfer's KV time that is unexplained
 _TIGHT_SCATTER = 0.1  # a cost that varies less than this hides no contention
@@ -201,7 +201,7 @@ def _with_evidence(result: Diagnosis, regime: Regime) -> Diagnosis:
         fixed_share=np.nan if best.poor else setup_s.value / max(typical_s, 1e-12),
         crowding=crowding(regime.search.plain),
         overlapping=float(np.mean(regime.interval.start[1:] < busy_until[:-1])),
-        follows=columns_followed(result.pipeline.requests, result.pipeline.kv_regimes),
+        follows=columns_followed(result.pipeline.requests, residuals_of(result.pipeline.kv_regimes)),
     )
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from ..core.stats import Array
 from ..core.table import block_size
 from ..engine.system import Pool, System, Workload
-from .calibration import in_engine
+from .calibration import in_engine, with_budget
 from .colocated import EngineFit, with_faults, workload_on
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
 from .settings import SETTINGS, RanWith
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 
 class ColocatedDraws:
-    """The draws of a run whose requests were each served by one engine. No request keeps its own residual."""
+    """The draws of a run whose requests were each served by one engine. Only the refits have residuals, resampled."""
 
     def __init__(self, fit: EngineFit, traffic: Traffic, requests: pd.DataFrame) -> None:
         self._fit = fit
@@ -43,7 +43,7 @@ class ColocatedDraws:
         fit = self._fit
         system = self._redrawn(rng) if rng else fit.system
         workload = workload_on(system, fit.steps, self._traffic)
-        ratio = resampled_noise(fit.steps, len(workload), rng or np.random.default_rng(0))
+        ratio = _resampled_noise(fit.steps, len(workload), rng) if rng else np.ones(len(workload))
         if fit.limit == "kv_cache":  # the simulation has its own preemptions
             ratio = np.minimum(ratio, 1)
         workload = replace(workload, steps=np.rint(workload.steps * ratio).astype(int), **self._blocks)
@@ -53,21 +53,13 @@ class ColocatedDraws:
         fit = self._fit
         steps = fit.steps.redrawn(rng)
         system = fit.rival if fit.rival and rng.random() < 1 / 3 else fit.system
-        chunks = (fit.steps.batches.prefills.chunks(each).sum() for each in self._budgets())
-        cost = steps.cost._replace(per_prefill_step_s=steps.cost.per_prefill_step_s * np.divide(*chunks))
+        system = with_budget(with_faults(system, steps), steps, fit.engine.max_num_batched_tokens)
         capacity_error = CAPACITY_ERROR * (fit.known.get("kv_cache_tokens") != "given")
-        return with_faults(system, steps).with_decode(
-            cost=in_engine(cost, fit.engine.prefill_first),
-            free_tokens=steps.free_tokens,
-            kv_cache_tokens=fit.engine.kv_cache_tokens * error_factor(rng, capacity_error),
-        )
-
-    def _budgets(self) -> tuple[float, float]:
-        """Return the token budget with which the costs were fitted, and the one that the engine has."""
-        return self._fit.steps.problem.token_budget, self._fit.engine.max_num_batched_tokens
+        capacity = fit.engine.kv_cache_tokens * error_factor(rng, capacity_error)
+        return system.with_decode(free_tokens=steps.free_tokens, kv_cache_tokens=capacity)
 
 
-def resampled_noise(steps: StepFit, count: int, rng: np.random.Generator) -> Array:
+def _resampled_noise(steps: StepFit, count: int, rng: np.random.Generator) -> Array:
     """Return factors of TPOT that are drawn from the fit's residuals. Those of short replies are mostly jitter."""
     rows = steps.problem.rows
     weight = steps.problem.weight[rows]

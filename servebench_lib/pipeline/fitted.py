@@ -327,9 +327,11 @@ class FittedRun:
     @cached_property
     def measured_s(self) -> dict[str, float]:
         """Of each part's total, what timestamps alone gave."""
-        totals = dict.fromkeys(PARTS, 0.0)
+        totals: dict[str, float] = {}
         for charge in self._charges():
-            totals[charge.part] += float(charge.seconds[self.covered[charge.rows] & charge.measured].sum())
+            counted = self.covered[charge.rows] & charge.measured
+            if counted.any():
+                totals[charge.part] = totals.get(charge.part, 0) + float(charge.seconds[counted].sum())
         return totals
 
     def kv_seconds(self, rows: Array, by: Literal["part", "cause"]) -> dict[str, Array]:

@@ -68,9 +68,9 @@ def slower_rows(requests: pd.DataFrame, followed: Any) -> Array:
     [name] = [name for name in requests.columns if str(name) == followed["column"]]
     labels = labels_of(requests[name])
     if pd.notna(followed["slowest_value"]):
-        return (labels == followed["slowest_value"]).to_numpy()
+        return np.asarray(labels == followed["slowest_value"])
     numbers = pd.to_numeric(labels, errors="coerce").astype(float) * followed["rank_correlation"]
-    return (numbers.rank(pct=True) > 0.5).to_numpy()
+    return np.asarray(numbers.rank(pct=True) > 0.5)
 
 
 def _as_numbers(rows: pd.DataFrame, names: list[Any], residual: Array) -> Iterator[tuple[Any, Array, str | None]]:

@@ -72,8 +72,9 @@ def test_a_light_run_is_healthy_although_replicas_would_help(optimize):
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_a_large_anomaly_is_not_healthy(large):
-    budget = replace(budget_of(Server(), 3), anomalies=pd.DataFrame({"kind": ["time"], "large": [large]}))
+def test_a_large_anomaly_is_not_healthy(large, monkeypatch):
+    budget = budget_of(Server(), 3)
+    monkeypatch.setattr(type(budget), "anomalies", pd.DataFrame({"kind": ["time"], "large": [large]}))
     result = sb.capacity.what_if(budget)
     assert result.healthy == ("healthy" in result.headline) == (not large)
 

@@ -72,7 +72,7 @@ def test_a_lever_with_no_evidence_is_declined(system, named, levers, reason):
 def test_nothing_is_predicted_when_the_simulation_misses(monkeypatch):
     budget = sb.explain(sb.load_requests(sb.sample()))
     monkeypatch.setattr(ProcessorSharing, "add", lambda link, job, seconds: link._on_done(job))
-    assert "does not match" in predict(budget, link_speed=2).declined
+    assert "does not reproduce" in predict(budget, link_speed=2).declined
 
 
 def closed_loop(clients, count=400):

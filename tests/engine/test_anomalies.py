@@ -50,10 +50,10 @@ def test_a_fault_leads_the_headline_and_the_run_is_predicted_without_it(name):
     result = sb.capacity.what_if(budget)
     assert result.advice == "fix_faults"
     fixed = replace(case.server, **{fault: getattr(HEALTHY, fault) for fault in FAULTS})
-    for key, truth in percentiles(run_of(case._replace(server=fixed), seed=1)).items():
-        assert getattr(result.made[0], key) == pytest.approx(
-            truth, rel=0.15 if "tpot" in key else 4 if name == "front end" else 0.3
-        )
+    truth = run_of(case._replace(server=fixed), seed=1)
+    truth["ttft_s"] += case.server.front_end_per_token_s * truth["input_length"]  # more processes only end the queue
+    for key, value in percentiles(truth).items():
+        assert getattr(result.made[0], key) == pytest.approx(value, rel=0.15 if "tpot" in key else 0.3)
 
 
 @pytest.mark.long

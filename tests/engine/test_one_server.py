@@ -45,7 +45,7 @@ def test_the_costs_are_found_and_no_limit_is_invented():
     ("server", "limit", "setting", "part", "flag"),
     [
         (CAPPED, "max_num_seqs", "max_num_seqs", "slot_wait", "--max-num-seqs"),
-        (FULL, "kv_cache", "kv_cache_tokens", "memory_wait", "--gpu-memory-utilization"),
+        (FULL, "kv_cache", "kv_cache_tokens", "memory_wait", "--kv-cache-dtype fp8"),
     ],
 )
 def test_the_limit_is_named_with_its_value_and_its_flag(server, limit, setting, part, flag):

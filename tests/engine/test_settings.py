@@ -100,8 +100,10 @@ RESTARTED = vllm_log({CAP: 12}) + vllm_log({CAP: 200}, hour=14)
 def test_a_benchmark_gets_the_start_before_its_date(cli, write, tmp_path, date, cap, files):
     for number, log in enumerate([RESTARTED] if files == 1 else [vllm_log({CAP: 12}), vllm_log({CAP: 200}, hour=14)]):
         write(log, f"{number}.log")
-    engine = cli("explain", write(bench_result(date=date)), "--log", tmp_path / "*.log", "--json")[1]["engine"]
-    assert (engine[CAP], engine["basis"][CAP], engine["engines"]) == (cap, "given", 1)
+    found = cli("explain", write(bench_result(date=date)), "--log", tmp_path / "*.log", "--json")[1]
+    assert (found["engine"][CAP], found["engine"]["engines"]) == (12, 1)
+    assert found["conflicts"] == ({} if cap == 12 else {CAP: {"given": cap, "seen": 12}})  # the run is at 12
+    assert found["engine"]["basis"][CAP] == ("given" if cap == 12 else "inferred")
 
 
 @pytest.mark.parametrize("fields", [{}, {"date": "20261230-120100"}])

@@ -22,7 +22,7 @@ def test_a_long_step_is_named_though_the_first_one_lies_inside_the_fixed_cost():
 
 def test_the_diagnosis_is_a_view_of_the_budget(monkeypatch):
     budget = sb.explain(sb.kv.synthetic_dump("serial_link", transfers=100))
-    monkeypatch.setattr("servebench_lib.pipeline.attribution.fit_interval", pytest.fail)
+    monkeypatch.setattr("servebench_lib.pipeline.fitted.fit_interval", pytest.fail)
     shares, kv_s = sb.kv.analyse(budget).diagnosis.shares, budget.pipeline.requests["kv_s"].mean()
     assert shares["serial_link"].value * kv_s == pytest.approx(budget.parts["mean_s"]["link_wait"])
     assert sum(share.value for share in shares.values()) == pytest.approx(1)

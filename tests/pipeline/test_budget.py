@@ -109,7 +109,7 @@ def test_unexplained_time_is_traced_to_the_users_own_column(column):
     kv_s *= rng.lognormal(0, 0.05, 300)
     rows = [record(i, kv_s[i], kv_ms=kv_s[i] * 1e3, **row) for i, row in enumerate(extra.to_dict("records"))]
     budget = sb.explain(table(rows))
-    assert budget.follows["column"].tolist() == [column] and column in budget.findings["follows_column"]
+    assert budget.follows["column"].tolist() == [column] and budget.anomalies["column"].tolist() == [column]
     assert column in sb.kv.diagnose(table(rows)).findings["follows_column"]
 
 
