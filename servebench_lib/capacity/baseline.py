@@ -69,14 +69,14 @@ class Baseline:
         return replace(baseline, declined=f"the simulation with no change does not reproduce the run's {missed}")
 
     def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
-        """The `outcomes` with no lever pulled."""
+        """Return the `outcomes` with no change."""
         assert self.model
         if both_routes not in self._unchanged:
             self._unchanged[both_routes] = outcomes(self.model, Levers(), self.among(both_routes))
         return self._unchanged[both_routes]
 
     def declines(self, levers: Levers) -> str:
-        """The reason why this change cannot be predicted, or nothing."""
+        """Return the reason why this change cannot be predicted, or nothing."""
         return self.declined or (out_of_reach(self.model, levers) if self.model else "")
 
     def require_simulable(self, levers: Levers) -> None:
@@ -128,14 +128,14 @@ class Baseline:
 
     @property
     def today(self) -> dict[str, int | None]:
-        """The levers that are counts, as the run had them."""
+        """The run's own numbers of workers, replicas and clients."""
         workers = self.model.workers if self.model else {}
         counts = {"prefill_workers": workers.get(PREFILL_WORKER), "decode_workers": workers.get(DECODE_WORKER)}
         colocated = self.model and self.model.colocated
         return counts | {"replicas": counts["decode_workers"] if colocated else None, "clients": self.clients}
 
     def estimate(self, name: str, after: pd.DataFrame, *, both_routes: bool = False) -> Estimate:
-        """One column of the `outcomes` of a change.
+        """Return one column of the `outcomes` of a change, with its interval.
 
         Beside the draws' scatter, its interval holds what the unchanged simulation misses the run by, and a share of
         how far the change takes this number, and the batch, from the run's.
@@ -148,12 +148,10 @@ class Baseline:
         error = MODEL_ERROR * abs(moved) + batch_error * (self.model.colocated or name.startswith("tpot"))
         if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
             error *= MODEL_ERROR
-        in_tail = name == f"{self.covers}_p90_s"  # where time that is rare and unexplained may become common
-        tail_error = self.model.tail_unexplained * max(batch_moved, 0) * in_tail
-        return interval_of_draws(after[name].to_numpy(), error, tail_error, 2 * math.log(before[name] / run[name]))
+        return interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))
 
     def to_dict(self) -> dict[str, Any]:
-        """The key `replay` of `--json`."""
+        """Return the key `replay` of `--json`."""
         found: dict[str, Any] = {"declined": self.declined, "covers": self.covers} | self.today
         model = self.model
         if not model:

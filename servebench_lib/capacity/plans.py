@@ -217,7 +217,8 @@ def _with_options(plan: Plan, tasks: Tasks) -> Plan:
         if model.fix:
             _, fixed = search(plan, tasks, target._replace(fix_faults=True))
             dearest = max((_price(model, levers) for levers in found), default=(math.inf, math.inf))
-            found = [levers for levers in fixed if _price(model, levers) < dearest] + found
+            needed = [levers for levers in fixed if levers._replace(fix_faults=False) not in found]
+            found = [levers for levers in needed if _price(model, levers) < dearest] + found
     changes = sorted(dict.fromkeys(found), key=partial(_price, model))
     options = pd.DataFrame([_option(plan, tasks, levers) for levers in changes], columns=_OPTION_COLUMNS)
     return replace(plan, options=options, changes=changes)

@@ -107,7 +107,7 @@ def _budget_advice(result: WhatIf, budget: Mapping[str, int] | None) -> str:
         return ""
     today = flags_of(model, {BUDGET: budget["today"]})
     larger = flags_of(model, {BUDGET: budget["larger"]})
-    return f"Try {larger}: with today's {today.split()[-1]}, a typical prompt takes {budget['steps']} steps. "
+    return f"Try {larger} (now {today.split()[-1]}). "
 
 
 def _outcome(result: WhatIf, prediction: Any) -> str:

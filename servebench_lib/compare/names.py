@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..core.percentiles import metric_name
 from ..core.words import number, percent, seconds, times
+from ..pipeline.anomaly import LARGE
 from ..pipeline.causes import TIME_NAMES
 from .changes import Row
 from .confounds import Reason
@@ -139,8 +140,10 @@ def causes(split: Split) -> dict[str, str]:
         first, *others = (each for each in split.differences if each.kind == kind)
         ratio = f"{times(first.ratio.value)} " if first.ratio.value > 0 else ""
         name = difference_name(first)
-        if first.what == "unknown":  # an anomaly of the slower side is the best lead
+        if kind == "system":  # an anomaly of the slower side is the best lead
             slower = split.anomalies["side"] == ("candidate" if first.worse else "baseline")
+            if first.what != "unknown":
+                slower &= split.anomalies[["share_of_ttft", "share_of_tpot"]].max(axis="columns") >= LARGE
             name = next((f"{row.side} only: {row.label}" for row in split.anomalies[slower].itertuples()), name)
         texts[kind] = and_more([ratio + name, *others])
     return texts

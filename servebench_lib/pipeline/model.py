@@ -24,7 +24,9 @@ MOST_UNEXPLAINED = 0.2  # of TTFT or of decode time, beyond which a simulation w
 
 @dataclass(frozen=True)
 class Model:
-    """It holds only the simulated requests, so it is cheap to send to another process. Arrays follow `traffic`.
+    """A run as the simulator takes it. It holds only the simulated requests, so another process can get it cheaply.
+
+    Arrays have an element for each request of `traffic`.
 
     Attributes:
         draws: The best guess, and then refits with resampled residuals.
@@ -34,7 +36,6 @@ class Model:
         served: The requests that count towards throughput: all successes, also those that a selection skips.
         held_out: Those of `scored` on which no parameter was tuned by simulation.
         shares: Each part's share of the time, with the slowest twentieth counted only as far as the rest.
-        tail_unexplained: The share of the slowest tenth's time that is unexplained.
         rough_waits: Whether the share of `unexplained` holds waits that the budget names but no stage can simulate.
         has_tpot: Whether the costs of a step explain TPOT.
         known: The decode engine's settings that are not assumed, each "given" or "inferred".
@@ -56,7 +57,6 @@ class Model:
     served: Array
     held_out: Array
     shares: dict[str, float]
-    tail_unexplained: float
     rough_waits: bool
     has_tpot: bool
     known: dict[str, str]
@@ -89,7 +89,6 @@ class Model:
         rough_s = _rough_waits_s(fit)
         seconds = seconds | {"unexplained": seconds["unexplained"] + rough_s}
         weight = scored * np.minimum(np.quantile(total_s[scored], 0.95) / np.maximum(total_s, 1e-12), 1)
-        tail = scored & (total_s >= np.quantile(total_s[scored], 0.9))
         source: ColocatedDraws | StagedDraws
         if fit.engine:
             source = ColocatedDraws(fit.engine, traffic, fit.requests)
@@ -110,7 +109,6 @@ class Model:
             served=(fit.requests["outcome"] == "ok").to_numpy()[at] & np.isfinite(rows.first),
             held_out=scored & ~source.tuned_on,
             shares={part: float(weight @ each[at] / (weight @ total_s or 1)) for part, each in seconds.items()},
-            tail_unexplained=float(np.mean(seconds["unexplained"][at][tail] / np.maximum(total_s[tail], 1e-12))),
             rough_waits=bool(rough_s.any()),
             has_tpot=bool(decode_s["unexplained"] < MOST_UNEXPLAINED * sum(decode_s.values())),
             known=source.known,
