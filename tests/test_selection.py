@@ -49,6 +49,7 @@ def test_the_timeline_counts_unselected_requests_in_flight():
 
 
 @pytest.mark.parametrize("selection", [{"where": {"tenant": "a"}}, {"skip_first_s": 30}])
+@pytest.mark.long
 def test_unselected_requests_count_in_a_plans_rate_and_cost(write, selection):
     dump = serve(Server(), traffic(300, 4))
     path = write(dump.assign(tenant=np.resize(["a", "b"], len(dump))).to_csv(index=False), "run.csv")

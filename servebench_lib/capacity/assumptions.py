@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from ..core.errors import Option
-from ..core.words import counted, in_words, times
+from ..core.words import counted, heading, in_words, times
 from ..pipeline.causes import PARTS
 from ..pipeline.model import Model
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -13,6 +15,7 @@ from .baseline import Baseline
 from .flags import flags_of
 from .levers import Levers
 
+_NOTABLE_MISS = 1.25
 _FAR_PAST = 1.5  # times the run's largest batch
 
 
@@ -41,7 +44,15 @@ def simulation_caveats(
         return
     if model.traffic.clients_from == "arrivals":
         clients = counted(baseline.clients, "client")
-        yield "closed_loop", f"Arrivals look like a closed loop of {clients}. If not, set {Option.CLOSED_LOOP}."
+        yield (
+            "closed_loop",
+            f"Arrivals look like a closed loop of {clients}. If they are not, set {Option.CLOSED_LOOP} to 0.",
+        )
+    misses = np.abs(np.log(baseline.check["ratio"]))
+    if misses.max() > math.log(_NOTABLE_MISS):
+        metric = str(misses.idxmax())
+        ratio = times(baseline.check["ratio"][metric])
+        yield "rough_fit", f"With no change, the simulated {heading(metric.removesuffix('_s'))} is {ratio} the run's."
     if baseline.requests < baseline.of_requests:
         yield "sampled", f"The simulation uses {baseline.requests:,} of the {baseline.of_requests:,} requests."
     if model.colocated:

@@ -17,8 +17,8 @@ from .workload import Difference, and_more
 
 MIN_TIME_S = 1e-5  # a shorter time is the rounding of two timestamps
 MEASURES = {
-    "throughput": "req/s",
-    "output_tokens": "output tok/s",
+    "throughput": "whole-run req/s",
+    "output_tokens": "whole-run output tok/s",
     "failed": "failure rate",
     "stuck": "stuck requests",
     "frozen": "frozen streams",

@@ -19,7 +19,7 @@ MAX_CHANGES = 6  # in the default output
 MAX_RUNS = 12
 MAX_POINTS = 24
 
-_RATES = [Column("req/s", "throughput"), Column("output tok/s", "output_tokens_per_s")]
+_RATES = [Column("steady req/s", "throughput"), Column("output tok/s", "output_tokens_per_s")]
 _FAILED = Column("failed", "failed_share", lambda share: percent(share) if share else "")
 _LABEL = Column("run", "label")
 _RUN_COLUMNS = [
@@ -109,7 +109,7 @@ def _sweep_table(sweep: Sweep) -> pd.DataFrame:
         Column(f"TPOT {stat}", "tpot_s", seconds),
         _FAILED,
         Column("SLO", "meets_slo", {True: "met", False: "missed"}),
-        Column("steady", "steady", {True: "", False: "no"}),
+        Column("settled", "steady", {True: "yes", False: "no"}),
         Column("knee", "knee", {True: "yes", False: ""}),
     )
 

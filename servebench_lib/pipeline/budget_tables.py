@@ -21,7 +21,7 @@ _ANOMALY_NAMES = {
     "worker": "workers differ",
     "time": "change over time",
     "batch_size": "jump with batch size",
-    "stalls": "common stalls",
+    "stalls": "stalls of all streams",
     "front_end": "front-end queue",
     "column": "some requests differ",
 }
@@ -97,9 +97,9 @@ def groups(budget: Budget) -> pd.DataFrame:
 
 
 def anomalies(budget: Budget) -> pd.DataFrame:
-    """Return what the residual check found, with the share of each mean that it accounts for."""
+    """Return the large anomalies, with the share of each mean that it accounts for."""
     return display_table(
-        budget.anomalies,
+        budget.anomalies.query("large"),
         Column("anomaly", "kind", _ANOMALY_NAMES),
         Column("share of TTFT", "share_of_ttft", percent),
         Column("share of TPOT", "share_of_tpot", percent),

@@ -195,7 +195,8 @@ def _data_caveats(budget: Budget, numbers: Mapping[str, Any]) -> Iterator[tuple[
         worst = budget.episodes.sort_values("share").iloc[-1]
         otherwise = f" Outside bursts, {calm.part_names[calm.largest]} leads." if calm.largest != budget.largest else ""
         yield "burst", f"One burst at {worst['start_s']:,.0f} s holds {percent(worst['share'])} of {time}.{otherwise}"
-    if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0):
+    stalls = any(anomaly.kind == "stalls" for anomaly in budget.found)
+    if numbers.get("longest_gap_s", 0) > _PAUSE * numbers.get("typical_gap_s", 0) and not stalls:
         yield "stream_pauses", f"TPOT hides pauses: a typical stream stalls for {seconds(numbers['longest_gap_s'])}."
 
 

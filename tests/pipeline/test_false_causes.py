@@ -8,6 +8,8 @@ from system import TROUBLES, System, read, simulate, troubled, with_cause
 
 import servebench_lib as sb
 
+pytestmark = pytest.mark.long
+
 
 def test_time_that_may_not_be_the_links_promises_no_gain():
     for system in (with_cause("recompute", 0, 200, 1), System(transfers=200, copy_s_per_1k=0.08, in_place_setup_s=0)):
@@ -98,7 +100,6 @@ def test_a_wait_for_memory_after_the_copy_is_not_one_before_a_copy_that_takes_no
         assert shares[part] == pytest.approx(truth[part], abs=0.1)
 
 
-@pytest.mark.long
 def test_the_link_is_not_blamed_because_better_models_were_refuted():
     dump, seconds = simulate(troubled(30605))
     assert sb.explain(read(dump)).parts["share"]["link_wait"] < seconds["link_wait"].sum() / seconds.sum().sum() + 0.1
