@@ -46,7 +46,7 @@ def simulation_caveats(
         clients = counted(baseline.clients, "client")
         yield (
             "closed_loop",
-            f"Arrivals look like a closed loop of {clients}. If they are not, set {Option.CLOSED_LOOP} to 0.",
+            f"This looks like a closed loop of {clients}. Otherwise set {Option.CLOSED_LOOP} to 0.",
         )
     misses = np.abs(np.log(baseline.check["ratio"]))
     if misses.max() > math.log(_NOTABLE_MISS):

@@ -144,9 +144,8 @@ class Budget(Result):
         if self.pipeline.link_doubt:
             names["copy"] = "KV transfer or decode-side work"
         if self.pipeline.engine:
-            names["worker_wait"] = "waiting for the next step" + ", or a stall" * bool(
-                self.pipeline.engine.system.stalls
-            )
+            stalls = self.pipeline.engine.system.stalls
+            names["worker_wait"] = "stalls and waiting for the next step" if stalls else "waiting for the next step"
         if any(effect.stage.cause == "recompute" for effect in self.effects):
             names["worker_wait"] = "recomputing on the decode worker"
         if self.client_only and self.parts["basis"]["prefill"] == "inferred":
