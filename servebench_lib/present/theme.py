@@ -31,7 +31,14 @@ PART_COLOURS = {
     "unexplained": PALE,
 }
 PHASE_COLOURS = {"queue": GREY, "prefill": BLUE, "kv": WINE, "decode": OLIVE, "e2e": INK, "unsplit": PALE}
-TPOT_COLOURS = {"alone": OLIVE, "batch": WINE, "prefill": SKY, "preempted": PINK, "unexplained": PALE}
+TPOT_COLOURS = {
+    "alone": OLIVE,
+    "batch": WINE,
+    "prefill": SKY,
+    "anomaly": ORANGE,
+    "preempted": PINK,
+    "unexplained": PALE,
+}
 INCHES = (10, 5.8)  # for which the sizes below are meant
 _BY_NAME = PHASE_COLOURS | PART_COLOURS | {"text": INK}
 _IN_TURN = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INDIGO, OLIVE, WINE)
