@@ -135,7 +135,7 @@ class Model:
         return self.ran_with.ranks if self.colocated else self.ran_with.engines
 
     def per_engine(self, setting: str) -> float:
-        """Return today's value of a limit on one engine, which is what a lever sets, or infinity for no limit."""
+        """Return today's value of a limit on one engine, which is what a change sets, or infinity for no limit."""
         value = getattr(self.system.decode.engine, setting) / self.ranks
         return round(value) if np.isfinite(value) else np.inf
 
