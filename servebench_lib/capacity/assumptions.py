@@ -52,7 +52,7 @@ def simulation_caveats(
     if misses.max() > math.log(_NOTABLE_MISS):
         metric = str(misses.idxmax())
         ratio = times(baseline.check["ratio"][metric])
-        yield "rough_fit", f"With no change, the simulated {heading(metric.removesuffix('_s'))} is {ratio} the run's."
+        yield "rough_fit", f"Simulated {heading(metric.removesuffix('_s'))} is {ratio} the measured."
     if baseline.requests < baseline.of_requests:
         yield "sampled", f"The simulation uses {baseline.requests:,} of the {baseline.of_requests:,} requests."
     if model.colocated:
@@ -61,7 +61,7 @@ def simulation_caveats(
         unlimited = in_words(_unlimited_resources(model, levers))
         yield "no_limit_seen", f"The run shows no limit to {unlimited}; more load may reach one."
     if past_busiest > _FAR_PAST and model.has_tpot:
-        yield "extrapolated", f"This extrapolates to {times(past_busiest)} the run's largest batch size."
+        yield "extrapolated", f"This extrapolates to {times(past_busiest)} the largest batch."
 
 
 def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
@@ -74,7 +74,7 @@ def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]
     if assumed:
         yield "assumed_settings", f"The simulation assumes {in_words(assumed)}."
     if assumed or "inferred" in model.known.values():
-        yield "no_log", f"Pass the server log ({Option.LOGS}) to confirm the engine's limits."
+        yield "no_log", f"Pass the server log ({Option.LOGS}) to check limits."
 
 
 def _unlimited_resources(model: Model, levers: Levers) -> list[str]:

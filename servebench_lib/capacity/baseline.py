@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError
-from ..core.stats import Array, Estimate, interval_of_draws
+from ..core.stats import Array, Estimate, interval_of_draws, quantile_interval
 from ..core.words import heading
 from ..pipeline.causes import TIME_NAMES
 from ..pipeline.fitted import FittedRun, Scope
@@ -21,7 +21,7 @@ from .outcomes import measured, outcomes
 
 # The most by which the simulation with no change may miss each percentile of the run, as a ratio.
 _TOLERANCES = {"p50_s": 1.4, "p90_s": 1.6, "tpot_p50_s": 1.15, "tpot_p90_s": 1.25}
-_CHAOTIC = 2.5  # near saturation, a miss up to this ratio passes if the refits themselves scatter around the run
+_CHAOTIC = 2.5  # a miss up to this ratio passes if it is within the noise of the refits or of the run
 _PAST_BUSIEST_ERROR = 0.15  # of the growth of the largest batch, on a log scale: no run shows the costs there
 MAX_CLIENTS = 100_000
 MAX_TRAFFIC = 100_000
@@ -108,9 +108,18 @@ class Baseline:
         refits = refits[run.index]
         ratio = refits.median() / run
         miss = np.maximum(ratio, 1 / ratio)
-        among_refits = run.between(refits.min(), refits.max()) & (miss <= _CHAOTIC)
-        passed = (miss <= tolerance[run.index]) | among_refits
+        within_noise = run.between(refits.min(), refits.max())
+        for name, interval in self._run_intervals().items():
+            within_noise[name] |= interval.low <= refits[name].median() <= interval.high
+        passed = (miss <= tolerance[run.index]) | (within_noise & (miss <= _CHAOTIC))
         return pd.DataFrame({"run": run, "simulated": refits.median(), "ratio": ratio, "passed": passed})
+
+    def _run_intervals(self) -> dict[str, Estimate]:
+        """Return the run's own p50 and p90 of the covered time, with their intervals."""
+        assert self.model
+        traffic = self.model.traffic
+        time_s = (traffic.first - traffic.start + self.model.before_s)[self.model.held_out]
+        return {f"{self.covers}_p{level}_s": quantile_interval(time_s, level / 100) for level in (50, 90)}
 
     @property
     def miss(self) -> float:

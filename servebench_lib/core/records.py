@@ -66,6 +66,6 @@ def reading_caveats(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
     if rows_removed(table):
         yield "rows_removed", ROWS_REMOVED
     if source.hides_failures and "e2e_s" in table and table["e2e_s"].notna().any():
-        yield "failures_unknown", "The failure rate is unknown: this format does not record aborted requests."
+        yield "failures_unknown", "The failure rate is unknown: this format omits aborted requests."
     if source.estimated:
         yield "estimated", f"{in_words(source.estimated)} is the router's estimate; the engine may have cached less."

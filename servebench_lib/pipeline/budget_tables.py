@@ -20,7 +20,7 @@ _SHARE = Column("share (95% CI)", "share", percent, ("low", "high"))
 _ANOMALY_NAMES = {
     "worker": "workers differ",
     "time": "change over time",
-    "batch_size": "jump with batch size",
+    "batch_size": "batch size",
     "stalls": "stalls of all streams",
     "front_end": "front-end queue",
     "column": "some requests differ",

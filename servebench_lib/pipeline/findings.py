@@ -102,7 +102,7 @@ def _small_budget(budget: Budget) -> str:
     if steps < _MANY_CHUNKS or tokens * fit.engine.cost.per_prefill_token_s > fit.engine.cost.step_s:
         return ""
     about = "about " * (fit.known[BUDGET] == "inferred")
-    return f"; a token budget of {about}{fit.per_engine(BUDGET):,} cuts the median prompt into {steps:,} steps"
+    return f", at {about}{fit.per_engine(BUDGET):,} tokens per step"
 
 
 def time_name(budget: Budget) -> str:
@@ -209,9 +209,11 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     engine = budget.pipeline.engine
     if engine and engine.limit and part not in ("slot_wait", "memory_wait"):
         yield "limit_reached", f"At times, {limit_reached(engine)}."
-    if budget.lead.low <= 0 and runner_up["share"].sum() >= WORTH_NAMING:
+    calm = budget.without_episodes
+    burst_says_it = calm and calm.largest and calm.largest != budget.largest
+    if budget.lead.low <= 0 and runner_up["share"].sum() >= WORTH_NAMING and not burst_says_it:
         yield "close_ranking", "The two largest causes are too close to rank."
-    elif leading["high"][part] - leading["low"][part] > _WIDE_INTERVAL:
+    elif leading["high"][part] - leading["low"][part] > _WIDE_INTERVAL and not burst_says_it:
         yield "wide_interval", "The run is too short or bursty to generalise from."
     if part == "copy" and budget.pipeline.link_doubt:
         yield "link_doubt", f"{capitalised(budget.pipeline.link_doubt)}."

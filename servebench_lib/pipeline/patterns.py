@@ -145,7 +145,7 @@ class Cliff(Pattern):
         label = (
             f"Steps take {seconds(size)} longer above about {self.batch} sequences, as beyond the largest CUDA graph"
         )
-        action = "Raise --max-cudagraph-capture-size (SGLang: --cuda-graph-max-bs-decode)."
+        action = "Raise --max-cudagraph-capture-size or --cuda-graph-max-bs-decode."
         facts = {"batch_size": self.batch, "added_s": size}
         return Anomaly("batch_size", label, action, "capturing larger CUDA graphs", facts)
 
