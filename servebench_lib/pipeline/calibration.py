@@ -34,7 +34,6 @@ _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
-_TIE = 1.05  # a ratio of misses, within which the simpler, synchronous scheduling is taken
 _SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
 _CLEARLY_MORE = 1.5  # than a limit. A client's timestamps overlap a little, and a preempted request seems to run on
 
@@ -144,7 +143,8 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
                 known.pop(BUDGET, None)
 
     trials = [best, judge.trial(_synchronous(best.system))]
-    if trials[1].miss < _TIE * best.miss:
+    # A closed loop's requests come just as a step ends, and miss the next under either scheduling. That is a tie.
+    if trials[1].miss < best.miss + _CLEARLY_BETTER * bool(traffic.clients):
         trials.reverse()
     likelier, other = (trial.system for trial in trials)
     if CAP not in known:
