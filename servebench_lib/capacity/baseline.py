@@ -114,11 +114,16 @@ class Baseline:
         passed = (miss <= tolerance[run.index]) | (within_noise & (miss <= _CHAOTIC))
         return pd.DataFrame({"run": run, "simulated": refits.median(), "ratio": ratio, "passed": passed})
 
+    @property
+    def _run_s(self) -> Array:
+        """The covered time of each of the model's requests, as the run measured it."""
+        assert self.model
+        return np.asarray(self.model.traffic.first - self.model.traffic.start + self.model.before_s)
+
     def _run_intervals(self) -> dict[str, Estimate]:
         """Return the run's own p50 and p90 of the covered time, with their intervals."""
         assert self.model
-        traffic = self.model.traffic
-        time_s = (traffic.first - traffic.start + self.model.before_s)[self.model.held_out]
+        time_s = self._run_s[self.model.held_out]
         return {f"{self.covers}_p{level}_s": quantile_interval(time_s, level / 100) for level in (50, 90)}
 
     @property
@@ -157,7 +162,12 @@ class Baseline:
         error = MODEL_ERROR * abs(moved) + batch_error * (self.model.colocated or name.startswith("tpot"))
         if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
             error *= MODEL_ERROR
-        return interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))
+        estimate = interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))
+        if name != f"{self.covers}_p90_s" or min(moved, batch_moved) <= 0:
+            return estimate
+        # At K times the load, a rare delay comes K times as often and meets K times as many requests.
+        rare_s = np.quantile(self._run_s[self.among(both_routes)], 1 - 0.1 / math.exp(2 * batch_moved))
+        return estimate._replace(high=max(estimate.high, float(rare_s)))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the key `replay` of `--json`."""
