@@ -22,7 +22,7 @@ from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
 from .settings import SETTINGS, RanWith
 from .steps import StepFit, solve
-from .thresholds import MIN_REQUESTS
+from .thresholds import CLEARLY_MORE, MIN_REQUESTS
 from .traffic import Traffic
 from .ttft_patterns import late_workers, overtaken_s, serial_cost
 
@@ -35,7 +35,6 @@ _QUANTILES = np.linspace(0.025, 0.975, 20)
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
 _SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
-_CLEARLY_MORE = 1.5  # than a limit. A client's timestamps overlap a little, and a preempted request seems to run on
 
 
 class _Trial(NamedTuple):
@@ -120,7 +119,7 @@ def _exceeded(fit: EngineFit) -> dict[str, float]:
     held = {CAP: np.quantile(decoding, 0.9)}
     if (batches.rows.uncached == batches.rows.size).all():  # otherwise a shared prefix may be held only once
         held[KV_CACHE] = np.quantile(context, 0.9)
-    return {name: held[name] for name in held if held[name] > _CLEARLY_MORE * fit.ran_with.summed.get(name, inf)}
+    return {name: held[name] for name in held if held[name] > CLEARLY_MORE * fit.ran_with.summed.get(name, inf)}
 
 
 def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:

@@ -111,9 +111,8 @@ def _slow_group(batches: Batches) -> Iterator[Pattern]:
 
 def _lockstep(batches: Batches) -> Iterator[Pattern]:
     rows = batches.rows
-    order = rows.first.argsort()
-    so_far = np.r_[0, (rows.uncached * ~rows.offloaded)[order].cumsum()]
-    first, done = (so_far[rows.first[order].searchsorted(times, "right")] for times in (rows.first, rows.done))
+    tokens = rows.uncached * ~rows.offloaded
+    first, done = (_sum_before(rows.first, tokens, times) for times in (rows.first, rows.done))
     own = batches.while_decoding(batches.prefills.so_far(batches.prefills.terms[:, 0], batches.times))
     others = np.maximum(done - first - own, 0) * batches.timed
     if others.any():

@@ -9,9 +9,7 @@ from ..core.errors import DataWarning
 from ..readers.limits import CAP
 from ..readers.server_logs import Servers
 from .settings import RanWith
-
-# A client's timestamps can overlap a little more than the engine's own, and a preempted request seems to go on running.
-_CLEARLY_MORE = 1.5
+from .thresholds import CLEARLY_MORE
 
 
 def logged_settings(requests: pd.DataFrame, servers: Servers) -> RanWith:
@@ -22,7 +20,7 @@ def logged_settings(requests: pd.DataFrame, servers: Servers) -> RanWith:
         return logged
     slots = logged.summed[CAP] * named_workers
     decoding = _usually_decoding(requests)
-    if decoding <= _CLEARLY_MORE * slots:
+    if decoding <= CLEARLY_MORE * slots:
         return logged
     text = (
         f"{', '.join(servers.logs)}: the logged limits are not used, since they allow {slots:,} sequences and "
