@@ -104,8 +104,8 @@ def stated_today(model: Model, levers: Levers) -> int | None:
 def _phrase(model: Model, levers: Levers, name: str, as_advice: bool) -> str:
     change = CHANGES[name]
     value = getattr(levers, name)
-    if name == "fix_faults" and model.fix:
-        return model.fix
+    if name == "fix_faults" and model.fixes():
+        return in_words(model.fixes())
     if change.flags:
         return flags_of(model, {name: value})
     if change.cost is Cost.MEMORY and as_advice:

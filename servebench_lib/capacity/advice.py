@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from ..pipeline.budget import Budget
@@ -21,7 +21,6 @@ _NET_GAIN = 0.95  # of today's, for the geometric mean of an objective's metrics
 _CLEARLY_WORSE = 1.05
 _LITTLE_QUEUEING = 1 / 3  # of TTFT
 _FEW_FAILURES = 0.01
-_BUDGET_SLOWS = 0.3  # the share of TTFT p50 that a prompt's extra steps must take
 TTFT = ("p50_s", "p90_s")
 TPOT = ("tpot_p50_s", "tpot_p90_s")
 
@@ -39,7 +38,7 @@ def advised(result: WhatIf, budget: Budget) -> WhatIf:
     helpful = [prediction for prediction in made if helps(result, prediction)]
     without_gpus = [prediction for prediction in helpful if prediction.gpus == 1]
     first = [prediction for prediction in without_gpus if not _buys_second_best(result, prediction, helpful)]
-    fixes = [prediction for prediction in first if result.changes[prediction.lever].fix_faults]
+    fixes = [prediction for prediction in first if result.changes[prediction.lever].removes_a_fault]
     order = list(dict.fromkeys(each.lever for each in (*fixes, *first, *helpful, *made, *result.predictions)))
     healthy = not without_gpus and _nothing_is_wrong(result.baseline, budget)
     return replace(
@@ -73,7 +72,7 @@ def gains(result: WhatIf, prediction: Any) -> list[str]:
     found = []
     if _score(result, prediction) < _NET_GAIN and not keeps_up(result):
         found = _improved(prediction, metrics)
-    if levers.fix_faults:
+    if levers.removes_a_fault:
         return list(dict.fromkeys(found + _improved(prediction, (*TTFT, *TPOT))))
     if metrics == TTFT and lifts_the_limit(result, prediction) and _score(result, prediction) < _CLEARLY_WORSE:
         return found or _improved(prediction, ["p99_s"])
@@ -113,21 +112,14 @@ def keeps_up(result: WhatIf) -> bool:
     return not is_overloaded(baseline, baseline.unchanged()["utilisation"][0])
 
 
-def small_budget(model: Model, ttft_s: float) -> dict[str, int] | None:
-    """Return a token budget that slows TTFT, a typical prompt's steps with it, and a better one.
-
-    It takes no simulation: each further chunk of a prompt costs it one more base step.
-    """
-    if not (model.colocated and BUDGET in model.known and model.ran_with.rules.chunked_prefill):
+def small_budget(model: Model, budget: Budget) -> dict[str, int] | None:
+    """Return a token budget that slows prefill, a typical prompt's steps with it, and a better one."""
+    engine = budget.pipeline.engine
+    if not (engine and engine.steps_per_prompt):
         return None
     today = round(model.per_engine(BUDGET))
-    larger = accepted(model, Levers(max_num_batched_tokens=larger_budget(today))).max_num_batched_tokens or today
-    tokens = median(model.traffic.rows.uncached[model.scored])
-    if not tokens > today:
-        return None
-    steps = math.ceil(tokens / today)
-    saved_s = (steps - math.ceil(tokens / larger)) * model.system.decode.engine.cost.step_s
-    return {"today": today, "steps": steps, "larger": larger} if saved_s > _BUDGET_SLOWS * ttft_s else None
+    larger = accepted(model, Levers(max_num_batched_tokens=larger_budget(today))).max_num_batched_tokens
+    return {"today": today, "steps": engine.steps_per_prompt, "larger": larger} if larger else None
 
 
 def _has_arrival_rate(baseline: Baseline) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from ..core.errors import Option
 from ..core.words import counted, heading, in_words, times
 from ..pipeline.causes import PARTS
+from ..pipeline.fitted import Shows
 from ..pipeline.model import Model
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import more_memory
@@ -79,9 +80,8 @@ def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]
 
 def _unlimited_resources(model: Model, levers: Levers) -> list[str]:
     system = model.system
-    has_limit = {
-        "prefill_wait": not system.prefill or system.prefill.count,
-        "link_wait": model.client_only or system.link.sharing != "none",
-        "memory_wait": model.client_only or model.per_engine(KV_CACHE) < math.inf or levers.kv_cache_tokens,
-    }
+    has_limit = {"prefill_wait": bool(not system.prefill or system.prefill.count)}
+    if model.shows is Shows.STAGES:
+        has_limit["link_wait"] = system.link.sharing != "none"
+        has_limit["memory_wait"] = bool(model.per_engine(KV_CACHE) < math.inf or levers.kv_cache_tokens)
     return [PARTS[part].resource for part, limited in has_limit.items() if not limited]

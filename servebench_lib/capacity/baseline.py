@@ -1,6 +1,7 @@
 """The simulation with nothing changed, beside the run. It says whether to believe a prediction, and how far."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +12,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.stats import Array, Estimate, interval_of_draws, quantile_interval
 from ..core.words import heading
+from ..pipeline.anomaly import Anomaly
 from ..pipeline.causes import TIME_NAMES
 from ..pipeline.fitted import FittedRun, Scope
 from ..pipeline.model import MOST_UNEXPLAINED, Model
@@ -46,7 +48,10 @@ class Baseline:
     _unchanged: dict[bool, pd.DataFrame] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, pipeline: FittedRun, closed_loop: int | None, *, kv_only: bool = False) -> Self:
+    def of(
+        cls, pipeline: FittedRun, closed_loop: int | None, *, kv_only: bool = False, anomalies: Sequence[Anomaly] = ()
+    ) -> Self:
+        """Return a run's baseline. A change can remove the faults among `anomalies`."""
         if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
             raise InputError(f"closed_loop={closed_loop!r}: must be a number of clients, or 0 for an open loop")
         covers: Scope = "kv" if kv_only else pipeline.scope
@@ -55,7 +60,7 @@ class Baseline:
             reason = "the file lacks the output lengths that a simulation of the engine needs"
         if reason:
             return cls(None, reason, covers)
-        model = Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only)
+        model = replace(Model.of(pipeline, closed_loop and int(closed_loop), kv_only=kv_only), anomalies=anomalies)
         if model.shares["unexplained"] > MOST_UNEXPLAINED:
             return cls(None, not_simulated(model, TIME_NAMES[covers]), covers)
         covered = pipeline.covered if pipeline.first_run is None else pipeline.covered & pipeline.first_run

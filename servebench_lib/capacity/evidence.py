@@ -5,7 +5,7 @@ import pandas as pd
 
 from ..core.errors import Option
 from ..core.table import rows_removed
-from ..pipeline.fitted import RUN_NUMBER, FittedRun
+from ..pipeline.fitted import RUN_NUMBER, FittedRun, Shows
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
@@ -106,13 +106,13 @@ def _may_be_hidden(model: Model, what: str) -> str:
 
 
 def _unseen(model: Model, levers: Levers) -> str:
-    if model.client_only and _targets(levers) & {Target.LINK, Target.DECODE, Target.REPLICAS}:
+    if model.shows is Shows.CLIENT and _targets(levers) & {Target.LINK, Target.DECODE, Target.REPLICAS}:
         return "a client's timestamps do not show the link or the decode workers"
     return ""
 
 
 def _faults(model: Model, levers: Levers) -> str:
-    if levers.fix_faults and not model.fix:
+    if levers.fix_faults and not model.fixes():
         return "the run shows no fault that the simulation can remove"
     if levers.mend_slow_worker and not model.system.link.slow:
         return "no worker was found to be slow"

@@ -61,6 +61,11 @@ class Levers(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
     @property
+    def removes_a_fault(self) -> bool:
+        """Whether the change is a repair."""
+        return self.fix_faults or self.mend_slow_worker
+
+    @property
     def key(self) -> str:
         """The name of this change for programs, such as "link_speed=2"."""
         return ",".join(name if value is True else f"{name}={value:.10g}" for name, value in self.pulled.items())
@@ -218,7 +223,7 @@ CHANGES = {
         SWITCH,
         Target.ANYTHING,
         apply=lambda system, _: system.without_faults(),
-        usual=lambda model: [True] if model.fix else [],
+        usual=lambda model: [True] if model.fixes("fix_faults") else [],
     ),
     "link_speed": Change(
         "the link were K times as fast",
@@ -235,7 +240,7 @@ CHANGES = {
         SWITCH,
         Target.LINK,
         apply=lambda system, _: _with_link(system, sends_cached=False),
-        usual=lambda model: [True] if model.system.link.sends_cached and not model.client_only else [],
+        usual=lambda model: [True] if model.system.link.sends_cached else [],
     ),
     "traffic": Change("there were K times the traffic", "{:g}× the traffic", FACTOR, Target.ANYTHING),
     "decode_memory": Change(

@@ -9,6 +9,7 @@ from ..core.pieces import longest_usual_gap_s, regular_gaps
 from ..core.stats import Array
 from ..engine.simulation import Timestamps, simulate
 from ..engine.system import System, Workload
+from ..pipeline.fitted import Shows
 from ..pipeline.model import Model
 from ..pipeline.queues import peak_held
 from ..pipeline.traffic import busy_s
@@ -73,7 +74,7 @@ def latencies(model: Model, stamps: Timestamps, workload: Workload, rows: Array)
         run = model.traffic.rows
         times["ttft"] = modelled_s + (run.prefill_done - run.received)[rows]
         times["kv"] = modelled_s
-    elif not model.client_only:
+    elif model.shows is Shows.STAGES:
         times["kv"] = stamps.first - stamps.prefill_done
     if model.has_tpot:
         times["tpot"] = (stamps.done - stamps.first) / np.where(workload.output > 1, workload.output - 1, np.nan)

@@ -214,7 +214,7 @@ def _with_options(plan: Plan, tasks: Tasks) -> Plan:
     else:
         search = _replicas if model.colocated else _workers
         plan, found = search(plan, tasks, target)
-        if model.fix:
+        if model.fixes():
             _, fixed = search(plan, tasks, target._replace(fix_faults=True))
             dearest = max((_price(model, levers) for levers in found), default=(math.inf, math.inf))
             needed = [levers for levers in fixed if levers._replace(fix_faults=False) not in found]

@@ -87,7 +87,7 @@ def what_if(
     levers = Levers.checked(locals())
     if optimize not in OBJECTIVES:
         raise InputError(f"optimize={optimize!r}: must be one of {', '.join(OBJECTIVES)}")
-    baseline = Baseline.of(budget.pipeline, closed_loop)
+    baseline = baseline_of([budget], closed_loop)
     baseline.require_simulable(levers)
     asked = bool(levers.pulled)
     changes = [levers] if asked else []
@@ -175,7 +175,7 @@ def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Ba
         if reason:
             return Baseline(None, reason, "ttft")
     if not others or cannot_simulate(first, kv_only=False):
-        return Baseline.of(first, closed_loop)
+        return Baseline.of(first, closed_loop, anomalies=budgets[0].found)
     return Baseline.of(FittedRun.joined([first, *others]), closed_loop)
 
 

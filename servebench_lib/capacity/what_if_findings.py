@@ -65,7 +65,7 @@ def _headline_numbers(result: WhatIf, budget: Budget) -> dict[str, Any]:
     if model is None:
         return {}
     if leading is None:
-        return {"small_budget": None if result.asked else small_budget(model, budget.time["p50_s"])}
+        return {"small_budget": None if result.asked else small_budget(model, budget)}
     return {
         "tpot_change": ratio(leading, "tpot_p50_s") - 1,
         "setting_today": stated_today(model, result.changes[leading.lever]),

@@ -19,7 +19,7 @@ MIN_UNEXPLAINED_MOVE = 0.15
 def compare_parts(sides: Sides) -> pd.DataFrame:
     """Return each fitted part's mean and its change, by part. It is empty unless all budgets are of one kind."""
     budgets = [run.budget for run in sides.runs]
-    one_kind = len({(budget.covers, budget.client_only) for budget in budgets}) == 1
+    one_kind = len({(budget.covers, budget.shows) for budget in budgets}) == 1
     rows = []
     if one_kind and all(budget.largest and not budget.unsplit for budget in budgets):
         rows = [_part_row(sides, part) for part in PARTS]

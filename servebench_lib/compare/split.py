@@ -101,7 +101,7 @@ def _simulate_split(sides: Sides) -> list[dict[str, Any]]:
     after = sides.candidate[0].budget
     fits = [Baseline.of(budget.pipeline, None) for budget in (before, after)]
     models = [fit.model for fit in fits if fit.model and not fit.declined]
-    if len(models) < 2 or len({(model.colocated, model.client_only, model.covers) for model in models}) > 1:
+    if len(models) < 2 or len({(model.shows, model.covers) for model in models}) > 1:
         return []
     draws = range(min(len(model.draws) for model in models))
     results = pd.DataFrame(_replay(*case) for case in product(draws, models, models))

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import Option
 from ..core.stats import Array
-from ..core.words import in_words, number, percent, seconds
+from ..core.words import in_words, number, percent, seconds, times
 from ..engine.simulation import simulate
 from ..engine.system import System
 from .anomaly import LARGE, Anomaly
 from .colocated import EngineFit, with_faults, workload_on
 from .fitted import FittedRun
+from .link import Transfer
 from .run import DECODE_WORKER
 from .thresholds import WORTH_NAMING
 from .ttft_patterns import is_event_loop, overtaken_s, serial_cost
@@ -23,19 +26,31 @@ _MOST_ANOMALIES = 2
 _OVERTAKEN = 0.3  # of TTFT
 
 
-def anomalies_of(fit: FittedRun, follows: pd.DataFrame) -> list[Anomaly]:
-    """Return at most two anomalies, the largest first. `follows` is what `followed_columns` returns."""
-    found = [*_in_tpot(fit), *_in_columns(fit, follows)]
+class Check(NamedTuple):
+    """What the residuals depend on.
+
+    Attributes:
+        anomalies: At most two, the largest first.
+        columns: The user's columns that correlate with a stage's residuals, or with the time that no model covers.
+    """
+
+    anomalies: list[Anomaly]
+    columns: pd.DataFrame
+
+
+def check_residuals(fit: FittedRun) -> Check:
+    """Return what the fit of a whole run leaves over, by worker, time, batch size, stalls, front end and column."""
+    columns = _followed_columns(fit)
+    found = [*_in_tpot(fit), *_in_columns(fit, columns)]
     if fit.engine:
         found += _in_engine_queues(fit, fit.engine)
-    elif fit.scope == "ttft":
-        found += _in_proxy(fit)
+    else:
+        found += [*_in_proxy(fit), *_in_links(fit), *_in_periods(fit)]
     found = [anomaly for anomaly in found if anomaly.share >= WORTH_NAMING]
-    return sorted(found, key=lambda anomaly: -anomaly.share)[:_MOST_ANOMALIES]
+    return Check(sorted(found, key=lambda anomaly: -anomaly.share)[:_MOST_ANOMALIES], columns)
 
 
-def followed_columns(fit: FittedRun) -> pd.DataFrame:
-    """Return the user's columns that correlate with a stage's residuals, or with the time that no model covers."""
+def _followed_columns(fit: FittedRun) -> pd.DataFrame:
     residuals = residuals_of(fit.regimes)
     rows = fit.in_order
     unmodelled_s = (fit.seconds["queue"] + fit.seconds["unexplained"])[rows]
@@ -105,8 +120,47 @@ def _in_proxy(fit: FittedRun) -> Iterator[Anomaly]:
     timed = run.sent >= run.received
     share = _share(fit, np.where(timed, run.sent - run.received, 0))
     proxy = run.received[timed], run.sent[timed], run.size[timed]
-    if share >= LARGE and (serial_cost(*proxy) or is_event_loop(*proxy)):
+    if fit.scope == "ttft" and share >= LARGE and (serial_cost(*proxy) or is_event_loop(*proxy)):
         yield _front_end(share, fix="")
+
+
+def _in_links(fit: FittedRun) -> Iterator[Anomaly]:
+    """Yield the workers whose KV transfers cost more than the others'."""
+    link = fit.copy_regime and fit.copy_regime.model.server
+    if not (isinstance(link, Transfer) and link.slow):
+        return
+    slow = link.slow
+    name = slow.name(fit.run)
+    others = f" (one of {len(slow.workers)} slow workers)" if len(slow.workers) > 1 else ""
+    yield Anomaly(
+        "worker",
+        f"KV transfers of {slow.role} {name} take {times(slow.factors[0])} as long as the others'{others}",
+        f"Check the network path of {name}.",
+        "fixing the slow worker",
+        {"factor": slow.factors[0]},
+        share_of_ttft=_share(fit, fit.kv_seconds(fit.covered, "cause").get("slow_worker", np.zeros(len(fit.run)))),
+        lever="mend_slow_worker",
+    )
+
+
+def _in_periods(fit: FittedRun) -> Iterator[Anomaly]:
+    """Yield the stretches whose residuals were so large that they got a model of their own, by what it adds."""
+    for usual, regime in pairwise(fit.regimes):
+        if regime.usual:
+            continue
+        start = regime.interval.start[regime.covers]
+        facts = {"from_s": float(start[0]), "to_s": float(start[-1])}
+        excess_s = np.zeros(len(fit.run))
+        excess_s[usual.interval.rows.position] = usual.seconds.rest_s * ~usual.covers
+        mechanisms = (stage.mechanism(fit.run) for stage in regime.model.stages if stage not in usual.model.stages)
+        mechanism = next(filter(None, mechanisms), "requests cost more")
+        yield Anomaly(
+            "time",
+            f"Only from about {number(facts['from_s'])} to {number(facts['to_s'])} s into the run, {mechanism}",
+            "Check what else used the workers or the network then.",
+            facts=facts,
+            share_of_ttft=_share(fit, excess_s),
+        )
 
 
 def _front_end(share: float, fix: str) -> Anomaly:

@@ -19,6 +19,7 @@ class Anomaly:
         label: What the run shows, as a clause. It holds no value of a user's column.
         action: The next step, as a sentence.
         fix: The change that removes it, as in "try ...". It is empty if that cannot be simulated.
+        lever: The name of that change in `what_if`.
         facts: The numbers in the label.
         share_of_ttft: The share of the mean that it accounts for, as `share_of_tpot` is.
         column: The user's column that it is about, if any, and `value` the slow one.
@@ -33,6 +34,7 @@ class Anomaly:
     share_of_tpot: float = math.nan
     column: str | None = None
     value: str | None = None
+    lever: str = "fix_faults"
 
     @property
     def share(self) -> float:
@@ -41,4 +43,5 @@ class Anomaly:
 
     def to_dict(self, named: Collection[Any]) -> dict[str, Any]:
         """Return a row of `anomalies`. It has a value only if its column is one that the user `named`."""
-        return vars(self) | {"large": self.share >= LARGE, "value": self.value if self.column in named else None}
+        value = self.value if self.column in named else None
+        return vars(self) | {"large": self.share >= LARGE, "value": value, "lever": self.lever if self.fix else None}

@@ -13,12 +13,12 @@ from ..core.results import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, jackknife, share_interval
 from ..core.table import failed_share, is_outlier, queue_share
-from .anomalies import anomalies_of, followed_columns
+from .anomalies import Check, check_residuals
 from .anomaly import Anomaly
 from .attribution import Effect, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
 from .episodes import find_episodes
-from .fitted import FittedRun, Scope
+from .fitted import FittedRun, Scope, Shows
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
 from .user_columns import without_unnamed_values
@@ -62,8 +62,8 @@ class Budget(Result):
         return self.pipeline.scope
 
     @property
-    def client_only(self) -> bool:
-        return self.pipeline.client_only
+    def shows(self) -> Shows:
+        return self.pipeline.shows
 
     @property
     def offloaded_only(self) -> bool:
@@ -148,7 +148,7 @@ class Budget(Result):
             names["worker_wait"] = "stalls and waiting for the next step" if stalls else "waiting for the next step"
         if any(effect.stage.cause == "recompute" for effect in self.effects):
             names["worker_wait"] = "recomputing on the decode worker"
-        if self.client_only and self.parts["basis"]["prefill"] == "inferred":
+        if self.shows is not Shows.STAGES and self.parts["basis"]["prefill"] == "inferred":
             if self.pipeline.steps is None:
                 names["prefill_wait"] = "queueing of unknown cause"
             names["prefill"] = "queueing, prefill and overhead" if self.unsplit else "prefill and overhead"
@@ -157,12 +157,13 @@ class Budget(Result):
     @property
     def unsplit(self) -> bool:
         """Whether the file has a client's durations alone, which do not show who met whom."""
-        return bool(self.client_only and self.requests["start_s"].isna().all())
+        return bool(self.shows is Shows.CLIENT and self.requests["start_s"].isna().all())
 
     @cached_property
     def resources(self) -> dict[str, list[str]]:
         """The parts of each resource, by its name or its only part's, with the largest share first."""
-        alike = {} if self.client_only or self.pipeline.link_doubt else RESOURCES  # an own cost may hold anything
+        own_costs_known = self.shows is Shows.STAGES and not self.pipeline.link_doubt
+        alike = RESOURCES if own_costs_known else {}
         found = {name: list(parts) for name, parts in alike.items()}
         found |= {part: [part] for part in PARTS if not any(part in parts for parts in alike.values())}
         return dict(sorted(found.items(), key=lambda item: -self.parts["share"][item[1]].sum()))
@@ -192,14 +193,19 @@ class Budget(Result):
         return Budget(self.pipeline, **_summary(self.requests[chosen], self.parts[["basis", "known"]]))
 
     @cached_property
-    def follows(self) -> pd.DataFrame:
-        """The user's columns that correlate with what the fit of the whole run leaves over."""
-        return followed_columns(self.pipeline.whole)
+    def check(self) -> Check:
+        """What the residual check found in the whole run."""
+        return check_residuals(self.pipeline.whole)
 
-    @cached_property
+    @property
+    def follows(self) -> pd.DataFrame:
+        """The user's columns that correlate with what the fit leaves over."""
+        return self.check.columns
+
+    @property
     def found(self) -> list[Anomaly]:
-        """What the residual check found in the whole run, the largest first."""
-        return anomalies_of(self.pipeline.whole, self.follows) if self.largest else []
+        """The anomalies, the largest first."""
+        return self.check.anomalies if self.largest else []
 
     @property
     def anomalies(self) -> pd.DataFrame:
@@ -231,8 +237,9 @@ class Budget(Result):
     def to_log(self) -> list[str]:
         """Fields that the file lacks and that would settle what is unexplained."""
         pipeline = self.pipeline
-        in_kv_s = -1 if self.client_only else pipeline.kv_seconds(pipeline.covered, "part")["unexplained"].sum()
-        return pipeline.fields_to_log(in_kv=self.covers == "kv" or in_kv_s >= self.requests["unexplained_s"].sum() / 2)
+        in_kv_s = pipeline.kv_seconds(pipeline.covered, "part")["unexplained"].sum()
+        mostly_in_kv = self.shows is Shows.STAGES and in_kv_s >= self.requests["unexplained_s"].sum() / 2
+        return pipeline.fields_to_log(in_kv=mostly_in_kv or self.covers == "kv")
 
     def to_dict(self) -> dict[str, Any]:
         """Return the keys of `servebench explain --json`."""

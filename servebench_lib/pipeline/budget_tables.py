@@ -101,7 +101,7 @@ def anomalies(budget: Budget) -> pd.DataFrame:
     return display_table(
         budget.anomalies.query("large"),
         Column("anomaly", "kind", _ANOMALY_NAMES),
-        Column("share of TTFT", "share_of_ttft", percent),
+        Column(f"share of {TIME_NAMES[budget.covers]}", "share_of_ttft", percent),
         Column("share of TPOT", "share_of_tpot", percent),
         Column("next step", "action"),
     )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.stats import Array, t_weights
+from ..core.stats import Array
 from ..engine.simulation import simulate
 from ..engine.system import PREFILL, Engine, Pool, StepCost, System
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -303,9 +303,7 @@ class _Judge:
         """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""
         left_s = self._ttft_s - inside_s
         scale_s = np.maximum(inside_s, self._ttft_s)
-        weight = np.ones(len(left_s))
-        for _ in range(6):
-            overhead = Regression(design, left_s, weight / scale_s**2, np.zeros(2), np.full(2, inf)).solve()
-            weight = t_weights((left_s - design @ overhead) / scale_s)
+        regression = Regression(design, left_s, scale_s**-2, np.zeros(2), np.full(2, inf))
+        overhead = regression.solve_robustly(lambda cost: (left_s - design @ cost) / scale_s)
         room = np.maximum(self._ttft_s - self._steps.cost.step_s, 0) / np.maximum(design @ overhead, 1e-12)
         return np.asarray(overhead * min(1, np.quantile(room, 0.02)))

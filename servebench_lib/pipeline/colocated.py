@@ -1,5 +1,6 @@
 """An engine that both prefills and decodes, as it was fitted: its limits, and what each request waited for."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from ..core.stats import Array
 from ..engine.system import Engine, System, Workload
+from ..readers.limits import BUDGET
 from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
 from .settings import LIMITS, RanWith
@@ -17,6 +19,7 @@ from .traffic import Traffic
 from .ttft_patterns import serial_service
 
 _NOISE = 0.25  # of a request's own cost
+_MANY_CHUNKS = 3
 _WAITS = {"max_num_seqs": "slot_wait", "kv_cache": "memory_wait"}
 
 
@@ -52,6 +55,19 @@ class EngineFit:
         if "scheduler" not in self.known:
             return None
         return self.ran_with.scheduler or ("sglang" if self.engine.prefill_first else "vllm")
+
+    @property
+    def steps_per_prompt(self) -> int | None:
+        """The steps of a typical prompt, if a known token budget cuts it into many that are mostly fixed cost."""
+        engine = self.engine
+        tokens = engine.max_num_batched_tokens
+        steps = math.ceil(np.median(self.steps.batches.rows.uncached) / tokens)
+        mostly_fixed = tokens * engine.cost.per_prefill_token_s <= engine.cost.step_s
+        return (
+            steps
+            if BUDGET in self.known and engine.chunked_prefill and steps >= _MANY_CHUNKS and mostly_fixed
+            else None
+        )
 
     @cached_property
     def occupancy(self) -> Occupancy:

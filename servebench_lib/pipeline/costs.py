@@ -5,12 +5,14 @@ sequences and context if all prompts have. The prior alone then decides how they
 draw another prior (randomised maximum a posteriori) carry that doubt into every interval.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..core.stats import Array
+from ..core.stats import Array, t_weights
 
+_REWEIGHTS = 5
 _BLOCKS = 12  # of consecutive requests, which a refit weights at random
 
 
@@ -46,6 +48,13 @@ class Regression(NamedTuple):
         norms = np.sqrt(np.einsum("ij,ij->j", design, design))
         norms[norms == 0] = 1
         cost: Array = nnls(design / norms, values)[0] / norms
+        return cost
+
+    def solve_robustly(self, errors_of: Callable[[Array], Array]) -> Array:
+        """Return the costs for errors that follow Student's t. `errors_of` gives those of any costs."""
+        cost = self.solve()
+        for _ in range(_REWEIGHTS):
+            cost = self._replace(weight=self.weight * t_weights(errors_of(cost))).solve()
         return cost
 
     def redrawn(self, rng: np.random.Generator) -> Array:

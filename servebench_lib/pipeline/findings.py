@@ -1,6 +1,5 @@
 """A budget's headline and caveats."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,13 +18,13 @@ from .anomaly import LARGE, Anomaly
 from .budget import Budget
 from .causes import PARTS, TIME_NAMES, TPOT_PARTS
 from .colocated import EngineFit
+from .fitted import Shows
 from .stage_tables import follows_table, stage_caveats, stage_table, unexplained_caveats, what_to_log
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 from .traffic import AT_ONCE
 
 _WIDE_INTERVAL = 0.4  # of the time, between the ends of the largest part's interval
 _MUCH_UNEXPLAINED = 0.05
-_MANY_CHUNKS = 3
 _PAUSE = 3  # times the typical gap between tokens
 _OWN_WORK = {"prefill": ("prefill", "compute"), "copy": ("the KV link", "transfer")}  # a resource, and its work
 
@@ -66,7 +65,7 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
         ]
     leading = leading_anomaly(budget)
     findings = Findings.of(
-        f"{leading.label}." if leading else f"{bottleneck(budget)}{_slow_worker(budget)}{_small_budget(budget)}.",
+        f"{leading.label}." if leading else f"{bottleneck(budget)}{_small_budget(budget)}.",
         context=_context(budget),
         tables=tables,
         details=details | {"Records": records_table(requests)},
@@ -93,13 +92,9 @@ def _anomaly_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
 
 
 def _small_budget(budget: Budget) -> str:
-    """Return a clause that names the token budget, if prefill leads and its steps' fixed cost is most of it."""
+    """Return a clause that names the token budget, if prefill leads and the budget slows it."""
     fit = budget.pipeline.engine
-    if fit is None or BUDGET not in fit.known or budget.largest not in ("prefill", "prefill_wait"):
-        return ""
-    tokens = fit.engine.max_num_batched_tokens
-    steps = math.ceil(np.median(fit.steps.batches.rows.uncached) / tokens)
-    if steps < _MANY_CHUNKS or tokens * fit.engine.cost.per_prefill_token_s > fit.engine.cost.step_s:
+    if fit is None or not fit.steps_per_prompt or budget.largest not in ("prefill", "prefill_wait"):
         return ""
     about = "about " * (fit.known[BUDGET] == "inferred")
     return f", at {about}{fit.per_engine(BUDGET):,} tokens per step"
@@ -142,14 +137,6 @@ def limit_reached(fit: EngineFit) -> str:
     if fit.known["kv_cache_tokens"] == "given":
         return f"the KV cache is full at {tokens:,} tokens"
     return f"the KV cache is full at about {float(f'{tokens:.3g}'):,.0f} tokens"
-
-
-def _slow_worker(budget: Budget) -> str:
-    """Return a clause that names a slow worker, if its transfers belong to the bottleneck."""
-    if not budget.largest or "copy" not in next(iter(budget.resources.values())):
-        return ""
-    marks = (effect.stage.marks(budget.pipeline.run) for effect in budget.effects)
-    return next((f"; {each['slow_worker']}" for each in marks if "slow_worker" in each), "")
 
 
 def _why_no_budget(budget: Budget) -> str:
@@ -217,14 +204,10 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
         yield "wide_interval", "The run is too short or bursty to generalise from."
     if part == "copy" and budget.pipeline.link_doubt:
         yield "link_doubt", f"{capitalised(budget.pipeline.link_doubt)}."
-    elif budget.client_only and budget.pipeline.steps is None and budget.pipeline.regimes:
-        yield "no_tpot", "Without output lengths and end times, the engine's steps cannot be fitted."
-    elif budget.client_only and budget.pipeline.steps and not engine:
-        yield "remote_prefill", f"Prefill seems to run on other workers. If this is one server, pass {Option.LOGS}."
+    elif budget.shows is Shows.CLIENT:
+        yield from _client_caveats(budget)
     elif leading["basis"][part] == "inferred" and PARTS[part].to_measure and not engine:
         yield "inferred", f"The split is inferred by a model. To measure it, log {PARTS[part].to_measure}."
-    if budget.client_only and not engine and budget.parts["basis"]["prefill_wait"] == "inferred":
-        yield "client_timestamps", "With only client timestamps, any queue looks like prefill's."
     unexplained = budget.parts["share"]["unexplained"]
     requests = budget.requests
     early_s = requests["unexplained_s"][requests["start_s"] < (engine.opening_s if engine else 0)].sum()
@@ -235,3 +218,13 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     said = budget.source.narrowed or any(anomaly.column for anomaly in budget.found)
     follows = budget.follows[:0] if said else budget.follows
     yield from unexplained_caveats(budget.pipeline, budget.pipeline.seconds["unexplained"], follows)
+
+
+def _client_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
+    """Yield why no engine was fitted to a client's timestamps, and what they then cannot show."""
+    if budget.pipeline.steps:
+        yield "remote_prefill", f"Prefill seems to run on other workers. If this is one server, pass {Option.LOGS}."
+    elif budget.pipeline.regimes:
+        yield "no_tpot", "Without output lengths and end times, the engine's steps cannot be fitted."
+    if budget.parts["basis"]["prefill_wait"] == "inferred":
+        yield "client_timestamps", "With only client timestamps, any queue looks like prefill's."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property, wraps
 from typing import Literal, Self, TypeVar
 
@@ -39,6 +40,14 @@ _PREFILL_FIELDS = ("t_proxy_recv", "t_prefill_start", "t_prefill_done", "prefill
 _KV_FIELDS = ("decode_worker", "t_copy_start", "t_copy_end", "t_done", "output_length")
 _LIMITS = {"decode_slots": "max_num_seqs", "decode_memory": "kv_cache"}  # by cause
 _FAR_SLOWER = 3  # times prefill. Nobody would offload over such a link, so it is as likely that it is none
+
+
+class Shows(Enum):
+    """What a run's file shows of the system. The fit settles that, so no question looks for timestamps itself."""
+
+    ENGINES = auto()  # one engine served each request, and the costs of its steps are fitted
+    STAGES = auto()  # prefill and the KV transfer are timed apart
+    CLIENT = auto()  # nothing lies between arrival and first token, and no engine explains that time
 
 
 def _of_whole_run(fit: Callable[["FittedRun"], T]) -> "cached_property[T]":
@@ -110,9 +119,19 @@ class FittedRun:
         return self.requests[f"{self.scope}_s"].to_numpy(float)
 
     @_of_whole_run
-    def client_only(self) -> bool:
-        """Whether the covered requests have no timestamp between arrival and first token."""
-        return not np.isfinite(self.run.prefill_done[self.covered]).any()
+    def shows(self) -> Shows:
+        if self._times_prefill:
+            return Shows.STAGES
+        return Shows.ENGINES if self.engine else Shows.CLIENT
+
+    @_of_whole_run
+    def _times_prefill(self) -> bool:
+        return bool(np.isfinite(self.run.prefill_done[self.covered]).any())
+
+    @property
+    def prefill_end(self) -> Array:
+        """When each request's prefill is known to have ended."""
+        return self.run.prefill_done if self._times_prefill else self.run.first
 
     @_of_whole_run
     def first_run(self) -> Array | None:
@@ -150,7 +169,7 @@ class FittedRun:
 
     @_of_whole_run
     def _steps_with_prefill(self) -> StepFit | None:
-        run = replace(self.run, offloaded=self.run.offloaded & (not self.client_only))
+        run = replace(self.run, offloaded=self.run.offloaded & self._times_prefill)
         if (np.isfinite(run.done - run.first) & (run.output > 1)).sum() < MIN_REQUESTS:
             return None
         return fit_steps(Batches(run), self.succeeded, assumed_budget(self.ran_with))
@@ -162,7 +181,7 @@ class FittedRun:
     @_of_whole_run
     def engine(self) -> EngineFit | None:
         """The fit of a run whose requests were each served by one engine. It is None for any other run."""
-        steps = self._steps_with_prefill if self.client_only else None
+        steps = None if self._times_prefill else self._steps_with_prefill
         if steps is None or np.isnan(self.run.received).all():
             return None
         traffic = self.traffic(None if self.first_run is None else 0)
@@ -178,7 +197,7 @@ class FittedRun:
         if steps is None:
             return None
         prompts = len(steps.batches.prefills.end)
-        in_steps = not self.client_only and prompts >= MIN_REQUESTS and delays_decoding(steps)
+        in_steps = self._times_prefill and prompts >= MIN_REQUESTS and delays_decoding(steps)
         if prompts and not in_steps:
             steps = fit_steps(steps.batches, self.succeeded, DEFAULT_BUDGET, with_prefill=False)
         return steps and self._checked(steps)
@@ -187,9 +206,9 @@ class FittedRun:
     def prefill(self) -> tuple[Interval, list[Regime]]:
         """From sending a prompt until it is prefilled, or until its first token if there is no timestamp between."""
         run = self.run
-        closes = "first" if self.client_only else "prefill_done"
+        closes = "prefill_done" if self._times_prefill else "first"
         start = np.fmax(run.sent, run.received)
-        end = getattr(run, closes)
+        end = self.prefill_end
         timed = bool(np.isfinite(start[self.covered]).any())
         if not timed:
             start = np.zeros(len(run))
@@ -217,7 +236,7 @@ class FittedRun:
         """The fit of the colocated requests beside offloaded ones, which queue on their decode worker or not at all."""
         run = self.run
         interval = interval_of(run, "sent", "first", run.received, run.first, ~run.offloaded, self.succeeded)
-        if self.client_only or interval.scored.sum() < MIN_REQUESTS or not interval.duration.any():
+        if self.shows is not Shows.STAGES or interval.scored.sum() < MIN_REQUESTS or not interval.duration.any():
             return None
         forms = Prefill(sharing="fcfs", per=DECODE_WORKER), Prefill()
         return min((fit_model(sample(interval), Stages(form)) for form in forms), key=lambda fit: fit.loss)
@@ -232,7 +251,7 @@ class FittedRun:
         if self.engine:
             return []
         before_kv = self.prefill[1] if self.scope == "ttft" else []
-        return before_kv if self.client_only else before_kv + self.kv_regimes
+        return before_kv + self.kv_regimes
 
     @property
     def copy_regime(self) -> Regime | None:
@@ -242,15 +261,15 @@ class FittedRun:
     @_of_whole_run
     def pinned_at(self) -> int | None:
         """The sequence limit that a client's timestamps show, if the file lacks the lengths to fit an engine."""
-        return pinned_sequences(self.run) if self.client_only and self.steps is None else None
+        return pinned_sequences(self.run) if self.shows is Shows.CLIENT and self.steps is None else None
 
     @_of_whole_run
     def limit(self) -> str | None:
         """What the engine, or each decode worker, ran out of: "max_num_seqs", "kv_cache", or None for neither."""
         if self.engine:
             return self.engine.limit
-        if self.client_only:
-            return "max_num_seqs" if self.pinned_at else None
+        if self.pinned_at:
+            return "max_num_seqs"
         effects = effects_of(self.kv_regimes, self.total_s * self.covered)
         causes = (effect.stage.cause for effect in effects if effect.share >= WORTH_NAMING)
         return next((_LIMITS[cause] for cause in causes if cause in _LIMITS), None)
@@ -296,9 +315,9 @@ class FittedRun:
             return unseen
         if not self.regimes or not self.regimes[0].interval.timed:
             return unseen | set(PARTS) - {"queue", "unexplained"}
-        if self.client_only:
-            unseen |= {"link_wait", "copy", "worker_wait"}
-        if self.client_only or not run.named(DECODE_WORKER) or np.isnan(run.done).all():
+        if self.shows is Shows.CLIENT:
+            return unseen | {"link_wait", "copy", "worker_wait", "slot_wait", "memory_wait"}
+        if not run.named(DECODE_WORKER) or np.isnan(run.done).all():
             unseen |= {"slot_wait", "memory_wait"}
         return unseen
 

@@ -1,17 +1,17 @@
 """A fitted run as the simulator takes it, and what the run itself measured, to hold the simulation against."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from ..core.stats import Array
-from ..core.words import in_words
 from ..engine.simulation import Timestamps
 from ..engine.system import System
-from .anomalies import anomalies_of, followed_columns
+from .anomaly import Anomaly
 from .draws import ColocatedDraws, Draw
-from .fitted import FittedRun, Scope
+from .fitted import FittedRun, Scope, Shows
 from .settings import RanWith
 from .staged_draws import StagedDraws
 from .traffic import Routing, Traffic
@@ -40,17 +40,16 @@ class Model:
         has_tpot: Whether the costs of a step explain TPOT.
         known: The decode engine's settings that are not assumed, each "given" or "inferred".
         workers: By role, those that the run names or that its queue behaves like.
-        colocated: Whether each request was served by one engine.
         fits_local: Whether enough requests were colocated, beside offloaded ones, to fit that route.
         link_shown: As `FittedRun` has it, with `link_doubt`.
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
-        fix: The change that `System.without_faults` stands for, as in "try ...". It is empty if there is no fault.
+        anomalies: What the residual check found.
     """
 
     draws: list[Draw]
     traffic: Traffic
     covers: Scope
-    client_only: bool
+    shows: Shows
     before_s: Array
     scored: Array
     succeeded: Array
@@ -65,12 +64,11 @@ class Model:
     limit: str | None
     workers: dict[str, int | None]
     routing: dict[str, tuple[Routing, float]]
-    colocated: bool
     fits_local: bool
     link_shown: bool
     link_doubt: str
     most_decoding: float
-    fix: str = ""
+    anomalies: Sequence[Anomaly] = ()
 
     @classmethod
     def of(cls, fit: FittedRun, closed_loop: int | None = None, *, kv_only: bool = False) -> Self:
@@ -97,12 +95,11 @@ class Model:
         seeds = range(1, 1 + (_DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY))
         decode_s = {part: each.sum() for part, each in fit.decode_seconds.items()}
         replicas = fit.ran_with.replicas if fit.engine else 1
-        fixes = [each.fix for each in anomalies_of(fit.whole, followed_columns(fit.whole)) if each.fix]
         return cls(
             draws=[source.draw(rng) for rng in (None, *map(np.random.default_rng, seeds))],
             traffic=traffic,
             covers="kv" if kv_only else "ttft",
-            client_only=fit.client_only,
+            shows=fit.shows,
             before_s=total_s - simulated_s,
             scored=scored,
             succeeded=fit.succeeded[at] & np.isfinite(rows.first),
@@ -116,14 +113,23 @@ class Model:
             scheduler=fit.scheduler,
             limit=fit.limit,
             workers=source.workers,
-            routing={role: traffic.routing(role, rows.offloaded | fit.client_only) for role in source.workers},
-            colocated=fit.engine is not None,
+            routing={
+                role: traffic.routing(role, rows.offloaded | (fit.shows is not Shows.STAGES)) for role in source.workers
+            },
             fits_local=fit.local_prefill is not None,
             link_shown=fit.link_shown,
             link_doubt=fit.link_doubt,
             most_decoding=fit.steps.batches.running.max() / replicas if fit.steps else np.nan,
-            fix=in_words(fixes),
         )
+
+    @property
+    def colocated(self) -> bool:
+        """Whether each request was served by one engine."""
+        return self.shows is Shows.ENGINES
+
+    def fixes(self, lever: str | None = None) -> list[str]:
+        """Return the words for removing each fault that can be removed, or each that this change is the one for."""
+        return [each.fix for each in self.anomalies if each.fix and lever in (None, each.lever)]
 
     @property
     def system(self) -> System:

@@ -127,7 +127,7 @@ def _use_of_stage(pipeline: FittedRun, row: int, part: str) -> _Use:
     stage = _stage_of(pipeline, part)
     if part == "prefill_wait":
         since = np.fmax(run.sent, run.received)
-        until = run.first if pipeline.client_only else run.prefill_done
+        until = pipeline.prefill_end
         own_span = since[row], until[row]
         role = getattr(stage, "per", PREFILL_WORKER)
     else:

@@ -1,7 +1,6 @@
 """From the fitted stages of a disaggregated run to the simulator's input.
 
-The best guess keeps each request's own service times, which makes a change easiest to see. A refit resamples them, and
-only refits are used to check the simulation against the run.
+Every draw resamples the residuals, so none matches the run by construction. A refit also redraws the costs.
 """
 
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from .calibration import DEFAULT_BUDGET
 from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Step
 from .draws import CAPACITY_ERROR, Draw, Rng, error_factor, picked
-from .fitted import FittedRun
+from .fitted import FittedRun, Shows
 from .link import LinkQueue, Transfer
 from .prefill import Prefill
 from .regression import Fit, split
@@ -68,7 +67,7 @@ class StagedDraws:
     def draw(self, rng: Rng) -> Draw:
         """Return the best guess, or with `rng` what another run might have given."""
         workload = self._traffic.workload()
-        if self._fit.client_only:  # all of a request's time until its first token is then the prefill stage
+        if self._fit.shows is Shows.CLIENT:  # all of a request's time until its first token is then the prefill stage
             workload = replace(workload, offloaded=np.ones(len(workload), bool))
         system, workload = self._with_local_prefill(self._with_prefill(self._with_decode(workload, rng), rng), rng)
         link, copy_factor = self._link(rng)
@@ -94,9 +93,8 @@ class StagedDraws:
             removable_s = sum(s for (each, _), s in zip(fit.faults, fit.fault_s, strict=True) if each.removable)
             workload = replace(workload, slowness=picked(1 + removable_s / fit.healthy_s, fit.batches.rows, rows, 1))
             steps = decode_s / picked(fit.healthy_s + removable_s, fit.batches.rows, rows, fit.batches.step_s)
-            if rng:
-                own = picked(fit.ratio, fit.batches.rows, rows, 1)
-                steps = steps / own * rng.permutation(own)
+            own = picked(fit.ratio, fit.batches.rows, rows, 1)
+            steps = steps / own * _or_seeded(rng).permutation(own)
         if memory and memory.slots:
             engine = replace(engine, max_num_seqs=round(memory.capacity))
         elif memory:
@@ -240,11 +238,16 @@ def _refitted(whole: Fit, sample: Fit, rows: Run, rng: Rng) -> tuple[Server, Arr
     costs = np.maximum(server.costs(fitted), server.delay_s / 10 + 1e-12)
     ratio = np.maximum(split(whole).service_s - server.delay_s, 0) / costs
     typical = np.flatnonzero(whole.observed & ~whole.late & ~whole.early)
-    if rng is None or not len(typical):
+    if not len(typical):
         return server, picked(ratio, fitted, rows, 1.0)
     order = typical[costs[typical].argsort()]
     within = min(_NEIGHBOURS, len(typical) // 2)
     near = np.clip(costs[order].searchsorted(server.costs(rows)), within, len(order) - 1 - within)
-    drawn = order[np.clip(near + rng.integers(-within, within + 1, len(rows)), 0, len(order) - 1)]
-    cost = sample.regression.redrawn(rng) if sample.observed.any() else server.cost
+    drawn = order[np.clip(near + _or_seeded(rng).integers(-within, within + 1, len(rows)), 0, len(order) - 1)]
+    cost = sample.regression.redrawn(rng) if rng and sample.observed.any() else server.cost
     return replace(server, cost=tuple(cost)), ratio[drawn] * error_factor(rng, _COST_ERROR)
+
+
+def _or_seeded(rng: Rng) -> np.random.Generator:
+    """Return a refit's generator, or the one with which the best guess resamples its residuals."""
+    return rng or np.random.default_rng(0)

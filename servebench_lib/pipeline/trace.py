@@ -15,7 +15,7 @@ from ..core.inputs import require_new, write_files
 from ..core.stats import Array
 from .budget import Budget
 from .causes import PARTS
-from .fitted import FittedRun
+from .fitted import FittedRun, Shows
 from .run import DECODE_WORKER, PREFILL_WORKER, UNNAMED
 
 TRACE_VERSION = 1
@@ -87,10 +87,10 @@ def _track(pipeline: FittedRun, row: int, role: str) -> _Track:
     worker = pipeline.run.names[role][pipeline.run.workers[role][row]]
     if worker != UNNAMED:
         name = f"{role} {worker[:_LONGEST_NAME]}"
-    elif pipeline.client_only:
-        name = "server"
-    else:
+    elif pipeline.shows is Shows.STAGES:
         name = f"{role}s"
+    else:
+        name = "server"
     return _Track(role == DECODE_WORKER, name)
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..core.stats import Array, rank_correlation, robust_sd, t_weights
+from ..core.stats import Array, rank_correlation, robust_sd
 from .batches import Batches
 from .costs import Regression
 from .queues import untouched
@@ -36,11 +36,12 @@ def serial_cost(arrived: Array, left: Array, size: Array) -> tuple[float, float]
     if len(size) < MIN_REQUESTS or queued.mean() < _LEAST_QUEUED or not service_s.any():
         return None
     design = np.column_stack([np.ones(len(size)), size])
-    weight = np.ones(len(size))
-    for _ in range(6):
-        cost = Regression.vague(design, service_s, weight).solve()
-        errors = service_s / np.maximum(design @ cost, 1e-9) - 1
-        weight = t_weights(errors)
+
+    def errors_of(cost: Array) -> Array:
+        return np.asarray(service_s / np.maximum(design @ cost, 1e-9) - 1)
+
+    cost = Regression.vague(design, service_s, np.ones(len(size))).solve_robustly(errors_of)
+    errors = errors_of(cost)
     fits = max(robust_sd(errors), robust_sd(errors[queued])) < POOR_SCATTER
     return (float(cost[0]), float(cost[1])) if fits else None
 

@@ -9,7 +9,7 @@ from ..core.errors import Option
 from ..core.source import Source, Stored
 from ..core.values import TEXT, to_text
 from .attribution import effects_of
-from .fitted import FittedRun
+from .fitted import FittedRun, Shows
 from .settings import RanWith
 from .thresholds import MIN_REQUESTS
 
@@ -32,7 +32,7 @@ def fit_run(requests: pd.DataFrame, ran_with: RanWith | None = None) -> FittedRu
 def _with_names_tried(plain: FittedRun) -> FittedRun:
     """Return the fit with a column as `decode_worker`, if queues on its values explain most of the unmodelled waits."""
     requests = plain.requests
-    if requests["decode_worker"].notna().any() or plain.client_only:
+    if requests["decode_worker"].notna().any() or plain.shows is not Shows.STAGES:
         return plain
     columns = _labels(requests)
     unexplained = _unmodelled(plain) if columns else 0

@@ -14,6 +14,7 @@ from servebench_lib.capacity.baseline import Baseline
 from servebench_lib.capacity.levers import CHANGES, Levers
 from servebench_lib.capacity.plans import option_flags
 from servebench_lib.engine.system import System
+from servebench_lib.pipeline.anomaly import Anomaly
 
 CAP = "max_num_seqs"
 BUDGET = "max_num_batched_tokens"
@@ -147,7 +148,8 @@ def with_a_fault(monkeypatch, slowdown):
         return system.with_decode(cost=cost._make([*(term / slowdown for term in cost[:3]), *cost[3:]]))
 
     monkeypatch.setattr(System, "without_faults", without_faults)
-    with_baseline(monkeypatch, lambda old: replace(old, model=replace(old.model, fix="restarting pod2")))
+    anomalies = [Anomaly("worker", "pod2 is slow", "Restart it.", "restarting pod2")]
+    with_baseline(monkeypatch, lambda old: replace(old, model=replace(old.model, anomalies=anomalies)))
 
 
 @pytest.mark.parametrize("optimize", ["ttft", "tpot", "throughput"])

@@ -146,3 +146,12 @@ def test_a_dump_that_lacks_outputs_or_its_first_requests_does_not_blame_prefill(
 def test_rebuilt_bug_reports(shared, name, kind):
     found = sb.explain(sb.load_requests(shared / f"faults/engine/{name}.gz")).anomalies
     assert found["kind"].tolist() == [kind] * bool(kind)
+
+
+def test_a_worker_with_a_slow_link_is_an_anomaly_and_its_repair_is_the_advice():
+    summary = sb.summarise(sb.explain(sb.kv.synthetic_dump("slow_worker", transfers=200, slow_factor=3)))
+    [anomaly] = summary.subject.anomalies.to_dict("records")
+    assert (anomaly["kind"], anomaly["large"]) == ("worker", True)
+    assert anomaly["facts"]["factor"] == pytest.approx(3, rel=0.05)
+    assert summary.findings.numbers.advice == anomaly["lever"] == "mend_slow_worker"
+    assert "d1" in summary.headline

@@ -39,7 +39,9 @@ def test_more_traffic_and_unsent_prefixes_are_predicted(cause):
     system = with_cause(cause, 3, fastest_per_s=1)
     _, _, unsent_s, busier_s = predict(system, traffic=1.2, skip_cached=True, separately=True).table["kv_p50_s"]
     assert unsent_s == pytest.approx(kv_times(replace(system, sends_cached=False)).median(), rel=0.1)
-    assert busier_s == pytest.approx(kv_times(replace(system, per_s=1.2 * system.per_s)).median(), rel=0.15)
+    # This near to saturation, two reruns that differ only in their noise are a fifth apart.
+    busier = [kv_times(replace(system, per_s=1.2 * system.per_s, rerun=rerun)).median() for rerun in (False, True)]
+    assert busier_s == pytest.approx(sum(busier) / 2, rel=0.15)
 
 
 def test_saturation_is_where_the_work_fills_the_link():

@@ -138,7 +138,11 @@ def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
         elapsed_s = pieces[-1]["t_done"].max()
     waited_s = (pieces[1]["kv_s"] - 0.08 - 21e-6 * pieces[1]["input_length"]).sum()
     requests = pd.concat(pieces, ignore_index=True)
-    assert sb.explain(requests).parts["mean_s"][part] == pytest.approx(waited_s / 20_000, rel=0.1)
+    budget = sb.explain(requests)
+    assert budget.parts["mean_s"][part] == pytest.approx(waited_s / 20_000, rel=0.1)
+    [period] = budget.anomalies.query("kind == 'time'")["facts"]
+    middle = pieces[1]["t_prefill_done"]
+    assert [period["from_s"], period["to_s"]] == pytest.approx([middle.min(), middle.max()], abs=np.ptp(middle) / 10)
     assert sb.kv.diagnose(requests).cause == cause
 
 
