@@ -21,13 +21,16 @@ from .costs import Regression
 from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
 from .settings import SETTINGS, RanWith
-from .steps import StepFit, solve
+from .steps import INDEPENDENT, StepFit, solve
 from .thresholds import CLEARLY_MORE, MIN_REQUESTS
 from .traffic import Traffic
 from .ttft_patterns import late_workers, overtaken_s, serial_cost
 
 DEFAULT_BUDGET = 2048  # vLLM's, as are the caps
 _DEFAULT_CAPS = (256, 1024, inf)
+_LARGE_GPU_BUDGET = 8192  # its default from 70 GiB on
+_MISS_PER_LOG_ODDS = 0.01
+_RULED_OUT = 6  # in log odds
 _BUDGETS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
@@ -128,6 +131,10 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
     if BUDGET in shown:
         steps = solve(steps.problem._replace(token_budget=shown[BUDGET]))
     judge = _Judge(steps, traffic)
+    other_budget = None
+    if BUDGET not in known:
+        judge, other_budget = _likelier_default(judge, ran_with, shown)
+        steps = judge.steps
     best = judge.trial(_assumed(steps, ran_with, shown))
     for name, alternatives in _ALTERNATIVES.items():
         if min(best.miss, judge.trial(_synchronous(best.system)).miss) <= _CLEARLY_BETTER:
@@ -150,7 +157,22 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
         cap = _assumed_cap(likelier.decode.engine, ran_with.engines, steps.batches.running.max())
         likelier = likelier.with_decode(max_num_seqs=cap)
         other = other.with_decode(max_num_seqs=cap)
-    return EngineFit(steps, likelier, known, ran_with, other if trials[1].miss < 1.5 * trials[0].miss else None)
+    rival = other if trials[1].miss < 1.5 * trials[0].miss else None
+    return EngineFit(steps, likelier, known, ran_with, rival, None if BUDGET in known else other_budget)
+
+
+def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any]) -> tuple["_Judge", float | None]:
+    """Return the fit with the default token budget that suits the run better, and the other unless it is ruled out."""
+    problem = small.steps.problem
+    budget = _LARGE_GPU_BUDGET * ran_with.engines
+    if budget <= problem.token_budget or problem.batches.prefills.terms[:, 0].max() <= problem.token_budget:
+        return small, max(budget, problem.token_budget)
+    large = _Judge(solve(problem._replace(token_budget=budget)), small.traffic)
+    small_miss, large_miss = (each.trial(_assumed(each.steps, ran_with, shown)).miss for each in (small, large))
+    log_odds = INDEPENDENT * math.log(small.steps.scatter / large.steps.scatter)
+    log_odds += (small_miss - large_miss) / _MISS_PER_LOG_ODDS
+    likelier, other = (large, small) if log_odds > 1 else (small, large)
+    return likelier, other.steps.problem.token_budget if abs(log_odds) < _RULED_OUT else None
 
 
 def _at_limit(name: str, system: System, steps: StepFit, _: RanWith) -> Iterator[System]:
@@ -225,8 +247,8 @@ def _synchronous(system: System) -> System:
 
 
 def _assumed(steps: StepFit, ran_with: RanWith, shown: dict[str, Any]) -> System:
-    """Return the system with the default token budget, and no other limit that is not given or `shown`."""
-    settings = {BUDGET: assumed_budget(ran_with), **shown, **ran_with.given}
+    """Return the system with the token budget of the fit, and no other limit that is not given or `shown`."""
+    settings = {BUDGET: steps.problem.token_budget, **shown, **ran_with.given}
     sglang = settings.pop("scheduler", None) == "sglang"
     prefill_first = sglang and ran_with.engines == 1  # of several engines, the others go on decoding
     engine = Engine(
@@ -272,8 +294,8 @@ class _Judge:
     """Simulates the run's own traffic on a system."""
 
     def __init__(self, steps: StepFit, traffic: Traffic) -> None:
-        self._steps = steps
-        self._traffic = traffic
+        self.steps = steps
+        self.traffic = traffic
         self._rows = np.isfinite(traffic.rows.first)
         self._ttft_s = np.maximum(traffic.first - traffic.start, 1e-6)[self._rows]
         self._trials: dict[tuple[Engine, bool], _Trial] = {}
@@ -288,7 +310,7 @@ class _Judge:
     def _simulate(self, system: System) -> _Trial:
         if not system.front_end_queues:
             system = replace(system, overhead_s=0.0, overhead_per_token_s=0.0)
-        workload = workload_on(system, self._steps, self._traffic)
+        workload = workload_on(system, self.steps, self.traffic)
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
         if not system.front_end_queues:
@@ -305,5 +327,5 @@ class _Judge:
         scale_s = np.maximum(inside_s, self._ttft_s)
         regression = Regression(design, left_s, scale_s**-2, np.zeros(2), np.full(2, inf))
         overhead = regression.solve_robustly(lambda cost: (left_s - design @ cost) / scale_s)
-        room = np.maximum(self._ttft_s - self._steps.cost.step_s, 0) / np.maximum(design @ overhead, 1e-12)
+        room = np.maximum(self._ttft_s - self.steps.cost.step_s, 0) / np.maximum(design @ overhead, 1e-12)
         return np.asarray(overhead * min(1, np.quantile(room, 0.02)))

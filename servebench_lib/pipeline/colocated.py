@@ -31,6 +31,7 @@ class EngineFit:
         system: Engines that the run does not tell apart are one in it, with the sum of their limits.
         known: For each setting that is not assumed, whether it was "given" or "inferred".
         rival: The system with the other kind of scheduling, if the run does not rule that out.
+        other_budget: Another default token budget that the run does not rule out.
         conflicts: The given settings that the run contradicts, each with the `given` value and the one `seen`.
     """
 
@@ -39,6 +40,7 @@ class EngineFit:
     known: dict[str, str]
     ran_with: RanWith
     rival: System | None = None
+    other_budget: float | None = None
     conflicts: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property

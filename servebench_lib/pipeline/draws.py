@@ -17,6 +17,7 @@ from .steps import StepFit
 from .traffic import Traffic
 
 Rng = np.random.Generator | None
+_SLOPE_ERROR = 0.15  # of what a larger batch adds to a step, since real costs are only roughly linear
 CAPACITY_ERROR = 0.02  # of an inferred KV cache size, beyond what resampling shows
 
 
@@ -53,7 +54,8 @@ class ColocatedDraws:
         fit = self._fit
         steps = fit.steps.redrawn(rng)
         system = fit.rival if fit.rival and rng.random() < 1 / 3 else fit.system
-        system = with_budget(with_faults(system, steps), steps, fit.engine.max_num_batched_tokens)
+        budget = fit.other_budget if fit.other_budget and rng.random() < 1 / 3 else fit.engine.max_num_batched_tokens
+        system = with_budget(with_faults(system, steps), steps.tilted(error_factor(rng, _SLOPE_ERROR)), budget)
         capacity_error = CAPACITY_ERROR * (fit.known.get("kv_cache_tokens") != "given")
         capacity = fit.engine.kv_cache_tokens * error_factor(rng, capacity_error)
         return system.with_decode(free_tokens=steps.free_tokens, kv_cache_tokens=capacity)

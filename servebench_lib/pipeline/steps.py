@@ -29,6 +29,7 @@ _MOST_FREE_TOKENS = 256  # about the ratio of a GPU's FLOPs to its bytes a secon
 _CLEAR_LOG_ODDS = 3.0  # by which one shape of cost must beat the usual one
 _MOST_RESIDUAL = 0.1  # of a request's TPOT, that is still taken for noise in its parts
 _COSTS = len(StepCost._fields)
+_BATCH_COSTS = DECODE_COSTS[1:-1]
 
 
 class Problem(NamedTuple):
@@ -152,6 +153,15 @@ class StepFit:
         fit = shapes[rng.integers(len(shapes))]
         values = fit.regression.redrawn(rng)
         return replace(fit, cost=StepCost(*values[:_COSTS].tolist()), sizes=values[_COSTS:])
+
+    def tilted(self, factor: float) -> "StepFit":
+        """Return the fit in which the batch adds this many times as much to a step, and the mean step is the same."""
+        cost = np.array(self.cost)
+        batch_s = self.terms[self.problem.rows][:, _BATCH_COSTS].mean(axis=0) @ cost[_BATCH_COSTS]
+        factor = min(factor, 1 + cost[0] / (batch_s or math.inf))
+        cost[_BATCH_COSTS] *= factor
+        cost[0] -= (factor - 1) * batch_s
+        return replace(self, cost=StepCost(*cost.tolist()))
 
     def with_patterns(self, patterns: tuple[Pattern, ...]) -> "StepFit":
         """Return a quick refit with these patterns, in the same shape of cost."""
