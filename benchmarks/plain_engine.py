@@ -28,6 +28,7 @@ class Server:
     replicas: int = 1
     noise: float = 0.0  # of each step's time
     round_robin: bool = False
+    per_prefill_pair_s: float = 0.0  # of a prompt token and an earlier one
     # Faults
     first_replica_slowness: float = 1.0
     others_ready_s: float = 0.0  # until then, the first replica gets all requests
@@ -42,6 +43,7 @@ class Sequence:
     prompt: int
     output: int
     finished: simpy.Event
+    cached: int = 0
     made: int = 0
     left: int = 0  # tokens still to be computed before the next one is made
     first: float = math.nan
@@ -62,6 +64,10 @@ class Loop:
         self.waiting.append(sequence)
         if not self.woken.triggered:
             self.woken.succeed()
+
+    def admit(self, sequence: Sequence) -> int:
+        """Return the tokens that it finds in the prefix cache."""
+        return sequence.cached
 
     def memory(self, sequences: list[Sequence]) -> int:
         """What they hold once the next step has made its tokens."""
@@ -95,7 +101,7 @@ class Loop:
                 if full or len(self.running) >= server.max_num_seqs:
                     break
                 self.running.append(self.waiting.pop(0))
-                each.left = each.prompt + each.made
+                each.left = each.prompt + each.made - self.admit(each)
             chunks[each] = min(each.left, budget)
             budget -= chunks[each]
         return [] if chunks and server.prefill_first else decoding, chunks
@@ -109,6 +115,8 @@ class Loop:
             decoding, chunks = self.schedule()
             step_s = server.step_s + server.per_prefill_token_s * sum(chunks.values())
             step_s += sum(server.per_sequence_s + server.per_context_token_s * (s.prompt + s.made) for s in decoding)
+            pairs = (chunk * (each.prompt + each.made - each.left + chunk / 2) for each, chunk in chunks.items())
+            step_s += server.per_prefill_pair_s * sum(pairs)
             step_s += server.cliff[1] * (len(decoding) > server.cliff[0])
             step_s *= self.slowness * (1 + self.env.now / server.doubles_after_s)
             if self.env.now >= self.next_stall:

@@ -11,7 +11,7 @@ import pandas as pd
 import servebench_lib as sb
 from servebench_lib.core.table import STAMPS
 from servebench_lib.engine.simulation import simulate
-from servebench_lib.engine.system import Engine, Pool, StepCost, System, Workload
+from servebench_lib.engine.system import Engine, Link, Pool, StepCost, System, Workload
 
 HERE = Path(__file__).parent
 FIELDS = ["request_id", "route_class", "input_length", "cache_hit", "output_length", "decode_worker"]
@@ -50,6 +50,43 @@ def write_one_server(count: int = 1200) -> None:
     times = {"t_proxy_recv": stamps.arrived, "t_first_token": stamps.first, "t_done": stamps.done}
     table = pd.DataFrame({name: (at + rng.exponential(0.001, count)).round(4) for name, at in times.items()})
     table.assign(input_length=prompt, output_length=output, synthetic=1).to_csv(HERE / "one_server.csv", index=False)
+
+
+def write_offload_pair(count: int = 600) -> None:
+    """The same requests on six colocated instances, and on four with two prefill workers above 20,000 tokens."""
+    rng = np.random.default_rng(0)
+    prompt = rng.lognormal(np.log(32_000), 0.6, count).clip(2000, 119_000).astype(int)
+    cached_share = np.where(rng.random(count) < 0.7, rng.uniform(0.85, 0.99, count), rng.uniform(0, 0.3, count))
+    uncached = prompt - (prompt * cached_share).astype(int)
+    output = rng.lognormal(5.6, 0.5, count).astype(int) + 2
+    arrival_s = rng.exponential(0.5, count).cumsum()
+    cost = StepCost(0.012, 1.5e-4, 2e-8, per_prefill_token_s=5e-5, per_prefill_pair_s=8e-10)
+    engine = Engine(cost, max_num_batched_tokens=8192)
+    link = Link(0.06, per_token_s=2.5e-5, sharing="processor sharing", per="decode worker")
+    systems = {"before": System(Pool(engine, 6)), "after": System(Pool(engine, 4), Pool(engine, 2), link)}
+    for name, system in systems.items():
+        offloaded = (uncached > 20_000) & (system.prefill is not None)
+        workers = {"decode_worker": np.arange(count) % system.decode.count, "prefill_worker": offloaded.cumsum() % 2}
+        noise = {factor: rng.lognormal(0, 0.04, count) for factor in ("prefill_factor", "copy_factor")}
+        workload = Workload.of(arrival_s, prompt, output, uncached=uncached, offloaded=offloaded, **workers, **noise)
+        stamps = simulate(system, workload)
+        classes = np.take(["WARM", "MEDIUM", "HEAVY_COLO"], np.digitize(uncached, [2000, 20_000], right=True))
+        table = {
+            "request_id": [f"r{number}" for number in range(count)],
+            "route_class": np.where(offloaded, "HEAVY_OFFLOAD", classes),
+            "input_length": prompt,
+            "cache_hit": prompt - uncached,
+            "output_length": output,
+            "prefill_worker": np.where(offloaded, np.char.add("p", workers["prefill_worker"].astype(str)), None),
+            "decode_worker": np.char.add("d", workers["decode_worker"].astype(str)),
+            "t_proxy_recv": arrival_s,
+            "t_prefill_sent": np.where(offloaded, arrival_s, np.nan),
+            "t_prefill_done": stamps.prefill_done,
+            "t_first_token": stamps.first,
+            "t_done": stamps.done,
+            "synthetic": 1,
+        }
+        pd.DataFrame(table).round(4).to_csv(HERE / f"offload_{name}.csv", index=False)
 
 
 def write_log(requests: pd.DataFrame) -> None:
@@ -94,5 +131,6 @@ if __name__ == "__main__":
     workload().to_csv(HERE / "workload.csv", index=False)
     write_log(sb.load_requests(HERE / "workload.csv")[:2500])
     write_one_server()
+    write_offload_pair()
     write_expert_counts()
     write_conversations()

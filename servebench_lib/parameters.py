@@ -36,7 +36,7 @@ _KINDS: list[tuple[str, str, Check]] = [
     ("dumps logs folder other_runs", "a path, or a list of paths", _list(_PATH, or_one=True)),
     ("fields ran_with", 'names and values, such as {"name": "value"}', _one(Mapping)),
     ("where", 'columns and values, such as {"tenant": "a"}', _one(Mapping, str)),
-    ("levers", f"numbers for any of {', '.join(CHANGES)}", _keys(*CHANGES, values=_NUMBER)),
+    ("levers", f"values for any of {', '.join(CHANGES)}", _keys(*CHANGES, values=_list(_one(Real, str), or_one=True))),
     ("optimize", f"one of {', '.join(OBJECTIVES)}", lambda value: value in OBJECTIVES),
     ("theme", f"values for any of {', '.join(_THEME)}", _keys(*_THEME)),
     ("offload_class time_unit by url served_model prompt api_key_variable metric", "text", _one(str)),

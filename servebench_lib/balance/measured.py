@@ -9,7 +9,6 @@ import pandas as pd
 
 from ..core.display import plain, value_table
 from ..core.errors import require_positive
-from ..core.percentiles import time_per_token
 from ..core.pieces import idle_gaps
 from ..core.results import Findings
 from ..core.source import Source
@@ -168,7 +167,7 @@ def _rollout(rows: pd.DataFrame) -> Findings:
     idle_share = 1 - ends_s.mean() / duration_s
     longest = rows["output_length"].iloc[rows["decode_s"].argmax()]
     # Even on an empty worker, that reply would be no faster than the fastest tokens of the run.
-    alone_s = longest * time_per_token(rows).quantile(_FASTEST_TPOT_QUANTILE)
+    alone_s = longest * rows["tpot_s"].quantile(_FASTEST_TPOT_QUANTILE)
     one_reply = bool(alone_s > _LONGEST_REPLY_SHARE * duration_s)
     facts = {
         "workers finish after": f"{seconds(ends_s.min())} to {seconds(duration_s)}",

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
         plot_options as plot_options,
         plot_plan as plot_plan,
     )
-    from .questions import cache_curve as cache_curve, layouts as layouts, plan as plan, what_if as what_if
+    from .questions import (
+        cache_curve as cache_curve,
+        layouts as layouts,
+        plan as plan,
+        sweep_offload as sweep_offload,
+        what_if as what_if,
+    )
+    from .sweep_plots import plot_sweep as plot_sweep
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

@@ -52,7 +52,7 @@ def more_memory(model: Model, levers: Levers) -> MoreMemory:
 
 def engines(model: Model, levers: Levers) -> float:
     """Return the GPUs after a change, in units of one of today's engines. NaN if the run does not show them all."""
-    *prefill, decode = (count or math.nan for count in counts(model, levers).values())
+    *prefill, decode = (math.nan if count is None else count for count in counts(model, levers).values())
     return float(sum(prefill) + decode * more_memory(model, levers).tensor_parallelism)
 
 
@@ -71,7 +71,7 @@ def adds_engines(model: Model | None, levers: Levers) -> bool:
     if model is None:
         return False
     after = counts(model, levers)
-    return any(count and (after[name] or 0) > count for name, count in counts(model).items())
+    return any(count and (after.get(name) or 0) > count for name, count in counts(model).items())
 
 
 def server_flags(model: Model, levers: Levers, scheduler: str | None = None) -> str:

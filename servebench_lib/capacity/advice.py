@@ -34,7 +34,7 @@ def usual_changes(model: Model) -> list[Levers]:
 
 def advised(result: WhatIf, budget: Budget) -> WhatIf:
     """Return the predictions of the usual changes in order, with the one to try and whether the run is healthy."""
-    made = sorted(result.made, key=lambda prediction: _score(result, prediction))
+    made = sorted(result.made, key=lambda prediction: score(result, prediction))
     helpful = [prediction for prediction in made if helps(result, prediction)]
     without_gpus = [prediction for prediction in helpful if prediction.gpus == 1]
     first = [prediction for prediction in without_gpus if not _buys_second_best(result, prediction, helpful)]
@@ -70,11 +70,11 @@ def gains(result: WhatIf, prediction: Any) -> list[str]:
     levers = result.changes[prediction.lever]
     metrics = metrics_of(result.optimize, prediction)
     found = []
-    if _score(result, prediction) < _NET_GAIN and not keeps_up(result):
+    if score(result, prediction) < _NET_GAIN and not keeps_up(result):
         found = _improved(prediction, metrics)
     if levers.removes_a_fault:
         return list(dict.fromkeys(found + _improved(prediction, (*TTFT, *TPOT))))
-    if metrics == TTFT and lifts_the_limit(result, prediction) and _score(result, prediction) < _CLEARLY_WORSE:
+    if metrics == TTFT and lifts_the_limit(result, prediction) and score(result, prediction) < _CLEARLY_WORSE:
         return found or _improved(prediction, ["p99_s"])
     return found
 
@@ -101,13 +101,13 @@ def lifts_the_limit(result: WhatIf, prediction: Any) -> bool:
 
 def is_overloaded(baseline: Baseline, utilisation: float) -> bool:
     """Return whether requests arrive faster than they are served."""
-    return bool(utilisation >= 1 and _has_arrival_rate(baseline))
+    return bool(utilisation >= 1 and has_arrival_rate(baseline))
 
 
 def keeps_up(result: WhatIf) -> bool:
     """Return whether throughput is optimized although the arrivals set it, so that no change can raise it."""
     baseline = result.baseline
-    if result.optimize != "throughput" or not _has_arrival_rate(baseline):
+    if result.optimize != "throughput" or not has_arrival_rate(baseline):
         return False
     return not is_overloaded(baseline, baseline.unchanged()["utilisation"][0])
 
@@ -122,7 +122,7 @@ def small_budget(model: Model, budget: Budget) -> dict[str, int] | None:
     return {"today": today, "steps": engine.steps_per_prompt, "larger": larger} if larger else None
 
 
-def _has_arrival_rate(baseline: Baseline) -> bool:
+def has_arrival_rate(baseline: Baseline) -> bool:
     """Return whether the run is a steady open loop."""
     return bool(baseline.model and not (baseline.clients or baseline.model.traffic.at_once))
 
@@ -134,17 +134,21 @@ def _improved(prediction: Any, metrics: Sequence[str]) -> list[str]:
     return [name for name in clear if ratio(prediction, name) < enough]
 
 
-def _score(result: WhatIf, prediction: Any) -> float:
-    """Return the geometric mean of the objective's ratios, so that a gain at p50 does not hide a loss at p90."""
-    ratios = [ratio(prediction, metric) for metric in metrics_of(result.optimize, prediction)]
+def score(result: WhatIf, prediction: Any) -> float:
+    """Return the geometric mean of the objective's ratios, so that a gain at p50 does not hide a loss at p90.
+
+    An offload policy is judged at p90 alone, since the median request is one that it hardly touches.
+    """
+    metrics = metrics_of(result.optimize, prediction)
+    ratios = [ratio(prediction, metric) for metric in (metrics[-1:] if prediction.both_routes else metrics)]
     return geometric_mean(ratios) if all(each > 0 for each in ratios) else math.inf
 
 
 def _buys_second_best(result: WhatIf, prediction: Any, helpful: Sequence[Any]) -> bool:
     """Return whether a change is a faster network, and more GPUs would gain more. Neither is free."""
     costs = {CHANGES[name].cost for name in result.changes[prediction.lever].pulled}
-    score = _score(result, prediction)
-    return Cost.NETWORK in costs and any(other.gpus != 1 and _score(result, other) < score for other in helpful)
+    own = score(result, prediction)
+    return Cost.NETWORK in costs and any(other.gpus != 1 and score(result, other) < own for other in helpful)
 
 
 def _nothing_is_wrong(baseline: Baseline, budget: Budget) -> bool:

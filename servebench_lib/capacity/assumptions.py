@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.errors import Option
-from ..core.words import counted, heading, in_words, times
+from ..core.words import counted, heading, in_words, percent, times
 from ..pipeline.causes import PARTS
 from ..pipeline.fitted import Shows
 from ..pipeline.model import Model
@@ -14,10 +14,18 @@ from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import more_memory
 from .baseline import Baseline
 from .flags import flags_of
-from .levers import Levers
+from .levers import LINK_EFFICIENCY, NEVER, Levers
 
 _NOTABLE_MISS = 1.25
 _FAR_PAST = 1.5  # times the run's largest batch
+
+
+def change_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
+    """Yield what the simulation of this change assumes about the parts that it adds."""
+    yield from memory_caveats(model, levers)
+    if levers.link_gbps and levers.offload_above != NEVER:
+        text = f"Transfers are assumed to get {percent(LINK_EFFICIENCY)} of the link's rate"
+        yield "link_assumed", text + (", and prefill workers to have this engine's costs." if model.colocated else ".")
 
 
 def memory_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:

@@ -73,6 +73,10 @@ class Baseline:
         missed = heading(failed[0].removesuffix("_s"))
         return replace(baseline, declined=f"the simulation with no change does not reproduce the run's {missed}")
 
+    def with_token_size(self, kv_bytes_per_token: float) -> Self:
+        """Return the baseline of a model that knows the size of a token's KV."""
+        return replace(self, model=self.model and replace(self.model, kv_bytes_per_token=kv_bytes_per_token))
+
     def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
         """Return the `outcomes` with no change."""
         assert self.model

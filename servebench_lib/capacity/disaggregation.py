@@ -11,21 +11,16 @@ import pandas as pd
 from ..core.results import Findings, Result
 from ..core.stats import Estimate, interval_of_draws
 from ..core.watch import Tasks
-from ..engine.system import Link, Pool
-from ..pipeline.draws import Draw
 from ..pipeline.model import Model
 from ..readers.limits import BUDGET, CAP
 from .actions import server_flags
 from .baseline import MODEL_ERROR
 from .deployments import MOST_SIMULATED, budgets_near, caps_near
 from .flags import accepted
-from .levers import Levers
+from .levers import LINK_EFFICIENCY, LINK_SETUP_S, Levers
 from .plans import Plan, capacity_of
 from .sustained import Point, Slo, most_traffic, sustained
 
-LINK_EFFICIENCY = 0.8  # assumed of each decode worker's link, as is its setup
-SETUP_S = 0.005
-PREFILL_SETTINGS = {CAP: 256, BUDGET: 8192}  # the least that a prefill worker gets, since it delays no decoding
 _WORTH_TUNING = 1.05  # times the traffic that a layout holds
 _LIGHT_TRAFFIC = 0.25  # of today's, at which to try other settings where none so far meets the SLOs
 
@@ -59,7 +54,7 @@ class Layouts(Result):
     def to_dict(self) -> dict[str, Any]:
         """Return the key `layouts` of `servebench plan --json`."""
         keys = ("engines", "link_gbps", "kv_bytes_per_token", "table", "gain", "better", "declined")
-        assumed = {"simulated": True, "link_efficiency": LINK_EFFICIENCY, "setup_s": SETUP_S}
+        assumed = {"simulated": True, "link_efficiency": LINK_EFFICIENCY, "setup_s": LINK_SETUP_S}
         return {name: getattr(self, name) for name in keys} | assumed
 
 
@@ -74,28 +69,26 @@ class _Tuned(NamedTuple):
 def compare_layouts(asked: Layouts, tasks: Tasks) -> Layouts:
     """Return the rate of each layout with its own best settings, and the best split's gain over the replicas."""
     plan = asked.plan
-    model = plan.model
+    model = replace(plan.model, kv_bytes_per_token=asked.kv_bytes_per_token)
     count = min(asked.engines, MOST_SIMULATED)
-    bytes_per_s = asked.link_gbps * 1e9 / 8 * LINK_EFFICIENCY
-    link = Link(SETUP_S, per_token_s=asked.kv_bytes_per_token / bytes_per_s, sharing="fcfs", per="decode worker")
     today = plan.max_traffic.value if plan.max_traffic.value > 0 else 1
     guess = today * count / (model.system.decode.count or 1)
-    layouts = [(model, count)]
-    layouts += [(_split(model, prefill, count - prefill, link), count - prefill) for prefill in range(1, count)]
-    tuned = tasks.map(partial(_tuned, plan.slo, guess), layouts)
+    split = Levers(offload_above=-1, link_gbps=asked.link_gbps)
+    layouts = [Levers(replicas=count)]
+    layouts += [split._replace(prefill_workers=prefill, replicas=count - prefill) for prefill in range(1, count)]
+    tuned = tasks.map(partial(_tuned, model, plan.slo, guess), layouts)
 
     def draws(place: int) -> list[float]:
-        return capacity_of(layouts[place][0], plan.slo, tuned[place].levers, tasks, tuned[place].traffic or 1)[0]
+        return capacity_of(model, plan.slo, tuned[place].levers, tasks, tuned[place].traffic or 1)[0]
 
     best_split = max(range(1, count), key=lambda place: tuned[place].traffic)
     table = pd.DataFrame([_row(asked, prefill, count, each) for prefill, each in enumerate(tuned)])
     return replace(asked, table=table, gain=_gain(draws(best_split), draws(0)))
 
 
-def _tuned(slo: Slo, guess: float, layout: tuple[Model, int]) -> _Tuned:
+def _tuned(model: Model, slo: Slo, guess: float, layout: Levers) -> _Tuned:
     """Return a layout with the settings of its engines that decode, changed for as long as it then holds more."""
-    model, decoders = layout
-    best = Levers(replicas=decoders)
+    best = layout
     traffic = most_traffic(model, slo, best, 0, guess)
     tried = {best}
     untried = _neighbours(model, best)
@@ -118,7 +111,7 @@ def _neighbours(model: Model, levers: Levers) -> list[Levers]:
     caps = caps_near(levers.max_num_seqs or model.per_engine(CAP))
     budgets = budgets_near(model, levers.max_num_batched_tokens or model.per_engine(BUDGET))
     changes = []
-    if budgets and not model.system.prefill:
+    if budgets and not levers.prefill_workers:
         changes.append(levers._replace(max_num_seqs=max(caps), max_num_batched_tokens=max(budgets)))
         changes += [levers._replace(max_num_batched_tokens=budget) for budget in budgets]
     changes += [levers._replace(max_num_seqs=cap) for cap in caps[:2]]
@@ -158,20 +151,3 @@ def _row(asked: Layouts, prefill: int, simulated: int, tuned: _Tuned) -> dict[st
         "cost_per_million_tokens": asked.plan.cost(simulated, tuned.point) if tuned.traffic else math.nan,
         "flags": server_flags(asked.plan.model, tuned.levers),
     }
-
-
-def _split(model: Model, prefill: int, decode: int, link: Link) -> Model:
-    """Return the model with prefill and decode workers, both of which have the fitted engine's costs."""
-
-    def split(draw: Draw) -> Draw:
-        engine = draw.system.decode.engine
-        limits = {name: max(getattr(engine, name), least * model.ranks) for name, least in PREFILL_SETTINGS.items()}
-        prefill_pool = Pool(engine, prefill, "tokens").with_engine(**limits)
-        system = replace(draw.system, prefill=prefill_pool, decode=replace(draw.system.decode, count=decode), link=link)
-        unrouted = np.full(len(draw.workload), -1)
-        offloaded = np.ones(len(draw.workload), bool)
-        return Draw(
-            system, replace(draw.workload, offloaded=offloaded, prefill_worker=unrouted, decode_worker=unrouted)
-        )
-
-    return replace(model, draws=[split(draw) for draw in model.draws])

@@ -11,7 +11,7 @@ from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
 from ..readers.limits import KV_CACHE
 from .flags import refusal
-from .levers import CHANGES, Levers, Target
+from .levers import CHANGES, NEVER, Levers, Target
 
 _SAME_SYSTEM = 1.15  # the largest ratio between two runs' TPOT at equal load
 _MAY_HIDE_A_STAGE = 0.1  # of the time
@@ -67,11 +67,20 @@ def not_applicable(model: Model, levers: Levers) -> str:
     """Return what the change acts on that this run does not have."""
     targets = _targets(levers)
     if model.colocated and targets & {Target.LINK, Target.PREFILL_WORKERS}:
-        return "one engine served each request, with no prefill workers or KV transfer"
+        return _unbuilt(levers)
     if model.covers == "kv" and targets & {Target.PREFILL, Target.PREFILL_WORKERS}:
         return "the run times only the transfers"
     if not model.colocated and Target.REPLICAS in targets:
         return _unseen(model, levers) or "this run has prefill and decode workers, not replicas"
+    return ""
+
+
+def _unbuilt(levers: Levers) -> str:
+    """Return what a change lacks in order to give a colocated system its prefill workers."""
+    if levers.offload_above is None:
+        return "one engine served each request, with no prefill workers or KV transfer"
+    if levers.offload_above != NEVER and not (levers.prefill_workers and levers.link_gbps):
+        return f"offloading takes prefill workers ({Option.PREFILL_WORKERS}) and a link rate ({Option.LINK_GBPS})"
     return ""
 
 
@@ -120,7 +129,7 @@ def _faults(model: Model, levers: Levers) -> str:
 
 
 def _link(model: Model, levers: Levers) -> str:
-    if levers.link_speed == 1 and not levers.skip_cached:
+    if levers.link_speed == 1 and not (levers.skip_cached or levers.link_gbps):
         return ""
     link = model.system.link
     rows = model.traffic.rows
@@ -189,6 +198,8 @@ def _decode(model: Model, levers: Levers) -> str:
 def _routes(model: Model, levers: Levers) -> str:
     if levers.offload_above is not None and not model.fits_local:
         return "it takes enough requests on both routes, offloaded and colocated"
+    if levers.offload_above == NEVER and not (model.workers[PREFILL_WORKER] and model.workers[DECODE_WORKER]):
+        return "the run does not show how many workers would serve without offloading"
     return ""
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import InputError, require_positive
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from ..pipeline.model import Model
 
 OBJECTIVES = ("ttft", "tpot", "throughput")
+NEVER = math.inf  # as a threshold for offloading
+LINK_EFFICIENCY = 0.8  # assumed of a link that is given by its rate, as is its setup
+LINK_SETUP_S = 0.005
 _MAX_COUNT = 100_000
 _MAX_TOKENS = 10**10
 _SMALLEST_USEFUL_BUDGET = 256
@@ -48,6 +52,7 @@ class Levers(NamedTuple):
     kv_cache_tokens: int | None = None
     replicas: int | None = None
     fix_faults: bool = False
+    link_gbps: float | None = None
 
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> Levers:
@@ -68,7 +73,13 @@ class Levers(NamedTuple):
     @property
     def key(self) -> str:
         """The name of this change for programs, such as "link_speed=2"."""
-        return ",".join(name if value is True else f"{name}={value:.10g}" for name, value in self.pulled.items())
+        pulled = self.pulled.items()
+        return ",".join(name if value is True else f"{name}={_key_text(value)}" for name, value in pulled) or "none"
+
+    @property
+    def decoders(self) -> int | None:
+        """The number of engines that decode, if the change sets it."""
+        return self.replicas or self.decode_workers
 
     @property
     def phrases(self) -> dict[str, str]:
@@ -82,17 +93,23 @@ class Levers(NamedTuple):
         return today and max(round((self.clients or today) * self.traffic), 1)
 
 
+def _key_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return "never" if value == NEVER else f"{value:.10g}"
+
+
 class Kind(NamedTuple):
     """The values that a change takes. A switch has no `metavar`."""
 
-    type: type
+    parse: Callable[[str], Any]
     metavar: str
     checked: Callable[[str, Any], Any]
 
 
 def checked_count(name: str, value: int | None, most: int = _MAX_COUNT) -> int | None:
     """Return the value as an `int`, or raise an `InputError` unless it is None or a whole number from 1 to `most`."""
-    if value is not None and not (1 <= value <= most and value % 1 == 0):
+    if value is not None and not (isinstance(value, Real) and 1 <= value <= most and value % 1 == 0):
         raise InputError(f"{name}={value!r}: must be a whole number from 1 to {most:,}")
     return value and int(value)
 
@@ -102,16 +119,19 @@ def _checked_factor(name: str, value: float) -> float:
     return value
 
 
-def _checked_threshold(name: str, value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise InputError(f"{name}={value!r}: must be a number of tokens, 0 or more")
-    return value
+def _checked_threshold(name: str, value: Any) -> float:
+    if value == "never":
+        return NEVER
+    if not (isinstance(value, Real) and float(value) >= 0):
+        raise InputError(f'{name}={value!r}: must be a number of tokens, 0 or more, or "never"')
+    return float(value)
 
 
 FACTOR = Kind(float, "K", _checked_factor)
 COUNT = Kind(int, "N", checked_count)
 TOKENS = Kind(int, "N", lambda name, value: checked_count(name, value, _MAX_TOKENS))
-THRESHOLD = Kind(float, "TOKENS", _checked_threshold)
+RATE = FACTOR._replace(metavar="G")
+THRESHOLD = Kind(lambda text: text if text == "never" else float(text), "TOKENS", _checked_threshold)
 SWITCH = Kind(bool, "", lambda _, value: bool(value))
 
 
@@ -163,6 +183,8 @@ class Change:
         """Return the change to this value in words."""
         if self.flags:
             return f"{self.flags['vllm']} {value}"
+        if value == NEVER:
+            return "never offloading"
         return counted(value, self.wording) if self.kind is COUNT else self.wording.format(value)
 
 
@@ -234,6 +256,13 @@ CHANGES = {
         apply=lambda system, factor: _with_link(system, per_token_s=system.link.per_token_s / factor),
         usual=lambda _: [2],
     ),
+    "link_gbps": Change(
+        "each decode worker's link had a rate of G Gb/s",
+        "a link of {:g} Gb/s",
+        RATE,
+        Target.LINK,
+        Cost.NETWORK,
+    ),
     "skip_cached": Change(
         "cached prefixes were not sent",
         "not sending cached prefixes",
@@ -269,7 +298,7 @@ CHANGES = {
         usual=lambda model: [True] if model.system.link.slow else [],
     ),
     "offload_above": Change(
-        "only prompts with more uncached tokens were offloaded",
+        "only prompts with more uncached tokens were offloaded, or none with never",
         "offloading above {:,.0f} uncached tokens",
         THRESHOLD,
         Target.PREFILL_WORKERS,
@@ -330,12 +359,22 @@ CHANGES = {
 
 
 def counts(model: Model, levers: Levers | None = None) -> dict[str, int | None]:
-    """Return the replicas, or the workers of both kinds, today or after a change. An unknown count is None."""
+    """Return the replicas, or the workers of both kinds, today or after an `effective` change. None is unknown."""
     levers = levers or Levers()
-    decoders = levers.replicas or levers.decode_workers or model.workers[DECODE_WORKER]
-    if model.colocated:
-        return {"replicas": decoders}
-    return {"prefill_workers": levers.prefill_workers or model.workers[PREFILL_WORKER], "decode_workers": decoders}
+    decode = levers.decoders or model.workers[DECODE_WORKER]
+    if model.colocated and levers.offload_above is None:
+        return {"replicas": decode}
+    prefill = levers.prefill_workers or model.workers[PREFILL_WORKER]
+    return {"prefill_workers": 0 if levers.offload_above == NEVER else prefill, "decode_workers": decode}
+
+
+def effective(model: Model, levers: Levers) -> Levers:
+    """Return the change as it is simulated. Without offloading, links do nothing and prefill workers decode too."""
+    if levers.offload_above != NEVER:
+        return levers
+    idle = levers._replace(link_speed=1.0, link_gbps=None, skip_cached=False, prefill_workers=None, replicas=None)
+    prefill = levers.prefill_workers or model.workers[PREFILL_WORKER] or 0
+    return idle._replace(decode_workers=(levers.decoders or model.workers[DECODE_WORKER] or 1) + prefill)
 
 
 def with_settings(system: System, levers: Levers, ranks: int) -> System:

@@ -16,7 +16,7 @@ from ..pipeline.traffic import busy_s
 from .levers import Levers
 from .scenarios import changed, copies_of
 
-_PERCENTILES = (50, 90, 99)
+PERCENTILES = (50, 90, 99)
 _MAX_COPIES = 8  # of the run's requests, beyond which a part of the replicas stands for all
 _INSTANT_S = 1e-9
 
@@ -113,8 +113,8 @@ def summed_up(
 
 def _percentiles(name: str, time_s: Array) -> dict[str, float]:
     known_s = time_s[np.isfinite(time_s)]
-    values = np.percentile(known_s if len(known_s) else math.nan, _PERCENTILES).clip(min=_INSTANT_S)
-    return {f"{name}_p{level}_s": float(value) for level, value in zip(_PERCENTILES, values, strict=True)}
+    values = np.percentile(known_s if len(known_s) else math.nan, PERCENTILES).clip(min=_INSTANT_S)
+    return {f"{name}_p{level}_s": float(value) for level, value in zip(PERCENTILES, values, strict=True)}
 
 
 def _arrival_span_s(arrived: Array, piece: Array) -> float:

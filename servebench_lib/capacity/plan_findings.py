@@ -15,10 +15,11 @@ from ..pipeline.settings import SCHEDULERS
 from ..readers.limits import BUDGET
 from .assumptions import memory_caveats, simulation_caveats
 from .baseline import Baseline
-from .disaggregation import LINK_EFFICIENCY, PREFILL_SETTINGS, SETUP_S, Layouts
+from .disaggregation import Layouts
 from .evidence import no_arrival_rate
-from .levers import Levers
+from .levers import LINK_EFFICIENCY, LINK_SETUP_S, Levers
 from .plans import Plan, option_flags
+from .scenarios import PREFILL_SETTINGS
 from .sustained import MOST_TRAFFIC
 
 _COST = Column("cost/1M tok", "cost_per_million_tokens")
@@ -190,7 +191,7 @@ def layout_findings(result: Layouts) -> Findings:
         assumptions = {
             "link of each decode worker": f"{result.link_gbps:g} Gb/s",
             "share of that rate for transfers": percent(LINK_EFFICIENCY),
-            "setup of a transfer": seconds(SETUP_S),
+            "setup of a transfer": seconds(LINK_SETUP_S),
             "least token budget of a prefill worker": number(PREFILL_SETTINGS[BUDGET]),
             "KV bytes per token, all sent after prefill": number(result.kv_bytes_per_token),
         }

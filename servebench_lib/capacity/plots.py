@@ -16,7 +16,7 @@ from .disaggregation import Layouts
 from .plan_findings import capacity_headline, layout_headline, options_headline, slo_of
 from .plans import TODAY, Plan
 from .predictions import RATES, WhatIf, with_ends
-from .what_if_findings import metric_name, objective_name, tail_leads
+from .what_if_findings import metric_name, objective_name, tail_leads, value_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,26 +43,22 @@ def plot_levers(ax: Axes, result: WhatIf) -> f.Chart:
         ax.plot(value, row, "o", color=colour, ms=10)
         label = _label(result, prediction, metric)
         ax.annotate(label, (high, row), (9, 0), textcoords="offset points", va="center", bbox=_OVER_LINES)
-    ax.axvline(before, color=f.INK, ls="--", lw=1.5, label=f"no change: {_value(metric, before)}")
+    ax.axvline(before, color=f.INK, ls="--", lw=1.5, label=f"no change: {value_of(metric, before)}")
     measured = result.baseline.to_dict().get(f"run_{metric}")
     if measured and not made[0].both_routes:
-        ax.axvline(measured, color=f.GREY, ls=":", lw=1.5, label=f"measured: {_value(metric, measured)}")
+        ax.axvline(measured, color=f.GREY, ls=":", lw=1.5, label=f"measured: {value_of(metric, measured)}")
     room = 2.4 if any("\n" in text.get_text() for text in ax.texts) else 1.7
     ax.set_xlim(0, room * max(before, result.rows[with_ends(metric)[2]].max()))
     ax.locator_params(axis="x", nbins=6)
     f.label_rows(ax, [prediction.change for prediction in made])
     x = metric_name(result, metric) if metric in RATES else f"{metric_name(result, metric)} (s)"
     note = f"Simulated, with 95% intervals. n = {result.baseline.requests:,}; {result.label}"
-    return f.Chart(_title(result, metric), x=x, y="", note=note, data=result.table.head(len(made)))
-
-
-def _value(metric: str, value: float) -> str:
-    return number(value) if metric in RATES else seconds(value)
+    return f.Chart(_title(result, metric), x=x, y="", note=note, data=result.table.query("declined == ''"))
 
 
 def _from_to(prediction: Any, metric: str) -> str:
     before = getattr(prediction, f"baseline_{metric}")
-    return f"{_value(metric, before)} to {_value(metric, getattr(prediction, metric))}"
+    return f"{value_of(metric, before)} to {value_of(metric, getattr(prediction, metric))}"
 
 
 def _colour(result: WhatIf, prediction: Any, metric: str) -> str:
@@ -73,7 +69,7 @@ def _colour(result: WhatIf, prediction: Any, metric: str) -> str:
 
 def _label(result: WhatIf, prediction: Any, metric: str) -> str:
     """Return a prediction's value and GPUs, and then other metrics that it makes worse or much better."""
-    label = _value(metric, getattr(prediction, metric))
+    label = value_of(metric, getattr(prediction, metric))
     if prediction.gpus != 1 and not math.isnan(prediction.gpus):
         label += f", {times(prediction.gpus)} the GPUs"
     others = [tail for median, tail in (TTFT, TPOT) if tail_leads(prediction, median, tail, _TAIL_LEADS)]

@@ -13,11 +13,12 @@ from ..pipeline.model import Model
 from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import no_arrival_rate
-from .levers import Levers
+from .levers import Levers, effective
 from .outcomes import measured, outcome
+from .sustained import Slo
 
 _LEAST_CHANGE = 0.02
-_TIMES = ("p50_s", "p90_s", "p99_s", "tpot_p50_s", "tpot_p90_s")
+_TIMES = ("p50_s", "p90_s", "p99_s", "tpot_p50_s", "tpot_p90_s", "tpot_p99_s")
 RATES = ("requests_per_s", "output_tokens_per_s")
 KV_RESOURCES = ("used_link", "used_kv_cache")  # the utilisation of each, at its busiest worker
 
@@ -34,6 +35,8 @@ _NUMBERS = [column for name in (*_TIMES, *RATES) for column in (*with_ends(name)
 _BLANK = {
     **dict.fromkeys(["lever", "change", "flags", "declined", "effect", "tpot_effect", "only_if"], ""),
     **dict.fromkeys([*_NUMBERS, *with_ends("gain"), "gpus", "utilisation", *KV_RESOURCES, "past_busiest"], math.nan),
+    "slo_ratio": math.nan,
+    "meets_slo": None,
     **dict.fromkeys(["better", "worse"], ()),
     **dict.fromkeys(["both_routes", "at_best"], False),
 }
@@ -54,6 +57,8 @@ class WhatIf(Result):
         changes: The change that each prediction makes, by its `lever`.
         optimize: What the changes are ranked by: "ttft", "tpot" or "throughput".
         advice: The `lever` of the change to try, or None.
+        swept: The changes that were given as lists. Each row then has its values, under the names of the changes.
+        slo: With one, `slo_ratio` is a row's worst latency over its limit, and `meets_slo` also takes no overload.
         healthy: Whether the usual changes were tried, and nothing is wrong with the run.
     """
 
@@ -65,6 +70,8 @@ class WhatIf(Result):
     optimize: str = "ttft"
     advice: str | None = None
     healthy: bool = False
+    swept: tuple[str, ...] = ()
+    slo: Slo | None = None
     findings: Findings = field(default_factory=Findings, repr=False)
 
     @property
@@ -88,11 +95,15 @@ class WhatIf(Result):
     @property
     def leading(self) -> Any:
         """The prediction that was asked for or is advised, or None."""
-        return next((each for each in self.made if self.asked or each.lever == self.advice), None)
+        alone = self.asked and not self.swept
+        return next((each for each in self.made if alone or each.lever == self.advice), None)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the keys that it adds to `servebench explain --json`. Those of KV time have a prefix."""
-        made = self.table.head(len(self.made)).to_dict("records")
+        made = self.table.query("declined == ''").to_dict("records")
+        leading = next(
+            (row for row in made if self.asked and self.leading and row["lever"] == self.leading.lever), None
+        )
         declined = self.rows.loc[self.rows["declined"] != "", ["lever", "change", "declined"]]
         prefix = "kv_" if self.baseline.covers == "kv" else ""
         keys = {
@@ -103,8 +114,9 @@ class WhatIf(Result):
             "levers": [],
             "declined": declined.rename(columns={"declined": "reason"}).to_dict("records"),
             "what_if": None,
+            "sweep": self.table.to_dict("records") if self.swept else None,
         }
-        return keys | {f"{prefix}levers": made, f"{prefix}what_if": made[0] if self.asked and made else None}
+        return keys | {f"{prefix}levers": made, f"{prefix}what_if": leading}
 
     def _named(self, column: str) -> str:
         return f"{self.baseline.covers}_{column}" if column.startswith(("p50", "p90", "p99")) else column
@@ -124,16 +136,20 @@ def predict(
     of the `outcomes`, such as "kv_p99_s", to give with their intervals.
     """
     rows = []
-    for levers in changes:
+    simulated: dict[Levers, dict[str, Any]] = {}
+    for asked in changes:
+        levers = effective(baseline.model, asked) if baseline.model else asked
         row = _BLANK | {
-            "lever": levers.key,
+            "lever": asked.key,
             "change": describe(baseline.model, levers, as_advice=usual),
             "declined": baseline.declines(levers),
         }
         if not row["declined"] and levers.traffic != 1:
             row["declined"] = no_arrival_rate(baseline.model)
         if not row["declined"]:
-            row |= _predicted(baseline, levers, usual, also)
+            if levers not in simulated:
+                simulated[levers] = _predicted(baseline, levers, usual, also)
+            row |= simulated[levers]
         rows.append(row)
     return pd.DataFrame(rows, columns=[*_BLANK, *(column for name in also for column in with_ends(name))])
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
 import pandas as pd
 
 from ..core.errors import InputError, Option, require_positive
 from ..core.models import ModelLike, token_bytes
 from ..core.watch import Tasks
+from ..core.words import in_words
 from ..pipeline.budget import Budget
 from ..pipeline.fitted import FittedRun
 from ..readers.server_logs import Logs, kv_value_bytes_of
@@ -20,12 +22,17 @@ from .cache_findings import cache_findings
 from .disaggregation import Layouts, compare_layouts
 from .evidence import cannot_simulate
 from .levers import OBJECTIVES, Levers, checked_count
+from .outcomes import PERCENTILES
 from .plan_findings import layout_findings, plan_findings
 from .plans import Plan, make_plan
 from .predictions import WhatIf, predict
 from .sustained import Slo
+from .sweep_findings import sweep_findings
+from .sweeps import against_slo, combinations, lists_in, policy_grid, recommended, values_of
 from .what_if_findings import what_if_findings
 
+T = TypeVar("T")
+Several: TypeAlias = T | Sequence[T] | None
 _ASSUMED_SLO = 1.1  # times the run's own TTFT
 _NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an SLO", "kv")
 
@@ -33,27 +40,36 @@ _NO_TTFT = Baseline(None, "with no t_proxy_recv there is no TTFT to hold to an S
 def what_if(
     budget: Budget,
     *,
-    link_speed: float = 1.0,
-    traffic: float = 1.0,
-    decode_memory: float = 1.0,
-    skip_cached: bool = False,
-    prefill_workers: int | None = None,
-    decode_workers: int | None = None,
-    prefill_speed: float = 1.0,
-    mend_slow_worker: bool = False,
-    offload_above: float | None = None,
-    clients: int | None = None,
-    max_num_seqs: int | None = None,
-    max_num_batched_tokens: int | None = None,
-    kv_cache_tokens: int | None = None,
-    replicas: int | None = None,
-    fix_faults: bool = False,
+    link_speed: Several[float] = 1.0,
+    traffic: Several[float] = 1.0,
+    decode_memory: Several[float] = 1.0,
+    skip_cached: Several[bool] = False,
+    prefill_workers: Several[int] = None,
+    decode_workers: Several[int] = None,
+    prefill_speed: Several[float] = 1.0,
+    mend_slow_worker: Several[bool] = False,
+    offload_above: Several[float | str] = None,
+    clients: Several[int] = None,
+    max_num_seqs: Several[int] = None,
+    max_num_batched_tokens: Several[int] = None,
+    kv_cache_tokens: Several[int] = None,
+    replicas: Several[int] = None,
+    fix_faults: Several[bool] = False,
+    link_gbps: Several[float] = None,
+    instances: int | None = None,
+    model: ModelLike | None = None,
+    kv_value_bytes: float | None = None,
+    kv_bytes_per_token: float | None = None,
     optimize: str = "ttft",
+    slo_ttft_s: float | None = None,
+    slo_tpot_s: float | None = None,
+    percentile: float = 90,
     closed_loop: int | None = None,
 ) -> WhatIf:
     """Predict TTFT, TPOT and throughput with the given changes made together, or rank the usual changes.
 
-    Of a run that times only its transfers, it predicts KV time.
+    Any change may be a list. Each combination is then predicted, and the best is recommended. Of a run that times only
+    its transfers, KV time is predicted.
 
     Args:
         budget: What `explain` gave.
@@ -65,14 +81,23 @@ def what_if(
         decode_workers: How many there are.
         prefill_speed: How many times as fast prefill is.
         mend_slow_worker: Whether the slow workers transfer as fast as the others.
-        offload_above: Offload the prompts with more uncached tokens than this, and keep the rest colocated.
+        offload_above: Offload the prompts with more uncached tokens than this, and keep the rest colocated. With
+            "never", the prefill workers serve whole requests too.
         clients: How many a closed loop has.
         max_num_seqs: The most sequences that an engine runs at once.
         max_num_batched_tokens: The most tokens in one step.
         kv_cache_tokens: The size of an engine's KV cache.
         replicas: How many engines share the traffic.
         fix_faults: Whether the faults that the run shows, such as a slow worker or stalls, are removed.
+        link_gbps: The rate of each decode worker's link, in Gb/s. A colocated run needs it in order to offload.
+        instances: The prefill and decode workers together, in place of `decode_workers`.
+        model: A preset or a `config.json`, for the bytes that a token's KV takes.
+        kv_value_bytes: The bytes of one KV value. By default, what the servers' logs say, or else 2.
+        kv_bytes_per_token: The KV bytes of one token, instead of `model`.
         optimize: What to rank the changes by: "ttft", "tpot" or "throughput".
+        slo_ttft_s: The longest TTFT that is acceptable. The best setting of a sweep meets the SLOs.
+        slo_tpot_s: The longest TPOT that is acceptable.
+        percentile: Where the SLOs apply: 50, 90 or 99.
         closed_loop: How many clients the run itself had, or 0 for an open loop. By default, the run shows it.
 
     Returns:
@@ -84,20 +109,67 @@ def what_if(
         >>> sb.capacity.what_if(budget).made[0].change
         'a link 2× as fast'
     """
-    levers = Levers.checked(locals())
+    arguments = dict(locals())
+    changes = combinations(arguments, instances)
+    swept = lists_in(arguments)
+    asked = bool(swept or changes[0].pulled)
     if optimize not in OBJECTIVES:
         raise InputError(f"optimize={optimize!r}: must be one of {', '.join(OBJECTIVES)}")
+    slo = Slo.checked(slo_ttft_s, slo_tpot_s, percentile) if (slo_ttft_s, slo_tpot_s) != (None, None) else None
+    if slo and percentile not in PERCENTILES:
+        raise InputError(f"percentile={percentile!r}: a what-if gives only {in_words(list(map(str, PERCENTILES)))}")
     baseline = baseline_of([budget], closed_loop)
-    baseline.require_simulable(levers)
-    asked = bool(levers.pulled)
-    changes = [levers] if asked else []
-    if not asked and baseline.model and not baseline.declined:
-        changes = usual_changes(baseline.model)
+    if any(levers.link_gbps for levers in changes):
+        value_bytes = kv_value_bytes or budget.pipeline.ran_with.kv_value_bytes or 2
+        baseline = baseline.with_token_size(_token_size("a link's rate", model, value_bytes, kv_bytes_per_token))
+    for levers in changes:
+        baseline.require_simulable(levers)
+    if not asked:
+        changes = usual_changes(baseline.model) if baseline.model and not baseline.declined else []
     rows = predict(baseline, changes, usual=not asked)
-    result = WhatIf(rows, baseline, asked, budget.label, {each.key: each for each in changes}, optimize)
+    if swept:
+        rows = values_of(changes, swept).join(rows)
+    by_key = {each.key: each for each in changes}
+    result = against_slo(WhatIf(rows, baseline, asked, budget.label, by_key, optimize, swept=swept, slo=slo))
+    if swept:
+        result = recommended(result)
+        return replace(result, findings=sweep_findings(result, budget))
     if not asked:
         result = advised(result, budget)
     return replace(result, findings=what_if_findings(result, budget))
+
+
+def sweep_offload(budget: Budget, **options: Any) -> WhatIf:
+    """Sweep the offload policy: the threshold, the link speed and the split of today's instances, and "never".
+
+    Args:
+        budget: What `explain` gave for a run with both routes, or for a colocated one.
+        **options: Any of `what_if`. A list replaces the usual values. A colocated run needs `link_gbps`, and `model`
+            or `kv_bytes_per_token`.
+
+    Returns:
+        A prediction over all requests for each setting, and the best of them.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> budget = sb.explain(sb.load_requests(sb.sample("offload_after.csv")))
+        >>> sweep = sb.capacity.sweep_offload(budget, link_speed=1, prefill_workers=2)
+        >>> sweep.table["offload_above"].tolist()
+        [10000.0, 20000.0, 40000.0, 60000.0, inf]
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    return what_if(budget, **policy_grid(budget.pipeline, given))
+
+
+def _token_size(purpose: str, model: ModelLike | None, value_bytes: float, given: float | None) -> float:
+    """Return the KV bytes of one token, or raise an `InputError` that says what needs them."""
+    per_token, shape = token_bytes(model or None, value_bytes, given)
+    if math.isnan(per_token):
+        why = f"{shape.name}: {shape.kv_caveat or 'its KV size is not known'}" if shape else "no model is given"
+        raise InputError(
+            f"{purpose} needs the size of a token's KV, but {why}; give {Option.MODEL} or {Option.KV_BYTES}"
+        )
+    return per_token
 
 
 def plan(
@@ -212,12 +284,7 @@ def layouts(
         'it takes a run in which one engine served each request'
     """
     require_positive(link_gbps=link_gbps)
-    per_token, shape = token_bytes(model or None, kv_value_bytes, kv_bytes_per_token)
-    if math.isnan(per_token):
-        why = f"{shape.name}: {shape.kv_caveat or 'its KV size is not known'}" if shape else "no model is given"
-        raise InputError(
-            f"a layout needs the size of a token's KV, but {why}; give {Option.MODEL} or {Option.KV_BYTES}"
-        )
+    per_token = _token_size("a layout", model, kv_value_bytes, kv_bytes_per_token)
     if checked_count("replicas", replicas) == 1:
         raise InputError("replicas=1: one engine cannot be split")
     planned = plan.options["replicas"].dropna().head(1)

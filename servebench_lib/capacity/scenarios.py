@@ -6,13 +6,15 @@ import numpy as np
 
 from ..core.pieces import regular_gaps
 from ..core.stats import Array
-from ..engine.system import Pool, System, Workload
+from ..engine.system import Link, Pool, System, Workload
 from ..pipeline.model import Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.traffic import Routing, Traffic
-from .levers import Levers, with_settings
+from ..readers.limits import BUDGET, CAP
+from .levers import LINK_EFFICIENCY, LINK_SETUP_S, Levers, with_settings
 
 Rng = np.random.Generator
+PREFILL_SETTINGS = {CAP: 256, BUDGET: 8192}  # the least that a new prefill worker gets, since it delays no decoding
 
 # With more clients, a short run would be all ramp-up and drain, so its requests are sent again up to this many.
 _MIN_REQUESTS = 200
@@ -48,8 +50,7 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
         workload = replace(_taken(workload, rows), arrival_s=arrival_s)
 
     workload = replace(workload, clients=clients)
-    if levers.offload_above is not None:
-        workload = replace(workload, offloaded=workload.uncached > levers.offload_above)
+    system, workload = _with_offloading(model, levers, system, workload)
     system, workload = _with_workers(model, levers, system, workload, rng)
     return with_settings(system, levers, model.ranks), workload, rows
 
@@ -63,11 +64,11 @@ def copies_of(model: Model, levers: Levers) -> float:
     traffic = levers.traffic
     if model.traffic.clients:
         traffic = levers.clients_of(model) / model.traffic.clients
-    counts = [
-        (levers.replicas or levers.decode_workers, model.system.decode.count),
+    fleets = [
+        (levers.decoders, model.system.decode.count),
         (levers.prefill_workers, model.workers[PREFILL_WORKER]),
     ]
-    growths = [1.0, *(count / today for count, today in counts if count and today)]
+    growths = [1.0, *(count / today for count, today in fleets if count and today)]
     if traffic > 1:
         return min(max(growths), traffic)
     return max(min(growths), traffic)
@@ -140,17 +141,32 @@ def _continued(model: Model, workload: Workload, rows: Array, rng: Rng, *, keep_
 
 def _redrawn(chosen: Array, rows: Array, router: Routing, rng: Rng) -> Array:
     """Return the workers of these rows. A fair random router draws again, since its luck would not repeat."""
-    counts = np.bincount(chosen[chosen >= 0])
-    if router == "random" and len(counts) and counts.var() < 2 * counts.mean():
-        return np.where(chosen[rows] >= 0, rng.integers(len(counts), size=len(rows)), -1)
+    served = np.bincount(chosen[chosen >= 0])
+    if router == "random" and len(served) and served.var() < 2 * served.mean():
+        return np.where(chosen[rows] >= 0, rng.integers(len(served), size=len(rows)), -1)
     return np.asarray(chosen[rows])
+
+
+def _with_offloading(model: Model, levers: Levers, system: System, workload: Workload) -> tuple[System, Workload]:
+    """Return the system and the routes after a change. New prefill workers have the costs of the fitted engine."""
+    if levers.offload_above is not None:
+        workload = replace(workload, offloaded=workload.uncached > levers.offload_above)
+    if model.colocated and levers.prefill_workers:
+        engine = system.decode.engine
+        limits = {name: max(getattr(engine, name), least * model.ranks) for name, least in PREFILL_SETTINGS.items()}
+        prefill = Pool(engine, levers.prefill_workers, "tokens").with_engine(**limits)
+        system = replace(system, prefill=prefill, link=Link(LINK_SETUP_S, sharing="fcfs", per="decode worker"))
+    if levers.link_gbps:
+        per_token_s = 8 * model.kv_bytes_per_token / (LINK_EFFICIENCY * levers.link_gbps * 1e9)
+        system = replace(system, link=replace(system.link, per_token_s=per_token_s))
+    return system, workload
 
 
 def _with_workers(
     model: Model, levers: Levers, system: System, workload: Workload, rng: Rng
 ) -> tuple[System, Workload]:
     """Return the system with its new numbers of workers, and the requests routed to them."""
-    count = levers.replicas or levers.decode_workers
+    count = levers.decoders
     decode, chosen = _routed(system.decode, count, workload.decode_worker, model.routing[DECODE_WORKER], rng)
     if decode.load == "seconds":  # no router knows how long a request will decode
         decode = replace(decode, load="requests")
@@ -183,7 +199,7 @@ def _routed(
         return pool, chosen
     if router == "round robin":
         unchanged = count == today and named.all()
-        return pool, chosen if unchanged else np.arange(len(chosen)) % count
+        return replace(pool, load=router), chosen if unchanged else np.full(len(chosen), -1)
 
     # A random router moves as few requests as it can, so that the change alone makes the difference.
     drawn, moved = rng.integers(count, size=(2, len(chosen)))

@@ -2,21 +2,35 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from ..core.display import Column, display_table
+from ..core.errors import Option
 from ..core.results import Findings
 from ..core.words import counted, in_words, number, percent, seconds, times
 from ..pipeline.budget import Budget
 from ..pipeline.causes import TIME_NAMES
 from ..readers.limits import BUDGET
 from .actions import adds_engines, stated_today
-from .advice import TPOT, TTFT, gains, is_overloaded, keeps_up, lifts_the_limit, losses, metrics_of, ratio, small_budget
-from .assumptions import memory_caveats, simulation_caveats
+from .advice import (
+    TPOT,
+    TTFT,
+    gains,
+    is_overloaded,
+    keeps_up,
+    lifts_the_limit,
+    losses,
+    metrics_of,
+    ratio,
+    score,
+    small_budget,
+)
+from .assumptions import change_caveats, simulation_caveats
 from .flags import flags_of
-from .levers import Levers
+from .levers import NEVER, Levers
 from .outcomes import measured
 from .predictions import RATES, WhatIf, with_ends
 
@@ -27,6 +41,7 @@ _NAMES = {
     "p99_s": "{} p99",
     "tpot_p50_s": "TPOT p50",
     "tpot_p90_s": "TPOT p90",
+    "tpot_p99_s": "TPOT p99",
     "output_tokens_per_s": "output tok/s",
     "requests_per_s": "req/s",
 }
@@ -42,7 +57,9 @@ def what_if_findings(result: WhatIf, budget: Budget) -> Findings:
     return Findings.of(
         _headline(result, numbers),
         context=f"{result.label}: simulated from {counted(result.baseline.requests, 'request')}",
-        tables={"Measured and simulated (95% CI)": _table(result, _today(result, budget) + _rows(result, shown))},
+        tables={
+            "Measured and simulated (95% CI)": _table(result, rows_of_today(result, budget) + _rows(result, shown))
+        },
         details={"Other changes": _table(result, _rows(result, others)), "Changes that cannot be predicted": declined},
         caveats=_caveats(result, shown),
         numbers=numbers,
@@ -52,6 +69,11 @@ def what_if_findings(result: WhatIf, budget: Budget) -> Findings:
 def metric_name(result: WhatIf, metric: str) -> str:
     """Return a metric's display name, such as "TTFT p50"."""
     return _NAMES[metric].format(TIME_NAMES[result.baseline.covers])
+
+
+def value_of(metric: str, value: float) -> str:
+    """Return a metric's value with its unit."""
+    return number(value) if metric in RATES else seconds(value)
 
 
 def objective_name(result: WhatIf) -> str:
@@ -77,8 +99,8 @@ def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
     if leading:
         today = _now(result, numbers["setting_today"])
         if result.asked:
-            return f"With {leading.change}{today}, {_outcome(result, leading)}."
-        return f"Try {leading.change}{today}: {_outcome(result, leading)}."
+            return f"With {leading.change}{today}, {outcome_of(result, leading)}."
+        return f"Try {leading.change}{today}: {outcome_of(result, leading)}."
     if result.baseline.declined or result.asked:
         reason = result.baseline.declined or result.predictions[0].declined
         return f"{_budget_advice(result, numbers.get('small_budget'))}No prediction: {reason}."
@@ -110,25 +132,33 @@ def _budget_advice(result: WhatIf, budget: Mapping[str, int] | None) -> str:
     return f"Try {larger} (now {today.split()[-1]}). "
 
 
-def _outcome(result: WhatIf, prediction: Any) -> str:
+def outcome_of(result: WhatIf, prediction: Any) -> str:
     """Return what a change does to the objective, and then what it makes worse."""
     stated = _stated_metrics(result, prediction)
-    effects = [_movement(result, prediction, metric) for metric in stated]
-    costs = []
+    effects = [_movement(result, prediction, metric) for metric in stated if metric not in prediction.worse]
+    costs = [_movement(result, prediction, metric) for metric in stated if metric in prediction.worse]
     for metric in losses(prediction):
-        if metric == "tpot_p50_s" and metric not in stated:
+        if any(
+            metric in family and set(family) & set(stated) & set(prediction.worse) for family in (TTFT, TPOT, RATES)
+        ):
+            continue
+        if metric == "tpot_p50_s":
             costs.append(f"TPOT rises {percent(ratio(prediction, metric) - 1)}")
-        elif metric not in stated:
+        else:
             costs.append(_movement(result, prediction, metric))
     if is_overloaded(result.baseline, prediction.utilisation):
         costs.append("the queue keeps growing")
-    if costs and set(stated) & set(prediction.better):
-        return f"{in_words(effects)}, but {in_words(costs)}"
-    return in_words(effects + costs)
+    if not (costs and set(stated) & set(prediction.better)):
+        return in_words(effects + costs)
+    if score(result, prediction) > 1 and set(stated) & set(prediction.worse):  # a gain must not lead over a larger loss
+        return f"{in_words(costs)}, although {in_words(effects)}"
+    return f"{in_words(effects)}, but {in_words(costs)}"
 
 
 def _stated_metrics(result: WhatIf, prediction: Any) -> list[str]:
     """Return the metrics that the headline gives: the median, and the tail where that moves further."""
+    if prediction.both_routes:  # an offload policy trades one tail for the other
+        return [name for name in ("p90_s", "tpot_p90_s") if getattr(prediction, name) > 0]
     wanted = gains(result, prediction)
     if result.asked:
         known = [name for name in metrics_of(result.optimize, prediction) if getattr(prediction, name) > 0]
@@ -176,6 +206,7 @@ def _rows(result: WhatIf, predictions: Sequence[Any]) -> list[dict[str, Any]]:
             "overloaded": is_overloaded(result.baseline, prediction.utilisation),
             "more GPUs": math.isnan(prediction.gpus) and adds_engines(result.baseline.model, levers),
             "at best": prediction.at_best,
+            "misses the SLO": result.slo and not prediction.meets_slo,
             "uncertain": result.optimize == "ttft" and prediction.effect == "unsure" and not prediction.better,
         }
         notes += [mark for mark, applies in marks.items() if applies]
@@ -183,7 +214,7 @@ def _rows(result: WhatIf, predictions: Sequence[Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
+def rows_of_today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
     """Return the run and its simulation with no change, in the columns of a prediction."""
     baseline = result.baseline
     if not (baseline.model and result.made):
@@ -212,7 +243,7 @@ def _table(result: WhatIf, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     wanted = {*latencies, *in_headline, *metrics_of("throughput", example)}
     columns = [Column("change", "change")]
     for metric in [name for name in _NAMES if name in wanted]:
-        column = Column(metric_name(result, metric), metric, number if metric in RATES else seconds)
+        column = Column(metric_name(result, metric), metric, partial(value_of, metric))
         if metric == metrics_of(result.optimize, example)[0]:
             column = column._replace(interval=with_ends(metric)[1:])
         columns.append(column)
@@ -227,7 +258,9 @@ def _caveats(result: WhatIf, shown: Sequence[Any]) -> Iterator[tuple[str, str]]:
     for prediction in shown:
         if prediction.at_best:
             yield "at_best", f'A gain marked "at best" holds only if {prediction.only_if}.'
-        yield from memory_caveats(model, result.changes[prediction.lever])
+        yield from change_caveats(model, result.changes[prediction.lever])
+    if not result.asked and 0 < model.offload_above < NEVER and model.fits_local:
+        yield "offload_policy", f"To judge the offload threshold over all requests, use {Option.SWEEP_OFFLOAD}."
     leading = result.leading
     if leading is None:
         yield from simulation_caveats(result.baseline, Levers(), 0, adds_load=False)

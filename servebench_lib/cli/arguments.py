@@ -2,8 +2,9 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..capacity.levers import CHANGES, OBJECTIVES, SWITCH
 from ..core.errors import InputError
@@ -37,23 +38,37 @@ def _settings(text: str) -> list[tuple[str, int | str]]:
     return [(name.lstrip("-").replace("-", "_"), int(value) if value.isdecimal() else value) for name, value in pairs]
 
 
-def _numbers(text: str) -> list[float]:
+def _items(text: str) -> list[str]:
     if re.search(r",0\d\d(,|$)|^[1-9]\d?(,\d{3}){2,}$", text):
-        raise argparse.ArgumentTypeError(f"commas part the numbers, so write {text!r} without thousands separators")
-    return [float(number) for number in _names(text)]
+        raise argparse.ArgumentTypeError(f"commas separate the values, so write {text!r} without thousands separators")
+    return _names(text)
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(float, _items(text)))
+
+
+def _one_or_more(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Return a parser of one value, or of a list with commas."""
+
+    def value_or_list(text: str) -> Any:
+        return list(map(parse, _items(text))) if "," in text else parse(text)
+
+    value_or_list.__name__ = "what-if"  # as argparse names it in an error
+    return value_or_list
 
 
 def _changes(*names: str) -> _Parser:
     """Return a parser with the what-if flag of each of these changes."""
     flags = _Parser(add_help=False)
     for name in names:
-        change = CHANGES[name]
+        kind = CHANGES[name].kind
         flag = f"--{name.replace('_', '-')}"
-        purpose = f"what if {change.help}"
-        if change.kind is SWITCH:
+        purpose = f"what if {CHANGES[name].help}"
+        if kind is SWITCH:
             flags.add_argument(flag, action="store_const", const=True, help=purpose)
         else:
-            flags.add_argument(flag, type=change.kind.type, metavar=change.kind.metavar, help=purpose)
+            flags.add_argument(flag, type=_one_or_more(kind.parse), metavar=f"{kind.metavar},...", help=purpose)
     return flags
 
 
@@ -163,7 +178,10 @@ def parser() -> argparse.ArgumentParser:
     )
 
     purpose = "Say where TTFT and TPOT go, and what would help."
-    add = command("explain", purpose, dump, reading, by, logs, ran_with, _changes(*CHANGES), loop, output).add_argument
+    what_if = _changes(*CHANGES), kv_size, slos, loop
+    add = command("explain", purpose, dump, reading, by, logs, ran_with, *what_if, output).add_argument
+    add("--sweep-offload", action="store_true", help="sweep the offload threshold, the link speed and the split")
+    add("--instances", type=int, metavar="N", help="the prefill and decode workers together, for --prefill-workers")
     add("--optimize", choices=OBJECTIVES, help="what to rank the changes by (ttft)")
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
@@ -252,7 +270,8 @@ def as_typed(text: str, args: argparse.Namespace | None) -> str:
         value = getattr(args, action.dest, None)
         if value is None:
             continue
-        shown = f"{value:g}" if isinstance(value, float) else value
-        for written in (repr(value), value, shown):
-            text = text.replace(f"{action.dest}={written}", f"{action.option_strings[-1]} {shown}")
+        for each in [value, *value] if isinstance(value, list) else [value]:
+            shown = f"{each:g}" if isinstance(each, float) else each
+            for written in (repr(each), each, shown):
+                text = text.replace(f"{action.dest}={written}", f"{action.option_strings[-1]} {shown}")
     return text

@@ -24,8 +24,10 @@ def compare(args: Namespace) -> int:
     """Print the comparison, and return 1 if a gate fails."""
     from ..compare.plots import plot_comparison
 
-    requests = [sb.load_requests(dump, **reading(args)) for dump in args.dumps]
-    comparisons = sb.compare.compare_all(requests, **given(args, *SEVERAL, "min_change"))
+    options = reading(args)
+    where = options.pop("where", None)
+    requests = [sb.load_requests(dump, **options) for dump in args.dumps]
+    comparisons = sb.compare.compare_all(requests, where=where, **given(args, *SEVERAL, "min_change"))
     gates = [Gate.of(comparison, args.only) for comparison in comparisons]
     worst = min(
         comparisons, key=lambda each: (each.verdict != "worse", not each.inconclusive, each.verdict == "better")

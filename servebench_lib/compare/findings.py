@@ -53,6 +53,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     settings = comparison.settings.map(str).rename(columns={"name": "setting"})
     amounts = [Column(f"from the {kind}", kind, ratio_text) for kind in ("workload", "system")]
     tables = {
+        "The same requests, by route (* is clear of the noise)": _cohort_table(comparison.cohorts),
         "": _changes_table(names.main_rows(comparison)),
         "By group": _changes_table(comparison.groups),
         "What changed": _differences_table(comparison),
@@ -68,6 +69,7 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     ]
     timed_parts = comparison.parts.query(f"baseline_s + candidate_s > {names.MIN_TIME_S}").reset_index()
     details = {
+        "Cohorts": _changes_table(comparison.cohorts.rename(columns={"cohort": "group"})),
         "All measures": _changes_table(names.visible_rows(comparison), _LIKE_MIX),
         parts: display_table(timed_parts, part, *_PART_COLUMNS),
         "Mean phases": display_table(comparison.ttft, Column("phase", "phase", METRIC_NAMES), *_PART_COLUMNS[:2]),
@@ -83,6 +85,9 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     headline = f"{names.outcome(comparison)}."
     if comparison.overall.deciding:
         headline += f" {capitalised(names.cause(comparison.split))}."
+    if names.trade_off(comparison):
+        overall = names.outcome(comparison)
+        headline = f"{names.trade_off(comparison)}. Over all requests, {overall[0].lower()}{overall[1:]}."
     return Findings.of(
         headline,
         context=context(comparison),
@@ -128,6 +133,16 @@ def _changes_table(changes: pd.DataFrame, *more: Column) -> pd.DataFrame:
     )
 
 
+def _cohort_table(cohorts: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each cohort, with each measure from the baseline to the candidate."""
+    rows: dict[str, dict[str, str]] = {}
+    for row in cohorts.to_dict("records"):
+        mark = " *" if row["verdict"] in ("better", "worse") else ""
+        cells = rows.setdefault(row["cohort"], {"cohort": row["cohort"], "n": number(row["requests"])})
+        cells[names.measure_name(row)] = " → ".join(names.value_text(row, side) for side in SIDES) + mark
+    return pd.DataFrame(list(rows.values()))
+
+
 def _differences_table(comparison: Comparison) -> pd.DataFrame:
     """Return the measured differences. One that has no values is named in the headline or in a caveat."""
     rows = []
@@ -150,6 +165,9 @@ def _caveats(comparison: Comparison, sides: Sides) -> Iterator[tuple[str, str]]:
         yield "warm_cache", f"The {SIDES[comparison.warmer]} had a warmer prefix cache. Reset it before each run."
     if any(each.what == "hit_rate" for each in comparison.split.differences):
         yield "same_prompts", "The prompts match in length, so they are taken to be the same text in both runs."
+    rerouted = any(each.what == "offloaded_share" and each.kind == "system" for each in comparison.split.differences)
+    if rerouted and comparison.cohorts.empty:
+        yield "no_cohorts", "The routes differ, but neither ids nor a threshold say which requests to compare."
     if comparison.cut_short is not None:
         yield "cut_short", f"The {SIDES[comparison.cut_short]} is the same workload, cut short."
     if comparison.prompts_grew_by:

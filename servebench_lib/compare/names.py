@@ -33,6 +33,7 @@ DIFFERENCES: dict[str, tuple[str, Callable[[float], str]]] = {
     "output_length": ("output length", number),
     "cached_share": ("cached share", percent),
     "offloaded_share": ("offloaded share", percent),
+    "offload_above": ("offload threshold", lambda tokens: "never" if math.isinf(tokens) else number(tokens)),
     "warmer_cache": ("prefix cache hits", number),
     "hit_rate": ("prefix cache hit rate", percent),
     "timing": ("bursts or duration", number),
@@ -107,6 +108,19 @@ def outcome(comparison: Comparison) -> str:
     if not row["inconclusive"] or Reason.INPUTS in set(comparison.changes["explained_by"]):
         return "These runs cannot tell: what moved may only follow their different lengths"
     return f"These runs cannot tell a change from noise: {movement(row)}"
+
+
+def trade_off(comparison: Comparison) -> str:
+    """Return what the routing policy did to each route's cohort, as a sentence with no full stop, or else nothing."""
+    cohorts = comparison.cohorts.dropna(subset=["baseline", "candidate"])
+    offloaded = cohorts.query("offloaded and metric == 'ttft' and stat == 'p50'").to_dict("records")
+    others = cohorts.query("not offloaded and metric == 'tpot' and stat == 'p90'").to_dict("records")
+    if not (offloaded and others):
+        return ""
+    verdicts = {offloaded[0]["verdict"], others[0]["verdict"]}
+    lead = "The policy is a trade-off" if verdicts == {"better", "worse"} else "With this policy"
+    clauses = f"the offloaded requests' {movement(offloaded[0])}, and the others' {movement(others[0])}"
+    return f"{lead}: {clauses}"
 
 
 def visible_rows(comparison: Comparison) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from .verdict import Overall
 
 _JSON_ATTRIBUTES = [
     *("verdict", "inconclusive", "comparable", "changed", "min_change", "paired", "paired_by", "closed_loop"),
-    *("prompts_grew_by", "changes", "groups", "mix", "settings"),
+    *("prompts_grew_by", "changes", "groups", "cohorts", "mix", "settings"),
 ]
 
 
@@ -32,6 +32,8 @@ class Comparison(Result):
         ttft: The mean of each phase of TTFT that timestamps bound.
         settings: The servers' settings that differ.
         groups: The change in the median for each value of the column `by`.
+        cohorts: If the routes differ, p50 and p90 of TTFT and TPOT for the same requests, by the candidate's route.
+        pairs: A row for each request that both runs sent, with its `cohort` and each side's route and latencies.
         mix: Each side's lengths, load and cause of KV time.
         paired: How many requests were found in both runs, and `paired_by` by which key.
         warmer: The side, 0 or 1, that found much more in the prefix cache.
@@ -47,6 +49,8 @@ class Comparison(Result):
     ttft: pd.DataFrame
     settings: pd.DataFrame
     groups: pd.DataFrame
+    cohorts: pd.DataFrame
+    pairs: pd.DataFrame
     mix: pd.DataFrame
     min_change: float
     paired: int

@@ -23,6 +23,7 @@ from .workload import Difference
 
 BEYOND_CHANCE = 1.15  # on the same workload, a change this large is the system's even if no cost shows it
 MAX_COST_INTERVAL = 1.5  # an interval that reaches this ratio rules nothing out
+_POLICY = ("offload_above", "offloaded_share")
 MOSTLY = 0.75  # of a change, on a log scale
 
 
@@ -59,6 +60,10 @@ def split_of(
     system += [each for each in known if each.kind == "system"]
     system += [*worker_differences(sides), *limit_differences(sides), *setting_differences(settings)]
     system.sort(key=lambda each: -np.nan_to_num(abs(math.log(each.ratio.value))))
+    policy = [each for each in system if each.what in _POLICY]
+    if policy:  # it moves instances between roles, so fewer of one kind is no loss in itself
+        others = [each._replace(worse=None) if each.what.endswith("_workers") else each for each in system]
+        system = policy + [each for each in others if each.what not in _POLICY]
     load_known = all(run.load.per_s > 0 or run.load.clients for run in sides.runs)
     differences = workload + system
     if load_known and not differences:

@@ -11,12 +11,23 @@ import pandas as pd
 from .errors import InputError
 from .source import Source, Stored
 from .stats import Array
-from .table import FIELDS, KV_PARTS, OUTSIDE, listing, skip, start_times
+from .table import DERIVED, FIELDS, KV_PARTS, OUTSIDE, listing, skip, start_times
 from .words import number
 
 Where = Mapping[str, Any] | str | None
 _OURS = {
-    *(*FIELDS, *KV_PARTS, "offloaded", "skip_reason", "synthetic", "error", "outlier", "retracted", "servebench_run"),
+    *(
+        *FIELDS,
+        *DERIVED,
+        *KV_PARTS,
+        "offloaded",
+        "skip_reason",
+        "synthetic",
+        "error",
+        "outlier",
+        "retracted",
+        "servebench_run",
+    ),
     *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s"),
     *("gaps_s", "first_chunk_tokens", "hash_ids", "unlisted", "span_id"),
 }
@@ -136,7 +147,7 @@ def kept_by(table: pd.DataFrame, where: Where) -> tuple[Array, dict[str, str]]:
 def _column(requests: pd.DataFrame, name: str) -> "pd.Series[Any]":
     if not isinstance(name, str) or name not in requests:
         theirs = own_columns(requests)
-        ours = [each for each in FIELDS if each in requests and requests[each].notna().any()]
+        ours = [each for each in (*FIELDS, *DERIVED) if each in requests and requests[each].notna().any()]
         raise Source.of(requests).error(f"no column {name!r}; there are {listing([*theirs, *ours])}")
     return requests[name]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from .derived import first_chunk_tokens
 from .source import Source
 from .stats import Array, Estimate, quantile_interval
 from .table import in_time_order
@@ -15,16 +16,6 @@ COLUMNS = ["metric", "stat", "n", "successes_s", "low_s", "high_s", "with_failur
 
 def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
-
-
-def first_chunk_tokens(requests: pd.DataFrame) -> "pd.Series[float] | float":
-    return requests["first_chunk_tokens"].astype(float).fillna(1) if "first_chunk_tokens" in requests else 1
-
-
-def time_per_token(requests: pd.DataFrame) -> "pd.Series[float]":
-    """Decode time over the tokens that came after the first chunk."""
-    tokens = requests["output_length"] - first_chunk_tokens(requests)
-    return requests["decode_s"] / tokens.where((tokens > 0) & (requests["decode_s"] > 0))
 
 
 def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
@@ -39,7 +30,6 @@ def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
 
 def latency_rows(requests: pd.DataFrame, metric: str, *columns: str) -> pd.DataFrame:
     """The rows behind `latencies`: these columns, whether each is `ok`, and its `time_s`."""
-    requests = requests.assign(tpot_s=time_per_token(requests)) if metric == "tpot" else requests
     rows = in_time_order(requests, "outcome", f"{metric}_s", *columns)
     if Source.of(requests).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]

@@ -11,10 +11,11 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from .derived import add_derived
 from .errors import InputError
 from .inputs import require_new, write_files
 from .source import Source, Stored
-from .table import TEXTS
+from .table import DERIVED, PHASES, TEXTS
 from .values import TEXT
 from .workers import strip_credentials
 
@@ -116,6 +117,8 @@ def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
         raise InputError(f"{path}: not written by save_table; try load_requests")
     _restore(table, str(path))
     strip_credentials(table)
+    if {*PHASES, "offloaded"} <= set(table) and not set(DERIVED) <= set(table):  # a request table from before those
+        add_derived(table)
     return table
 
 

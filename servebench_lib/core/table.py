@@ -40,6 +40,7 @@ KV_PARTS = {
     "kv_copy_s": ("t_copy_start", "t_copy_end"),
     "kv_after_s": ("t_copy_end", "t_first_token"),
 }
+DERIVED = ("uncached_tokens", "tpot_s", "colocated_prefill_s")
 FIELDS = (*TEXTS, *COUNTS, *STAMPS, *EXTRA_STAMPS, *PHASES, "outcome")
 
 
@@ -154,7 +155,8 @@ def in_time_order(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
 
 def ttft_parts(requests: pd.DataFrame) -> pd.DataFrame:
     """Seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no timestamp covers."""
-    rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].dropna(subset="ttft_s")
+    rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].fillna({"prefill_s": requests["colocated_prefill_s"]})
+    rows = rows.dropna(subset="ttft_s")
     parts = rows.iloc[:, 1:].fillna(0).rename(columns=lambda name: name.removesuffix("_s"))
     return parts.assign(unsplit=(rows["ttft_s"] - parts.sum(axis="columns")).round(6).clip(lower=0))
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from . import table as t
 from .chunks import add_first_chunks
+from .derived import add_derived
 from .duplicates import drop_duplicates
 from .durations import add_missing_stamps
 from .errors import Option
@@ -66,6 +67,7 @@ def tidy(
     add_first_chunks(rows, source)
     source.derived = [name for name in source.derived if name in rows and rows[name].notna().any()]
     _add_offloaded(rows, source, offload_class)
+    add_derived(rows)
     if skip_first_s:
         start = pd.Series(t.start_times(rows))
         if not skip_first_s > 0 or (len(rows) and start.isna().all()):
@@ -76,7 +78,7 @@ def tidy(
             raise source.error(f"skip_first_s={skip_first_s} removes every request: all start within {span}")
     if not trusted:
         mark_outliers(rows, source)
-    ours = [*t.TEXTS, "offloaded", "outcome", "skip_reason", *t.COUNTS, *t.STAMPS, *t.PHASES]
+    ours = [*t.TEXTS, "offloaded", "outcome", "skip_reason", *t.COUNTS, *t.STAMPS, *t.PHASES, *t.DERIVED]
     rows = rows[ours + [name for name in rows.columns if name not in ours]]
     return source.attach(rows.reset_index(drop=True))
 

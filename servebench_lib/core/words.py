@@ -12,6 +12,7 @@ METRIC_NAMES = {
     "ttft": "TTFT",
     "e2e": "E2E latency",
     "tpot": "TPOT",
+    "colocated_prefill": "colocated prefill",
     "unsplit": "not split by timestamps",
 }
 _ABBREVIATIONS = {"cv": "CV", "r2": "R²", "gb": "GB", "mb": "MB", "cpu": "CPU", "gpus": "GPUs", "slo": "SLO"}

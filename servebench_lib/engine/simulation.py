@@ -82,6 +82,8 @@ class _Workers:
         load = self._loads.pop(worker)
         if self._pool.load == "seconds":  # which holds the time at which it will be free
             self._loads[worker] = max(load, self._clock.now) + self.alone_s(job) * (1 - self._pool.overlap)
+        elif self._pool.load == "round robin":
+            self._loads[worker] = 0
         else:
             self._routed[job] = worker, job.uncomputed if self._pool.load == "tokens" else 1
             self._loads[worker] = load + self._routed[job][1]

@@ -73,8 +73,8 @@ class Pool:
 
     engine: Engine
     count: int | None = 1
-    # For the requests that name no worker, the router picks the one with the least of this.
-    load: Literal["requests", "tokens", "seconds"] = "requests"
+    # For the requests that name no worker, the router picks the one with the least of this, or the next in turn.
+    load: Literal["requests", "tokens", "seconds", "round robin"] = "requests"
     overlap: float = 0.0  # the share of a prompt's time for which it keeps no other waiting, as in a pipeline
     slowness: Mapping[int, float] = field(default_factory=dict)  # of the slow engines, by number
     ready_s: Mapping[int, float] = field(default_factory=dict)  # when the late engines take their first request

@@ -17,7 +17,6 @@ from ..pipeline.budget import Budget, budget_from
 from ..readers.server_logs import Logs, kv_value_bytes_of
 from . import regression
 from .diagnosis import diagnose
-from .payoff import payoff, ttft_points
 from .result import Analysis
 
 _MIN_FOR_MODES = 30
@@ -88,7 +87,6 @@ def analyse(
         bins=regression.by_group(partial(regression.bins, edges=bin_edges), transfers, unit, by),
         slowest=listed.nlargest(extremes, "kv_s"),
         fastest=listed.nsmallest(extremes, "kv_s"),
-        payoff=payoff(ttft_points(requests)),
         gb_per_s=gb_per_s,
         shape=shape,
         diagnosis=diagnosis,

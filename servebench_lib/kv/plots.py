@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from ..capacity.predictions import WhatIf
+from ..capacity.questions import sweep_offload
+from ..capacity.sweep_plots import draw_sweep
 from ..core.stats import alike
 from ..core.table import BYTES, IDENTITY, TOKENS, Unit
-from ..core.words import capitalised, number, percent, seconds, with_interval
+from ..core.words import capitalised, percent, seconds
+from ..pipeline.budget import Budget, budget_from
 from ..present import figures as f
-from .payoff import ttft_points
 from .regression import BinCounts, Points, cv_bins, regress, ungrouped
 from .result import NO_TRANSFERS, PART_NAMES, Analysis
 from .whatif import KvWhatIf
@@ -132,23 +135,11 @@ def plot_tail(ax: Axes, analysis: Analysis) -> f.Chart:
 
 
 @f.figure("kv-payoff")
-def plot_payoff(ax: Axes, analysis: Analysis) -> f.Chart:
-    """Plot TTFT against uncached tokens, for offloaded and for colocated requests."""
-    payoff = analysis.payoff
-    if payoff is None:
-        raise f.NoFigure("it needs both offloaded and colocated requests.")
-    data, count = f.thin(ttft_points(analysis.diagnosis.pipeline.requests).reset_index(drop=True))
-    data = data.assign(group=np.where(data["offloaded"], "offloaded", "colocated"))
-    draw_points(ax, data, data["uncached_tokens"] / 1e3, data["ttft_s"], f.BLUE, f.RED)
-    for key, colour in (("in_place_line", f.BLUE), ("offloaded_line", f.RED)):
-        intercept, slope = payoff[key]
-        ax.axline((0, intercept), slope=slope * 1e3, color=colour, linestyle=":")
-    gap = with_interval(payoff["gap_s"], seconds)
-    title = f"At {number(payoff['typical_tokens'])} tokens, offloading changes TTFT by {gap}"
-    if payoff["gap_is_extrapolated"]:
-        title += ", by extrapolation"
-    ax.set_ylim(bottom=0)
-    return f.Chart(title, "uncached tokens (thousands)", "TTFT (s)", f"{count}; {analysis.diagnosis.label}", data)
+def plot_payoff(ax: Axes, result: WhatIf | Analysis | Budget) -> f.Chart:
+    """Plot p90 TTFT and p90 TPOT against the offload threshold, from `sweep_offload` or from a run to sweep."""
+    if isinstance(result, Analysis):
+        result = budget_from(result.diagnosis.pipeline)
+    return draw_sweep(ax, sweep_offload(result) if isinstance(result, Budget) else result)
 
 
 @f.figure("kv-what-if")

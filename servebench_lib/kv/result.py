@@ -50,7 +50,6 @@ class Analysis(Result):
     bins: pd.DataFrame
     slowest: pd.DataFrame
     fastest: pd.DataFrame
-    payoff: dict[str, Any] | None
     gb_per_s: Estimate
     shape: ModelShape | None
     diagnosis: Diagnosis
@@ -100,7 +99,6 @@ class Analysis(Result):
             "gb_per_s_interval": self.gb_per_s[1:],
             "bins_left_out": asdict(BinCounts.of(self.bins)),
             "groups": self.line.reset_index(names="term") if "group" in self.line else None,
-            "payoff": self.payoff,
             "facts": self.facts,
         }
 
@@ -183,24 +181,7 @@ def _details(analysis: Analysis) -> dict[str, pd.DataFrame]:
         "Slowest transfers": display_table(analysis.slowest, *columns),
         "Fastest transfers": display_table(analysis.fastest, *columns),
         "Other measurements": value_table(values),
-        "Offloaded against colocated, ignoring the relief to other requests": _payoff_table(analysis.payoff),
     }
-
-
-def _payoff_table(payoff: dict[str, Any] | None) -> pd.DataFrame:
-    if payoff is None:
-        return pd.DataFrame()
-    rows = [(payoff["typical_tokens"], with_interval(payoff["gap_s"], seconds), payoff["gap_is_extrapolated"])]
-    if payoff["slopes_differ"] and payoff["break_even_tokens"] > 0:
-        side = "above" if payoff["offload_wins_above"] else "below"
-        rows.append(
-            (
-                payoff["break_even_tokens"],
-                f"none; offloading is faster {side} this size",
-                payoff["break_even_is_extrapolated"],
-            )
-        )
-    return pd.DataFrame(rows, columns=["uncached tokens", "TTFT added by offloading", "extrapolated"])
 
 
 def _field_caveats(requests: pd.DataFrame) -> Iterator[tuple[str, str]]:

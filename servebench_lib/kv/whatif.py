@@ -12,6 +12,8 @@ from ..capacity.baseline import Baseline
 from ..capacity.levers import Levers
 from ..capacity.outcomes import measured
 from ..capacity.predictions import KV_RESOURCES, predict
+from ..capacity.questions import Several
+from ..capacity.sweeps import combinations
 from ..core.display import Column, display_table
 from ..core.results import Findings, Result
 from ..core.words import percent, seconds, times
@@ -43,13 +45,15 @@ class KvWhatIf(Result):
 def what_if(
     diagnosis: Diagnosis,
     *,
-    link_speed: float = 1.0,
-    traffic: float = 1.0,
-    decode_memory: float = 1.0,
+    link_speed: Several[float] = 1.0,
+    traffic: Several[float] = 1.0,
+    decode_memory: Several[float] = 1.0,
     skip_cached: bool = False,
     separately: bool = False,
 ) -> KvWhatIf:
     """Predict the offloaded requests' KV time and TTFT after a change, by simulating the run.
+
+    Any change may be a list, which gives a scenario for each combination.
 
     Args:
         diagnosis: What `diagnose` returned.
@@ -70,12 +74,14 @@ def what_if(
         >>> bool(faster.prediction()["kv_p50_ratio"] < 0.5)
         True
     """
-    levers = Levers.checked(locals())
+    asked = combinations(locals(), None)
     baseline = _baseline(diagnosis)
-    baseline.require_simulable(levers)
-    changes = [levers] if levers.pulled or baseline.declined else []
-    if separately and levers.pulled:
-        changes = [Levers(**{name: levers.pulled[name]}) for name in levers.phrases]
+    for levers in asked:
+        baseline.require_simulable(levers)
+    if separately:
+        alone = (Levers(**{name: levers.pulled[name]}) for levers in asked for name in levers.phrases)
+        asked = list(dict.fromkeys(alone)) or asked
+    changes = [levers for levers in asked if levers.pulled or baseline.declined]
     table = _table(baseline, changes)
     last = table.iloc[-1].to_dict()
     shown = display_table(
@@ -91,7 +97,7 @@ def what_if(
     findings = Findings.of(
         _headline(table),
         tables={"": shown},
-        caveats=_caveats(table, baseline, levers),
+        caveats=_caveats(table, baseline, asked),
         numbers={"what_if": None if last.pop("declined") else last, "scenarios": table},
     )
     return KvWhatIf(table, findings, diagnosis)
@@ -138,9 +144,10 @@ def _headline(table: pd.DataFrame) -> str:
     return f"In simulation, {after['scenario']} takes KV time p50 {p50}, and p99 {p99}."
 
 
-def _caveats(table: pd.DataFrame, baseline: Baseline, levers: Levers) -> Iterator[tuple[str, str]]:
-    if baseline.model and not baseline.declines(Levers(decode_memory=levers.decode_memory)):
-        yield from memory_caveats(baseline.model, levers)
+def _caveats(table: pd.DataFrame, baseline: Baseline, changes: list[Levers]) -> Iterator[tuple[str, str]]:
+    for levers in changes:
+        if baseline.model and not baseline.declines(Levers(decode_memory=levers.decode_memory)):
+            yield from memory_caveats(baseline.model, levers)
     for row in table.iloc[2:].to_dict("records"):
         scenario = row["scenario"]
         if row["declined"] and len(table) > 3 and not baseline.declined:  # otherwise the headline gives the reason

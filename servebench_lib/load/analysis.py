@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, require_positive
-from ..core.percentiles import all_gaps, latencies, percentile_table, time_per_token
+from ..core.percentiles import all_gaps, latencies, percentile_table
 from ..core.source import Source
 from ..core.stats import Estimate, binomial_interval, mean_interval, share_interval
 from ..core.steady import Timeline, collapsed, steady_output, whole_run_rate
@@ -81,7 +81,7 @@ def goodput(calls: pd.DataFrame, slo_s: float, *, metric: str = "e2e") -> Estima
     successes, every_call = latencies(calls, metric)
     if not len(successes):
         return Estimate(0.0 if len(every_call) else math.nan)
-    times_s = time_per_token(calls) if metric == "tpot" else calls[f"{metric}_s"]
+    times_s = calls[f"{metric}_s"]
     return _steady_rate(calls, times_s <= slo_s, float(np.mean(successes <= slo_s)))
 
 

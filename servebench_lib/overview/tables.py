@@ -11,7 +11,7 @@ from ..core.stats import share_interval
 from ..core.table import PHASES, failed_share, in_time_order, is_outlier, queue_share, succeeded, used
 from ..core.words import METRIC_NAMES, counted, heading, percent, seconds, with_interval
 
-_PHASES = [name.removesuffix("_s") for name in PHASES]
+_PHASES = [name.removesuffix("_s") for name in (*PHASES, "colocated_prefill_s")]
 _PHASE_COLUMNS = ["route_class", "phase", "n", "mean_s", "p50_s", "p50_low_s", "p50_high_s", "p90_s", "p99_s"]
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ..core.routes import offload_threshold
 from ..core.stats import Array
 from ..engine.simulation import Timestamps
 from ..engine.system import System
@@ -43,6 +44,8 @@ class Model:
         fits_local: Whether enough requests were colocated, beside offloaded ones, to fit that route.
         link_shown: As `FittedRun` has it, with `link_doubt`.
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
+        offload_above: The run's own threshold, as `offload_threshold` gives it.
+        kv_bytes_per_token: As the user gave it, or NaN.
         anomalies: What the residual check found.
     """
 
@@ -68,6 +71,8 @@ class Model:
     link_shown: bool
     link_doubt: str
     most_decoding: float
+    offload_above: float
+    kv_bytes_per_token: float = np.nan
     anomalies: Sequence[Anomaly] = ()
 
     @classmethod
@@ -113,13 +118,12 @@ class Model:
             scheduler=fit.scheduler,
             limit=fit.limit,
             workers=source.workers,
-            routing={
-                role: traffic.routing(role, rows.offloaded | (fit.shows is not Shows.STAGES)) for role in source.workers
-            },
+            routing={role: traffic.routing(role) for role in source.workers},
             fits_local=fit.local_prefill is not None,
             link_shown=fit.link_shown,
             link_doubt=fit.link_doubt,
             most_decoding=fit.steps.batches.running.max() / replicas if fit.steps else np.nan,
+            offload_above=offload_threshold(fit.requests.take(at)),
         )
 
     @property

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from ..core.percentiles import first_chunk_tokens, time_per_token, token_gaps
+from ..core.derived import first_chunk_tokens
+from ..core.percentiles import token_gaps
 from ..core.stats import Array, t_density
 from ..core.table import Unit, all_cached, is_outlier, start_times, unit_of
 from .queues import in_flight, untouched
@@ -58,7 +59,7 @@ class Run:
             times = requests[name].to_numpy(float) - origin if name in requests else np.nan
             return np.where(outlier, np.nan, times)
 
-        tpot_s = time_per_token(requests)
+        tpot_s = requests["tpot_s"]
         first_chunk_s = tpot_s * (first_chunk_tokens(requests) - 1)
         held_s = first_chunk_s.fillna(0).clip(upper=requests["ttft_s"].fillna(0)).to_numpy()
         unit = unit_of(requests)

@@ -135,12 +135,12 @@ class Traffic:
             clients=self.clients,
         )
 
-    def routing(self, role: str, among: Array) -> tuple[Routing, float]:
+    def routing(self, role: str) -> tuple[Routing, float]:
         """Return the router that makes the run's own choices, and the share of requests for which it goes by load."""
         is_prefill = role == PREFILL_WORKER
         chosen = self.rows.numbers(role)
         end = self.rows.prefill_done if is_prefill else self.done
-        rows = among & (chosen >= 0) & (end >= self.start)
+        rows = (chosen >= 0) & (end >= self.start)
         workers = len(self.rows.named(role))
         if workers < 2 or not rows.any():
             return "seconds" if is_prefill else "requests", 1.0

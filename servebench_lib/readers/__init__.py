@@ -13,7 +13,6 @@ from ..core import table
 from ..core.columns import Where, narrow
 from ..core.errors import DataWarning, InputError, Option
 from ..core.inputs import note_inputs
-from ..core.percentiles import time_per_token
 from ..core.pieces import EPOCH_S
 from ..core.source import Source
 from ..core.tidy import tidy
@@ -152,7 +151,7 @@ def _require_seconds(requests: pd.DataFrame, source: Source) -> None:
     """A monotonic clock in a smaller unit looks like seconds, but for times that no server takes."""
     first_s = float(requests["ttft_s"].fillna(requests["kv_s"]).head(_SAMPLE).quantile(0.5))
     if first_s > _LONG_TTFT_S and pd.Series(table.start_times(requests)).max() < EPOCH_S:
-        token_s = time_per_token(requests.head(_SAMPLE)).quantile(0.5)
+        token_s = requests.head(_SAMPLE)["tpot_s"].quantile(0.5)
         whole_s = requests["e2e_s"].fillna(first_s).head(_SAMPLE).quantile(0.5)
         if token_s > _LONG_TOKEN_S or (pd.isna(token_s) and whole_s > _LONG_REQUEST_S):
             raise source.error(

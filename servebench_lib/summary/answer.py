@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from ..capacity.predictions import WhatIf
-from ..capacity.questions import what_if
+from ..capacity.questions import sweep_offload, what_if
 from ..compare.result import Comparison
 from ..compare.runs import RunsAnalysis
 from ..core.results import Findings, Result
-from ..pipeline.budget import Budget
+from ..pipeline.budget import Budget, budget_from
 from ..pipeline.findings import leading_anomaly
 
 Subject = Budget | Comparison | RunsAnalysis
@@ -19,6 +19,7 @@ class Summary(Result):
 
     findings: Findings
     subject: Subject = field(repr=False)
+    sweep: WhatIf | None = field(default=None, repr=False)  # which is then the figure
 
     @property
     def label(self) -> str:
@@ -31,7 +32,8 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
 
     Args:
         subject: What `explain`, `compare_runs` or `analyse_runs` returned.
-        levers: The predictions to show for a budget. By default, the usual changes are ranked.
+        levers: The predictions to show. By default, the usual changes are ranked for a budget, and the offload policy
+            is swept for two runs whose routes differ.
 
     Returns:
         The summary. `summary.show` displays it with its figure, and `summary.plot_slide` makes a slide of it.
@@ -41,6 +43,8 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
         >>> "Try a link 2× as fast" in sb.summarise(sb.explain(sb.load_requests(sb.sample()))).headline
         True
     """
+    if isinstance(subject, Comparison) and not subject.cohorts.empty:
+        return _of_policy(subject, levers)
     if not isinstance(subject, Budget):
         return Summary(subject.findings, subject)
     measured = subject.findings
@@ -48,7 +52,10 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
     simulated = predictions.findings
     tables = dict(measured.tables)
     details = simulated.details | measured.details
-    if simulated.tables:  # its first row repeats the measured latency
+    if predictions.swept and predictions.made:  # its table is long, and may be of other requests than the budget's
+        details |= tables
+        tables = {}
+    elif simulated.tables:  # its first row repeats the measured latency
         details = {"Latency": tables.pop("Latency")} | details
     caveats = [*measured.coded(), *simulated.coded()]
     advice = simulated.headline if subject.largest else ""
@@ -66,4 +73,12 @@ def summarise(subject: Subject, levers: WhatIf | None = None) -> Summary:
         caveats=caveats,
         numbers=vars(measured.numbers) | vars(simulated.numbers) | {"summary": {"verdict": headline}},
     )
-    return Summary(findings, subject)
+    return Summary(findings, subject, predictions if predictions.swept and predictions.made else None)
+
+
+def _of_policy(comparison: Comparison, sweep: WhatIf | None) -> Summary:
+    """Return the comparison with a sweep of the policy, from the run that has both routes."""
+    budgets = [side[0] for side in reversed(comparison.budgets)]
+    offloading = next((budget for budget in budgets if budget.offloaded_only), budgets[0])
+    sweep = sweep or sweep_offload(budget_from(offloading.pipeline.whole))
+    return Summary(comparison.findings, comparison, sweep if sweep.made else None)

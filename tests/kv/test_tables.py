@@ -55,18 +55,6 @@ def test_the_proxys_gap_is_split_out():
     assert sb.kv.analyse(table(rows)).facts["kv_parts"]["proxy_gap_s"].value == pytest.approx(0.25)
 
 
-@pytest.mark.parametrize(("largest_in_place", "guess"), [(60_000, False), (15_000, True)])
-def test_break_even(largest_in_place, guess):
-    away = [record(i, n * 1e-5, input_length=n) for i, n in enumerate(range(20_000, 60_000, 2000))]
-    here = [
-        {"input_length": n, "t_proxy_recv": 0.5, "t_first_token": 0.5 + n * 6e-5, "t_done": 99, "route_class": "WARM"}
-        for n in range(1000, largest_in_place, 1000)
-    ]
-    payoff = sb.kv.analyse(table(away + here)).payoff
-    assert payoff["break_even_tokens"] == pytest.approx(1.25 / 5e-5, rel=1e-4) and payoff["offload_wins_above"]
-    assert payoff["break_even_is_extrapolated"] == guess
-
-
 @pytest.mark.parametrize(("gbps", "codes"), [(10, {"faster_than_link"}), (3200, {"slow_path_or_decode"}), (100, set())])
 def test_rate_against_the_link(gbps, codes):
     analysis = sb.kv.analyse(sb.kv.synthetic_dump("size", noise=0.01), model="deepseek-v3", link_gbps=gbps)
