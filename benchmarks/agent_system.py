@@ -3,9 +3,11 @@
 It shares no code with the library's simulator.
 """
 
+import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,3 +95,89 @@ def serve_with_offloading(policy: Policy, requests: pd.DataFrame, seed: int = 0)
         env.process(serve(row))
     env.run()
     return pd.DataFrame(rows).assign(synthetic=True)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Replicas for sessions. Between two turns, one driver process spends `reply_per_token_s` on the reply."""
+
+    replicas: int = 1
+    kv_cache_tokens: int = 120_000
+    router: str = "round-robin"  # or "affinity"
+    shared_tokens: int = 1024
+    reply_per_token_s: float = 0.0
+
+
+class CachingLoop(Loop):
+    """An engine whose finished requests leave their blocks in an LRU cache, in the room that running ones leave."""
+
+    def __init__(self, env: simpy.Environment, fleet: Fleet, seed: int) -> None:
+        super().__init__(env, replace(ENGINE, kv_cache_tokens=fleet.kv_cache_tokens), seed)
+        self.shared_blocks = fleet.shared_tokens // BLOCK
+        self.blocks: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self.sessions: dict[Sequence, int] = {}
+        self.hits: dict[Sequence, int] = {}
+
+    def memory(self, sequences: list[Sequence]) -> int:
+        return super().memory(sequences) - max(len(sequences) - 1, 0) * self.shared_blocks * BLOCK
+
+    def admit(self, sequence: Sequence) -> int:
+        room = (self.server.kv_cache_tokens - self.memory(self.running[:-1])) // BLOCK
+        while self.blocks and len(self.blocks) > room:
+            self.blocks.popitem(last=False)
+        own = [(self.sessions[sequence], block) for block in range(self.shared_blocks, sequence.prompt // BLOCK)]
+        found = len(list(itertools.takewhile(self.blocks.__contains__, own)))
+        for block in own:
+            self.blocks.pop(block, None)
+        tokens = min((self.shared_blocks + found) * BLOCK, sequence.prompt - 1)
+        self.hits.setdefault(sequence, tokens)
+        return tokens
+
+    def keep(self, sequence: Sequence) -> None:
+        """Cache a finished request's blocks, with its first as the most recently used."""
+        for block in reversed(range(self.shared_blocks, (sequence.prompt + sequence.output) // BLOCK)):
+            self.blocks[self.sessions[sequence], block] = None
+
+
+def session_traffic(count: int, per_s: float, seed: int, turns: int = 7) -> pd.DataFrame:
+    """Return the turns of sessions whose prompts grow. With an infinite rate, all start together."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for session, start_s in enumerate(rng.exponential(1 / per_s, count).cumsum()):
+        prompt = int(rng.uniform(2000, 5000))
+        for _ in range(rng.integers(2, 2 * turns - 1)):
+            output = int(rng.lognormal(np.log(80), 0.5)) + 2
+            tool_s = rng.lognormal(0.7, 0.8)
+            rows.append((session, start_s, prompt, output, tool_s))
+            prompt += output + int(rng.lognormal(np.log(1200), 0.6))
+    return pd.DataFrame(rows, columns=["session_id", "start_s", "input_length", "output_length", "tool_s"])
+
+
+def serve_sessions(fleet: Fleet, turns: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
+    """Return a dump of these sessions. Each turn is sent once the driver and then its tool are done with the last."""
+    env = simpy.Environment()
+    loops = [CachingLoop(env, fleet, seed + number) for number in range(fleet.replicas)]
+    in_turn = itertools.cycle(range(fleet.replicas))
+    driver = simpy.Resource(env)
+    rows = turns.to_dict("records")
+
+    def converse(own: list[dict[Any, Any]]) -> Process:
+        yield env.timeout(own[0]["start_s"])
+        for row in own:
+            number = row["session_id"] % fleet.replicas if fleet.router == "affinity" else next(in_turn)
+            sequence = Sequence(row["input_length"], row["output_length"], env.event())
+            row |= {"t_proxy_recv": env.now, "decode_worker": f"w{number}"}
+            loops[number].sessions[sequence] = row["session_id"]
+            loops[number].add(sequence)
+            yield sequence.finished
+            loops[number].keep(sequence)
+            row |= {"cache_hit": loops[number].hits[sequence], "t_first_token": sequence.first, "t_done": env.now}
+            with driver.request() as turn:
+                yield turn
+                yield env.timeout(fleet.reply_per_token_s * (sequence.prompt + sequence.output))
+            yield env.timeout(row["tool_s"])
+
+    for _, own in itertools.groupby(rows, lambda row: row["session_id"]):
+        env.process(converse(list(own)))
+    env.run()
+    return pd.DataFrame(rows).drop(columns="start_s").assign(synthetic=True)

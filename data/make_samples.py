@@ -89,6 +89,49 @@ def write_offload_pair(count: int = 600) -> None:
         pd.DataFrame(table).round(4).to_csv(HERE / f"offload_{name}.csv", index=False)
 
 
+def write_sessions(name: str, count: int, per_s: float, router: str, reply_per_token_s: float) -> None:
+    """Agent sessions on three engines. Each prompt is the one before, its reply and a tool's output."""
+    rng = np.random.default_rng(0)
+    session = np.arange(count).repeat(rng.integers(3, 13, count))
+    follows = np.diff(session, prepend=-1) == 0
+    output = rng.lognormal(4.8, 0.6, len(session)).astype(int) + 2
+    added = np.where(
+        follows, np.roll(output, 1) + rng.lognormal(7, 0.6, len(session)), rng.uniform(3000, 6000, len(session))
+    )
+    prompt = pd.Series(added.astype(int)).groupby(session).cumsum().to_numpy()
+    tool_s = rng.lognormal(0.8, 0.8, len(session))
+    start_s = rng.exponential(1 / per_s, count).cumsum()[session]
+    workload = Workload.of(
+        np.where(follows, np.roll(tool_s, 1), start_s),
+        prompt,
+        output,
+        uncached=prompt - 2048,
+        session=session,
+        follows=follows,
+        reusable=np.roll(prompt, 1) * follows,
+        reply_s=reply_per_token_s * (prompt + output),
+        shared_tokens=2048,
+    )
+    cost = StepCost(0.012, 1.5e-4, 2e-8, per_prefill_token_s=5e-5, per_prefill_pair_s=8e-10)
+    engine = Engine(cost, max_num_batched_tokens=8192, kv_cache_tokens=600_000 if reply_per_token_s else 120_000)
+    stamps = simulate(System(Pool(engine, 3, router)), workload)
+    table = pd.DataFrame(
+        {
+            "session_id": np.char.add("s", session.astype(str)),
+            "input_length": prompt,
+            "cache_hit": (prompt - stamps.uncached).astype(int),
+            "output_length": output,
+            "decode_worker": np.char.add("w", stamps.decode_worker.astype(str)),
+            "t_proxy_recv": stamps.arrived,
+            "t_first_token": stamps.first,
+            "t_done": stamps.done,
+            "tool_s": tool_s,
+            "synthetic": 1,
+        }
+    )
+    table.sort_values("t_proxy_recv").round(4).to_csv(HERE / name, index=False)
+
+
 def write_log(requests: pd.DataFrame) -> None:
     """Every 40th step of a simulation, in the form of SGLang's lines. Idle ranks log nothing."""
     run = sb.balance.simulate(requests, ranks=8, max_total_tokens=1_000_000, arrivals="trace")
@@ -132,5 +175,7 @@ if __name__ == "__main__":
     write_log(sb.load_requests(HERE / "workload.csv")[:2500])
     write_one_server()
     write_offload_pair()
+    write_sessions("sessions.csv", 90, 0.4, "round robin", 0)
+    write_sessions("rl_step.csv", 96, 1000, "affinity", 2.5e-5)
     write_expert_counts()
     write_conversations()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         overview as overview,
         pipeline as pipeline,
         review as review,
+        sessions as sessions,
         summary as summary,
         wire as wire,
     )

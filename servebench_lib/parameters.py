@@ -32,7 +32,7 @@ _PATH = _one(str, os.PathLike)
 _NUMBER = _one(Real)
 _THEME = ("colours", "font", "font_size", "size")
 _KINDS: list[tuple[str, str, Check]] = [
-    ("dump trace log experts saved costs_from", "one path", _PATH),
+    ("dump trace log experts saved", "one path", _PATH),
     ("dumps logs folder other_runs", "a path, or a list of paths", _list(_PATH, or_one=True)),
     ("fields ran_with", 'names and values, such as {"name": "value"}', _one(Mapping)),
     ("where", 'columns and values, such as {"tenant": "a"}', _one(Mapping, str)),

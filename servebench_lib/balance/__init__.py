@@ -6,7 +6,6 @@ from ..core.lazy import exports
 
 if TYPE_CHECKING:
     from .experts import expert_balance as expert_balance
-    from .fitted import fitted_step_time as fitted_step_time
     from .measured import loads_from_log as loads_from_log, loads_from_requests as loads_from_requests
     from .metrics import balancedness as balancedness, summarise as summarise, work_weighted as work_weighted
     from .plots import (

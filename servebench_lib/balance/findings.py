@@ -26,6 +26,8 @@ CAVEATS = {
     "not_measured": "Measuring balance needs an SGLang log, or requests with decode_worker, t_first_token and t_done.",
     "not_simulated": "Simulating routers needs 10 requests with input and output lengths for each seed.",
     "longest_reply": "No router is recommended: none would end the batch before its longest reply.",
+    "has_sessions": "No router is recommended: a session's hits depend on its router, and this simulation has no "
+    "prefix cache. The what-if of explain has one.",
     "prefill_ranks": "No router is recommended: these are prefill ranks, and the simulation is of decode.",
     "ttft_dominates": "No router is recommended: TTFT is over a quarter of E2E latency, and the simulation leaves out "
     "prefill and KV transfer.",

@@ -120,7 +120,7 @@ def plot_routers(ax: Axes, sweep: pd.DataFrame | None, *, measure: str = "token_
         before = column.cell(means[choice.baseline])
         verdict = f"{choice.router} takes {column.heading} from {before} to {column.cell(means[choice.router])}"
     settings = SweepSettings.of(sweep)
-    costs = "Costs are fitted." if settings.step_per_prefill_token_s else "Prefill is not simulated."
+    costs = "Costs are as given." if settings.step_per_prefill_token_s else "Prefill is not simulated."
     return f.Chart(
         f"Simulated at {load_name(cases)}: {verdict}",
         x="ranks and offered load",

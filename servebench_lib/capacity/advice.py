@@ -53,7 +53,7 @@ def metrics_of(objective: str, prediction: Any) -> tuple[str, ...]:
     """Return the columns that measure an objective. Throughput is in tokens, if the run counts them."""
     if objective == "throughput":
         return ("output_tokens_per_s",) if prediction.output_tokens_per_s > 0 else ("requests_per_s",)
-    return TPOT if objective == "tpot" else TTFT
+    return {"tpot": TPOT, "makespan": ("makespan_s",)}.get(objective, TTFT)
 
 
 def ratio(prediction: Any, metric: str) -> float:
@@ -124,7 +124,7 @@ def small_budget(model: Model, budget: Budget) -> dict[str, int] | None:
 
 def has_arrival_rate(baseline: Baseline) -> bool:
     """Return whether the run is a steady open loop."""
-    return bool(baseline.model and not (baseline.clients or baseline.model.traffic.at_once))
+    return bool(baseline.model and not (baseline.clients or baseline.model.senders.at_once))
 
 
 def _improved(prediction: Any, metrics: Sequence[str]) -> list[str]:
@@ -164,6 +164,7 @@ def _nothing_is_wrong(baseline: Baseline, budget: Budget) -> bool:
         is_overloaded(baseline, baseline.unchanged()["utilisation"][0]),
         budget.parts["share"][waits].sum() > _LITTLE_QUEUEING,
         budget.anomalies["large"].any(),
+        budget.sessions and (budget.sessions.wastes_the_cache or budget.sessions.waits_outside),
         budget.failed_share > _FEW_FAILURES,
         model.colocated and not model.has_tpot and len(budget.tokens),
     ]

@@ -13,9 +13,11 @@ from ..pipeline.model import Model
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import more_memory
 from .baseline import Baseline
+from .evidence import MANY_HITS, moves_the_hits
 from .flags import flags_of
 from .levers import LINK_EFFICIENCY, NEVER, Levers
 
+_SOME_HITS = 0.25  # of the prompt tokens
 _NOTABLE_MISS = 1.25
 _FAR_PAST = 1.5  # times the run's largest batch
 
@@ -23,9 +25,20 @@ _FAR_PAST = 1.5  # times the run's largest batch
 def change_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
     """Yield what the simulation of this change assumes about the parts that it adds."""
     yield from memory_caveats(model, levers)
+    rerouted = levers.offload_above is not None and model.hits_at_risk + model.simulates_sessions_cache >= MANY_HITS
+    if rerouted or (model.hits_at_risk >= _SOME_HITS and moves_the_hits(model, levers)):
+        yield "hits_fixed", "Each request's cache hit is held as it was."
+    if model.sessions and (levers.replicas or 1) > 1 == model.system.decode.count and not levers.router:
+        yield "router_assumed", "The replicas are simulated behind a least-loaded router."
     if levers.link_gbps and levers.offload_above != NEVER:
         text = f"Transfers are assumed to get {percent(LINK_EFFICIENCY)} of the link's rate"
         yield "link_assumed", text + (", and prefill workers to have this engine's costs." if model.colocated else ".")
+
+
+def lower_bound_caveat(model: Model) -> tuple[str, str]:
+    """Return the caveat for a result that a KV cache larger than the simulated one would improve."""
+    least = f"{model.per_engine(KV_CACHE):,}"
+    return "cache_lower_bound", f"Nothing was evicted, so the KV cache is simulated at its least size, {least} tokens."
 
 
 def memory_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]:
@@ -82,7 +95,7 @@ def _settings_caveats(model: Model, levers: Levers) -> Iterator[tuple[str, str]]
             assumed.append(flags_of(model, {name: value}) if value < math.inf else unlimited)
     if assumed:
         yield "assumed_settings", f"The simulation assumes {in_words(assumed)}."
-    if assumed or "inferred" in model.known.values():
+    if assumed or set(model.known.values()) - {"given"}:
         yield "no_log", f"Pass the server log ({Option.LOGS}) to check limits."
 
 

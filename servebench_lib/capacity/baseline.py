@@ -23,6 +23,7 @@ from .outcomes import measured, outcomes
 
 # The most by which the simulation with no change may miss each percentile of the run, as a ratio.
 _TOLERANCES = {"p50_s": 1.4, "p90_s": 1.6, "tpot_p50_s": 1.15, "tpot_p90_s": 1.25}
+_MISS_RATE_TOLERANCE = 1.3
 _CHAOTIC = 2.5  # a miss up to this ratio passes if it is within the noise of the refits or of the run
 _PAST_BUSIEST_ERROR = 0.15  # of the growth of the largest batch, on a log scale: no run shows the costs there
 MAX_CLIENTS = 100_000
@@ -113,6 +114,8 @@ class Baseline:
         tuned = (model.held_out != model.scored).any()
         refits = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged())[1:]
         tolerance = pd.Series(_TOLERANCES).rename(lambda name: name if "tpot" in name else f"{self.covers}_{name}")
+        if model.simulates_sessions_cache:
+            tolerance["miss_rate"] = _MISS_RATE_TOLERANCE
         run = pd.Series(measured(model, model.held_out))[tolerance.index].dropna()
         refits = refits[run.index]
         ratio = refits.median() / run
@@ -169,6 +172,8 @@ class Baseline:
         moved, batch_moved = (math.log(after[key][0] / before[key]) for key in (name, "most_decoding"))
         batch_error = _PAST_BUSIEST_ERROR * batch_moved if batch_moved > 0 else -MODEL_ERROR * batch_moved
         error = MODEL_ERROR * abs(moved) + batch_error * (self.model.colocated or name.startswith("tpot"))
+        if name in ("miss_rate", "makespan_s", "session_p50_s"):
+            error = MODEL_ERROR * abs(moved)
         if name.endswith("per_s") and not self.clients and after["utilisation"][0] < 1:  # it follows the traffic
             error *= MODEL_ERROR
         estimate = interval_of_draws(after[name].to_numpy(), error, 2 * math.log(before[name] / run[name]))

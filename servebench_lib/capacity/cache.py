@@ -1,14 +1,15 @@
-"""The prefix cache's hit rate at every capacity, from one pass over a trace's block hashes.
+"""The prefix cache's hit rate at every capacity, from one pass over a trace's block hashes or its sessions.
 
 A least-recently-used cache of n blocks holds the n most recent ones, so a block's depth in that order, its reuse
 distance, settles its hit at every capacity.
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,11 +20,14 @@ from ..core.results import Findings, Result
 from ..core.source import Source, count_records
 from ..core.stats import Array, Estimate, share_interval
 from ..core.table import block_size, start_times
+from ..pipeline.fitted import FittedRun
+from ..pipeline.session_cache import Distances
 
 FLAT_AT = 0.95  # of the ceiling
 _JSON_ATTRIBUTES = [
     *("curve", "warm_ceiling", "flat_tokens", "flat_hit_rate", "flat_share", "flat_gb", "distinct_tokens"),
     *("block_tokens", "requests", "without_hashes", "span_s", "kv_bytes_per_token", "records"),
+    *("by_session", "fitted_tokens"),
 ]
 _HASH_TYPES = ("integer", "string", "empty")
 
@@ -38,6 +42,8 @@ class CacheCurve(Result):
         warm_ceiling: The same over the second half of the trace, when the cache is no longer new.
         flat_tokens: The least capacity that reaches `flat_share` of the ceiling, with `flat_hit_rate`.
         distinct_tokens: The capacity that would hold every block of the trace.
+        observed: The run's own hit rate, if it has one. `fitted_tokens` is the capacity that reproduces its hits.
+        by_session: Whether the curve is of each worker's KV cache, from session ids, and not of one for all blocks.
         without_hashes: Requests that have none, and so are left out.
     """
 
@@ -47,7 +53,10 @@ class CacheCurve(Result):
     flat_tokens: float
     flat_hit_rate: float
     distinct_tokens: int
-    block_tokens: int
+    block_tokens: int | None
+    observed: Estimate
+    fitted_tokens: float
+    by_session: bool
     requests: int
     without_hashes: int
     span_s: float
@@ -65,7 +74,8 @@ class CacheCurve(Result):
     def to_dict(self) -> dict[str, Any]:
         """Return the keys of `servebench cache --json`."""
         ceiling = dict(zip(("ceiling", "ceiling_low", "ceiling_high"), self.ceiling, strict=True))
-        return {name: getattr(self, name) for name in _JSON_ATTRIBUTES} | ceiling
+        observed = {"observed_hit_rate": self.observed.value}
+        return {name: getattr(self, name) for name in _JSON_ATTRIBUTES} | ceiling | observed
 
 
 def has_hashes(requests: pd.DataFrame) -> bool:
@@ -73,58 +83,106 @@ def has_hashes(requests: pd.DataFrame) -> bool:
     return "hash_ids" in requests and bool(requests["hash_ids"].notna().any())
 
 
+class _Reuse(NamedTuple):
+    """What a trace's requests would find at any capacity.
+
+    Attributes:
+        rows: The requests, in order of arrival. `hits` gives the cached tokens of each.
+        most_tokens: The capacity that evicts nothing.
+    """
+
+    rows: pd.DataFrame
+    hits: Callable[[float], Array]
+    most_tokens: int
+    block_tokens: int | None = None
+    fitted_tokens: float = math.nan
+
+
 def measure(
     requests: pd.DataFrame, capacities: Sequence[float] | None, block_tokens: int | None, kv_bytes_per_token: float
 ) -> CacheCurve:
     """Return the hit rate at each capacity. Skipped requests warm the cache, but do not count."""
     source = Source.of(requests)
-    start = start_times(requests)
-    trace = _trace(requests.take(start.argsort(kind="stable")), source)
-    block_tokens = _block_tokens(trace, block_tokens, source)
-    lengths = trace["input_length"].to_numpy(float)
-    counted = trace["skip_reason"].isna().to_numpy()
+    reuse = _of_blocks(requests, block_tokens) if has_hashes(requests) else _of_sessions(requests)
+    lengths = reuse.rows["input_length"].fillna(0).to_numpy(float)
+    counted = reuse.rows["skip_reason"].isna().to_numpy()
     if not lengths[counted].sum():
-        raise source.error("no request that is used has both hash_ids and an input_length above zero")
-
-    # These arrays have an element for each block of each prompt.
-    request = np.arange(len(trace)).repeat(trace["hash_ids"].map(len).to_numpy(int))
-    ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, len(request)))
-    needed_tokens = _blocks_needed(request, ids) * block_tokens
-    place_in_prompt = np.arange(len(request)) - request.searchsorted(request)
-    tokens = np.clip(lengths[request] - place_in_prompt * block_tokens, 0, block_tokens)
+        raise source.error("no request that is used has both hash_ids or a session_id, and an input_length above zero")
 
     def hit_rate(capacity: float, among: Array = counted) -> Estimate:
-        hits = np.bincount(request, tokens * (needed_tokens <= capacity), len(trace))
-        return share_interval(hits[among], lengths[among])
+        return share_interval(reuse.hits(capacity)[among], lengths[among])
 
-    distinct_tokens = len(distinct) * block_tokens
     if capacities is None:
-        capacities = _round_sizes(max(block_tokens, lengths.mean()), distinct_tokens)
+        capacities = _round_sizes(max(reuse.block_tokens or 1, lengths.mean()), reuse.most_tokens)
     points = [(round(capacity), *hit_rate(capacity)) for capacity in capacities]
     curve = pd.DataFrame(points, columns=["capacity_tokens", "hit_rate", "low", "high"])
-    flat_tokens = _flat_tokens(needed_tokens, tokens * counted[request])
+    flat_tokens = _flat_tokens(reuse, counted)
     second_half = counted & (counted.cumsum() > counted.sum() / 2)
+    found = reuse.rows["cache_hit"].fillna(0).to_numpy(float)
+    start = pd.Series(start_times(requests))
     return CacheCurve(
         curve=curve.assign(gb=curve["capacity_tokens"] * kv_bytes_per_token / 1e9),
-        ceiling=hit_rate(distinct_tokens),
-        warm_ceiling=hit_rate(distinct_tokens, second_half).value,
+        ceiling=hit_rate(reuse.most_tokens),
+        warm_ceiling=hit_rate(reuse.most_tokens, second_half).value,
         flat_tokens=flat_tokens,
-        flat_hit_rate=hit_rate(flat_tokens).value,
-        distinct_tokens=distinct_tokens,
-        block_tokens=block_tokens,
+        flat_hit_rate=hit_rate(np.nan_to_num(flat_tokens)).value,
+        distinct_tokens=reuse.most_tokens,
+        block_tokens=reuse.block_tokens,
+        observed=Estimate() if "cache_hit" in source.absent else share_interval(found[counted], lengths[counted]),
+        fitted_tokens=reuse.fitted_tokens,
+        by_session=reuse.block_tokens is None,
         requests=int(counted.sum()),
-        without_hashes=len(requests) - len(trace),
-        span_s=pd.Series(start).max() - pd.Series(start).min(),
+        without_hashes=len(requests) - len(reuse.rows) if reuse.block_tokens else 0,
+        span_s=start.max() - start.min(),
         kv_bytes_per_token=kv_bytes_per_token,
         label=source.label,
         records=count_records(requests),
     )
 
 
+def _of_sessions(requests: pd.DataFrame) -> _Reuse:
+    """Return the reuse on each of the run's own workers, at its own times."""
+    fit = FittedRun(requests)
+    turns = fit.turns
+    if turns is None or np.isnan(turns.ended).any():
+        raise Source.of(requests).error(
+            "no block hashes or sessions; it takes Mooncake's hash_ids, a Dynamo trace with replay hashes, "
+            f"or arrival times and a session_id ({Option.FIELDS})"
+        )
+    cache = fit.session_cache
+    distances = cache.distances if cache else Distances.of(turns)
+    order = turns.rows.received.argsort(kind="stable")
+    return _Reuse(
+        requests.take(turns.rows.position[order]),
+        lambda capacity: distances.hits(capacity)[order],
+        math.ceil((distances.ahead + distances.kept).max()),
+        fitted_tokens=cache.tokens.value if cache else math.nan,
+    )
+
+
+def _of_blocks(requests: pd.DataFrame, given_block_tokens: int | None) -> _Reuse:
+    """Return the reuse in one cache for all workers."""
+    source = Source.of(requests)
+    trace = _trace(requests.take(start_times(requests).argsort(kind="stable")), source)
+    block_tokens = _block_tokens(trace, given_block_tokens, source)
+
+    # These arrays have an element for each block of each prompt.
+    request = np.arange(len(trace)).repeat(trace["hash_ids"].map(len).to_numpy(int))
+    ids, distinct = pd.factorize(np.fromiter(chain.from_iterable(trace["hash_ids"]), object, len(request)))
+    needed_tokens = _blocks_needed(request, ids) * block_tokens
+    place_in_prompt = np.arange(len(request)) - request.searchsorted(request)
+    tokens = np.clip(trace["input_length"].to_numpy(float)[request] - place_in_prompt * block_tokens, 0, block_tokens)
+    reused = np.isfinite(needed_tokens)
+    request, needed_tokens, tokens = request[reused], needed_tokens[reused], tokens[reused]
+
+    def hits(capacity: float) -> Array:
+        return np.bincount(request, tokens * (needed_tokens <= capacity), len(trace))
+
+    return _Reuse(trace, hits, len(distinct) * block_tokens, block_tokens)
+
+
 def _trace(requests: pd.DataFrame, source: Source) -> pd.DataFrame:
     """Return the requests that have block hashes and a length, or raise an error that says what is missing."""
-    if not has_hashes(requests):
-        raise source.error("no block hashes; it takes Mooncake's hash_ids, or a Dynamo trace with replay hashes")
     trace = requests.dropna(subset=["hash_ids", "input_length"])
     for row, hashes in trace["hash_ids"].items():
         if not isinstance(hashes, list | np.ndarray) or infer_dtype(hashes, skipna=False) not in _HASH_TYPES:
@@ -145,12 +203,13 @@ def _block_tokens(trace: pd.DataFrame, given: int | None, source: Source) -> int
     return size
 
 
-def _flat_tokens(needed_tokens: Array, tokens: Array) -> float:
-    """Return the least capacity that gives `FLAT_AT` of all possible hits, or NaN if no block is used twice."""
-    reused = np.isfinite(needed_tokens) & (tokens > 0)
-    if not reused.any():
+def _flat_tokens(reuse: _Reuse, counted: Array) -> float:
+    """Return the least capacity that gives `FLAT_AT` of all possible hits, or NaN if nothing is used twice."""
+    possible = reuse.hits(reuse.most_tokens)[counted].sum()
+    if not possible:
         return math.nan
-    return float(np.quantile(needed_tokens[reused], FLAT_AT, weights=tokens[reused], method="inverted_cdf"))
+    sizes = range(0, reuse.most_tokens + 1, reuse.block_tokens or 1)
+    return float(sizes[bisect_left(sizes, FLAT_AT * possible, key=lambda size: reuse.hits(size)[counted].sum())])
 
 
 def _round_sizes(least: float, most: float) -> list[float]:

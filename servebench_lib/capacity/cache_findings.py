@@ -26,21 +26,30 @@ def cache_findings(curve: CacheCurve, requests: pd.DataFrame, shape: ModelShape 
     ceiling = {
         "hit rate": with_interval(curve.ceiling, percent),
         "hit rate in the trace's second half": percent(curve.warm_ceiling),
-        "tokens held at the end": number(curve.distinct_tokens),
+        "capacity that evicts nothing": number(curve.distinct_tokens),
+    }
+    run = {
+        "observed hit rate": with_interval(curve.observed, percent),
+        "capacity that gives it": number(curve.fitted_tokens),
     }
     sizes = {
-        "tokens per block": number(curve.block_tokens),
+        "tokens per block": number(curve.block_tokens or math.nan),
         "model": shape.name if shape else "",
         "KV bytes per token": number(curve.kv_bytes_per_token),
     }
     return Findings.of(
         f"{cache_headline(curve)}.",
         context=f"{curve.label}: {counted(curve.requests, 'request')}{span}",
-        tables={"One LRU cache for all workers": by_size, "Without eviction": value_table(ceiling)},
+        tables={cache_kind(curve): by_size, "Without eviction": value_table(ceiling), "This run": value_table(run)},
         details={"Sizes": value_table(sizes), "Records": records_table(requests)},
         caveats=[*reading_caveats(requests), *_caveats(curve, shape)],
         numbers=curve.to_dict(),
     )
+
+
+def cache_kind(curve: CacheCurve) -> str:
+    """Return what the curve is of."""
+    return "Each worker's KV cache, on the run's own routes" if curve.by_session else "One LRU cache for all workers"
 
 
 def cache_headline(curve: CacheCurve) -> str:
@@ -50,11 +59,14 @@ def cache_headline(curve: CacheCurve) -> str:
     capacity = f"{curve.flat_tokens:,.0f} tokens"
     if not math.isnan(curve.flat_gb):
         capacity += f" ({number(curve.flat_gb)} GB)"
-    return f"The hit rate flattens at {percent(curve.flat_hit_rate)} with a cache of {capacity}"
+    observed = f"; the run had {percent(curve.observed.value)}" if curve.observed.value >= 0 else ""
+    return f"The hit rate flattens at {percent(curve.flat_hit_rate)} with a cache of {capacity}{observed}"
 
 
 def _caveats(curve: CacheCurve, shape: ModelShape | None) -> Iterator[tuple[str, str]]:
     yield "cold_start", "The cache starts empty, so a longer trace may need more room."
+    if curve.by_session:
+        yield "fixed_times", "Turns keep their times, although more hits would make them faster; a what-if has that."
     if curve.without_hashes:
         yield "unhashed", f"Requests without block hashes are left out ({curve.without_hashes:,})."
     if shape and shape.kv_caveat:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..pipeline.model import Model
+from ..pipeline.run import DECODE_WORKER
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import FP8_GAIN, can_use_fp8
 from .baseline import Baseline
@@ -35,7 +36,8 @@ def point_of(model: Model, levers: Levers, q: float, draw: int = 0, give_up: Slo
         return sustained(model, levers, q, draw, give_up)
     share = levers._replace(replicas=MOST_SIMULATED, traffic=levers.traffic / scale)
     few = sustained(model, share, q, draw, give_up)
-    return few._replace(requests_per_s=few.requests_per_s * scale, output_tokens_per_s=few.output_tokens_per_s * scale)
+    totals = ("requests_per_s", "output_tokens_per_s", "sessions_per_s", "sessions_in_flight")
+    return few._replace(**{name: getattr(few, name) * scale for name in totals})
 
 
 def caps_near(cap: float) -> list[int]:
@@ -53,12 +55,17 @@ def budgets_near(model: Model, budget: float) -> list[int]:
 
 
 def engine_settings(model: Model) -> list[Levers]:
-    """Return today's settings and then the others to try, with an fp8 KV cache if the run filled its own."""
+    """Return today's settings and then the others to try, with an fp8 KV cache if the run filled its own.
+
+    Sessions are also tried with affinity.
+    """
     caps = [None, *caps_near(model.per_engine(CAP))]
     budgets = [None, *budgets_near(model, model.per_engine(BUDGET))]
     tried = [Levers(max_num_seqs=cap, max_num_batched_tokens=budget) for cap, budget in product(caps, budgets)]
-    if model.limit == "kv_cache" and can_use_fp8(model):
+    if (model.limit == "kv_cache" or model.cache_tokens.value > 0) and can_use_fp8(model):
         tried.append(Levers(kv_cache_tokens=FP8_GAIN * round(model.per_engine(KV_CACHE))))
+    if model.simulates_sessions_cache and model.routing[DECODE_WORKER][0] != "affinity":
+        tried.append(Levers(router="affinity"))
     return list(dict.fromkeys(accepted(model, levers) for levers in tried))
 
 

@@ -5,16 +5,18 @@ import pandas as pd
 
 from ..core.errors import Option
 from ..core.table import rows_removed
+from ..core.words import percent
 from ..pipeline.fitted import RUN_NUMBER, FittedRun, Shows
 from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.thresholds import MIN_REQUESTS, WORTH_NAMING
 from ..readers.limits import KV_CACHE
 from .flags import refusal
-from .levers import CHANGES, NEVER, Levers, Target
+from .levers import CHANGES, NEVER, Levers, Target, counts
 
 _SAME_SYSTEM = 1.15  # the largest ratio between two runs' TPOT at equal load
 _MAY_HIDE_A_STAGE = 0.1  # of the time
+MANY_HITS = 0.5  # of the prompt tokens: losing them would double the work of prefill
 QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
 
 
@@ -56,7 +58,7 @@ def _not_one_system(pipeline: FittedRun) -> str:
 def out_of_reach(model: Model, levers: Levers) -> str:
     """Return why this change cannot be predicted from a run that can be simulated."""
     of_stages = () if model.colocated else (_unseen, _link, _cached, _prefill, _decode, _routes)
-    for check in (not_applicable, *of_stages, _faults, _memory, _load, _fits, refusal):
+    for check in (not_applicable, *of_stages, _faults, _sessions, _hits, _memory, _load, _fits, refusal):
         reason = check(model, levers)
         if reason:
             return reason
@@ -70,6 +72,8 @@ def not_applicable(model: Model, levers: Levers) -> str:
         return _unbuilt(levers)
     if model.covers == "kv" and targets & {Target.PREFILL, Target.PREFILL_WORKERS}:
         return "the run times only the transfers"
+    if Target.SESSIONS in targets and not model.sessions:
+        return "it takes a session_id, and a run in which one engine served each turn"
     if not model.colocated and Target.REPLICAS in targets:
         return _unseen(model, levers) or "this run has prefill and decode workers, not replicas"
     return ""
@@ -86,8 +90,9 @@ def _unbuilt(levers: Levers) -> str:
 
 def no_arrival_rate(model: Model | None) -> str:
     """Return why the run has no traffic to multiply. Only a sustained rate can be given then."""
-    if model and model.traffic.at_once and not model.traffic.clients:
-        return "the requests were sent all at once, so the run has no arrival rate to scale"
+    if model and model.senders.at_once and not model.traffic.clients:
+        senders = "sessions" if model.sessions else "requests"
+        return f"the {senders} were sent all at once, so the run has no arrival rate to scale"
     return ""
 
 
@@ -126,6 +131,43 @@ def _faults(model: Model, levers: Levers) -> str:
     if levers.mend_slow_worker and not model.system.link.slow:
         return "no worker was found to be slow"
     return ""
+
+
+def _sessions(model: Model, levers: Levers) -> str:
+    needs_cache = levers.router == "affinity" or levers.host_cache_tokens or levers.host_gbps
+    if needs_cache and not model.simulates_sessions_cache:
+        return f"the prefix cache cannot be simulated; {_what_the_cache_takes(model)}"
+    if levers.host_cache_tokens and not levers.host_gbps:
+        return f"a host cache takes the rate of its reloads ({Option.HOST_GBPS})"
+    if levers.parallel_replies and not (model.sessions and model.sessions.reply_cost):
+        return "replies were not seen to queue between turns, which takes tool_s"
+    return ""
+
+
+def _hits(model: Model, levers: Levers) -> str:
+    """Return why a change would move a hit rate that the simulation holds fixed. An offload policy is still judged."""
+    if model.hits_at_risk < MANY_HITS or model.covers == "kv" or not moves_the_hits(model, levers):
+        return ""
+    share = percent(model.hits_at_risk)
+    return f"the change would move the cache hits, which are {share} of prompt tokens; {_what_the_cache_takes(model)}"
+
+
+def moves_the_hits(model: Model, levers: Levers) -> bool:
+    """Return whether a change alters how many sessions compete for a prefix cache, or which cache a turn meets."""
+    clients = model.traffic.clients
+    load = levers.clients_of(model) / clients if clients else levers.traffic
+    today = counts(model)
+    other_workers = any(count != today.get(name) for name, count in counts(model, levers).items())
+    other_memory = model.colocated and (levers.kv_cache_tokens or levers.decode_memory != 1)
+    return bool(load != 1 or levers.router or other_memory or (other_workers and levers.offload_above is None))
+
+
+def _what_the_cache_takes(model: Model) -> str:
+    if not model.colocated:
+        return "a prefix cache is simulated only where one engine serves each turn"
+    if not model.sessions:
+        return f"to simulate them, log session_id ({Option.FIELDS})"
+    return "to simulate them, log each turn's cache_hit and decode_worker"
 
 
 def _link(model: Model, levers: Levers) -> str:

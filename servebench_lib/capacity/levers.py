@@ -18,11 +18,14 @@ from ..readers.limits import BUDGET, CAP, KV_CACHE
 
 if TYPE_CHECKING:
     from ..pipeline.model import Model
+    from ..pipeline.traffic import Routing
 
-OBJECTIVES = ("ttft", "tpot", "throughput")
+OBJECTIVES = ("ttft", "tpot", "throughput", "makespan")
+ROUTERS: dict[str, Routing] = {"round-robin": "round robin", "least-loaded": "requests", "affinity": "affinity"}
 NEVER = math.inf  # as a threshold for offloading
 LINK_EFFICIENCY = 0.8  # assumed of a link that is given by its rate, as is its setup
 LINK_SETUP_S = 0.005
+_OWN_WORDS = {NEVER: "never offloading", "affinity": "session affinity"}
 _MAX_COUNT = 100_000
 _MAX_TOKENS = 10**10
 _SMALLEST_USEFUL_BUDGET = 256
@@ -53,6 +56,11 @@ class Levers(NamedTuple):
     replicas: int | None = None
     fix_faults: bool = False
     link_gbps: float | None = None
+    router: str | None = None
+    host_cache_tokens: int | None = None
+    host_gbps: float | None = None
+    gap_speed: float = 1.0
+    parallel_replies: bool = False
 
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> Levers:
@@ -127,6 +135,14 @@ def _checked_threshold(name: str, value: Any) -> float:
     return float(value)
 
 
+def _checked_router(name: str, value: str) -> str:
+    router = str(value).replace("_", "-")
+    if router not in ROUTERS:
+        raise InputError(f"{name}={value!r}: must be one of {', '.join(ROUTERS)}")
+    return router
+
+
+ROUTER = Kind(str, "NAME", _checked_router)
 FACTOR = Kind(float, "K", _checked_factor)
 COUNT = Kind(int, "N", checked_count)
 TOKENS = Kind(int, "N", lambda name, value: checked_count(name, value, _MAX_TOKENS))
@@ -144,6 +160,7 @@ class Target(Enum):
     LINK = auto()
     DECODE = auto()
     REPLICAS = auto()
+    SESSIONS = auto()
 
 
 class Cost(Enum):
@@ -183,8 +200,8 @@ class Change:
         """Return the change to this value in words."""
         if self.flags:
             return f"{self.flags['vllm']} {value}"
-        if value == NEVER:
-            return "never offloading"
+        if value in _OWN_WORDS:
+            return _OWN_WORDS[value]
         return counted(value, self.wording) if self.kind is COUNT else self.wording.format(value)
 
 
@@ -209,8 +226,9 @@ def _a_quarter_more(count: int | None) -> list[int]:
 
 
 def _doubled(model: Model, setting: str, limit: str) -> list[int]:
-    """Return twice the setting, if the run reached the limit that it sets."""
-    if model.limit != limit or setting not in model.known:
+    """Return twice the setting, if the run reached the limit that it sets or evicted sessions."""
+    evicts = limit == "kv_cache" and model.cache_tokens.value > 0
+    if not (model.limit == limit or evicts) or setting not in model.known:
         return []
     return [2 * round(model.per_engine(setting))]
 
@@ -232,6 +250,17 @@ def _usual_budgets(model: Model) -> list[int]:
     if BUDGET in model.known and larger_budget(today) > today:
         budgets.append(larger_budget(today))
     return budgets
+
+
+def _usual_replicas(model: Model) -> list[int]:
+    """Return a quarter more replicas, and for an RL step also twice as many."""
+    today = counts(model).get("replicas")
+    return _a_quarter_more(today) + ([2 * today] if today and model.sessions and model.senders.at_once else [])
+
+
+def _usual_routers(model: Model) -> list[str]:
+    scatters = (model.workers[DECODE_WORKER] or 1) > 1 and model.routing[DECODE_WORKER][0] != "affinity"
+    return ["affinity"] if scatters and model.simulates_sessions_cache else []
 
 
 def _flags(setting: str) -> dict[str, str]:
@@ -352,7 +381,37 @@ CHANGES = {
         COUNT,
         Target.REPLICAS,
         Cost.GPUS,
-        usual=lambda model: _a_quarter_more(counts(model).get("replicas")),
+        usual=_usual_replicas,
+    ),
+    "router": Change(
+        f"the router were {', '.join(ROUTERS)}",
+        "{} routing",
+        ROUTER,
+        Target.REPLICAS,
+        usual=_usual_routers,
+    ),
+    "host_cache_tokens": Change(
+        "each engine kept N tokens of KV in host memory",
+        "a host cache of {:,} tokens",
+        TOKENS,
+        Target.SESSIONS,
+        apply=lambda system, tokens: system.with_decode(host_cache_tokens=tokens),
+    ),
+    "host_gbps": Change("those were reloaded at G Gb/s", "reloads at {:g} Gb/s", RATE, Target.SESSIONS),
+    "gap_speed": Change(
+        "the gaps between turns were K times as short",
+        "gaps between turns {:g}× as short",
+        FACTOR,
+        Target.SESSIONS,
+        Cost.UNKNOWN,
+    ),
+    "parallel_replies": Change(
+        "replies did not queue for one process between turns",
+        "handling replies in parallel",
+        SWITCH,
+        Target.SESSIONS,
+        apply=lambda system, _: replace(system, replies_queue=False),
+        usual=lambda model: [True] if model.sessions and model.sessions.reply_cost else [],
     ),
     "clients": Change("a closed loop had N clients", "client", COUNT, Target.ANYTHING),
 }

@@ -1,6 +1,7 @@
 """A change, simulated on each of a model's draws and summed up in a row of numbers for each."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -49,19 +50,16 @@ def _simulate_pieces(system: System, workload: Workload, piece: Array) -> Timest
     if not workload.clients or piece[0] == piece[-1]:
         return simulate(system, workload)
     parts = [simulate(system, workload.take(piece == number)) for number in np.unique(piece)]
-    return parts[0]._replace(
-        arrived=np.concatenate([part.arrived for part in parts]),
-        prefill_done=np.concatenate([part.prefill_done for part in parts]),
-        first=np.concatenate([part.first for part in parts]),
-        done=np.concatenate([part.done for part in parts]),
-        work_s={str(name): total for name, total in pd.DataFrame(part.work_s for part in parts).sum().items()},
-        preemptions=sum(part.preemptions for part in parts),
-    )
+    *arrays, work_s, preemptions = zip(*parts, strict=True)
+    total_work_s = {str(name): total for name, total in pd.DataFrame(work_s).sum().items()}
+    return Timestamps._make([*map(np.concatenate, arrays), total_work_s, sum(preemptions)])
 
 
 def measured(model: Model, among: Array | None = None) -> dict[str, float]:
     """Return the numbers of `summed_up` for the run itself."""
     workload = model.draws[0].workload
+    if model.sessions:
+        workload = replace(workload, session=model.sessions.session_of)
     return summed_up(model, model.measured, workload, np.arange(len(workload)), among)
 
 
@@ -97,18 +95,33 @@ def summed_up(
 
     piece = model.traffic.piece[rows]
     lasted_s = max(busy_s(stamps.arrived, stamps.done, piece), _INSTANT_S)
-    offered_s = lasted_s if workload.clients else _arrival_span_s(stamps.arrived, piece)
+    opens = np.sort(np.unique(workload.session, return_index=True)[1]) if model.sessions else slice(None)
+    offered_s = lasted_s if workload.clients else _arrival_span_s(stamps.arrived[opens], piece[opens])
     used = {f"used_{name}": work_s / offered_s for name, work_s in stamps.work_s.items()}
     served = model.served[rows]
     output_tokens = workload.output[served].sum() if model.traffic.rows.output.any() else math.nan
     return {
         **numbers,
         **used,
+        **_of_sessions(model, stamps, workload, lasted_s / len(np.unique(piece))),
         "requests_per_s": served.sum() / lasted_s,
         "output_tokens_per_s": output_tokens / lasted_s,
         "utilisation": max(used.values(), default=0.0),
         "most_decoding": peak_held(stamps.first, stamps.done, piece, np.ones(len(rows))),
     }
+
+
+def _of_sessions(model: Model, stamps: Timestamps, workload: Workload, makespan_s: float) -> dict[str, float]:
+    """Return the share of the prompt tokens that were prefilled, the median session's time and the makespan."""
+    numbers = dict.fromkeys(["miss_rate", "session_p50_s", "makespan_s"], math.nan)
+    rows = model.traffic.rows
+    if (rows.uncached < rows.size).any():
+        numbers["miss_rate"] = max(stamps.uncached.sum() / workload.prompt.sum(), _INSTANT_S)
+    if model.sessions:
+        began = pd.Series(stamps.arrived).groupby(workload.session).min()
+        ended = pd.Series(stamps.done).groupby(workload.session).max()
+        numbers |= {"session_p50_s": float((ended - began).median()), "makespan_s": makespan_s}
+    return numbers
 
 
 def _percentiles(name: str, time_s: Array) -> dict[str, float]:

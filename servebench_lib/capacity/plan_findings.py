@@ -11,9 +11,9 @@ from ..core.results import Findings
 from ..core.source import count_records
 from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.causes import PARTS, TIME_NAMES
-from ..pipeline.settings import SCHEDULERS
-from ..readers.limits import BUDGET
-from .assumptions import memory_caveats, simulation_caveats
+from ..pipeline.settings import LOWER_BOUND, SCHEDULERS
+from ..readers.limits import BUDGET, KV_CACHE
+from .assumptions import change_caveats, lower_bound_caveat, simulation_caveats
 from .baseline import Baseline
 from .disaggregation import Layouts
 from .evidence import no_arrival_rate
@@ -64,17 +64,21 @@ def capacity_headline(plan: Plan) -> str:
         return f"The run cannot tell how much load meets the SLO: {plan.declined}"
     if most == 0:
         return "Today's system misses the SLO at any load"
-    rate = number(most)
+    rate = f"{number(most)} req/s"
+    if plan.max_sessions > 0:
+        rate = f"{number(plan.max_sessions_per_s.value)} sessions/s ({rate})"
     if plan.max_traffic.value > 0.98 * MOST_TRAFFIC:
-        return f"Today's system meets the SLO at {rate} req/s or more"
+        return f"Today's system meets the SLO at {rate} or more"
+    if plan.thrash_sessions_per_s.low <= plan.max_sessions_per_s.value <= plan.thrash_sessions_per_s.high:
+        return f"Today's system meets the SLO up to {rate}, where the prefix cache begins to thrash"
     limit = "TPOT" if plan.gives_out == "tpot" else PARTS[str(plan.gives_out)].resource
-    return f"Today's system meets the SLO up to {rate} req/s, where {limit} is the bottleneck"
+    return f"Today's system meets the SLO up to {rate}, where {limit} is the bottleneck"
 
 
 def options_headline(plan: Plan) -> str:
     """Return what it takes to meet the SLO at the target traffic."""
     if no_arrival_rate(plan.baseline.model):
-        return "The requests were sent all at once, so there is no traffic to size a deployment for"
+        return "The run was sent all at once, so there is no traffic to size a deployment for"
     if math.isnan(plan.unchanged.value):
         return f"Nothing can be predicted at {_target(plan)}"
     if plan.options.empty:
@@ -95,9 +99,12 @@ def _capacity_table(plan: Plan) -> pd.DataFrame:
             "sustained req/s within the SLO": with_interval(plan.max_requests_per_s),
             "as a multiple of today's traffic": with_interval(plan.max_traffic, times),
             f"as clients (the run had {clients:,})": number(round(plan.max_traffic.value * clients, 0) or math.nan),
+            "as sessions/s": with_interval(plan.max_sessions_per_s),
+            "sessions in flight at that rate": number(round(plan.max_sessions, 0)),
             "output tok/s at that rate": with_interval(plan.max_output_tokens_per_s),
             "cost per 1M output tokens at that rate": number(plan.cost_at_limit),
         }
+    values["sessions/s from which the cache thrashes"] = with_interval(plan.thrash_sessions_per_s)
     values[f"TTFT {stat} if today's traffic is sustained"] = with_interval(plan.today, seconds)
     values[f"TPOT {stat} if today's traffic is sustained"] = with_interval(plan.today_tpot, seconds)
     if plan.options.empty and plan.tried:
@@ -160,8 +167,10 @@ def _caveats(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "near_slo", "The first option's interval extends beyond the SLO."
     if not plan.slo_tpot_s and (first["tpot_low_s"] > plan.today_tpot.high).any():
         yield "tpot_rises", "The first option raises TPOT, which has no SLO."
+    if plan.model.known.get(KV_CACHE) == LOWER_BOUND:
+        yield lower_bound_caveat(plan.model)
     for levers in plan.changes:
-        yield from memory_caveats(plan.model, levers)
+        yield from change_caveats(plan.model, levers)
     adds_load = plan.traffic > 1 or plan.max_traffic.value > 1
     yield from simulation_caveats(plan.baseline, Levers(), plan.past_busiest, adds_load=adds_load)
 

@@ -27,9 +27,10 @@ _JUST_PAST = 1.04  # times the most traffic, to see what gives out
 _WELL_WITHIN = 0.8  # of the SLOs
 _MOST_TUNED_OPTIONS = 3
 _CURVE = np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25])  # times a system's limit or target
-_CURVE_COLUMNS = ["requests_per_s", "output_tokens_per_s", "ttft_s", "tpot_s", "saturated"]
+_CURVE_COLUMNS = ["requests_per_s", "output_tokens_per_s", "ttft_s", "tpot_s", "saturated", "hit_rate"]
 _RESOURCES = {
     "front_end": "queue",
+    "replies": "queue",
     "prefill": "prefill_wait",
     "link": "link_wait",
     "kv_cache": "memory_wait",
@@ -37,14 +38,20 @@ _RESOURCES = {
 }
 _OPTION_COLUMNS = [
     *("change", "replicas", CAP, BUDGET, KV_CACHE, "prefill_workers", "decode_workers"),
-    *("link_speed", "decode_memory", "fix_faults", *with_ends("ttft_s"), *with_ends("tpot_s")),
+    *("link_speed", "decode_memory", "fix_faults", "router", *with_ends("ttft_s"), *with_ends("tpot_s")),
     *("gpus", "cost_per_million_tokens", "flags", "size"),
 ]
 _KEYS = (
     *("slo_ttft_s", "slo_tpot_s", "percentile", "traffic", "slo_assumed", "gpus", "gpu_hour_price", "runs"),
     *("gives_out", "saturates_first", "past_busiest", "cost_at_limit", "today", "today_tpot", "unchanged"),
-    *("options", "best_s", "tried", "most_factor", "untried", "declined"),
+    *("options", "best_s", "tried", "most_factor", "max_sessions", "untried", "declined"),
 )
+_ESTIMATES = (
+    *("max_traffic", "max_requests_per_s", "max_output_tokens_per_s", "max_sessions_per_s"),
+    *("thrash_traffic", "thrash_sessions_per_s"),
+)
+_LIGHT = 0.25  # of the most traffic
+_THRASHING = 1.5  # times the prefill of a request under light load
 TODAY = "today's system"
 
 
@@ -56,6 +63,9 @@ class Plan(Result):
         gpus: Those of one replica or worker.
         max_traffic: The factor of today's traffic that today's system holds within the SLOs. It is 0 if no traffic
             is light enough, and NaN if the run cannot tell. `max_requests_per_s` and the next are the same as rates.
+        max_sessions_per_s: The same in sessions, of which `max_sessions` are then in flight.
+        thrash_traffic: The factor from which the prefix cache thrashes, so that half as many tokens again are prefilled
+            as under light load. `thrash_sessions_per_s` is the same as a rate. It is NaN if the system saturates first.
         gives_out: The part whose queue ends it, or "tpot" if it is TPOT.
         saturates_first: Whether it ends because a backlog begins to grow, while the times are still within the SLOs.
         past_busiest: The largest batch at that limit, over the largest that any run had.
@@ -83,6 +93,10 @@ class Plan(Result):
     max_traffic: Estimate = field(default_factory=Estimate)
     max_requests_per_s: Estimate = field(default_factory=Estimate)
     max_output_tokens_per_s: Estimate = field(default_factory=Estimate)
+    max_sessions_per_s: Estimate = field(default_factory=Estimate)
+    max_sessions: float = math.nan
+    thrash_traffic: Estimate = field(default_factory=Estimate)
+    thrash_sessions_per_s: Estimate = field(default_factory=Estimate)
     gives_out: str | None = None
     saturates_first: bool = False
     past_busiest: float = math.nan
@@ -125,7 +139,7 @@ class Plan(Result):
     def to_dict(self) -> dict[str, Any]:
         """Return the keys of `servebench plan --json`."""
         found = {name: getattr(self, name) for name in _KEYS}
-        for name in ("max_traffic", "max_requests_per_s", "max_output_tokens_per_s"):
+        for name in _ESTIMATES:
             found |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(self, name), strict=True))
         today = self.curve[self.curve["system"] == TODAY] if len(self.curve) else self.curve
         return found | {"curve": today, "replay": self.baseline.to_dict()}
@@ -138,9 +152,11 @@ def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     plan = replace(asked, today=ttft, today_tpot=tpot, declined=asked.baseline.declines(towards_the_limit))
     if not plan.declined:
         plan = _with_limit(plan, tasks)
+    if not plan.declined and plan.model.simulates_sessions_cache:
+        plan = _with_thrashing(plan, tasks)
     if no_arrival_rate(plan.model):  # the sustained rates stand, and all that refers to today's traffic goes
         plan = replace(plan, curve=_curve(plan, tasks), declined=plan.declined or no_arrival_rate(plan.model))
-        return replace(plan, max_traffic=Estimate(), today=Estimate(), today_tpot=Estimate())
+        return replace(plan, max_traffic=Estimate(), thrash_traffic=Estimate(), today=Estimate(), today_tpot=Estimate())
     target = Levers(traffic=plan.traffic)
     reason = plan.baseline.declines(target)
     if reason:
@@ -181,6 +197,8 @@ def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
         max_traffic=limit,
         max_requests_per_s=limit.scaled(at_limit.requests_per_s / (most or 1)),
         max_output_tokens_per_s=limit.scaled(at_limit.output_tokens_per_s / (most or 1)),
+        max_sessions_per_s=limit.scaled(at_limit.sessions_per_s / (most or 1)),
+        max_sessions=at_limit.sessions_in_flight if most else math.nan,
     )
     if not most:
         return plan
@@ -193,6 +211,20 @@ def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
         past_busiest=past_busiest,
         cost_at_limit=plan.cost(engines(model, Levers()), at_limit),
     )
+
+
+def _with_thrashing(plan: Plan, tasks: Tasks) -> Plan:
+    """Return the plan with the traffic from which evictions add much to prefill, whatever the SLOs."""
+    model = plan.model
+    near = plan.max_traffic.value or 1
+    light = point_of(model, Levers(traffic=_LIGHT * min(near, 1)), plan.slo.q)
+    slo = Slo(None, None, plan.slo.q, _THRASHING * max(1 - light.hit_rate, 1e-3))
+    draws, onset = capacity_of(model, slo, Levers(), tasks, near)
+    past = point_of(model, Levers(traffic=draws[0] * _JUST_PAST**2 or 1), slo.q)
+    if not draws[0] or past._replace(saturated=False).excess(slo) <= 1:
+        return plan
+    traffic = limit_of(draws, 1)
+    return replace(plan, thrash_traffic=traffic, thrash_sessions_per_s=traffic.scaled(onset.sessions_per_s / draws[0]))
 
 
 def _bottleneck(plan: Plan, past: Point) -> str:

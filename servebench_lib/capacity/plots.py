@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core.words import number, seconds, times, with_interval
+from ..core.words import number, percent, seconds, times, with_interval
 from ..present import figures as f
 from .advice import TPOT, TTFT, gains, losses, metrics_of, ratio
 from .cache import CacheCurve
-from .cache_findings import cache_headline
+from .cache_findings import cache_headline, cache_kind
 from .disaggregation import Layouts
 from .plan_findings import capacity_headline, layout_headline, options_headline, slo_of
 from .plans import TODAY, Plan
@@ -127,6 +127,9 @@ def _draw_curves(ax: Axes, plan: Plan, curve: pd.DataFrame, latency: pd.Series[f
     limit = plan.max_requests_per_s
     if limit.value > 0:
         ax.axvspan(limit.low, limit.high, color=f.BLUE, alpha=0.15, lw=0, label=f"{prefix}today's limit (95%)")
+    if plan.thrash_sessions_per_s.value > 0 and limit.value > 0:
+        onset = plan.thrash_sessions_per_s.value * limit.value / plan.max_sessions_per_s.value
+        ax.axvline(onset, color=f.PINK, ls=":", label=f"{prefix}the cache thrashes")
 
 
 def _draw_slo(ax: Axes, height: float, slo_s: float) -> None:
@@ -193,9 +196,14 @@ def plot_cache(ax: Axes, result: CacheCurve) -> f.Chart:
     )
     ax.axhline(result.ceiling.value * 100, color=f.INK, ls="--", lw=1.5, label="never evicting")
     ax.plot(result.flat_tokens / 1e6, result.flat_hit_rate * 100, "D", color=f.RED, ms=10, label="where it flattens")
+    if result.observed.value >= 0:
+        ax.axhline(
+            result.observed.value * 100, color=f.ORANGE, ls=":", label=f"observed: {percent(result.observed.value)}"
+        )
+        ax.plot(result.fitted_tokens / 1e6, result.observed.value * 100, "*", color=f.ORANGE, ms=16)
     ax.set_ylim(bottom=0)
     f.log_axis(ax, "x")
-    note = f"One cache, least recently used, starting empty. n = {result.requests:,}; {result.label}"
+    note = f"{cache_kind(result)}, starting empty. n = {result.requests:,}; {result.label}"
     if not math.isnan(result.kv_bytes_per_token):
         note = f"A million tokens take {number(result.kv_bytes_per_token / 1e3)} GB. {note}"
     x = "capacity (million tokens, log scale)"

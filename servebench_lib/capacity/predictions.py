@@ -10,6 +10,8 @@ import pandas as pd
 from ..core.results import Findings, Result
 from ..core.stats import Estimate, alike, interval_of_draws
 from ..pipeline.model import Model
+from ..pipeline.settings import LOWER_BOUND
+from ..readers.limits import KV_CACHE
 from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import no_arrival_rate
@@ -18,27 +20,28 @@ from .outcomes import measured, outcome
 from .sustained import Slo
 
 _LEAST_CHANGE = 0.02
-_TIMES = ("p50_s", "p90_s", "p99_s", "tpot_p50_s", "tpot_p90_s", "tpot_p99_s")
+_MORE_MISSES = 1.2
+_TIMES = ("p50_s", "p90_s", "p99_s", "tpot_p50_s", "tpot_p90_s", "tpot_p99_s", "session_p50_s", "makespan_s")
 RATES = ("requests_per_s", "output_tokens_per_s")
 KV_RESOURCES = ("used_link", "used_kv_cache")  # the utilisation of each, at its busiest worker
 
 
 def with_ends(name: str) -> tuple[str, str, str]:
     """Return the columns of a number and of its interval's ends. A time keeps its unit last."""
-    if name in (*RATES, "gain"):
+    if name in (*RATES, "gain", "hit_rate"):
         return name, f"{name}_low", f"{name}_high"
     stem = name.removesuffix("_s")
     return name, f"{stem}_low_s", f"{stem}_high_s"
 
 
-_NUMBERS = [column for name in (*_TIMES, *RATES) for column in (*with_ends(name), f"baseline_{name}")]
+_NUMBERS = [column for name in (*_TIMES, *RATES, "hit_rate") for column in (*with_ends(name), f"baseline_{name}")]
 _BLANK = {
     **dict.fromkeys(["lever", "change", "flags", "declined", "effect", "tpot_effect", "only_if"], ""),
     **dict.fromkeys([*_NUMBERS, *with_ends("gain"), "gpus", "utilisation", *KV_RESOURCES, "past_busiest"], math.nan),
     "slo_ratio": math.nan,
     "meets_slo": None,
     **dict.fromkeys(["better", "worse"], ()),
-    **dict.fromkeys(["both_routes", "at_best"], False),
+    **dict.fromkeys(["both_routes", "at_best", "at_worst"], False),
 }
 
 
@@ -53,6 +56,7 @@ class WhatIf(Result):
             `tpot_effect` are "better", "worse", "none" or "unsure" for the median, or "tail" if only p90 gains. `gpus`
             is a multiple of today's. `past_busiest` is the most sequences that decode at once, over the run's most.
             `at_best` marks a gain that the run cannot promise: it comes `only_if` something else holds.
+            `at_worst` marks a prediction for the least KV cache that the run allows; its interval holds any larger one.
         asked: Whether the change was the caller's own, and not one of the usual changes.
         changes: The change that each prediction makes, by its `lever`.
         optimize: What the changes are ranked by: "ttft", "tpot" or "throughput".
@@ -164,6 +168,7 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *RATES, *also)}
     before = baseline.unchanged(both_routes=both_routes)
     best = outcome(model, levers, 0, among)
+    unlimited = _with_unlimited_cache(model, levers, best)
     moved = (pd.Series(best) / before.iloc[0]).fillna(1)
     if usual and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
         after = before * moved
@@ -173,10 +178,13 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     row: dict[str, Any] = {}
     effects = {}
     for name, key in keys.items():
-        estimate = baseline.estimate(key, after, both_routes=both_routes)
+        estimate = _reaching(baseline.estimate(key, after, both_routes=both_routes), unlimited.get(key))
         row |= dict(zip(with_ends(name), estimate, strict=True))
         row[f"baseline_{name}"] = before[key][0]
         effects[name] = _effect(before[key], after[key], estimate, higher_is_better=name in RATES)
+    missed = _reaching(baseline.estimate("miss_rate", after), unlimited.get("miss_rate")).clipped(0, 1)
+    row |= dict(zip(with_ends("hit_rate"), (1 - missed.value, 1 - missed.high, 1 - missed.low), strict=True))
+    row["baseline_hit_rate"] = 1 - before["miss_rate"][0]
     p50 = _ratio(before[keys["p50_s"]], after[keys["p50_s"]])
     p90 = _ratio(before[keys["p90_s"]], after[keys["p90_s"]])
     only_tail = effects["p50_s"] == "none" and p90.high < 1 - _LEAST_CHANGE
@@ -186,6 +194,7 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
         "gpus": relative_gpus(model, levers),
         "both_routes": both_routes,
         "at_best": bool(only_if),
+        "at_worst": bool(unlimited),
         "only_if": only_if,
         "gain": 1 - p50.value,
         "gain_low": 1 - p50.high,
@@ -198,6 +207,22 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
         "past_busiest": after["most_decoding"][0] / run["most_decoding"],
         **{name: best[name] for name in KV_RESOURCES if name in best},
     }
+
+
+def _with_unlimited_cache(model: Model, levers: Levers, bounded: dict[str, float]) -> dict[str, float]:
+    """Return a change's outcome if nothing is evicted, where it needs more cache than the run showed."""
+    if model.known.get(KV_CACHE) != LOWER_BOUND or levers.kv_cache_tokens:
+        return {}
+    unlimited = outcome(model, levers._replace(decode_memory=math.inf))
+    return unlimited if bounded["miss_rate"] > _MORE_MISSES * unlimited["miss_rate"] else {}
+
+
+def _reaching(estimate: Estimate, other: float | None) -> Estimate:
+    """Return the estimate with an interval that also holds another outcome and that one's own error."""
+    if other is None:
+        return estimate
+    error = math.exp(2 * MODEL_ERROR)
+    return Estimate(estimate.value, min(estimate.low, other / error), max(estimate.high, other * error))
 
 
 def _taken_for_granted(model: Model, levers: Levers) -> str:

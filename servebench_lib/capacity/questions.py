@@ -56,11 +56,16 @@ def what_if(
     replicas: Several[int] = None,
     fix_faults: Several[bool] = False,
     link_gbps: Several[float] = None,
+    router: Several[str] = None,
+    host_cache_tokens: Several[int] = None,
+    host_gbps: Several[float] = None,
+    gap_speed: Several[float] = 1.0,
+    parallel_replies: Several[bool] = False,
     instances: int | None = None,
     model: ModelLike | None = None,
     kv_value_bytes: float | None = None,
     kv_bytes_per_token: float | None = None,
-    optimize: str = "ttft",
+    optimize: str | None = None,
     slo_ttft_s: float | None = None,
     slo_tpot_s: float | None = None,
     percentile: float = 90,
@@ -90,11 +95,17 @@ def what_if(
         replicas: How many engines share the traffic.
         fix_faults: Whether the faults that the run shows, such as a slow worker or stalls, are removed.
         link_gbps: The rate of each decode worker's link, in Gb/s. A colocated run needs it in order to offload.
+        router: How replicas get their requests: "round-robin", "least-loaded", or "affinity" for sessions.
+        host_cache_tokens: How many tokens of its sessions' KV each engine also keeps in host memory.
+        host_gbps: The rate at which those are reloaded, in Gb/s.
+        gap_speed: How many times as short the gaps between a session's turns are.
+        parallel_replies: Whether replies no longer queue for one process between turns.
         instances: The prefill and decode workers together, in place of `decode_workers`.
         model: A preset or a `config.json`, for the bytes that a token's KV takes.
         kv_value_bytes: The bytes of one KV value. By default, what the servers' logs say, or else 2.
         kv_bytes_per_token: The KV bytes of one token, instead of `model`.
-        optimize: What to rank the changes by: "ttft", "tpot" or "throughput".
+        optimize: What to rank the changes by: "ttft", "tpot", "throughput" or "makespan". By default it is TTFT, and
+            the makespan for sessions that start together.
         slo_ttft_s: The longest TTFT that is acceptable. The best setting of a sweep meets the SLOs.
         slo_tpot_s: The longest TPOT that is acceptable.
         percentile: Where the SLOs apply: 50, 90 or 99.
@@ -113,15 +124,14 @@ def what_if(
     changes = combinations(arguments, instances)
     swept = lists_in(arguments)
     asked = bool(swept or changes[0].pulled)
-    if optimize not in OBJECTIVES:
-        raise InputError(f"optimize={optimize!r}: must be one of {', '.join(OBJECTIVES)}")
     slo = Slo.checked(slo_ttft_s, slo_tpot_s, percentile) if (slo_ttft_s, slo_tpot_s) != (None, None) else None
     if slo and percentile not in PERCENTILES:
         raise InputError(f"percentile={percentile!r}: a what-if gives only {in_words(list(map(str, PERCENTILES)))}")
     baseline = baseline_of([budget], closed_loop)
-    if any(levers.link_gbps for levers in changes):
+    optimize = _objective(optimize, baseline)
+    if any(levers.link_gbps or levers.host_gbps for levers in changes):
         value_bytes = kv_value_bytes or budget.pipeline.ran_with.kv_value_bytes or 2
-        baseline = baseline.with_token_size(_token_size("a link's rate", model, value_bytes, kv_bytes_per_token))
+        baseline = baseline.with_token_size(_token_size("a rate in Gb/s", model, value_bytes, kv_bytes_per_token))
     for levers in changes:
         baseline.require_simulable(levers)
     if not asked:
@@ -159,6 +169,18 @@ def sweep_offload(budget: Budget, **options: Any) -> WhatIf:
     """
     given = {name: value for name, value in options.items() if value is not None}
     return what_if(budget, **policy_grid(budget.pipeline, given))
+
+
+def _objective(given: str | None, baseline: Baseline) -> str:
+    """Return what to optimize, or raise an `InputError` if the run does not have it."""
+    model = baseline.model
+    if given is None:
+        return "makespan" if model and model.sessions and model.senders.at_once and not baseline.clients else "ttft"
+    if given not in OBJECTIVES:
+        raise InputError(f"optimize={given!r}: must be one of {', '.join(OBJECTIVES)}")
+    if given == "makespan" and model and not model.sessions:
+        raise InputError(f"optimize={given!r}: it takes a session_id, and a run in which one engine served each turn")
+    return given
 
 
 def _token_size(purpose: str, model: ModelLike | None, value_bytes: float, given: float | None) -> float:
@@ -314,7 +336,7 @@ def cache_curve(
     """Return the hit rate of one least-recently-used prefix cache against its capacity.
 
     Args:
-        requests: A trace with block hashes in `hash_ids`, as Mooncake's and Dynamo's have.
+        requests: A trace with block hashes in `hash_ids`, as Mooncake's and Dynamo's have, or with sessions.
         capacities: In tokens. By default, round sizes up to one that holds everything.
         block_tokens: The tokens that one hash stands for. By default, the trace shows it.
         model: A preset or a `config.json`, for sizes in GB.

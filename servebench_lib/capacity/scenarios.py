@@ -1,6 +1,8 @@
 """The system and the requests that a change gives."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from ..pipeline.model import Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.traffic import Routing, Traffic
 from ..readers.limits import BUDGET, CAP
-from .levers import LINK_EFFICIENCY, LINK_SETUP_S, Levers, with_settings
+from .levers import LINK_EFFICIENCY, LINK_SETUP_S, ROUTERS, Levers, with_settings
 
 Rng = np.random.Generator
 PREFILL_SETTINGS = {CAP: 256, BUDGET: 8192}  # the least that a new prefill worker gets, since it delays no decoding
@@ -29,30 +31,38 @@ def changed(model: Model, levers: Levers, draw: int = 0, at_least: int = 0) -> t
     Given `at_least`, the run's traffic goes on with no pause until it has that many requests.
     """
     rng = np.random.default_rng(draw)
-    system = model.draws[draw].system
-    workload = model.draws[draw].workload
+    system, workload = model.draws[draw]
     clients = levers.clients_of(model)
-    copies = min(copies_of(model, levers), _MAX_COPIES)
-    if clients:
-        workload = replace(workload, arrival_s=model.traffic.busy_think_s)
-
     if at_least:
         system = replace(system, decode=replace(system.decode, ready_s={}))  # for hours, a late start does not count
-        rows = _repeated(len(workload), max(len(workload), at_least))
-        workload = _continued(model, workload, rows, rng, keep_bursts=draw % 2 == 1)
-        if not clients:
-            workload = replace(workload, arrival_s=workload.arrival_s / levers.traffic)
-    elif clients:
-        rows = _closed_loop_rows(model.traffic, clients, copies, rng if draw else None)
-        workload = _taken(workload, rows)
+        count = max(math.ceil(at_least * len(model.senders.start) / len(workload)), len(model.senders.start))
+        sent, arrival_s = _continued(model.senders, count, levers.traffic, rng, keep_bursts=draw % 2 == 1)
     else:
-        rows, arrival_s = _open_loop_arrivals(model.traffic, levers.traffic, copies)
-        workload = replace(_taken(workload, rows), arrival_s=arrival_s)
+        sent, arrival_s = _sent(model, levers, rng if draw else None)
 
-    workload = replace(workload, clients=clients)
-    system, workload = _with_offloading(model, levers, system, workload)
+    if model.sessions:
+        workload, rows = model.sessions.expanded(workload, sent, arrival_s, levers.gap_speed)
+    else:
+        rows = sent
+        workload = replace(workload if len(rows) == len(workload) else _taken(workload, rows), arrival_s=arrival_s)
+    if at_least:
+        workload = _rerouted(model, replace(workload, blocks=None), rng)
+
+    system, workload = _with_offloading(model, levers, system, replace(workload, clients=clients))
     system, workload = _with_workers(model, levers, system, workload, rng)
+    if levers.host_gbps:
+        system = system.with_decode(host_per_token_s=8 * model.kv_bytes_per_token / (levers.host_gbps * 1e9))
     return with_settings(system, levers, model.ranks), workload, rows
+
+
+def _sent(model: Model, levers: Levers, rng: Rng | None) -> tuple[Array, Array]:
+    """Return which of the model's senders arrive after a change of traffic, and their `arrival_s`."""
+    senders = model.senders
+    copies = min(copies_of(model, levers), _MAX_COPIES)
+    if not senders.clients:
+        return _open_loop_arrivals(senders, levers.traffic, copies)
+    rows = _closed_loop_rows(senders, levers.clients_of(model), copies, rng)
+    return rows, senders.busy_think_s[rows]
 
 
 def copies_of(model: Model, levers: Levers) -> float:
@@ -80,9 +90,7 @@ def _repeated(size: int, count: int) -> Array:
 
 
 def _taken(workload: Workload, rows: Array) -> Workload:
-    """Return these requests. Unless they are the run's own, each keeps the cache hit that it had."""
-    if len(rows) == len(workload):
-        return workload
+    """Return these requests, each with the cache hit that it had."""
     return replace(workload.take(rows), blocks=None)
 
 
@@ -120,37 +128,39 @@ def _open_loop_arrivals(traffic: Traffic, factor: float, copies: float) -> tuple
     return begins + (slots - begins + _COPY_OFFSET * copy) % sizes, arrival_s
 
 
-def _continued(model: Model, workload: Workload, rows: Array, rng: Rng, *, keep_bursts: bool) -> Workload:
-    """Return rounds of the run's requests, each with the run's gaps between arrivals and with its cache hits.
+def _continued(senders: Traffic, count: int, factor: float, rng: Rng, *, keep_bursts: bool) -> tuple[Array, Array]:
+    """Return rounds of the run's senders and their `arrival_s`, each round with the run's gaps between arrivals.
 
     One run cannot tell whether long prompts met a burst by chance or will again. With `keep_bursts` they do, and
     otherwise each round pairs the bursts with other requests.
     """
-    longer = replace(workload.take(rows), blocks=None)
-    if not workload.clients:
-        rounds = np.cumsum(rows == 0)
-        shifts = rng.integers(len(workload), size=rounds[-1] + 1)[rounds]
-        places = rows if keep_bursts else (rows + shifts) % len(workload)
-        longer = replace(longer, arrival_s=model.traffic.gaps_s[places].cumsum())
-    return replace(
-        longer,
-        prefill_worker=_redrawn(workload.prefill_worker, rows, model.routing[PREFILL_WORKER][0], rng),
-        decode_worker=_redrawn(workload.decode_worker, rows, model.routing[DECODE_WORKER][0], rng),
-    )
+    size = len(senders.start)
+    rows = _repeated(size, count)
+    if senders.clients:
+        return rows, senders.busy_think_s[rows]
+    rounds = np.cumsum(rows == 0)
+    shifts = rng.integers(size, size=rounds[-1] + 1)[rounds]
+    places = rows if keep_bursts else (rows + shifts) % size
+    return rows, senders.gaps_s[places].cumsum() / factor
 
 
-def _redrawn(chosen: Array, rows: Array, router: Routing, rng: Rng) -> Array:
-    """Return the workers of these rows. A fair random router draws again, since its luck would not repeat."""
-    served = np.bincount(chosen[chosen >= 0])
-    if router == "random" and len(served) and served.var() < 2 * served.mean():
-        return np.where(chosen[rows] >= 0, rng.integers(len(served), size=len(rows)), -1)
-    return np.asarray(chosen[rows])
+def _rerouted(model: Model, workload: Workload, rng: Rng) -> Workload:
+    """Return the requests with a fair random router's choices drawn again, since its luck would not repeat."""
+    own = model.draws[0].workload
+    redrawn: dict[str, Any] = {}
+    for name, role in (("prefill_worker", PREFILL_WORKER), ("decode_worker", DECODE_WORKER)):
+        served = np.bincount(getattr(own, name)[getattr(own, name) >= 0])
+        if model.routing[role][0] == "random" and len(served) and served.var() < 2 * served.mean():
+            redrawn[name] = np.where(getattr(workload, name) >= 0, rng.integers(len(served), size=len(workload)), -1)
+    return replace(workload, **redrawn)
 
 
 def _with_offloading(model: Model, levers: Levers, system: System, workload: Workload) -> tuple[System, Workload]:
     """Return the system and the routes after a change. New prefill workers have the costs of the fitted engine."""
     if levers.offload_above is not None:
         workload = replace(workload, offloaded=workload.uncached > levers.offload_above)
+    if model.colocated and workload.offloaded.any():  # the routes rest on the run's own hits
+        workload = replace(workload, shared_tokens=None)
     if model.colocated and levers.prefill_workers:
         engine = system.decode.engine
         limits = {name: max(getattr(engine, name), least * model.ranks) for name, least in PREFILL_SETTINGS.items()}
@@ -166,8 +176,11 @@ def _with_workers(
     model: Model, levers: Levers, system: System, workload: Workload, rng: Rng
 ) -> tuple[System, Workload]:
     """Return the system with its new numbers of workers, and the requests routed to them."""
-    count = levers.decoders
-    decode, chosen = _routed(system.decode, count, workload.decode_worker, model.routing[DECODE_WORKER], rng)
+    routing = (ROUTERS[levers.router], 1.0) if levers.router else model.routing[DECODE_WORKER]
+    chosen = workload.decode_worker
+    if levers.router or (model.sessions and routing[0] == "round robin"):  # turns come in another order than they did
+        chosen = np.full(len(workload), -1)
+    decode, chosen = _routed(system.decode, levers.decoders, chosen, routing, rng)
     if decode.load == "seconds":  # no router knows how long a request will decode
         decode = replace(decode, load="requests")
     system = replace(system, decode=decode)
@@ -196,8 +209,8 @@ def _routed(
     pool = replace(pool, count=count)
     named = chosen >= 0
     if not named.any():
-        return pool, chosen
-    if router == "round robin":
+        return pool if router in ("random", "seconds") else replace(pool, load=router), chosen
+    if router in ("round robin", "affinity"):
         unchanged = count == today and named.all()
         return replace(pool, load=router), chosen if unchanged else np.full(len(chosen), -1)
 

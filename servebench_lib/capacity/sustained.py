@@ -21,6 +21,7 @@ from .scenarios import changed
 _MIN_REQUESTS = 1500
 _MAX_REQUESTS = 12_000
 _TURNOVERS = 15  # of the requests in flight
+_SESSION_TURNOVERS = 5
 _SETTLING = 0.005  # seconds of latency gained each second
 _DIVERGING = 0.03
 _HOPELESS = 1.5  # times an SLO
@@ -42,6 +43,7 @@ class Slo(NamedTuple):
     ttft_s: float | None
     tpot_s: float | None
     q: float
+    miss_rate: float | None = None  # the most of the prompt tokens that may be prefilled
 
     @classmethod
     def checked(cls, ttft_s: float | None, tpot_s: float | None, percentile: float) -> "Slo":
@@ -62,10 +64,15 @@ class Point(NamedTuple):
     saturated: bool
     used: dict[str, float]  # each resource's share of the time
     most_decoding: float  # on one engine
+    hit_rate: float = math.nan  # this and the next are for sessions
+    sessions_per_s: float = math.nan
+    sessions_in_flight: float = math.nan
 
     def excess(self, slo: Slo) -> float:
         """Return the factor by which the worst SLO is missed. It is at most 1 if all are met and no backlog grows."""
         factors = [self.ttft_s / (slo.ttft_s or math.inf), np.nan_to_num(self.tpot_s) / (slo.tpot_s or math.inf)]
+        if slo.miss_rate:
+            factors.append((1 - self.hit_rate) / slo.miss_rate)
         if self.saturated:
             factors += [1.001, *self.used.values()]
         return float(max(factors))
@@ -76,7 +83,9 @@ def sustained(model: Model, levers: Levers, q: float, draw: int = 0, give_up: Sl
 
     A search passes `give_up`, since a backlog that is already far beyond those SLOs need not be followed.
     """
-    count = max(_MIN_REQUESTS, _TURNOVERS // 2 * levers.clients_of(model), len(model.draws[draw].workload))
+    requests = len(model.draws[draw].workload)
+    per_sender = math.ceil(requests / len(model.senders.start))
+    count = max(_MIN_REQUESTS, _TURNOVERS // 2 * levers.clients_of(model) * per_sender, requests)
     while True:
         point, conclusive = _simulated(model, levers, q, draw, count)
         hopeless = give_up and point.excess(give_up) > _HOPELESS
@@ -89,9 +98,16 @@ def _simulated(model: Model, levers: Levers, q: float, draw: int, count: int) ->
     """Return the steady part of a simulation of `count` requests, and whether more would show nothing new."""
     system, workload, rows = changed(model, levers, draw, at_least=count)
     stamps = simulate(system, workload)
-    steady = np.zeros(count, bool)
-    steady[count // 6 : count - count // 12] = True  # without filling up and draining
-    span_s = max(float(np.ptp(stamps.arrived)), 1e-9)
+    count = len(workload)
+    opens = ~workload.follows
+    opened = stamps.arrived[opens]
+    lasted_s = np.maximum.reduceat(stamps.done, np.flatnonzero(opens)) - opened
+    span_s = max(float(np.ptp(opened)), 1e-9)
+    filled_at, draining_at = np.quantile(opened, [1 / 6, 11 / 12])
+    if model.sessions:  # the load is steady only once the first sessions have had their last turns
+        filled_at = np.clip(np.quantile(lasted_s, 0.9), filled_at, np.median(opened))
+    steady = (stamps.arrived >= filled_at) & (stamps.arrived <= draining_at)
+    in_flight = lasted_s.sum() / span_s
     used = {name: work_s / span_s for name, work_s in stamps.work_s.items()}
     served = model.served[rows]
 
@@ -102,9 +118,9 @@ def _simulated(model: Model, levers: Levers, q: float, draw: int, count: int) ->
     else:
         growth = _backlog_growth(stamps, steady)
         overloaded = max(used.values(), default=0) >= 1
-        in_flight = (stamps.done - stamps.arrived).sum() / span_s
+        turnovers = _SESSION_TURNOVERS if model.sessions else _TURNOVERS
         saturated = overloaded or growth > _DIVERGING
-        conclusive = overloaded or (growth < _SETTLING and count >= _TURNOVERS * in_flight)
+        conclusive = overloaded or (growth < _SETTLING and len(opened) >= turnovers * in_flight)
         rate = served.sum() / span_s / (1 + growth * saturated)
 
     times_s = latencies(model, stamps, workload, rows)
@@ -120,12 +136,18 @@ def _simulated(model: Model, levers: Levers, q: float, draw: int, count: int) ->
         used=used,
         most_decoding=decoding / (system.decode.count or 1),
     )
+    if model.sessions:
+        hit_rate = 1 - stamps.uncached[steady].sum() / workload.prompt[steady].sum()
+        sessions_per_s = rate * len(opened) / served.sum()
+        in_flight = sessions_per_s * lasted_s[steady[opens]].mean()
+        point = point._replace(hit_rate=hit_rate, sessions_per_s=sessions_per_s, sessions_in_flight=in_flight)
     return point, bool(conclusive)
 
 
 def _backlog_growth(stamps: Timestamps, steady: Array) -> float:
     """Return the seconds of latency gained each second, from the first third of the steady part to the last."""
-    first, _, last = np.array_split(np.flatnonzero(steady), 3)
+    rows = np.flatnonzero(steady)
+    first, _, last = np.array_split(rows[stamps.arrived[rows].argsort(kind="stable")], 3)
     latency_s = stamps.done - stamps.arrived
     gained_s = np.median(latency_s[last]) - np.median(latency_s[first])
     passed_s = np.median(stamps.arrived[last]) - np.median(stamps.arrived[first])

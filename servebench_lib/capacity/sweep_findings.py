@@ -12,11 +12,11 @@ from ..core.words import counted, times
 from ..pipeline.budget import Budget
 from .actions import describe
 from .advice import metrics_of, score
-from .assumptions import change_caveats, simulation_caveats
+from .assumptions import change_caveats, lower_bound_caveat, simulation_caveats
 from .levers import NEVER, Levers, counts, effective
 from .predictions import WhatIf, with_ends
 from .sweeps import LOADS, beyond_today, falls_behind
-from .what_if_findings import metric_name, objective_name, outcome_of, rows_of_today, value_of
+from .what_if_findings import metric_name, objective_name, outcome_of, rows_of_today, session_metrics, value_of
 
 _MOST_SHOWN = 10
 _HEADINGS = {"offload_above": "offload above", "link_gbps": "link (Gb/s)", "host_gbps": "host link (Gb/s)"}
@@ -114,7 +114,7 @@ def _table(result: WhatIf, predictions: Sequence[Any], today: list[dict[str, Any
     first, *_ = result.swept
     rows = [row | {first: row["change"]} for row in today] + [_row(result, each) for each in predictions]
     lead = metrics_of(result.optimize, predictions[0])[-1]
-    metrics = dict.fromkeys(["p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s", lead])
+    metrics = dict.fromkeys(["p50_s", "p90_s", "tpot_p50_s", "tpot_p90_s", lead, *session_metrics(result)])
     columns = [Column(heading_of(name), name) for name in result.swept]
     for metric in metrics:
         interval = with_ends(metric)[1:] if metric == lead else None
@@ -135,6 +135,7 @@ def _row(result: WhatIf, prediction: Any) -> dict[str, Any]:
         "misses the SLO": result.slo and not prediction.meets_slo,
         "overloaded": falls_behind(result, prediction),
         "at best": prediction.at_best,
+        "at worst": prediction.at_worst,
     }
     cells = {name: value_text(values[name]) for name in result.swept}
     row: dict[str, Any] = prediction._asdict()
@@ -156,6 +157,8 @@ def _caveats(result: WhatIf) -> Iterator[tuple[str, str]]:
         close = sum(low <= getattr(each, metric) <= high for each in made) - 1
         if close > 0:
             yield "close_ranking", f"The best setting's interval also holds {counted(close, 'other')}."
+    if any(each.at_worst for each in made):
+        yield lower_bound_caveat(model)
     if best.at_best:
         yield "at_best", f'A gain marked "at best" holds only if {best.only_if}.'
     levers = result.changes[best.lever]

@@ -28,7 +28,7 @@ from .advice import (
     score,
     small_budget,
 )
-from .assumptions import change_caveats, simulation_caveats
+from .assumptions import change_caveats, lower_bound_caveat, simulation_caveats
 from .flags import flags_of
 from .levers import NEVER, Levers
 from .outcomes import measured
@@ -42,6 +42,9 @@ _NAMES = {
     "tpot_p50_s": "TPOT p50",
     "tpot_p90_s": "TPOT p90",
     "tpot_p99_s": "TPOT p99",
+    "session_p50_s": "session p50",
+    "makespan_s": "makespan",
+    "hit_rate": "hit rate",
     "output_tokens_per_s": "output tok/s",
     "requests_per_s": "req/s",
 }
@@ -73,12 +76,25 @@ def metric_name(result: WhatIf, metric: str) -> str:
 
 def value_of(metric: str, value: float) -> str:
     """Return a metric's value with its unit."""
+    if metric == "hit_rate":
+        return percent(value)
     return number(value) if metric in RATES else seconds(value)
+
+
+def session_metrics(result: WhatIf) -> list[str]:
+    """Return what a table shows of a run with sessions, in place of its throughput."""
+    model = result.baseline.model
+    if not (model and model.sessions):
+        return []
+    time = "makespan_s" if model.senders.at_once else "session_p50_s"
+    return [time, "hit_rate"] if model.simulates_sessions_cache else [time]
 
 
 def objective_name(result: WhatIf) -> str:
     """Return the display name of what is optimized."""
-    return {"tpot": "TPOT", "throughput": "throughput"}.get(result.optimize, TIME_NAMES[result.baseline.covers])
+    return {"tpot": "TPOT", "throughput": "throughput", "makespan": "the makespan"}.get(
+        result.optimize, TIME_NAMES[result.baseline.covers]
+    )
 
 
 def _headline_numbers(result: WhatIf, budget: Budget) -> dict[str, Any]:
@@ -98,6 +114,10 @@ def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
     leading = result.leading
     if leading:
         today = _now(result, numbers["setting_today"])
+        if result.asked and leading.at_worst:
+            return (
+                f"With {leading.change}, the KV cache's unknown size decides; at worst, {outcome_of(result, leading)}."
+            )
         if result.asked:
             return f"With {leading.change}{today}, {outcome_of(result, leading)}."
         return f"Try {leading.change}{today}: {outcome_of(result, leading)}."
@@ -137,7 +157,7 @@ def outcome_of(result: WhatIf, prediction: Any) -> str:
     stated = _stated_metrics(result, prediction)
     effects = [_movement(result, prediction, metric) for metric in stated if metric not in prediction.worse]
     costs = [_movement(result, prediction, metric) for metric in stated if metric in prediction.worse]
-    for metric in losses(prediction):
+    for metric in losses(prediction) if result.optimize != "makespan" else ():
         if any(
             metric in family and set(family) & set(stated) & set(prediction.worse) for family in (TTFT, TPOT, RATES)
         ):
@@ -193,6 +213,8 @@ def _matters(result: WhatIf, prediction: Any) -> bool:
     """Return whether a usual change belongs in the main table. One that adds GPUs shows what they would buy."""
     clearly_better = set(metrics_of(result.optimize, prediction)) & set(prediction.better)
     adds_gpus = prediction.gpus != 1
+    if adds_gpus and result.optimize == "makespan":  # that they buy nothing is an answer too
+        return True
     return bool(gains(result, prediction) or lifts_the_limit(result, prediction) or (adds_gpus and clearly_better))
 
 
@@ -206,6 +228,7 @@ def _rows(result: WhatIf, predictions: Sequence[Any]) -> list[dict[str, Any]]:
             "overloaded": is_overloaded(result.baseline, prediction.utilisation),
             "more GPUs": math.isnan(prediction.gpus) and adds_engines(result.baseline.model, levers),
             "at best": prediction.at_best,
+            "at worst": prediction.at_worst,
             "misses the SLO": result.slo and not prediction.meets_slo,
             "uncertain": result.optimize == "ttft" and prediction.effect == "unsure" and not prediction.better,
         }
@@ -230,7 +253,8 @@ def rows_of_today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
     if is_overloaded(baseline, unchanged["utilisation"]):
         unchanged["note"] = "overloaded"
     prefix = f"{baseline.covers}_"
-    return [{name.removeprefix(prefix): row[name] for name in row} | {"gpus": 1} for row in (run, unchanged)]
+    rows = ({name.removeprefix(prefix): row[name] for name in row} for row in (run, unchanged))
+    return [row | {"gpus": 1, "hit_rate": 1 - row["miss_rate"]} for row in rows]
 
 
 def _table(result: WhatIf, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
@@ -238,9 +262,11 @@ def _table(result: WhatIf, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     if not rows:
         return pd.DataFrame()
     example = result.made[0]
-    latencies = ("p50_s", *TPOT) if result.optimize == "tpot" else (*TTFT, "tpot_p50_s")
+    tails = {"tpot": ["tpot_p90_s"], "makespan": []}.get(result.optimize, ["p90_s"])
+    latencies = ["p50_s", "tpot_p50_s", *tails]
     in_headline = _stated_metrics(result, result.leading) if result.leading else []
-    wanted = {*latencies, *in_headline, *metrics_of("throughput", example)}
+    wanted = {*latencies, *in_headline, *metrics_of(result.optimize, example)}
+    wanted |= set(session_metrics(result) or metrics_of("throughput", example))
     columns = [Column("change", "change")]
     for metric in [name for name in _NAMES if name in wanted]:
         column = Column(metric_name(result, metric), metric, partial(value_of, metric))
@@ -258,6 +284,8 @@ def _caveats(result: WhatIf, shown: Sequence[Any]) -> Iterator[tuple[str, str]]:
     for prediction in shown:
         if prediction.at_best:
             yield "at_best", f'A gain marked "at best" holds only if {prediction.only_if}.'
+        if prediction.at_worst:
+            yield lower_bound_caveat(model)
         yield from change_caveats(model, result.changes[prediction.lever])
     if not result.asked and 0 < model.offload_above < NEVER and model.fits_local:
         yield "offload_policy", f"To judge the offload threshold over all requests, use {Option.SWEEP_OFFLOAD}."

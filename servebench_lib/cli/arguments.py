@@ -182,7 +182,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("explain", purpose, dump, reading, by, logs, ran_with, *what_if, output).add_argument
     add("--sweep-offload", action="store_true", help="sweep the offload threshold, the link speed and the split")
     add("--instances", type=int, metavar="N", help="the prefill and decode workers together, for --prefill-workers")
-    add("--optimize", choices=OBJECTIVES, help="what to rank the changes by (ttft)")
+    add("--optimize", choices=OBJECTIVES, help="what to rank the changes by (ttft; makespan for an RL step)")
     add("--request", metavar="ID", help="explain this one request instead; or slowest")
 
     purpose = "Find the rate that fits the SLOs, what to deploy for more, and whether to disaggregate."
@@ -196,7 +196,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(
         "cache", "Give the prefix cache's hit rate against its size.", reading, kv_size, logs, output
     ).add_argument
-    add("trace", metavar="TRACE", help="a Mooncake or Dynamo trace with block hashes")
+    add("trace", metavar="TRACE", help="a trace with block hashes or session ids")
     add("--capacity", type=_numbers, dest="capacities", metavar="TOKENS", help="sizes to report, such as 1e6,5e7")
     add("--block-tokens", type=int, metavar="N", help="tokens a hash, if the trace does not show it")
 
@@ -252,7 +252,6 @@ def parser() -> argparse.ArgumentParser:
         help="how stale the router's load reports are (0)",
     )
     add("--step-time", type=float, nargs=2, metavar=("BASE_S", "PER_TOKEN_S"), help="(0.015 2.5e-8)")
-    add("--costs-from", metavar="RUN", help="take the step's and prefill's costs from this run of one rank")
     add("--hash-groups", action="store_true", help="form prefix groups from Mooncake's hash_ids")
     add("--seed", type=int, metavar="N")
     add("--ep-size", type=int, metavar="N", help="read FILE as expert counts or ids, over N ranks")

@@ -33,7 +33,7 @@ def balance(args: Namespace) -> None:
     if args.logs and len(args.logs) > 1:
         raise InputError("--log: balance is of one server, so it takes one log")
     result: RankLoads | Simulation | None
-    if given(args, "costs_from", *_SIMULATION_FLAGS):
+    if given(args, *_SIMULATION_FLAGS):
         result = _simulate(args, sb.load_requests(args.file, **reading(args)))
     elif sglang_log.matches(content):
         result = _read_log(args, args.file)
@@ -63,10 +63,6 @@ def _simulate(args: Namespace, requests: pd.DataFrame) -> Simulation:
             options.setdefault("router", server.router)
     if "ranks" not in options or "max_total_tokens" not in options:
         raise InputError("a simulation needs both --ranks and --max-total-tokens, or a --log that has them")
-    if args.costs_from and args.step_time:
-        raise InputError("give --step-time or --costs-from, not both")
-    if args.costs_from:
-        options["step_time"] = sb.balance.fitted_step_time(sb.explain(sb.load_requests(args.costs_from)))
-    elif args.step_time:
+    if args.step_time:
         options["step_time"] = sb.balance.StepTime(*args.step_time)
     return sb.balance.simulate(sb.balance.as_workload(requests, hash_groups=args.hash_groups), **options)

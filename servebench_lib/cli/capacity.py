@@ -22,7 +22,7 @@ def explain(args: Namespace) -> None:
     predict = sb.capacity.sweep_offload if args.sweep_offload else sb.capacity.what_if
     what_if = predict(budget, **given(args, *CHANGES, *KV_SIZE, *SLOS, "instances", "optimize", "closed_loop"))
     write_figure(args, lambda: sb.capacity.plot_sweep(what_if) if what_if.swept else sb.pipeline.plot_budget(budget))
-    print_findings(args, sb.summarise(budget, what_if).findings)
+    print_findings(args, sb.summarise(budget, what_if, model=args.model).findings)
 
 
 def plan(args: Namespace) -> None:

@@ -85,6 +85,8 @@ def comparison_findings(comparison: Comparison, sides: Sides) -> Findings:
     headline = f"{names.outcome(comparison)}."
     if comparison.overall.deciding:
         headline += f" {capitalised(names.cause(comparison.split))}."
+    if names.because_of_hits(comparison):
+        headline = f"{names.outcome(comparison)}, because {names.because_of_hits(comparison)}."
     if names.trade_off(comparison):
         overall = names.outcome(comparison)
         headline = f"{names.trade_off(comparison)}. Over all requests, {overall[0].lower()}{overall[1:]}."

@@ -26,6 +26,7 @@ MEASURES = {
 VERDICTS = {"no_difference": "no difference", "too_few": "too few to judge"}
 DIFFERENCES: dict[str, tuple[str, Callable[[float], str]]] = {
     "rate": ("arrival rate", lambda rate: f"{number(rate)} req/s"),
+    "session_rate": ("arrival rate", lambda rate: f"{number(rate)} sessions/s"),
     "clients": ("clients", number),
     "in_flight": ("peak concurrency", number),
     "input_length": ("input length", number),
@@ -108,6 +109,15 @@ def outcome(comparison: Comparison) -> str:
     if not row["inconclusive"] or Reason.INPUTS in set(comparison.changes["explained_by"]):
         return "These runs cannot tell: what moved may only follow their different lengths"
     return f"These runs cannot tell a change from noise: {movement(row)}"
+
+
+def because_of_hits(comparison: Comparison) -> str:
+    """Return how the hit rate moved, if that is the main difference and it moved the way of the verdict."""
+    for first in comparison.split.differences[:1]:
+        if first.what == "hit_rate" and comparison.verdict == ("worse" if first.worse else "better"):
+            verb = "fell" if first.worse else "rose"
+            return f"the prefix cache hit rate {verb} from {percent(first.baseline)} to {percent(first.candidate)}"
+    return ""
 
 
 def trade_off(comparison: Comparison) -> str:

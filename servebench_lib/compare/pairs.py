@@ -9,7 +9,12 @@ import pandas as pd
 from ..core.stats import BLOCKS, Array, Estimate, mean_interval, t_critical
 from .intervals import Samples, log_error, ratio_of
 
-KEYS = {"conversation and turn": ["conversation_id", "turn_index"], "request id": ["request_id"], "order": []}
+KEYS = {
+    "conversation and turn": ["conversation_id", "turn_index"],
+    "session and turn": ["session_id"],
+    "request id": ["request_id"],
+    "order": [],
+}
 MIN_PAIRS = 20
 MIN_UNPAIRED = 8  # for their own level to be measured
 MIN_COVERAGE = 0.8  # of the shorter run, by the pairs
@@ -37,7 +42,7 @@ def find_pairs(baseline: pd.DataFrame, candidate: pd.DataFrame) -> Pairs | None:
             continue
         baseline_s = pairs["start_s_x"].diff()
         same_arrivals = (pairs["start_s_y"].diff() - baseline_s).abs().mean() < 0.1 * baseline_s.mean()
-        share_bursts = same_arrivals or "turn_index" in key
+        share_bursts = same_arrivals or bool({"turn_index", "session_id"} & set(key))
         lengths = pairs["input_length_x"]
         if share_bursts or _same_length(lengths, lengths.median()).mean() < 0.5:  # like lengths agree in any order
             rows = pairs[["row_x", "row_y"]].to_numpy()

@@ -29,7 +29,16 @@ _OURS = {
         "servebench_run",
     ),
     *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s"),
-    *("gaps_s", "first_chunk_tokens", "hash_ids", "unlisted", "span_id"),
+    *(
+        "gaps_s",
+        "first_chunk_tokens",
+        "hash_ids",
+        "unlisted",
+        "span_id",
+        "conversation_id",
+        "trajectory_id",
+        "warm_up_length",
+    ),
 }
 _RANGE = re.compile(r"(-?[\d.]*?(?:e\d+)?)\.\.(-?[\d.]*(?:e\d+)?)")
 _LONGEST_LABEL, _MOST_GROUPS = 40, 8

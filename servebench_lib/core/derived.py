@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 
 from .table import all_cached
-from .values import to_numbers
+from .values import to_numbers, to_text
+
+_SESSION_NAMES = ("conversation_id", "trajectory_id")
 
 
 def add_derived(rows: pd.DataFrame) -> None:
@@ -15,6 +17,13 @@ def add_derived(rows: pd.DataFrame) -> None:
     _put(rows, "tpot_s", rows["decode_s"] / later_tokens.where((later_tokens > 0) & (rows["decode_s"] > 0)))
     _put(rows, "colocated_prefill_s", rows["prefill_s"].mask(rows["offloaded"]))
     rows["prefill_s"] = rows["prefill_s"].where(rows["offloaded"])
+
+
+def add_session_ids(rows: pd.DataFrame) -> None:
+    """Fill an empty `session_id` from a column that other tools use for it."""
+    for name in _SESSION_NAMES:
+        if name in rows and rows["session_id"].isna().all():
+            rows["session_id"] = to_text(rows[name])
 
 
 def first_chunk_tokens(requests: pd.DataFrame) -> "pd.Series[float] | float":

@@ -13,6 +13,7 @@ class Option(Enum):
     BY = "by=...", "--by"
     CLOSED_LOOP = "closed_loop=...", "--closed-loop"
     FIELDS = 'fields={"ours": "theirs"}', "--map ours=theirs"
+    HOST_GBPS = "host_gbps=...", "--host-gbps"
     INCLUDE = "include=...", "--with"
     KV_BYTES = "kv_bytes_per_token=...", "--kv-bytes-per-token"
     LINK_GBPS = "link_gbps=...", "--link-gbps"

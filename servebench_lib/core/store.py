@@ -11,12 +11,12 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from .derived import add_derived
+from .derived import add_derived, add_session_ids
 from .errors import InputError
 from .inputs import require_new, write_files
 from .source import Source, Stored
 from .table import DERIVED, PHASES, TEXTS
-from .values import TEXT
+from .values import TEXT, to_text
 from .workers import strip_credentials
 
 FORMAT_VERSION = 1
@@ -119,6 +119,8 @@ def load_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     strip_credentials(table)
     if {*PHASES, "offloaded"} <= set(table) and not set(DERIVED) <= set(table):  # a request table from before those
         add_derived(table)
+        table["session_id"] = to_text(table.reindex(columns=["session_id"])["session_id"])
+        add_session_ids(table)
     return table
 
 

@@ -22,7 +22,7 @@ EXTRA_STAMPS = {  # and the timestamps that each lies between
     "t_copy_end": ("t_prefill_done", "t_first_token"),
 }
 COUNTS = ("input_length", "cache_hit", "output_length", "kv_bytes")
-TEXTS = ("request_id", "route_class", "prefill_worker", "decode_worker")
+TEXTS = ("request_id", "session_id", "route_class", "prefill_worker", "decode_worker")
 IDENTITY = ("request_id", "prefill_worker", "decode_worker", "start_s")
 UNLABELLED, OUTSIDE = "UNLABELLED", "outside the selection"
 OUTCOMES = ("ok", "error", "timeout", "wrong", "cancelled", "unfinished")
@@ -41,7 +41,7 @@ KV_PARTS = {
     "kv_after_s": ("t_copy_end", "t_first_token"),
 }
 DERIVED = ("uncached_tokens", "tpot_s", "colocated_prefill_s")
-FIELDS = (*TEXTS, *COUNTS, *STAMPS, *EXTRA_STAMPS, *PHASES, "outcome")
+FIELDS = (*TEXTS, *COUNTS, *STAMPS, *EXTRA_STAMPS, *PHASES, "tool_s", "outcome")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from . import table as t
 from .chunks import add_first_chunks
-from .derived import add_derived
+from .derived import add_derived, add_session_ids
 from .duplicates import drop_duplicates
 from .durations import add_missing_stamps
 from .errors import Option
@@ -22,7 +22,8 @@ from .values import TEXT, first_bad, first_record, to_numbers, to_seconds, to_te
 from .words import seconds
 from .workers import strip_credentials
 
-_OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *t.EXTRA_STAMPS)
+_IF_LOGGED = (*t.EXTRA_STAMPS, "tool_s")
+_OPTIONAL = ("cache_hit", "output_length", "kv_bytes", *_IF_LOGGED)
 _TRUE = ["true", "1", "yes"]
 
 
@@ -44,6 +45,7 @@ def tidy(
     no_text = pd.Series([None], dtype=TEXT).take(np.zeros(len(raw), int)).set_axis(raw.index)
     for name in (*t.TEXTS, "skip_reason"):
         rows[name] = to_text(raw[name]) if name in raw else no_text
+    add_session_ids(rows)
     strip_credentials(rows)
     if "synthetic" in raw:
         labels, marks = raw["synthetic"].factorize()
@@ -85,9 +87,9 @@ def tidy(
 
 def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> None:
     units: set[str] = set()
-    for name in (*t.COUNTS, *t.STAMPS, *t.EXTRA_STAMPS):
+    for name in (*t.COUNTS, *t.STAMPS, *_IF_LOGGED):
         if name not in rows:
-            if name not in t.EXTRA_STAMPS:
+            if name not in _IF_LOGGED:
                 rows[name] = np.nan
             continue
         values, bad = to_numbers(rows[name], whole=name in t.COUNTS)
@@ -101,7 +103,7 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
                 t.skip(rows, bad, f"unreadable {name}")
             source.warnings.append(f"{first_record(rows[name], bad)}: {name} {fault}")
             rows[f"{name}_original"] = rows[name].astype(TEXT)
-        if name not in t.COUNTS:
+        if name.startswith("t_"):
             values, found = to_seconds(values, time_unit, source)
             units |= found
         rows[name] = values

@@ -46,7 +46,11 @@ class Job:
     prefill_factor: float
     prefill_worker: int
     decode_worker: int
+    session: int
+    reusable: float  # the most that it can find of its session's history
     blocks: Sequence[int] = ()
+    found: float = math.nan  # in the prefix cache, at its first admission
+    reload_s: float = 0.0  # for what it found in host memory, at its last admission
     has_memory: bool = False
     held: float = 0.0  # KV tokens, as of its last admission
     made: int = 0  # output tokens that a preemption has added to `tokens`

@@ -13,6 +13,7 @@ from collections import deque
 from math import inf
 
 from .clock import Callback, Clock, Job
+from .link import Fcfs
 from .loop import Burst, Loop
 from .prefix_cache import PrefixCache
 from .system import Engine
@@ -41,6 +42,7 @@ class Scheduler:
         self._on_first = on_first
         self._on_done = on_done
         self._cache = cache
+        self._host_link = Fcfs(clock, self._reloaded)
         loop.ranks.append(self)
         self._grows = engine.memory == "grows"
         self._cost = tuple(map(float, engine.cost))  # NumPy's scalars are several times slower
@@ -85,7 +87,7 @@ class Scheduler:
         engine = self.engine
         needed = self._room_needed(job)
         if self._cache:
-            needed -= self._cache.lookup(job.blocks)[1]
+            needed -= self._cache.in_use(job)
         full = self._slots >= engine.max_num_seqs or (self._slots and self._held + needed > engine.kv_cache_tokens)
         if full and job.reserved:
             return False
@@ -108,17 +110,32 @@ class Scheduler:
 
     def hold(self, job: Job) -> None:
         """Give a request its slot and its memory, whether there is room or not."""
-        cache = self._cache
         tokens = job.tokens + 1 if self._grows else job.reserved
-        if cache:
-            cache.evict(self.engine.kv_cache_tokens - self._held)
-            job.uncomputed = job.uncomputed and max(job.tokens - cache.lookup(job.blocks)[0], 1)
-            self._held -= cache.acquire(job.blocks)
-        job.has_memory, job.held = True, tokens
+        if self._cache:
+            self._use_cache(self._cache, job)
+        job.has_memory = True
+        job.held = tokens
         self._unmade += job.reserved - tokens
         if 0 < self.engine.output_reserve < job.reserved - tokens:
             self._long[job] = None
         self._slots, self._held = self._slots + bool(job.reserved), self._held + tokens
+
+    def _use_cache(self, cache: PrefixCache, job: Job) -> None:
+        """Spare a request what the cache has of its prompt, and count once what running requests already hold."""
+        cache.evict(self.engine.kv_cache_tokens - self._held)
+        in_gpu = cache.found(job)
+        found = max(in_gpu, cache.reloadable(job))
+        job.reload_s = (found - in_gpu) * self.engine.host_per_token_s
+        job.uncomputed = min(job.uncomputed, max(job.tokens - found, 1))
+        if math.isnan(job.found):
+            job.found = job.tokens - job.uncomputed
+        self._held -= cache.in_use(job)
+        cache.acquire(job)
+
+    def _reloaded(self, job: Job) -> None:
+        self._prefilling.append(job)
+        self.running[job] = None
+        self._loop.wake(changes_batch=True)
 
     def next_burst(self, visible_from: float) -> Burst | None:
         """Form a batch of the requests that came by `visible_from`, and return its steps, or None if it is empty."""
@@ -150,7 +167,11 @@ class Scheduler:
                 too_long = chunks and not engine.chunked_prefill and waiting[0].uncomputed > budget
                 if too_long or not self._take_room(waiting[0]):
                     break
-                prefilling.append(job := waiting.popleft())
+                job = waiting.popleft()
+                if job.reload_s:
+                    self._host_link.add(job, job.reload_s)
+                    continue
+                prefilling.append(job)
                 self.running[job] = None
             job = prefilling[len(chunks)]
             chunk = job.uncomputed
@@ -244,7 +265,10 @@ class Scheduler:
         self._long.pop(job, None)
         self._unmade -= job.reserved - job.held
         job.has_memory, self._slots = False, self._slots - bool(job.reserved)
-        self._held -= job.held - (self._cache.release(job.blocks) if self._cache else 0)
+        self._held -= job.held
+        if self._cache:
+            self._cache.release(job)
+            self._held += self._cache.in_use(job)
 
     def _victim(self) -> Job:
         """Return the last request admitted, or in SGLang the one with the least output and then the longest prompt."""

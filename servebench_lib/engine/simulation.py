@@ -8,17 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.stats import Array
-from .clock import Callback, Clock, Job
+from .clock import Clock, Job
 from .link import Fcfs, ProcessorSharing
-from .loop import Loop
-from .prefix_cache import PrefixCache
-from .scheduler import Scheduler
+from .prefix_cache import BlockCache, PrefixCache, SessionCache
 from .stalls import Stalls
-from .system import Pool, System, Workload
+from .system import Engine, System, Workload
+from .workers import Workers
 
-_CHANCE = (
-    2.5  # an instance's relative variance of work times its requests: about 1.3 under random routing, and a margin
-)
+# An instance's relative variance of work times its requests: about 1.3 under random routing, and a margin.
+_CHANCE = 2.5
 
 
 class Timestamps(NamedTuple):
@@ -28,6 +26,8 @@ class Timestamps(NamedTuple):
     prefill_done: Array
     first: Array
     done: Array
+    uncached: Array  # the tokens of each prompt that were not found in a cache
+    decode_worker: Array
     work_s: dict[str, float]  # for each limited resource, how long its busiest instance would need, chance aside
     preemptions: int
 
@@ -43,10 +43,11 @@ def simulate(system: System, workload: Workload) -> Timestamps:
 
 def _with_stalls(system: System, stalls: Stalls, workload: Workload) -> Timestamps:
     """Simulate on a clock that stops during the stalls, and return the timestamps on the wall clock."""
-    arrival_s = workload.arrival_s if workload.clients else stalls.working_time(workload.arrival_s)
+    timetabled = ~workload.follows & (not workload.clients)
+    arrival_s = np.where(timetabled, stalls.working_time(workload.arrival_s), workload.arrival_s)
     stamps = _Simulation(system, replace(workload, arrival_s=arrival_s)).run()
     return stamps._replace(
-        arrived=stalls.wall_time(stamps.arrived) if workload.clients else workload.arrival_s,
+        arrived=np.where(timetabled, workload.arrival_s, stalls.wall_time(stamps.arrived)),
         prefill_done=stalls.wall_time(stamps.prefill_done),
         first=stalls.wall_time(stamps.first),
         done=stalls.wall_time(stamps.done),
@@ -54,111 +55,91 @@ def _with_stalls(system: System, stalls: Stalls, workload: Workload) -> Timestam
     )
 
 
-class _Workers:
-    """A pool's engines, and its router."""
-
-    def __init__(self, pool: Pool, clock: Clock, on_first: Callback, on_done: Callback, block_tokens: int = 0) -> None:
-        self._pool, self._clock, self._on_done = pool, clock, on_done
-        leave = self._leave if (pool.count or 0) > 1 or pool.overlap else on_done
-        self.engines: list[Scheduler] = []
-        for number in range(pool.count or 0):
-            if number == 0 or not pool.lockstep:
-                loop = Loop(clock, async_scheduling=pool.engine.async_scheduling)
-            engine = replace(pool.engine, cost=pool.engine.cost.scaled(pool.slowness.get(number, 1)))
-            cache = PrefixCache(block_tokens) if block_tokens else None
-            self.engines.append(Scheduler(engine, clock, loop, on_first, leave, cache))
-        self._loads = dict.fromkeys(range(pool.count or 0), 0.0)
-        self._routed: dict[Job, tuple[int, float]] = {}
-        self._overlapping_s: dict[Job, float] = {}
-
-    def route(self, job: Job, worker: int) -> int:
-        """The named worker, or else the least loaded. Of several as lightly loaded, the one that has waited longest."""
-        if len(self.engines) < 2:
-            return max(worker, 0)
-        worker = worker if worker >= 0 else min(self._loads, key=self._loads.__getitem__)
-        if self._pool.ready_s.get(worker, 0) > self._clock.now:
-            ready = [each for each in self._loads if self._pool.ready_s.get(each, 0) <= self._clock.now]
-            worker = min(ready, key=self._loads.__getitem__, default=worker)
-        load = self._loads.pop(worker)
-        if self._pool.load == "seconds":  # which holds the time at which it will be free
-            self._loads[worker] = max(load, self._clock.now) + self.alone_s(job) * (1 - self._pool.overlap)
-        elif self._pool.load == "round robin":
-            self._loads[worker] = 0
-        else:
-            self._routed[job] = worker, job.uncomputed if self._pool.load == "tokens" else 1
-            self._loads[worker] = load + self._routed[job][1]
-        return worker
-
-    def prefill(self, job: Job, worker: int) -> None:
-        if not self.engines:
-            self._clock.after(self.alone_s(job), self._on_done, job)
-            return
-        if overlap := self._pool.overlap:
-            self._overlapping_s[job] = overlap * self.alone_s(job)
-            job.prefill_factor *= 1 - overlap
-        self.engines[worker % len(self.engines)].add(job)
-
-    def alone_s(self, job: Job) -> float:
-        cost = self._pool.engine.cost
-        return float(cost.step_s + job.prefill_factor * cost.prefill_s(job.tokens, job.uncomputed))
-
-    def _leave(self, job: Job) -> None:
-        if routed := self._routed.pop(job, None):
-            self._loads[routed[0]] -= routed[1]
-        self._clock.after(self._overlapping_s.pop(job, 0), self._on_done, job)
-
-
 class _Simulation:
     """Each method takes a request one stage further, in the order in which they stand here."""
 
     def __init__(self, system: System, workload: Workload) -> None:
-        self.system, self.link, self.workload, self.clock = system, system.link, workload, Clock()
-        cached = workload.block_tokens if workload.blocks is not None else 0
-        self.decode = _Workers(system.decode, self.clock, self.stamp_first, self.finish, cached)
-        self.prefill = system.prefill and _Workers(system.prefill, self.clock, _nothing, self.hand_over, cached)
-        local = system.local_prefill and replace(
-            system.local_prefill, count=system.local_prefill.count and system.decode.count
-        )
-        self.local = local and _Workers(local, self.clock, _nothing, self.after_local_prefill)
+        self.system = system
+        self.link = system.link
+        self.workload = workload
+        self.clock = clock = Clock()
+        self.decode = Workers(system.decode, clock, self.stamp_first, self.finish, self.cache_of)
+        self.prefill = system.prefill and Workers(system.prefill, clock, _nothing, self.hand_over, self.cache_of)
+        local = system.local_prefill
+        local = local and replace(local, count=local.count and system.decode.count)
+        self.local = local and Workers(local, clock, _nothing, self.after_local_prefill, _nothing)
         self.links: dict[Any, Fcfs | ProcessorSharing] = {}
         self.unnoticed: dict[int, list[Job]] = defaultdict(list)
         self.prefilling_locally = Counter[int]()
+        self.front_end = Fcfs(clock, self.dispatch) if system.front_end_queues else None
+        self.driver = Fcfs(clock, self.send_after)
+
+        # Lists are several times faster to index than arrays.
         sent = workload.prompt if self.link.sends_cached else workload.uncached
         self.sent = (np.ceil(sent / self.link.block_tokens) * self.link.block_tokens).tolist()
-        self.arrival_s, self.between_s, self.offloaded, self.steps, self.copy_factor = (
-            getattr(workload, name).tolist() for name in ("arrival_s", "between_s", "offloaded", "steps", "copy_factor")
-        )
+        self.arrival_s = workload.arrival_s.tolist()
+        self.between_s = workload.between_s.tolist()
+        self.offloaded = workload.offloaded.tolist()
+        self.steps = workload.steps.tolist()
+        self.copy_factor = workload.copy_factor.tolist()
+        self.is_followed = [*workload.follows[1:].tolist(), False]
         self.overhead_s = (system.overhead_s + system.overhead_per_token_s * workload.prompt).tolist()
         self.delay_s = [0.0] * len(workload) if system.front_end_queues else self.overhead_s
-        self.front_end = Fcfs(self.clock, self.dispatch) if system.front_end_queues else None
         self.jobs = _jobs(system, workload)
-        self.pending = iter(self.jobs)
-        self.arrived, self.prefill_done, self.done = ([math.nan] * len(workload) for _ in range(3))
+        self.openers = np.flatnonzero(~workload.follows)
+        self.pending = iter(self.openers.tolist())
+        self.arrived = self.arrival_s.copy()
+        self.prefill_done = [math.nan] * len(workload)
+        self.done = [math.nan] * len(workload)
+
+    def cache_of(self, engine: Engine) -> PrefixCache | None:
+        if self.workload.shared_tokens is not None:
+            return SessionCache(self.workload.shared_tokens, engine.host_cache_tokens)
+        return None if self.workload.blocks is None else BlockCache(self.workload.block_tokens)
 
     def run(self) -> Timestamps:
-        if self.workload.clients:
-            for _ in range(self.workload.clients):
+        workload = self.workload
+        if workload.clients:
+            for _ in range(workload.clients):
                 self.send_next()
         else:
             self.send_all()
         self.clock.run()
-        times = map(np.array, (self.arrived, self.prefill_done, [job.first for job in self.jobs], self.done))
-        preemptions = sum(engine.preemptions for engine in self.decode.engines)
-        return Timestamps(next(times), next(times), next(times), next(times), self.work_s(), preemptions)
+        found = np.array([job.found for job in self.jobs])
+        return Timestamps(
+            arrived=np.array(self.arrived),
+            prefill_done=np.array(self.prefill_done),
+            first=np.array([job.first for job in self.jobs]),
+            done=np.array(self.done),
+            uncached=np.where(np.isnan(found) | workload.offloaded, workload.uncached, workload.prompt - found),
+            decode_worker=np.array([job.decode_worker for job in self.jobs]),
+            work_s=self.work_s(),
+            preemptions=sum(engine.preemptions for engine in self.decode.engines),
+        )
 
     def send_all(self) -> None:
         """An open loop's arrivals are known beforehand, and stay out of the event queue."""
-        self.arrived = self.arrival_s
         entered = np.add(self.arrival_s, self.delay_s)
-        for index in entered.argsort(kind="stable").tolist():
+        for index in self.openers[entered[self.openers].argsort(kind="stable")].tolist():
             self.clock.run(until=entered.item(index))
             self.enter(self.jobs[index])
 
     def send_next(self) -> None:
-        """A closed loop's client thinks, and then sends the next request."""
-        if job := next(self.pending, None):
-            self.arrived[job.index] = self.clock.now + self.arrival_s[job.index]
-            self.clock.at(self.arrived[job.index] + self.delay_s[job.index], self.enter, job)
+        """A closed loop's client takes the next request, or the next session."""
+        index = next(self.pending, None)
+        if index is not None:
+            self.send(index)
+
+    def send_after(self, job: Job) -> None:
+        """A session's next turn follows, or else its client is free."""
+        if self.is_followed[job.index]:
+            self.send(job.index + 1)
+        elif self.workload.clients:
+            self.send_next()
+
+    def send(self, index: int) -> None:
+        self.arrived[index] = self.clock.now + self.arrival_s[index]
+        self.clock.at(self.arrived[index] + self.delay_s[index], self.enter, self.jobs[index])
 
     def enter(self, job: Job) -> None:
         if self.front_end:
@@ -237,14 +218,18 @@ class _Simulation:
 
     def finish(self, job: Job) -> None:
         self.done[job.index] = self.clock.now
-        if self.workload.clients:
-            self.send_next()
+        reply_s = self.workload.reply_s.item(job.index)
+        if reply_s and self.system.replies_queue:
+            self.driver.add(job, reply_s)
+        else:
+            self.clock.after(reply_s, self.send_after, job)
 
     def work_s(self) -> dict[str, float]:
         limits, engines = self.system.decode.engine, self.decode.engines
         work = {
             "prefill": [engine.work_s for engine in self.prefill.engines] if self.prefill else [],
             "front_end": [self.front_end.work_s] if self.front_end else [],
+            "replies": [self.driver.work_s],
             "link": [link.work_s for link in self.links.values()],
             "compute": [engine.work_s for engine in engines],
             "max_num_seqs": [engine.slot_s / limits.max_num_seqs for engine in engines],
@@ -255,14 +240,17 @@ class _Simulation:
 
 def _jobs(system: System, workload: Workload) -> list[Job]:
     reserved = workload.prompt + workload.output * (system.decode.engine.memory != "prompt")
+    cache_decides = workload.blocks is not None or workload.follows & (workload.shared_tokens is not None)
     columns = (
         workload.prompt,
-        np.maximum(workload.uncached, 1),
+        np.maximum(np.where(cache_decides, workload.prompt, workload.uncached), 1),
         workload.steps,
         np.maximum(reserved, 1) * (workload.offloaded | system.local_memory),
         workload.prefill_factor,
         workload.prefill_worker,
         workload.decode_worker,
+        workload.session,
+        workload.reusable,
     )
     jobs = list(map(Job, range(len(workload)), *(column.tolist() for column in columns)))
     for job, blocks in zip(jobs, () if workload.blocks is None else workload.blocks, strict=False):
@@ -277,5 +265,5 @@ def _busiest(work_s: list[float], requests: int) -> float:
     return mean + (max(work_s) - mean) * max(1 - by_chance / (float(np.var(work_s)) or 1), 0)
 
 
-def _nothing(_: Job) -> None:
-    """A prefill worker's token is not the one that the client sees."""
+def _nothing(_: object) -> None:
+    """A prefill worker's token is not the one that the client sees, and a colocated prefill has no cache of its own."""

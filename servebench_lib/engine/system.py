@@ -62,6 +62,8 @@ class Engine:
     memory: Literal["grows", "prompt", "prompt and output"] = "grows"
     # Where memory grows, admission keeps room for each request's remaining output up to this many tokens, as in SGLang.
     output_reserve: float = 0
+    host_cache_tokens: float = 0  # a second tier for sessions' histories
+    host_per_token_s: float = 0.0  # to reload one, while the steps go on
     cached_first: bool = False  # the waiting request with the longest cached prefix goes first
     cliff_batch: float = inf  # a step with more sequences takes `cliff_s` longer
     cliff_s: float = 0.0
@@ -74,7 +76,8 @@ class Pool:
     engine: Engine
     count: int | None = 1
     # For the requests that name no worker, the router picks the one with the least of this, or the next in turn.
-    load: Literal["requests", "tokens", "seconds", "round robin"] = "requests"
+    # With affinity, a session stays where its first turn went, which is the one with the fewest tokens.
+    load: Literal["requests", "tokens", "seconds", "round robin", "affinity"] = "requests"
     overlap: float = 0.0  # the share of a prompt's time for which it keeps no other waiting, as in a pipeline
     slowness: Mapping[int, float] = field(default_factory=dict)  # of the slow engines, by number
     ready_s: Mapping[int, float] = field(default_factory=dict)  # when the late engines take their first request
@@ -113,6 +116,7 @@ class System:
         local_memory: Whether they then count towards its KV memory and its sequence cap.
         overhead_s: Before an engine has a request, as in the HTTP server and the tokeniser.
         front_end_queues: Whether one process does that work, for one request at a time.
+        replies_queue: Whether one process handles every reply between a session's turns.
         slow_requests: Whether the workload's `slowness` applies.
     """
 
@@ -124,6 +128,7 @@ class System:
     overhead_s: float = 0.0
     overhead_per_token_s: float = 0.0
     front_end_queues: bool = False
+    replies_queue: bool = True
     stalls: Stalls | None = None
     slow_requests: bool = True
 
@@ -144,6 +149,10 @@ class Workload:
 
     Attributes:
         arrival_s: From the start. With `clients`, how long the client thinks before it sends this request.
+        follows: Whether a request is the next turn of the one before it. Its `arrival_s` is then the gap between them,
+            after that one's `reply_s`. Only the first turns are in order of arrival.
+        reusable: Given the `shared_tokens` of all sessions, the most that a later turn can find of its history. Each
+            engine's prefix cache then decides what it does find.
         steps: The decode steps after the first token: one a token, but for speculation or a residual.
         slowness: Multiplies those steps, for a fault that the run shows in its requests but not in its engines.
         prefill_worker: Its number, or -1 to let the router choose. So is `decode_worker`.
@@ -165,6 +174,11 @@ class Workload:
     prefill_factor: Array
     copy_factor: Array
     between_s: Array
+    session: Array
+    follows: Array
+    reply_s: Array
+    reusable: Array
+    shared_tokens: float | None = None
     blocks: Array | None = None
     block_tokens: int = 1
     clients: int = 0
@@ -175,6 +189,7 @@ class Workload:
         given = {"arrival_s": arrival_s, "prompt": prompt, "uncached": prompt, "output": output, "offloaded": False}
         given |= {"steps": np.subtract(output, 1), "prefill_worker": -1, "decode_worker": -1}
         given |= {"prefill_factor": 1.0, "copy_factor": 1.0, "slowness": 1.0, "between_s": 0.0}
+        given |= {"session": np.arange(np.size(arrival_s)), "follows": False, "reply_s": 0.0, "reusable": 0.0}
         arrays: dict[str, Any] = {
             name: np.broadcast_to(others.pop(name, value), np.shape(arrival_s)) for name, value in given.items()
         }

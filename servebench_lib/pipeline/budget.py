@@ -19,6 +19,7 @@ from .attribution import Effect, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
 from .episodes import find_episodes
 from .fitted import FittedRun, Scope, Shows
+from .sessions import Sessions
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING
 from .user_columns import without_unnamed_values
@@ -223,6 +224,12 @@ class Budget(Result):
         return next(({"column": each.column, "value": each.value, **each.facts} for each in groups), None)
 
     @cached_property
+    def sessions(self) -> Sessions | None:
+        """The hit rate, its misses and the time of the run's sessions, or None if it has none."""
+        turns = self.pipeline.turns
+        return Sessions(self.pipeline, turns) if turns and self.pipeline.succeeded.any() else None
+
+    @cached_property
     def left_out(self) -> int:
         """Requests that failed or have no first token, and so are not in the budget."""
         asked = self.pipeline.requests["skip_reason"].isna().to_numpy() & ~is_outlier(self.pipeline.requests)
@@ -252,6 +259,7 @@ class Budget(Result):
             "tpot_parts": None if self.tpot_parts.empty else self.tpot_parts.to_dict("index"),
             "engine": self.engine,
             "limit": self.limit,
+            "sessions": self.sessions and self.sessions.to_dict(),
             "anomalies": self.anomalies,
             "conflicts": self.pipeline.engine.conflicts if self.pipeline.engine else {},
             "episodes": self.episodes,

@@ -20,7 +20,8 @@ from .colocated import EngineFit, with_faults, workload_on
 from .costs import Regression
 from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
-from .settings import SETTINGS, RanWith
+from .session_cache import CacheFit
+from .settings import LOWER_BOUND, SETTINGS, RanWith
 from .steps import INDEPENDENT, StepFit, solve
 from .thresholds import CLEARLY_MORE, MIN_REQUESTS
 from .traffic import Traffic
@@ -94,19 +95,19 @@ def in_engine(cost: StepCost, prefill_first: bool) -> StepCost:
     return cost._replace(per_prompt_s=cost.per_prompt_s * kept, per_prefill_step_s=cost.per_prefill_step_s * kept)
 
 
-def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
+def fit_engine(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit | None = None) -> EngineFit:
     """Return the engine with the settings that are given, those that the run shows, and defaults for the others.
 
     A given setting that the run contradicts is not used, and is listed among the `conflicts`.
     """
-    fit = _search(steps, traffic, ran_with)
+    fit = _search(steps, traffic, ran_with, cache)
     exceeded = _exceeded(fit)
     pinned = fit.occupancy.pinned() if ran_with.per_engine and not fit.limit else {}
     below = [name for name, level in pinned.items() if level < PINNED**2 * ran_with.summed.get(name, 0)]
     if not (exceeded or below):
         return fit
     kept = {name: value for name, value in ran_with.per_engine.items() if name not in (*exceeded, *below)}
-    free = _search(steps, traffic, replace(ran_with, per_engine=kept))
+    free = _search(steps, traffic, replace(ran_with, per_engine=kept), cache)
     seen = exceeded | {name: getattr(free.engine, name) for name in (*exceeded, *below) if name in free.known}
     conflicts = {
         name: {"given": ran_with.per_engine[name], "seen": round(level / ran_with.engines)}
@@ -125,12 +126,14 @@ def _exceeded(fit: EngineFit) -> dict[str, float]:
     return {name: held[name] for name in held if held[name] > CLEARLY_MORE * fit.ran_with.summed.get(name, inf)}
 
 
-def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
+def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit | None) -> EngineFit:
     shown = _shown_by_gaps(steps, ran_with)
+    if cache and not cache.only_lower_bound and KV_CACHE not in ran_with.given:
+        shown[KV_CACHE] = cache.tokens.value
     known = dict.fromkeys(ran_with.given, "given") | dict.fromkeys(shown, "inferred")
     if BUDGET in shown:
         steps = solve(steps.problem._replace(token_budget=shown[BUDGET]))
-    judge = _Judge(steps, traffic)
+    judge = _Judge(steps, traffic, cache.distances.shared if cache else None)
     other_budget = None
     if BUDGET not in known:
         judge, other_budget = _likelier_default(judge, ran_with, shown)
@@ -153,12 +156,15 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith) -> EngineFit:
     if trials[1].miss < best.miss + _CLEARLY_BETTER * bool(traffic.clients):
         trials.reverse()
     likelier, other = (trial.system for trial in trials)
+    unseen = {}
     if CAP not in known:
-        cap = _assumed_cap(likelier.decode.engine, ran_with.engines, steps.batches.running.max())
-        likelier = likelier.with_decode(max_num_seqs=cap)
-        other = other.with_decode(max_num_seqs=cap)
-    rival = other if trials[1].miss < 1.5 * trials[0].miss else None
-    return EngineFit(steps, likelier, known, ran_with, rival, None if BUDGET in known else other_budget)
+        unseen[CAP] = _assumed_cap(likelier.decode.engine, ran_with.engines, steps.batches.running.max())
+    if cache and KV_CACHE not in known:
+        unseen[KV_CACHE] = cache.tokens.low
+        known[KV_CACHE] = LOWER_BOUND
+    rival = other.with_decode(**unseen) if trials[1].miss < 1.5 * trials[0].miss else None
+    other_budget = None if BUDGET in known else other_budget
+    return EngineFit(steps, likelier.with_decode(**unseen), known, ran_with, rival, other_budget)
 
 
 def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any]) -> tuple["_Judge", float | None]:
@@ -167,7 +173,7 @@ def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any])
     budget = _LARGE_GPU_BUDGET * ran_with.engines
     if budget <= problem.token_budget or problem.batches.prefills.terms[:, 0].max() <= problem.token_budget:
         return small, max(budget, problem.token_budget)
-    large = _Judge(solve(problem._replace(token_budget=budget)), small.traffic)
+    large = _Judge(solve(problem._replace(token_budget=budget)), small.traffic, small.shared_tokens)
     small_miss, large_miss = (each.trial(_assumed(each.steps, ran_with, shown)).miss for each in (small, large))
     log_odds = INDEPENDENT * math.log(small.steps.scatter / large.steps.scatter)
     log_odds += (small_miss - large_miss) / _MISS_PER_LOG_ODDS
@@ -177,8 +183,10 @@ def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any])
 
 def _at_limit(name: str, system: System, steps: StepFit, _: RanWith) -> Iterator[System]:
     """Yield the system with this limit, if the run stays pinned at it while requests wait."""
-    level = Occupancy(steps, system.decode.engine).pinned().get(name)
-    if level:
+    pinned = Occupancy(steps, system.decode.engine).pinned()
+    level = pinned.get(name)
+    # Requests of one length fill either limit alike. A sequence limit is set by hand, so it is a round number.
+    if level and not (name == CAP and KV_CACHE in pinned and level > 2 and level % 4 and level % 10):
         yield system.with_decode(**{name: level})
 
 
@@ -291,9 +299,10 @@ def _shown_by_gaps(steps: StepFit, ran_with: RanWith) -> dict[str, Any]:
 
 
 class _Judge:
-    """Simulates the run's own traffic on a system."""
+    """Simulates the run's own arrivals and cache hits on a system. A prefix of `shared_tokens` is held once."""
 
-    def __init__(self, steps: StepFit, traffic: Traffic) -> None:
+    def __init__(self, steps: StepFit, traffic: Traffic, shared_tokens: float | None) -> None:
+        self.shared_tokens = shared_tokens
         self.steps = steps
         self.traffic = traffic
         self._rows = np.isfinite(traffic.rows.first)
@@ -310,7 +319,7 @@ class _Judge:
     def _simulate(self, system: System) -> _Trial:
         if not system.front_end_queues:
             system = replace(system, overhead_s=0.0, overhead_per_token_s=0.0)
-        workload = workload_on(system, self.steps, self.traffic)
+        workload = replace(workload_on(system, self.steps, self.traffic), shared_tokens=self.shared_tokens)
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
         if not system.front_end_queues:

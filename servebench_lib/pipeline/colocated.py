@@ -12,7 +12,7 @@ from ..engine.system import Engine, System, Workload
 from ..readers.limits import BUDGET
 from .occupancy import PINNED, Occupancy, prefill_s
 from .run import DECODE_WORKER
-from .settings import LIMITS, RanWith
+from .settings import LIMITS, LOWER_BOUND, RanWith
 from .steps import StepFit
 from .thresholds import WORTH_NAMING
 from .traffic import Traffic
@@ -29,7 +29,7 @@ class EngineFit:
 
     Attributes:
         system: Engines that the run does not tell apart are one in it, with the sum of their limits.
-        known: For each setting that is not assumed, whether it was "given" or "inferred".
+        known: For each setting that is not assumed, whether it was "given" or "inferred", or is a "lower bound".
         rival: The system with the other kind of scheduling, if the run does not rule that out.
         other_budget: Another default token budget that the run does not rule out.
         conflicts: The given settings that the run contradicts, each with the `given` value and the one `seen`.
@@ -83,7 +83,8 @@ class EngineFit:
         free = np.ones(len(held.times) - 1, bool)
         waits = {}
         for limit, setting in LIMITS.items():
-            full = free & (demand[limit] >= PINNED * getattr(self.engine, setting)) & (setting in self.known)
+            is_known = self.known.get(setting, LOWER_BOUND) != LOWER_BOUND
+            full = free & (demand[limit] >= PINNED * getattr(self.engine, setting)) & is_known
             waits[limit] = held.waited_s(full)
             free &= ~full
         return waits

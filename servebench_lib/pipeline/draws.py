@@ -12,12 +12,14 @@ from ..engine.system import Pool, System, Workload
 from .calibration import in_engine, with_budget
 from .colocated import EngineFit, with_faults, workload_on
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
+from .session_cache import CacheFit
 from .settings import SETTINGS, RanWith
 from .steps import StepFit
 from .traffic import Traffic
 
 Rng = np.random.Generator | None
 _SLOPE_ERROR = 0.15  # of what a larger batch adds to a step, since real costs are only roughly linear
+_SECOND_TIER = 1.25  # times the KV cache
 CAPACITY_ERROR = 0.02  # of an inferred KV cache size, beyond what resampling shows
 
 
@@ -31,8 +33,9 @@ class Draw(NamedTuple):
 class ColocatedDraws:
     """The draws of a run whose requests were each served by one engine. Only the refits have residuals, resampled."""
 
-    def __init__(self, fit: EngineFit, traffic: Traffic, requests: pd.DataFrame) -> None:
+    def __init__(self, fit: EngineFit, traffic: Traffic, requests: pd.DataFrame, cache: CacheFit | None) -> None:
         self._fit = fit
+        self._cache = cache
         self._traffic = traffic
         self._blocks = _blocks(requests.take(traffic.rows.position))
         self.known = fit.known
@@ -48,7 +51,14 @@ class ColocatedDraws:
         if fit.limit == "kv_cache":  # the simulation has its own preemptions
             ratio = np.minimum(ratio, 1)
         workload = replace(workload, steps=np.rint(workload.steps * ratio).astype(int), **self._blocks)
-        return Draw(_as_replicas(system, fit.ran_with), workload)
+        return Draw(_as_replicas(self._with_second_tier(system), fit.ran_with), workload)
+
+    def _with_second_tier(self, system: System) -> System:
+        """Return the system with a host tier, if the sessions found far more than its KV cache can hold."""
+        cache = self._cache
+        if cache and cache.tokens.low > _SECOND_TIER * self._fit.engine.kv_cache_tokens:
+            return system.with_decode(host_cache_tokens=np.nan_to_num(cache.tokens.value, nan=np.inf))
+        return system
 
     def _redrawn(self, rng: np.random.Generator) -> System:
         fit = self._fit

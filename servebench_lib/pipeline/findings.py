@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..core.errors import Option
 from ..core.pieces import busy_span_s
@@ -13,16 +14,18 @@ from ..core.results import Findings
 from ..core.table import queue_share, used
 from ..core.words import capitalised, counted, number, percent, seconds, with_interval
 from ..readers.limits import BUDGET
-from . import budget_tables
+from . import budget_tables, session_findings
 from .anomaly import LARGE, Anomaly
 from .budget import Budget
 from .causes import PARTS, TIME_NAMES, TPOT_PARTS
 from .colocated import EngineFit
 from .fitted import Shows
+from .sessions import Sessions
 from .stage_tables import follows_table, stage_caveats, stage_table, unexplained_caveats, what_to_log
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
 from .traffic import AT_ONCE
 
+Tables = dict[str, pd.DataFrame]
 _WIDE_INTERVAL = 0.4  # of the time, between the ends of the largest part's interval
 _MUCH_UNEXPLAINED = 0.05
 _PAUSE = 3  # times the typical gap between tokens
@@ -63,9 +66,11 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
             *_model_caveats(budget),
             *stage_caveats(inferred, budget.pipeline.run),
         ]
-    leading = leading_anomaly(budget)
+    if budget.sessions:
+        tables, details = _with_sessions(budget.sessions, tables, details)
+        caveats += session_findings.caveats(budget.sessions)
     findings = Findings.of(
-        f"{leading.label}." if leading else f"{bottleneck(budget)}{_small_budget(budget)}.",
+        f"{_headline(budget)}.",
         context=_context(budget),
         tables=tables,
         details=details | {"Records": records_table(requests)},
@@ -73,6 +78,26 @@ def with_findings(budget: Budget, log_warnings: Sequence[str] = ()) -> Budget:
         numbers=numbers,
     )
     return replace(budget, findings=findings)
+
+
+def _headline(budget: Budget) -> str:
+    leading = leading_anomaly(budget)
+    if leading:
+        return leading.label
+    of_sessions = budget.sessions and session_findings.headline(budget.sessions)
+    return of_sessions or f"{bottleneck(budget)}{_small_budget(budget)}"
+
+
+def _with_sessions(sessions: Sessions, tables: Tables, details: Tables) -> tuple[Tables, Tables]:
+    """Return the tables with those of the sessions. To make room, the parts of a request go to the details."""
+    cache = {session_findings.CACHE_TITLE: session_findings.cache_table(sessions)}
+    time = {session_findings.time_title(sessions): session_findings.time_table(sessions)}
+    minor = ["Where TPOT goes", "Fitted mechanisms", *(["Where TTFT goes"] if sessions.waits_outside else [])]
+    moved = {title: table for title, table in tables.items() if title in minor}
+    kept = {title: table for title, table in tables.items() if title not in minor}
+    if sessions.waits_outside:
+        return kept | time, cache | moved | details
+    return kept | cache | time, moved | details
 
 
 def leading_anomaly(budget: Budget) -> Anomaly | None:
@@ -154,7 +179,11 @@ def _context(budget: Budget) -> str:
     rows = used(budget.pipeline.requests)
     text = f"{budget.label}: {counted(len(rows), 'request')}"
     span_s = busy_span_s(rows) if len(rows) > 1 else np.nan
-    if span_s < AT_ONCE * rows["e2e_s"].quantile(0.5):
+    if budget.sessions:
+        text += f" in {counted(budget.sessions.count, 'session')}"
+    if budget.sessions and budget.sessions.is_rl_step:
+        text += " that start together"
+    elif span_s < AT_ONCE * rows["e2e_s"].quantile(0.5):
         text += " sent all at once"
     elif span_s > 0:
         text += f" at {number(len(rows) / span_s)} req/s"
@@ -196,6 +225,8 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     engine = budget.pipeline.engine
     if engine and engine.limit and part not in ("slot_wait", "memory_wait"):
         yield "limit_reached", f"At times, {limit_reached(engine)}."
+    if engine and engine.limit and len(engine.occupancy.pinned()) > 1 and "given" not in engine.known.values():
+        yield "either_limit", "With requests of one length, a sequence limit and a full KV cache look alike."
     calm = budget.without_episodes
     burst_says_it = calm and calm.largest and calm.largest != budget.largest
     if budget.lead.low <= 0 and runner_up["share"].sum() >= WORTH_NAMING and not burst_says_it:

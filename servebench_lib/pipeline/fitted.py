@@ -26,11 +26,13 @@ from .regression import Fit, Stages, fit_model
 from .residuals import with_faults
 from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
 from .selection import Regime, fit_interval, sample
+from .session_cache import CacheFit, fit_cache
 from .settings import SCHEDULERS, RanWith
 from .steps import StepFit, fit_steps
 from .thresholds import MIN_REQUESTS, WORTH_NAMING
-from .traffic import Traffic
+from .traffic import Routing, Traffic
 from .ttft_patterns import pinned_sequences
+from .turns import Turns
 from .user_columns import columns_followed, residuals_of
 
 T = TypeVar("T")
@@ -157,7 +159,9 @@ class FittedRun:
         rows = np.flatnonzero(self.covered)
         return rows[self.identities["start_s"].to_numpy()[rows].argsort(kind="stable")]
 
-    def traffic(self, closed_loop: int | None = None, *, kv_only: bool = False, among: Array | None = None) -> Traffic:
+    def traffic(
+        self, closed_loop: int | None = None, *, kv_only: bool = False, among: Array | None = None, whole: bool = False
+    ) -> Traffic:
         """Return the requests `among` the rows as a simulation takes them. With `kv_only`, from their transfers on."""
         run = self.run
         start = np.fmax(run.sent, run.received)
@@ -165,7 +169,29 @@ class FittedRun:
             start = np.where(run.offloaded, run.handed, start)
         if among is not None:
             start = np.where(among, start, np.nan)
-        return Traffic.of(run, start, Source.of(self.requests).summary.get("max_concurrency"), closed_loop)
+        return Traffic.of(run, start, self.stated_clients, closed_loop, whole=whole)
+
+    @property
+    def stated_clients(self) -> float | None:
+        """The limit on concurrency that a benchmark's file states."""
+        return Source.of(self.requests).summary.get("max_concurrency")
+
+    def routing(self, role: str, traffic: Traffic | None = None) -> tuple[Routing, float]:
+        """Return the router of these workers, and the share of requests for which it goes by load."""
+        if self.turns and self.turns.role == role and self.turns.sticky:
+            return "affinity", 1.0
+        return (traffic or self.traffic(0)).routing(role)
+
+    @_of_whole_run
+    def turns(self) -> Turns | None:
+        """The requests as sessions, if the run has any."""
+        run_numbers = self.requests[RUN_NUMBER].to_numpy() if RUN_NUMBER in self.requests else 0
+        return Turns.of(self.requests, self.run, run_numbers)
+
+    @_of_whole_run
+    def session_cache(self) -> CacheFit | None:
+        """The size of each engine's prefix cache, if one reproduces the sessions' hits."""
+        return fit_cache(self.turns) if self.turns and np.isfinite(self.turns.ended).all() else None
 
     @_of_whole_run
     def _steps_with_prefill(self) -> StepFit | None:
@@ -184,8 +210,8 @@ class FittedRun:
         steps = None if self._times_prefill else self._steps_with_prefill
         if steps is None or np.isnan(self.run.received).all():
             return None
-        traffic = self.traffic(None if self.first_run is None else 0)
-        fit = fit_engine(self._checked(steps), traffic, self.ran_with)
+        traffic = self.traffic(0 if self.first_run is not None or self.turns else None)
+        fit = fit_engine(self._checked(steps), traffic, self.ran_with, self.session_cache)
         return fit if is_one_engine(fit) else None
 
     @_of_whole_run

@@ -1,24 +1,27 @@
 """A fitted run as the simulator takes it, and what the run itself measured, to hold the simulation against."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from ..core.routes import offload_threshold
-from ..core.stats import Array
+from ..core.stats import Array, Estimate
 from ..engine.simulation import Timestamps
 from ..engine.system import System
 from .anomaly import Anomaly
 from .draws import ColocatedDraws, Draw
 from .fitted import FittedRun, Scope, Shows
+from .run import DECODE_WORKER
+from .session_traffic import SessionTraffic, session_starts
 from .settings import RanWith
 from .staged_draws import StagedDraws
 from .traffic import Routing, Traffic
 
 _DRAWS = 6
 _DRAWS_OF_MANY = 4
+_SHARED_BY_ALL = 0.05  # the quantile of the hits that a system prompt alone gives
 _MANY = 1500  # requests
 MOST_UNEXPLAINED = 0.2  # of TTFT or of decode time, beyond which a simulation without it says nothing
 
@@ -46,6 +49,9 @@ class Model:
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
         offload_above: The run's own threshold, as `offload_threshold` gives it.
         kv_bytes_per_token: As the user gave it, or NaN.
+        sessions: Those of a run whose engines each served whole turns. `cache_tokens` is what their hits show.
+        hits_at_risk: The share of the prompt tokens that are hits which more load or other workers could lose, and
+            that the simulation takes as they were. It is the achievable share if the file has no hits.
         anomalies: What the residual check found.
     """
 
@@ -72,6 +78,9 @@ class Model:
     link_doubt: str
     most_decoding: float
     offload_above: float
+    sessions: SessionTraffic | None
+    cache_tokens: Estimate
+    hits_at_risk: float
     kv_bytes_per_token: float = np.nan
     anomalies: Sequence[Anomaly] = ()
 
@@ -82,7 +91,7 @@ class Model:
         With `kv_only`, offloaded requests begin with their transfer.
         """
         kv_only |= fit.scope == "kv"
-        traffic = fit.traffic(closed_loop, kv_only=kv_only, among=fit.first_run)
+        traffic, sessions = _traffic_of(fit, closed_loop, kv_only=kv_only)
         rows = traffic.rows
         at = rows.position
         simulated_s = traffic.first - traffic.start
@@ -94,14 +103,16 @@ class Model:
         weight = scored * np.minimum(np.quantile(total_s[scored], 0.95) / np.maximum(total_s, 1e-12), 1)
         source: ColocatedDraws | StagedDraws
         if fit.engine:
-            source = ColocatedDraws(fit.engine, traffic, fit.requests)
+            source = ColocatedDraws(fit.engine, traffic, fit.requests, fit.session_cache)
         else:
             source = StagedDraws(fit, traffic, kv_only=kv_only)
         seeds = range(1, 1 + (_DRAWS if len(rows) <= _MANY else _DRAWS_OF_MANY))
+        draws = [source.draw(rng) for rng in (None, *map(np.random.default_rng, seeds))]
+        simulates_cache = draws[0].workload.blocks is not None or (sessions and fit.session_cache)
         decode_s = {part: each.sum() for part, each in fit.decode_seconds.items()}
         replicas = fit.ran_with.replicas if fit.engine else 1
         return cls(
-            draws=[source.draw(rng) for rng in (None, *map(np.random.default_rng, seeds))],
+            draws=draws,
             traffic=traffic,
             covers="kv" if kv_only else "ttft",
             shows=fit.shows,
@@ -118,12 +129,15 @@ class Model:
             scheduler=fit.scheduler,
             limit=fit.limit,
             workers=source.workers,
-            routing={role: traffic.routing(role) for role in source.workers},
+            routing={role: fit.routing(role, traffic) for role in source.workers},
             fits_local=fit.local_prefill is not None,
             link_shown=fit.link_shown,
             link_doubt=fit.link_doubt,
             most_decoding=fit.steps.batches.running.max() / replicas if fit.steps else np.nan,
             offload_above=offload_threshold(fit.requests.take(at)),
+            sessions=sessions,
+            cache_tokens=fit.session_cache.tokens if sessions and fit.session_cache else Estimate(),
+            hits_at_risk=0.0 if simulates_cache else _hits_at_risk(fit),
         )
 
     @property
@@ -134,6 +148,16 @@ class Model:
     def fixes(self, lever: str | None = None) -> list[str]:
         """Return the words for removing each fault that can be removed, or each that this change is the one for."""
         return [each.fix for each in self.anomalies if each.fix and lever in (None, each.lever)]
+
+    @property
+    def senders(self) -> Traffic:
+        """What arrives on its own: the sessions if there are any, or else the requests."""
+        return self.sessions.starts if self.sessions else self.traffic
+
+    @property
+    def simulates_sessions_cache(self) -> bool:
+        """Whether the hits of later turns come from a simulated cache."""
+        return self.sessions is not None and self.sessions.shared_tokens is not None
 
     @property
     def system(self) -> System:
@@ -156,7 +180,33 @@ class Model:
         shift = traffic.open_arrival_s - traffic.start
         times = traffic.start, traffic.rows.prefill_done, traffic.first, traffic.done
         arrived, prefill_done, first, done = (each + shift for each in times)
-        return Timestamps(arrived, prefill_done, first, done, {}, 0)
+        return Timestamps(
+            arrived, prefill_done, first, done, traffic.rows.uncached, traffic.rows.numbers(DECODE_WORKER), {}, 0
+        )
+
+
+def _traffic_of(fit: FittedRun, closed_loop: int | None, *, kv_only: bool) -> tuple[Traffic, SessionTraffic | None]:
+    """Return the requests to simulate, and their sessions if one engine served each turn."""
+    turns = fit.turns
+    if not (turns and fit.engine):
+        return fit.traffic(closed_loop, kv_only=kv_only, among=fit.first_run), None
+    among = np.ones(len(fit.run), bool) if fit.first_run is None else fit.first_run
+    starts = session_starts(turns, among, fit.stated_clients, closed_loop)
+    chosen = np.isin(turns.rows.position[turns.begins], starts.rows.position)[turns.session]
+    traffic = fit.traffic(0, among=np.isin(fit.run.position, turns.rows.position[chosen]), whole=True)
+    cache = fit.session_cache
+    sessions = SessionTraffic.of(turns, traffic, starts, cache.distances.shared if cache else None)
+    piece = starts.piece[np.maximum(starts.start.searchsorted(traffic.start, "right") - 1, 0)]
+    return replace(traffic, piece=piece, clients=starts.clients, clients_from=starts.clients_from), sessions
+
+
+def _hits_at_risk(fit: FittedRun) -> float:
+    """Return the cached share of the prompts, beyond a prefix that nearly all requests found."""
+    run = fit.run
+    hits = run.size - run.uncached
+    if fit.turns and np.isnan(fit.turns.hit).all():
+        hits = fit.turns.achievable
+    return float(np.maximum(hits - np.quantile(hits, _SHARED_BY_ALL), 0).sum() / (run.size.sum() or 1))
 
 
 def _rough_waits_s(fit: FittedRun) -> Array:

@@ -12,6 +12,7 @@ from ..readers.limits import BUDGET, CAP, KV_CACHE, Limits, Rules
 
 SETTINGS = (CAP, BUDGET, KV_CACHE)
 LIMITS = {"max_num_seqs": CAP, "kv_cache": KV_CACHE}  # what a run can reach, and its setting
+LOWER_BOUND = "lower bound"  # how a KV cache is known whose sessions were never evicted
 SCHEDULERS = {"vllm": "vLLM", "sglang": "SGLang"}
 FLAGS = {
     "vllm": {CAP: "--max-num-seqs", BUDGET: "--max-num-batched-tokens", KV_CACHE: "--gpu-memory-utilization"},

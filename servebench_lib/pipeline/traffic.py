@@ -13,7 +13,7 @@ from . import queues
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
 
 ClientsFrom = Literal["given", "file", "arrivals", ""]
-Routing = Literal["seconds", "requests", "tokens", "round robin", "random"]  # the first three go by that load
+Routing = Literal["seconds", "requests", "tokens", "round robin", "random", "affinity"]  # the first three are loads
 
 AT_ONCE = 0.1  # of a request's latency, within which all arrived
 _REFUSED_BEFORE = 0.1  # a quantile of TTFT
@@ -60,8 +60,19 @@ class Traffic:
     clients_from: ClientsFrom
 
     @classmethod
-    def of(cls, run: Run, start: Array, stated_clients: float | None, closed_loop: int | None = None) -> Self:
-        """Return the traffic of the requests that have a `start` and some later timestamp, and were not refused."""
+    def of(
+        cls,
+        run: Run,
+        start: Array,
+        stated_clients: float | None,
+        closed_loop: int | None = None,
+        *,
+        whole: bool = False,
+    ) -> Self:
+        """Return the traffic of the requests that have a `start` and some later timestamp, and were not refused.
+
+        Unless it must be `whole`, that of a large run is stretches of it.
+        """
         first = np.where(np.isnan(run.first), np.fmax(run.prefill_done, run.done), run.first)
         rows = np.flatnonzero((first >= start) & ~_refused(run, start))
         rows = rows[start[rows].argsort(kind="stable")]
@@ -74,7 +85,7 @@ class Traffic:
         if clients is None:
             clients, clients_from = closed_loop_of(start, done, stated_clients)
 
-        kept = _stretches(start, first, done)
+        kept = np.arange(len(rows)) if whole else _stretches(start, first, done)
         longest_s = longest_usual_gap_s(start)
         gaps_s = np.diff(start, prepend=start[0])
         if len(kept) < len(rows):

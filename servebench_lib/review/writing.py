@@ -38,7 +38,6 @@ _PATHS = (
     "saved",
     "folder",
     "trace",
-    "costs_from",
     "other_runs",
 )
 _SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns

@@ -17,6 +17,7 @@ def read(files: Files) -> pd.DataFrame:
     source.format, source.derived = "AIPerf export", ["t_first_token", "t_done"]
     profiling = dig(records, "metadata", "benchmark_phase").fillna("profiling") == "profiling"
     source.drop("warm-up", int((~profiling).sum()))
+    warm_ups = records[~profiling]
     records = records[profiling]
 
     def metric(name: str) -> "pd.Series[float]":
@@ -50,6 +51,10 @@ def read(files: Files) -> pd.DataFrame:
             "turn_index": dig(records, "metadata", "turn_index"),
         }
     )
+    warm_lengths = numbers(dig(warm_ups, "metrics", "input_sequence_length", "value"), source, "input_sequence_length")
+    if warm_lengths.notna().any():  # a conversation that began in the warm-up can find that turn's prompt
+        by_conversation = warm_lengths.groupby(dig(warm_ups, "metadata", "conversation_id")).last()
+        rows["warm_up_length"] = rows["conversation_id"].map(by_conversation)
     gaps = dig(records, "metrics", "inter_chunk_latency", "value")
     per_s = dig(records, "metrics", "inter_chunk_latency", "unit").map(TIME_UNITS).fillna(1e3)
     try:

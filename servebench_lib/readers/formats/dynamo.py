@@ -69,9 +69,11 @@ def read(files: Files) -> pd.DataFrame:
         )
     if _field(records, "request", "cached_tokens").fillna(0).astype(bool).any():
         source.estimated = ["cache_hit"]
+    trajectory = _field(records, "agent_context", "trajectory_id")  # a session's subagents each have their own
     return pd.DataFrame(
         {
             "request_id": _field(records, "request", "request_id"),
+            "session_id": trajectory.where(trajectory.notna(), _field(records, "agent_context", "session_id")),
             "offloaded": offloaded,
             "outcome": outcome,
             "input_length": length.where(length.notna(), _field(records, "request", "replay", "input_length")),

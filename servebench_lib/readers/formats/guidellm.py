@@ -57,6 +57,7 @@ def _rows(benchmark: dict[str, Any], source: Source) -> pd.DataFrame:
     rows = pd.DataFrame(
         {
             "request_id": dig(records, "request_id"),
+            "session_id": dig(records, "info", "conversation_id"),
             "outcome": np.repeat(list(_OUTCOMES.values()), list(map(len, lists.values()))),
             "input_length": numbers(dig(records, "prompt_tokens"), source, "prompt_tokens"),
             "output_length": numbers(dig(records, "output_tokens"), source, "output_tokens"),

@@ -53,6 +53,7 @@ def read(files: Files) -> pd.DataFrame:
     rows = pd.DataFrame(
         {
             "request_id": spans.get("gen_ai.request.id"),
+            "session_id": spans.get("gen_ai.conversation.id"),
             "decode_worker": server,
             "outcome": np.where(spans["failed"], "error", "ok"),
             **{ours: value(*(f"gen_ai.usage.{word}_tokens" for word in words)) for ours, words in _TOKENS.items()},
