@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from .core.table import used as used
     from .parameters import check_parameters as check_parameters
     from .pipeline import explain as explain, explain_request as explain_request
-    from .present.output import save_figure as save_figure, show as show
+    from .present.notebook import show as show
+    from .present.output import save_figure as save_figure, save_figures as save_figures
     from .present.theme import set_theme as set_theme
     from .readers import load_logs as load_logs, load_requests as load_requests, reading_options as reading_options
     from .summary import summarise as summarise

@@ -1,8 +1,9 @@
 """The notebooks' parameters, checked so that a slip gives one line and not a traceback."""
 
+import ast
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -30,9 +31,10 @@ def _keys(*names: str, values: Check = lambda _: True) -> Check:
 
 _PATH = _one(str, os.PathLike)
 _NUMBER = _one(Real)
+TAGS = ("more-parameters", "parameters")  # papermill sets its values after the second
 _THEME = ("colours", "font", "font_size", "size")
 _KINDS: list[tuple[str, str, Check]] = [
-    ("dump trace log experts saved", "one path", _PATH),
+    ("dump before trace log experts saved export_to", "one path", _PATH),
     ("dumps logs folder other_runs", "a path, or a list of paths", _list(_PATH, or_one=True)),
     ("fields ran_with", 'names and values, such as {"name": "value"}', _one(Mapping)),
     ("where", 'columns and values, such as {"tenant": "a"}', _one(Mapping, str)),
@@ -59,12 +61,28 @@ _KINDS: list[tuple[str, str, Check]] = [
 ]
 
 
-def check_parameters(values: Mapping[str, Any], notebook: str | None = None) -> None:
-    """Refuse a notebook parameter of the wrong kind. Other names, and None, are passed over.
+def defaults(notebook: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a notebook's parameter cells assign. A value that is no literal is given as its source."""
+
+    def value(node: ast.expr) -> Any:
+        try:
+            return ast.literal_eval(node)
+        except ValueError:
+            return ast.unparse(node)
+
+    cells = [cell for cell in notebook["cells"] if set(TAGS) & set(cell["metadata"].get("tags", ()))]
+    source = "\n".join("".join(cell["source"]) for cell in cells)
+    assignments = [line for line in ast.parse(source).body if isinstance(line, ast.Assign)]
+    return {ast.unparse(line.targets[0]): value(line.value) for line in assignments}
+
+
+def check_parameters(values: MutableMapping[str, Any], notebook: str | None = None) -> None:
+    """Refuse a notebook parameter of the wrong kind. Other names are ignored.
 
     Args:
         values: Parameters by name, or a notebook's `globals()`.
-        notebook: A bundled notebook's name, to check only the parameters that it has.
+        notebook: A bundled notebook's name. Only its parameters are then checked, and one that is None is set to its
+            default.
 
     Returns:
         Nothing.
@@ -76,9 +94,9 @@ def check_parameters(values: Mapping[str, Any], notebook: str | None = None) -> 
         servebench_lib.core.errors.InputError: slo_ttft_s = '8': expected a number
     """
     if notebook:
-        cells = json.loads((ROOT / "notebooks" / f"{notebook}.ipynb").read_bytes())["cells"]
-        lines = (line for cell in cells if "parameters" in cell["metadata"].get("tags", ()) for line in cell["source"])
-        values = {name: values.get(name) for name in (line.partition(" =")[0] for line in lines)}
+        own = defaults(json.loads((ROOT / "notebooks" / f"{notebook}.ipynb").read_bytes()))
+        values.update({name: default for name, default in own.items() if values.get(name) is None})
+        values = {name: values[name] for name in own}
     for names, expected, check in _KINDS:
         for name in names.split():
             value = values.get(name)

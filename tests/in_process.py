@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import nbformat
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
+from traitlets.config import Config
 
 from servebench_lib.review.chapters import has_tag
 from servebench_lib.review.kernel import export_figures
@@ -22,12 +23,13 @@ def run_source(source, names):
         asyncio.run(result)
 
 
-def run_cells(cells, parameters, run=run_source):
+def run_cells(cells, parameters, times=1):
     """Gives the notebook's variables. With no shell, figures are drawn but not rendered."""
     names = {}
     for cell in (cell for cell in cells if cell.cell_type == "code"):
-        run(cell.source, names)
-        plt.close("all")
+        for _ in range(times):
+            run_source(cell.source, names)
+            plt.close("all")
         if has_tag(cell, "parameters"):
             names |= {name: value for name, value in parameters.items() if name in names}
     return names
@@ -37,19 +39,16 @@ def run_chapters(chapters, folder, **_):
     """Stands in for a review's kernels."""
     (folder / "notebooks").mkdir()
     for chapter in chapters:
-        export_figures(InteractiveShell.instance(), folder, chapter.prefix, chapter.slide)
-        cells = [cell for cell in chapter.notebook.cells if cell.cell_type == "code" and not has_tag(cell, "lab-only")]
+        shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+        export_figures(shell, folder, chapter.prefix, chapter.slide)
         try:
-            run_cells(cells, chapter.parameters, _keeping_outputs(iter(cells)))
+            for cell in chapter.notebook.cells:
+                if cell.cell_type == "code" and not has_tag(cell, "lab-only"):
+                    with capture_output() as captured:
+                        shell.run_cell(cell.source).raise_error()
+                    cell.outputs = [nbformat.v4.new_output("display_data", each.data) for each in captured.outputs]
+                if has_tag(cell, "parameters"):
+                    shell.push(chapter.parameters)
         finally:
             InteractiveShell.clear_instance()
         nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")
-
-
-def _keeping_outputs(cells):
-    def run(source, names):
-        with capture_output() as captured:
-            run_source(source, names)
-        next(cells).outputs = [nbformat.v4.new_output("display_data", each.data) for each in captured.outputs]
-
-    return run

@@ -8,17 +8,32 @@ from builders import records_of
 import servebench_lib as sb
 
 
+def controls_of(box):
+    """The controls by their descriptions, with `text()` for all that the panel says."""
+    widgets = [widget for row in box.children for widget in getattr(row, "children", [row])]
+    named = {w.description.lower().replace(" ", "_"): w for w in widgets if getattr(w, "description", "")}
+    return SimpleNamespace(**named, text=lambda: " ".join(w.value for w in widgets if type(w).__name__ == "HTML"))
+
+
 @pytest.fixture
 def explorer(write, tmp_path, monkeypatch):
-    """The controls by their descriptions, with `text()` for all that the panel says."""
     monkeypatch.chdir(tmp_path)
     path = write(records_of(sb.kv.synthetic_dump("slow_worker", transfers=120)), "runs/monday/breakdown.json")
     write(records_of(sb.kv.synthetic_dump("size", transfers=40)), "runs/tuesday/breakdown.json")
     write({"model_type": "llama"}, "runs/config.json")
-    box = sb.explore.kv_explorer(sb.load_requests(path))
-    widgets = [widget for row in box.children for widget in getattr(row, "children", [row])]
-    named = {w.description.lower().replace(" ", "_"): w for w in widgets if getattr(w, "description", "")}
-    return SimpleNamespace(**named, text=lambda: " ".join(w.value for w in widgets if type(w).__name__ == "HTML"))
+    return controls_of(sb.explore.kv_explorer(sb.load_requests(path)))
+
+
+def test_the_notebooks_where_is_shown_and_select_all_clears_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reading = sb.reading_options(where={"decode_worker": ["d1"], "input_length": "1000..90000"})
+    explorer = controls_of(sb.explore.kv_explorer(sb.load_requests(sb.sample(), **reading), reading=reading))
+    assert explorer.where.value == "decode_worker=d1, input_length=1000..90000"
+    assert "a selection: decode_worker=d1" in explorer.text() and "for a range" in explorer.text()
+    explorer.select_all.click()
+    assert explorer.where.value == "" and "a selection" not in explorer.text()
+    explorer.where.value = "decode_worker=d0"
+    assert "a selection: decode_worker=d0" in explorer.text()
 
 
 def test_it_offers_the_users_dumps_and_says_what_a_choice_changes(explorer):

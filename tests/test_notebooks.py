@@ -3,29 +3,42 @@
 import re
 
 import nbformat
-import pandas as pd
 import pytest
 from in_process import SMALL, run_cells
 from nbclient import NotebookClient
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
-from servebench_lib.review.chapters import defaults, has_tag
+from servebench_lib.parameters import defaults
+from servebench_lib.review.chapters import has_tag
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.parametrize(
-    "path", [path for path in NOTEBOOKS if "capacity" not in path.stem], ids=lambda path: path.stem
-)
-def test_a_notebook_runs_whole(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_opens_with_few_parameters_and_ends_with_the_export(path):
     cells = nbformat.read(path, as_version=4).cells
-    hints = [hint for cell in cells for hint in re.findall(r"`(sb.save_figure.*?)`", cell.source)]
-    names = run_cells(
-        [*cells, *map(nbformat.v4.new_code_cell, hints * 2)], SMALL
-    )  # the hints must work as typed, twice
-    assert any(isinstance(value, pd.DataFrame) and len(value) for value in names.values())
+    [few] = [cell for cell in cells if has_tag(cell, "parameters")]
+    assert len(few.source.splitlines()) <= 7
+    assert cells[cells.index(few) - 1].metadata.jupyter.source_hidden
+    assert cells[-1].source == "sb.save_figures(figures, export_to)"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_parameter_that_is_none_has_its_default(path):
+    expected = defaults(nbformat.read(path, as_version=4))
+    names = dict.fromkeys(expected)
+    sb.check_parameters(names, path.stem)
+    assert names == expected
+
+
+def test_every_cell_runs_twice_and_an_export_lists_only_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_cells(nbformat.read(ROOT / "notebooks/07_engine.ipynb", as_version=4).cells[:-1], {}, times=2)
+    figures = {"tpot": names["figures"]["tpot"], "none": sb.kv.plot_fit(sb.kv.analyse(names["requests"]))}
+    (tmp_path / "tpot.svg").write_text("mine")
+    assert sb.save_figures(figures, ".")["files"].tolist() == ["tpot-2.png, tpot-2.svg, tpot-2.pdf, tpot-2.csv"]
+    assert (tmp_path / "tpot.svg").read_text() == "mine" and len(list(tmp_path.iterdir())) == 5
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -59,6 +72,7 @@ def test_in_a_stock_kernel_every_plot_shows_once_and_no_section_is_empty(path, t
     notebook.cells.insert(at + 1, code(f"globals().update({small})"))
     notebook.cells.append(code("import matplotlib.pyplot as plt\nplt.plot([1, 2]);"))
     NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
+    assert len(list(tmp_path.glob("figures/*/*.png"))) >= 3
     shown = {}
     for cell in notebook.cells:
         if cell.cell_type == "markdown" and cell.source.startswith("## "):
@@ -88,7 +102,7 @@ def test_a_function_of_ones_own_that_always_fails_is_named_and_blamed():
         cell.source = cell.source.replace("(chat, prompt", "(mine, prompt").replace(
             "import os", "import os\nasync def mine(): pass"
         )
-    names = run_cells(cells, SMALL)
+    names = run_cells(cells[:-1], SMALL)
     said = str(names["findings"])
     assert said.count("Every call failed") == 1 and "TypeError" in said and "client" not in said
     assert "mine() takes 0" in names["calls"]["error"][0]

@@ -32,7 +32,7 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     small = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 2, "ranks": [2], "loads": [0.5]}
     small |= {"seeds": 2, "rates": [30], "duration_s": 0.5}
     page = write_review([], tmp_path, include=["all"], parameters=small).read_text()
-    assert len(re.findall('<section id="0', page)) == 8 and page.index("is the KV link") < page.index("<img")
+    assert len(re.findall('<section id="0', page)) == 9 and page.index("is the KV link") < page.index("<img")
     assert not re.search(r'<script|<link|(src|href)="(?!data:|#|figures/)', page) and "sb.show" not in page
     figures = [file.stem for file in (tmp_path / "figures").glob("*.png")]
     assert len(figures) - 2 == page.count("<img") > 25  # and two slides
@@ -41,7 +41,13 @@ def test_all_notebooks_make_one_offline_report(tmp_path):
     )
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["inputs"][0]["sha256"] == hashlib.sha256(sb.sample().read_bytes()).hexdigest()
-    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 8
+    assert manifest["parameters"]["02_wire_cost"]["tokens"] == 300 and len(list(tmp_path.glob("notebooks/*"))) == 9
+
+
+def test_an_slo_adds_the_plan_and_sessions_add_their_chapter():
+    chapters = choose(Inputs(["run.csv"], transfers=False, sessions=True), [], {"slo_ttft_s": 1}, None)
+    assert [chapter.name for chapter in chapters] == ["00_overview", "07_engine", "08_sessions", "06_capacity"]
+    assert chapters[-1].parameters == {"dump": "run.csv", "slo_ttft_s": 1}
 
 
 @pytest.mark.long

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
+from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
 from ..present import figures as f
 from .advice import TPOT, TTFT, gains, losses, metrics_of, ratio
@@ -101,11 +103,13 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
         lightest = curve[curve["system"] == TODAY].iloc[0]
         curve["offered_per_s"] = curve["traffic"] * lightest["requests_per_s"] / lightest["traffic"]
     _draw_curves(ax, plan, curve, curve["ttft_s"])
+    _draw_intervals(ax, plan, curve, "ttft", 1)
     if plan.slo_ttft_s:
         _draw_slo(ax, plan.slo_ttft_s, plan.slo_ttft_s)
     if plan.slo_tpot_s:
         below = f.panel_below(ax)
         _draw_curves(below, plan, curve, curve["tpot_s"] * 1e3, prefix="_")
+        _draw_intervals(below, plan, curve, "tpot", 1e3, prefix="_")
         _draw_slo(below, plan.slo_tpot_s * 1e3, plan.slo_tpot_s)
         below.set(ylabel=f"TPOT {stat} (ms)", ylim=(0, None))
         f.set_height(ax, 6.5)
@@ -130,6 +134,19 @@ def _draw_curves(ax: Axes, plan: Plan, curve: pd.DataFrame, latency: pd.Series[f
     if plan.thrash_sessions_per_s.value > 0 and limit.value > 0:
         onset = plan.thrash_sessions_per_s.value * limit.value / plan.max_sessions_per_s.value
         ax.axvline(onset, color=f.PINK, ls=":", label=f"{prefix}the cache thrashes")
+
+
+def _draw_intervals(ax: Axes, plan: Plan, curve: pd.DataFrame, metric: str, scale: float, prefix: str = "") -> None:
+    """Draw the latency's interval where every draw was simulated: at today's traffic, and for the first option."""
+    estimates = {(TODAY, 1.0): plan.today if metric == "ttft" else plan.today_tpot}
+    for option in plan.options.head(1).to_dict("records"):
+        estimates[option["change"], plan.traffic] = Estimate(*(option[name] for name in with_ends(f"{metric}_s")))
+    for (system, traffic), estimate in estimates.items():
+        rates = curve.loc[(curve["system"] == system) & np.isclose(curve["traffic"], traffic), "offered_per_s"]
+        if len(rates) and estimate.value > 0:
+            ends = [scale * estimate.low, scale * estimate.high]
+            ax.plot([rates.iloc[0]] * 2, ends, "_-", color=f.INK, lw=1.5, ms=10, label=f"{prefix}95% interval")
+            prefix = "_"
 
 
 def _draw_slo(ax: Axes, height: float, slo_s: float) -> None:

@@ -13,6 +13,7 @@ from .words import wrapped
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # the CSS classes that stop Jupyter from reading $...$ as a formula
 _TEXT_WIDTH = 110
 _MAX_HTML_ROWS = 60
+_CELL_WITH_A_LONG_WORD = re.compile(r"<td>(?=[^<]*[^<\s]{24})")  # only such an id may be broken in print
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def _text_table(table: pd.DataFrame) -> str:
 
 def _html_table(title: str, table: pd.DataFrame) -> str:
     cells = as_text(table).to_html(index=False, border=0, max_rows=_MAX_HTML_ROWS)
+    cells = _CELL_WITH_A_LONG_WORD.sub('<td class="long">', cells)
     caption = f'<p class="title"><em>{html.escape(title)}</em></p>' if title else ""
     return f'<div class="table">{caption}{cells}</div>'
 

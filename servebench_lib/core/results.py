@@ -15,6 +15,21 @@ Tables = Mapping[str, pd.DataFrame]  # by title
 SENTENCES_TYPE = "application/vnd.servebench.findings+json"
 
 
+class TitledTables(dict[str, pd.DataFrame]):
+    """Tables by title, which display themselves."""
+
+    def __str__(self) -> str:
+        return render.Page(tables=self).text()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return render.Page(tables=self).bundle() if self else note_bundle("There are no further tables.")
+
+
+def note_bundle(text: str) -> dict[str, Any]:
+    """Return a remark for JupyterLab, in the form that IPython displays. A report leaves it out."""
+    return render.Page(context=text).bundle() | {SENTENCES_TYPE: []}
+
+
 class Findings(dict[str, str]):
     """An answer that displays itself. As a dict, it holds the `"headline"` and then each caveat under its code.
 
@@ -28,8 +43,8 @@ class Findings(dict[str, str]):
     def __init__(self, *args: Any, **sentences: str) -> None:
         super().__init__(*args, **sentences)
         self.context = ""
-        self.tables: dict[str, pd.DataFrame] = {}
-        self.details: dict[str, pd.DataFrame] = {}
+        self.tables = TitledTables()
+        self.details = TitledTables()
         self.numbers = SimpleNamespace()
 
     @classmethod
@@ -113,5 +128,5 @@ class Result:
         return self.findings._repr_mimebundle_()
 
 
-def _without_empty(tables: Tables | None) -> dict[str, pd.DataFrame]:
-    return {title: table for title, table in (tables or {}).items() if not table.empty}
+def _without_empty(tables: Tables | None) -> TitledTables:
+    return TitledTables({title: table for title, table in (tables or {}).items() if not table.empty})

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 
 MAX_POINTS = 3000
+_EMPTY_INCHES = 1.0
 
 
 class NoFigure(Exception):
@@ -102,6 +103,8 @@ def _drawn(draw: Callable[[Axes], Chart], given: Axes | None, title: str | None)
         chart = draw(ax)
     except NoFigure as lack:
         ax.set_axis_off()
+        if not given:
+            page.set_figheight(_EMPTY_INCHES)
         ax.text(0.5, 0.5, wrapped(f"No figure: {lack}", 60), ha="center", transform=ax.transAxes)
         return ax, Chart(str(lack))
     if not (given or theme.current.size):
@@ -161,6 +164,12 @@ def keep(ax: Axes, chart: Chart) -> Axes:
 
 def chart_of(ax: Axes) -> Chart | None:
     return vars(ax).get("servebench_chart")
+
+
+def is_empty(ax: Axes) -> bool:
+    """Return whether these axes only say why the data gives no figure."""
+    chart = chart_of(ax)
+    return chart is not None and chart.data is None
 
 
 def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:

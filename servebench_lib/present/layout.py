@@ -49,9 +49,8 @@ class Layout:
         top.set(title=title, ylabel=y)
         lowest.set(xlabel=x)
         place: dict[str, Any] = {"xycoords": ("axes fraction", lowest.xaxis.label), "textcoords": "offset points"}
-        self.footnote = lowest.annotate(
-            note, (0, 0), (0, -6), va="top", color="#555555", annotation_clip=False, **place
-        )
+        colour = theme.text_colour(theme.FOOTNOTE)
+        self.footnote = lowest.annotate(note, (0, 0), (0, -6), va="top", color=colour, annotation_clip=False, **place)
         self.footnote.set_fontsize(0.77 * self._font_size)
         for panel in self.panels:
             self._add_legend(panel, 24)
@@ -92,7 +91,7 @@ class Layout:
                 handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0, prop=font
             )
             for text in legend.get_texts():
-                text.set_parse_math(False)
+                text.set(parse_math=False, color=panel.yaxis.label.get_color())
             self._legends[panel] = legend
 
 

@@ -1,35 +1,35 @@
-"""Figures as files or pixels, and figures, findings and tables as notebook output."""
+"""Figures as files or pixels."""
 
 from __future__ import annotations
 
-import base64
 import html
 import io
+import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ..core.errors import InputError
 from ..core.inputs import require_new, write_files
-from ..core.render import NO_MATH, Page
-from ..core.results import SENTENCES_TYPE, Findings, Result
+from ..core.render import NO_MATH
 from ..core.table import IDENTITY
-from .figures import chart_of, points_of
+from .figures import chart_of, is_empty, points_of
 from .theme import style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-FIGURE_TYPE = "application/vnd.servebench.figure+json"  # where a review saved it; nowhere if the data gave none
-DPI, _PAGE_DPI, _PAD_INCHES = 200, 144, 0.1
+DPI = 200
+_PAGE_DPI = 144
+_PAD_INCHES = 0.1
+_ENDINGS = ("png", "svg", "pdf", "csv")
 
 
 def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = False) -> list[Path]:
@@ -55,9 +55,49 @@ def save_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool = Fal
         return write_figure(ax, stem, overwrite=overwrite)
 
 
+def save_figures(figures: Mapping[str, Axes], folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """Export several figures into a folder. Nothing is replaced: a name that is taken gets a number.
+
+    Args:
+        figures: The axes by file name. A plot that the data gave no figure for is left out.
+        folder: Where to write. It is made if it is missing.
+
+    Returns:
+        A row for each figure, with the files that were written.
+
+    Example:
+        >>> import servebench_lib as sb
+        >>> tail = sb.overview.plot_ttft(sb.load_requests(sb.sample()))
+        >>> sb.save_figures({"tail": tail}, "slides")["files"].tolist()
+        ['tail.png, tail.svg, tail.pdf, tail.csv']
+    """
+    place = Path(folder).expanduser()
+    rows = []
+    for name, ax in figures.items():
+        if not is_empty(ax):
+            files = save_figure(ax, claim_stem(place, name), overwrite=True)
+            rows.append((str(place), ", ".join(file.name for file in files)))
+    return pd.DataFrame(rows, columns=["folder", "files"])
+
+
+def claim_stem(folder: Path, name: str) -> Path:
+    """Return `name`, or else `name-2` and so on, under which the folder has no figure.
+
+    An empty PNG file reserves it, since a review's kernels write side by side.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        stem = folder / (name if number == 1 else f"{name}-{number}")
+        if not any(os.path.lexists(f"{stem}.{ending}") for ending in _ENDINGS):
+            with suppress(FileExistsError):
+                Path(f"{stem}.png").touch(exist_ok=False)
+                break
+    return stem
+
+
 def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> list[Path]:
     chart, base = chart_of(ax), _base(ax, os.fspath(stem))
-    paths = {ending: Path(f"{base}.{ending}") for ending in ("png", "svg", "pdf", "csv")}
+    paths = {ending: Path(f"{base}.{ending}") for ending in _ENDINGS}
     require_new(*paths.values(), overwrite=overwrite)
     buffers = {ending: io.BytesIO() for ending in ("png", "svg", "pdf")}
     with _laid_out(ax) as save:
@@ -135,54 +175,6 @@ def _spreadsheet_text(value: Any) -> Any:
     """A leading apostrophe stops a spreadsheet from running text as a formula."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if risky else value
-
-
-@dataclass(frozen=True)
-class ShownFigure:
-    """A figure on its way to the screen. A review has its kernel export each of these as well."""
-
-    ax: Axes
-    summary: Result | None = None  # that it is the figure of; a review exports its slide
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        chart = chart_of(self.ax)
-        if chart and chart.data is None:
-            close(self.ax)
-            note = f'<p class="note {NO_MATH}"><em>No figure: {html.escape(chart.title)}</em></p>'
-            return {"text/html": note, "text/plain": chart.title, FIGURE_TYPE: {"files": []}}
-        return {"image/png": base64.b64encode(png(self.ax)).decode(), "text/plain": chart.title if chart else "Figure"}
-
-
-def show(*items: Axes | Findings | Result | pd.DataFrame | dict[str, pd.DataFrame] | None, otherwise: str = "") -> None:
-    """Display each item in turn. In a report, figures are exported as well.
-
-    Args:
-        *items: Figures, results, tables, and dicts of tables such as `result.details`. Empty ones are skipped.
-        otherwise: What to say in a notebook if there is nothing else. A report leaves it out.
-
-    Returns:
-        Nothing.
-
-    Example:
-        >>> import servebench_lib as sb
-        >>> sb.show(sb.Findings.of("Shown as text."))
-        Shown as text.
-    """
-    from IPython.display import display
-
-    shown = [item for item in items if (len(item) if isinstance(item, pd.DataFrame | dict) else item is not None)]
-    for item in shown:
-        if isinstance(item, Findings | Result):
-            display(item)
-        elif isinstance(item, pd.DataFrame):
-            display(Page(tables={"": item}).bundle(), raw=True)
-        elif isinstance(item, dict):
-            display(Page(tables=cast("dict[str, pd.DataFrame]", item)).bundle(), raw=True)
-        elif item is not None:
-            display(ShownFigure(item))
-    if otherwise and not shown:
-        note = f'<p class="{NO_MATH}"><em>{html.escape(otherwise)}</em></p>'
-        display({"text/html": note, "text/plain": otherwise, SENTENCES_TYPE: []}, raw=True)
 
 
 def close(ax: Axes) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
 INDIGO, OLIVE, WINE, PALE = "#332288", "#999933", "#882255", "#D0D0D0"
+FOOTNOTE = "#555555"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, INDIGO, OLIVE)
 PART_COLOURS = {
     "queue": GREY,
@@ -42,6 +43,7 @@ TPOT_COLOURS = {
 INCHES = (10, 5.8)  # for which the sizes below are meant
 _BY_NAME = PHASE_COLOURS | PART_COLOURS | {"text": INK}
 _IN_TURN = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INDIGO, OLIVE, WINE)
+_TEXT_COLOURS = ("text.color", "axes.labelcolor", "xtick.color", "ytick.color")
 _OF_LINES_AND_TEXT = ("markerfacecolor", "markeredgecolor", "color")
 _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
@@ -120,7 +122,14 @@ def style() -> AbstractContextManager[None]:
     # A notebook's backend turns interactive mode on as it starts, which the end of a style's context would undo.
     plt.draw_if_interactive()  # type: ignore[no-untyped-call]
     fonts: dict[Any, Any] = {"font.family": [current.font, Theme.font], "font.size": current.font_size}
-    return plt.style.context(["seaborn-v0_8-whitegrid", _STYLE, fonts, {"figure.figsize": current.size or INCHES}])
+    text: dict[Any, Any] = dict.fromkeys(_TEXT_COLOURS, text_colour())
+    size: dict[Any, Any] = {"figure.figsize": current.size or INCHES}
+    return plt.style.context(["seaborn-v0_8-whitegrid", _STYLE, fonts, text, size])
+
+
+def text_colour(usual: str = INK) -> Any:
+    """Return the theme's colour for text, or else the usual one."""
+    return current.colours.get(INK, usual)
 
 
 def text_on(background: str) -> str:

@@ -1,6 +1,5 @@
 """Which notebooks a review runs, in which order, and on which run."""
 
-import ast
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,18 +11,20 @@ from nbformat import NotebookNode
 
 from ..core.bundled import ROOT
 from ..core.errors import InputError, Option
+from ..parameters import defaults
 
 NOTEBOOKS = {
     "overview": "00_overview",
     "kv": "01_kv_transfer",
     "engine": "07_engine",
+    "sessions": "08_sessions",
     "wire": "02_wire_cost",
     "balance": "03_balancedness",
     "load": "04_latency_throughput",
     "compare": "05_compare_runs",
     "capacity": "06_capacity",
 }
-_OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"], NOTEBOOKS["engine"])
+_OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"], NOTEBOOKS["engine"], NOTEBOOKS["sessions"])
 _TIMED = (NOTEBOOKS["wire"], NOTEBOOKS["load"])
 
 
@@ -34,6 +35,7 @@ class Inputs(NamedTuple):
         latest: The last of the dumps that can be read.
         transfers: Whether they time KV transfers. If not, the engine's chapter takes the place of that one.
         sweep: Whether they are runs at several loads.
+        sessions: Whether their requests are the turns of sessions.
         log: A server's log that was given in place of a dump.
     """
 
@@ -41,6 +43,7 @@ class Inputs(NamedTuple):
     latest: str = ""
     transfers: bool = True
     sweep: bool = False
+    sessions: bool = False
     log: str = ""
 
 
@@ -68,6 +71,10 @@ class Chapter:
         return self.file.parent != ROOT / "notebooks"
 
     @property
+    def compares(self) -> bool:
+        return self.file.stem == NOTEBOOKS["compare"]
+
+    @property
     def timed(self) -> bool:
         """Whether it measures this machine, and so must have it to itself."""
         return self.file.stem in _TIMED
@@ -77,77 +84,95 @@ def has_tag(cell: NotebookNode, tag: str) -> bool:
     return tag in cell.metadata.get("tags", ())
 
 
-def defaults(notebook: NotebookNode) -> dict[str, Any]:
-    """What the parameters cell assigns. A value that is no literal is given as its source."""
-
-    def value(node: ast.expr) -> Any:
-        try:
-            return ast.literal_eval(node)
-        except ValueError:
-            return ast.unparse(node)
-
-    source = "\n".join(cell.source for cell in notebook.cells if has_tag(cell, "parameters"))
-    lines = [line for line in ast.parse(source).body if isinstance(line, ast.Assign)]
-    return {ast.unparse(line.targets[0]): value(line.value) for line in lines}
-
-
 def choose(inputs: Inputs, include: Collection[str], given: Mapping[str, Any], own: Path | None) -> list[Chapter]:
-    """With no dump, the samples stand in only for the chapters that were asked for."""
-    if unknown := set(include) - {*NOTEBOOKS, "all", "details"}:
-        known = ", ".join(["details", *list(NOTEBOOKS)[2:]])
-        raise InputError(f"no chapter {', '.join(sorted(unknown))}; {Option.INCLUDE} takes {known} or all")
-    dumps, asked = inputs.dumps, set(NOTEBOOKS if "all" in include else include) - {"details"}
-    if "compare" in include and len(dumps) == 1:
-        raise InputError("a comparison needs a second dump")
-    series = len(dumps) > 2 and not given.get("baseline_runs")
-    if inputs.log and not dumps:
-        wanted = asked | {"balance"}
-    elif series:
-        wanted = asked | (set() if inputs.sweep else {"overview"})
-    else:
-        wanted = asked | (
-            {"overview", "kv" if inputs.transfers else "engine"} if dumps or not asked or given.get("dump") else set()
-        )
-    wanted = wanted | {"compare"} if dumps[1:] else wanted - {"compare"} if dumps else wanted
-    files = {stem: ROOT / "notebooks" / f"{stem}.ipynb" for key, stem in NOTEBOOKS.items() if key in wanted}
+    """Return the chapters in order, each with its parameters."""
+    series = len(inputs.dumps) > 2 and not given.get("baseline_runs")
+    wanted = _wanted(inputs, include, given, series=series)
+    files = {stem: _bundled(stem) for key, stem in NOTEBOOKS.items() if key in wanted}
     chapters = [Chapter(file, _read(file)) for file in (files | _own_files(own, files)).values()]
-    names = {name for chapter in chapters for name in defaults(chapter.notebook)}
-    names |= set(defaults(_read(ROOT / "notebooks" / f"{NOTEBOOKS['kv']}.ipynb"))) if dumps else set()
-    if unknown := set(given) - names:
-        raise InputError(
-            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"
-        )
-    values = ({"log": inputs.log} if inputs.log else {}) | dict(given)
-    values |= {"dump": inputs.latest if series else dumps[0], "dumps": list(dumps)} if dumps else {}
+    _require_known(given, chapters, inputs)
+
+    values = {"log": inputs.log, **given} if inputs.log else dict(given)
+    if inputs.dumps:
+        values |= {"dump": inputs.latest if series else inputs.dumps[0], "dumps": list(inputs.dumps)}
     if series:
-        chapters.sort(key=lambda chapter: chapter.file.stem != NOTEBOOKS["compare"])
-    elif dumps[1:]:
-        chapters = _of_two(chapters, dumps[-1])
+        chapters.sort(key=lambda chapter: not chapter.compares)
+    elif len(inputs.dumps) > 1:
+        chapters = _of_two(chapters, inputs.dumps[-1])
     for chapter in chapters:
-        if chapter is not chapters[0] and not chapter.side:
+        follows = chapter is not chapters[0]
+        if follows and not chapter.side:
             chapter.slide = f"summary-{chapter.name}"
-        mine = (
-            {"logs": None} if chapter.side or (series and chapter is not chapters[0]) else {}
-        )  # the comparison has them
-        its_own = defaults(chapter.notebook)
-        chapter.parameters = {k: v for k, v in (values | mine | chapter.parameters).items() if k in its_own}
-        for cell in chapter.notebook.cells if {"all", "details"}.isdisjoint(include) else ():
-            cell.metadata.get("tags", []).extend(["lab-only"] * has_tag(cell, "details"))
+        if chapter.side or (series and follows):
+            chapter.parameters["logs"] = []  # they are of several runs, and the comparison shows them
+        names = defaults(chapter.notebook)
+        chapter.parameters = {name: value for name, value in (values | chapter.parameters).items() if name in names}
+        if {"all", "details"}.isdisjoint(include):
+            _leave_out_details(chapter.notebook)
     return chapters
 
 
+def _wanted(inputs: Inputs, include: Collection[str], given: Mapping[str, Any], *, series: bool) -> set[str]:
+    """Return the keys of the notebooks to run. Without a dump, the samples fill only those that were asked for."""
+    unknown = set(include) - {*NOTEBOOKS, "all", "details"}
+    if unknown:
+        known = ", ".join(["details", *list(NOTEBOOKS)[2:]])
+        raise InputError(f"no chapter {', '.join(sorted(unknown))}; {Option.INCLUDE} takes {known} or all")
+    if "compare" in include and len(inputs.dumps) == 1:
+        raise InputError("a comparison needs a second dump")
+    wanted = set(NOTEBOOKS if "all" in include else include) - {"details"}
+    if inputs.log:
+        wanted.add("balance")
+    elif series:
+        wanted.update([] if inputs.sweep else ["overview"])
+    elif inputs.dumps or given.get("dump") or not wanted:
+        wanted.update(["overview", "kv" if inputs.transfers else "engine"])
+        wanted.update(["sessions"] if inputs.sessions else [])
+    has_slo = given.get("slo_ttft_s") or given.get("slo_tpot_s")
+    if has_slo and not (series and inputs.sweep):  # a sweep has measured what a plan would simulate
+        wanted.add("capacity")
+    if len(inputs.dumps) > 1:
+        wanted.add("compare")
+    elif inputs.dumps:
+        wanted.discard("compare")
+    return wanted
+
+
+def _require_known(given: Mapping[str, Any], chapters: list[Chapter], inputs: Inputs) -> None:
+    """Refuse a parameter that no chapter has. Those of KV transfer are accepted for any dump."""
+    notebooks = [chapter.notebook for chapter in chapters]
+    if inputs.dumps:
+        notebooks.append(_read(_bundled(NOTEBOOKS["kv"])))
+    names = {name for notebook in notebooks for name in defaults(notebook)}
+    unknown = set(given) - names
+    if unknown:
+        raise InputError(
+            f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"
+        )
+
+
+def _leave_out_details(notebook: NotebookNode) -> None:
+    for cell in notebook.cells:
+        if has_tag(cell, "details"):
+            cell.metadata.tags.append("lab-only")
+
+
 def _of_two(chapters: list[Chapter], candidate: str) -> list[Chapter]:
-    """The comparison, then the candidate, then the baseline."""
-    first = [chapter for chapter in chapters if chapter.file.stem == NOTEBOOKS["compare"]]
-    rest = [chapter for chapter in chapters if chapter.file.stem != NOTEBOOKS["compare"]]
+    """Return the comparison, then the candidate's chapters, then the baseline's."""
+    first = [chapter for chapter in chapters if chapter.compares]
+    rest = [chapter for chapter in chapters if not chapter.compares]
     for chapter in rest:
         if chapter.file.stem in _OF_A_RUN:
-            first.append(
-                Chapter(chapter.file, _read(chapter.file), "candidate", {"dump": candidate}, "candidate-summary")
-            )
+            copy = _read(chapter.file)
+            first.append(Chapter(chapter.file, copy, "candidate", {"dump": candidate}, "candidate-summary"))
         if "dump" in defaults(chapter.notebook):
-            chapter.side, chapter.slide = "baseline", "baseline-summary"
+            chapter.side = "baseline"
+            chapter.slide = "baseline-summary"
     return first + rest
+
+
+def _bundled(stem: str) -> Path:
+    return ROOT / "notebooks" / f"{stem}.ipynb"
 
 
 def _own_files(folder: Path | None, wanted: Collection[str]) -> dict[str, Path]:

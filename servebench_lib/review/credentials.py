@@ -6,7 +6,8 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from .chapters import defaults, has_tag
+from ..parameters import TAGS, defaults
+from .chapters import has_tag
 
 _HIDDEN = "hidden, since it has user info or a query"
 
@@ -23,7 +24,7 @@ def hide_in_notebook(notebook: NotebookNode) -> None:
     record.parameters = hidden_parameters(record.parameters)
     record.default_parameters = {}
     for cell in notebook.cells:
-        if has_tag(cell, "parameters") or has_tag(cell, "injected-parameters"):
+        if any(has_tag(cell, tag) for tag in (*TAGS, "injected-parameters")):
             cell.source = re.sub(r"(?m)^url\s*=.*$", f'url = "{_HIDDEN}"', cell.source)
 
 

@@ -1,7 +1,7 @@
 """What executed notebooks say, with nothing twice and no empty section, as one offline page and as Markdown."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ from nbformat import NotebookNode
 
 from ..core.render import markdown_text
 from ..core.results import SENTENCES_TYPE
-from ..present.output import FIGURE_TYPE
+from ..present.notebook import FIGURE_TYPE
 from .chapters import Chapter, has_tag
 
 _INTERVALS = "Ranges in brackets are 95% confidence intervals unless stated otherwise."
@@ -31,6 +31,7 @@ class Block(NamedTuple):
 class Section:
     heading: str = ""
     blocks: list[Block] = field(default_factory=list)
+    has_code: bool = False
 
     @property
     def shows(self) -> bool:
@@ -58,64 +59,81 @@ class PageChapter:
 
 def contents(chapters: Sequence[Chapter]) -> list[PageChapter]:
     said: dict[str, set[str]] = {}
-    return [_part(chapter, said.setdefault(chapter.side, set())) for chapter in chapters]
+    drawn: set[str] = set()
+    return [_part(chapter, _new_outputs(said.setdefault(chapter.side, set()), drawn)) for chapter in chapters]
 
 
-def _part(chapter: Chapter, said: set[str]) -> PageChapter:
-    part, sections, sentences, has_code = PageChapter(chapter.name, chapter.name), [Section()], [], set()
+def _new_outputs(said: set[str], drawn: set[str]) -> Callable[[NotebookNode], list[Block]]:
+    """Return a function that gives a cell's blocks, without the results in `said` and the figures in `drawn`."""
+
+    def blocks_of(cell: NotebookNode) -> list[Block]:
+        blocks = []
+        for data in (output.get("data", {}) for output in cell.outputs):  # warnings have none; the findings repeat them
+            seen, content = (drawn, data["image/png"]) if "image/png" in data else (said, data.get("text/html"))
+            is_note = data.get(SENTENCES_TYPE) == []
+            if data and content not in seen and not is_note:
+                blocks.append(_block(data))
+                if seen is drawn or SENTENCES_TYPE in data:
+                    seen.add(content)
+        return blocks
+
+    return blocks_of
+
+
+def _part(chapter: Chapter, blocks_of: Callable[[NotebookNode], list[Block]]) -> PageChapter:
+    part = PageChapter(chapter.name, chapter.name)
+    sections = [Section()]
+    sentences = []
     for cell in (cell for cell in chapter.notebook.cells if not has_tag(cell, "lab-only")):
         if cell.cell_type == "markdown":
-            first, _, rest = cell.source.partition("\n")
+            first, _, prose = cell.source.partition("\n")
             if first.startswith("# ") and part.title == chapter.name:
                 part.title = first[2:]
             elif first.startswith("## "):
                 sections.append(Section(first[3:]))
             else:
-                rest = cell.source
-            sections[-1].blocks += [Block("prose", str(mistune.html(rest)))] if rest.strip() else []
+                prose = cell.source
+            if prose.strip():
+                sections[-1].blocks.append(Block("prose", str(mistune.html(prose))))
         elif cell.cell_type == "code":
-            has_code.add(len(sections) - 1)
-            leading = cell.outputs if has_tag(cell, "findings") else ()
-            sentences += [s for output in leading for s in output.get("data", {}).get(SENTENCES_TYPE, ())]
-            blocks = [block for output in cell.outputs for block in _blocks(output, said)]
-            (part.summary if has_tag(cell, "summary") else sections[-1].blocks).extend(blocks)
-    part.title = f"{chapter.side.capitalize()}: {part.title}" if chapter.side else part.title
-    part.sections = [s for index, s in enumerate(sections) if not (s.only_prose and index and index in has_code)]
-    if not part.summary and not any(section.shows for section in sections) and not chapter.own:
-        part.sections, part.line = [], " ".join(dict.fromkeys(sentences)) or "There is nothing to show for this run."
+            sections[-1].has_code = True
+            blocks = part.summary if has_tag(cell, "summary") else sections[-1].blocks
+            blocks += blocks_of(cell)
+            if has_tag(cell, "findings"):
+                sentences += [each for out in cell.outputs for each in out.get("data", {}).get(SENTENCES_TYPE, ())]
+    if chapter.side:
+        part.title = f"{chapter.side.capitalize()}: {part.title}"
+    if part.summary or chapter.own or any(section.shows for section in sections):
+        part.sections = sections[:1] + [each for each in sections[1:] if not (each.has_code and each.only_prose)]
+    else:
+        part.line = " ".join(dict.fromkeys(sentences)) or "There is nothing to show for this run."
     return part
 
 
-def _blocks(output: NotebookNode, said: set[str]) -> Iterator[Block]:
-    """Streams, which hold progress and warnings that the findings repeat, give nothing."""
-    data = output.get("data", {})
-    text, page = data.get("text/plain", ""), data.get("text/html", "")
-    if page in said or data.get(SENTENCES_TYPE) == []:  # the second is a note for JupyterLab alone
-        return
-    if SENTENCES_TYPE in data:
-        said.add(page)
-        yield Block("other" if "<table" in page else "findings", page, data["text/markdown"])
-    elif "image/png" in data:
-        if data["image/png"] in said:
-            return
-        said.add(data["image/png"])
-        image = f'<img alt="{html.escape(text)}" src="data:image/png;base64,{data["image/png"].strip()}">'
-        files = data.get(FIGURE_TYPE, {}).get("files", [])
-        links = " ".join(f'<a href="{quote(file)}">{Path(file).suffix[1:].upper()}</a>' for file in files)
-        linked = (
-            f'<figure><a href="{quote(files[0])}">{image}</a><figcaption>{links}</figcaption></figure>'
-            if files
-            else image
-        )
-        yield Block("figure", linked, f"![{markdown_text(text)}]({files[0]})" if files else "")
-    elif FIGURE_TYPE in data:
-        yield Block("lack", html.escape(text))
-    elif page or "image/svg+xml" in data:
-        yield Block("other", page or data["image/svg+xml"], data.get("text/markdown", ""))
-    elif "text/markdown" in data:
-        yield Block("other", str(mistune.html(data["text/markdown"])), data["text/markdown"])
-    elif text:
-        yield Block("other", f"<pre>{html.escape(text)}</pre>")
+def _block(data: Mapping[str, Any]) -> Block:
+    """Return one output of a cell, from its forms by media type."""
+    text = data.get("text/plain", "")
+    markup = data.get("text/html") or data.get("image/svg+xml")
+    markdown = data.get("text/markdown", "")
+    if "image/png" in data:
+        return _figure(text, data["image/png"], data.get(FIGURE_TYPE, {}).get("files", []))
+    if FIGURE_TYPE in data:
+        return Block("lack", html.escape(text))
+    if markup:
+        only_sentences = SENTENCES_TYPE in data and "<table" not in markup
+        return Block("findings" if only_sentences else "other", markup, markdown)
+    if markdown:
+        return Block("other", str(mistune.html(markdown)), markdown)
+    return Block("other", f"<pre>{html.escape(text)}</pre>")
+
+
+def _figure(title: str, png: str, files: list[str]) -> Block:
+    image = f'<img alt="{html.escape(title)}" src="data:image/png;base64,{png.strip()}">'
+    if not files:
+        return Block("figure", image)
+    links = " ".join(f'<a href="{quote(file)}">{Path(file).suffix[1:].upper()}</a>' for file in files)
+    linked = f'<figure><a href="{quote(files[0])}">{image}</a><figcaption>{links}</figcaption></figure>'
+    return Block("figure", linked, f"![{markdown_text(title)}]({files[0]})")
 
 
 def markdown_findings(parts: Sequence[PageChapter]) -> str:

@@ -19,7 +19,7 @@ from ..core.bundled import sample
 from ..core.errors import InputError
 from ..core.inputs import note_inputs, require_no_input
 from ..core.store import provenance
-from ..parameters import check_parameters
+from ..parameters import check_parameters, defaults
 from ..readers import reading_options
 from ..readers.folders import MANIFEST, file_and_run, review_files, run_files
 from . import chapters, execute, page
@@ -30,6 +30,7 @@ MANIFEST_VERSION = 1
 _PATHS = (
     "dump",
     "dumps",
+    "before",
     "log",
     "logs",
     "experts",
@@ -67,7 +68,7 @@ def write_review(
         dumps: One path a run, or their folder; none means the samples. Two are compared and each explained. More are a
             trend or a sweep.
         folder: Where to write.
-        include: Any of "details", "wire", "balance", "load", "compare", "capacity" and "engine", or "all".
+        include: Any of "details", "wire", "balance", "load", "compare", "capacity", "engine" and "sessions", or "all".
         parameters: Each goes to the notebooks that have it.
         notebooks: A folder of your own notebooks, to run in place of the bundled ones.
 
@@ -86,7 +87,7 @@ def write_review(
     check_parameters(given)
     own = None if notebooks is None else Path(notebooks).expanduser()
     chosen = chapters.choose(inputs_of(dumps, reading), include, given, own)
-    used = {chapter.name: chapters.defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
+    used = {chapter.name: defaults(chapter.notebook) | chapter.parameters for chapter in chosen}
     inputs = _inputs(chosen, used)
     note_inputs(*inputs, *(chapter.file for chapter in chosen))
     require_no_input(*(target / name for name in _CONTENTS))  # before the notebooks take their time

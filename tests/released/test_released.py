@@ -15,7 +15,7 @@ import pytest
 import servebench_lib as sb
 from servebench_lib.cli.arguments import parser
 from servebench_lib.core.bundled import ROOT
-from servebench_lib.review.chapters import defaults
+from servebench_lib.parameters import defaults
 from servebench_lib.review.writing import publish
 
 HERE = Path(__file__).parent
