@@ -88,7 +88,8 @@ def _title(result: WhatIf, metric: str) -> str:
         return f"The run is healthy: no free change improves {objective_name(result)}"
     if leading is None:
         return f"No change that was tried clearly improves {objective_name(result)}"
-    metric = min(gains(result, leading) or [metric], key=lambda name: ratio(leading, name))
+    if metric not in gains(result, leading):
+        metric = min(gains(result, leading) or [metric], key=lambda name: ratio(leading, name))
     return f"With {leading.change}, {metric_name(result, metric)} goes from {_from_to(leading, metric)}"
 
 

@@ -24,7 +24,6 @@ _MOST_BINS = 60
 _MOST_OTHERS = 12
 _MOST_MOMENTS = 1500
 _LEAST_DRAWN = 0.001  # the share from which a part is drawn
-_LEAST_LABELLED = 0.08  # the share from which a bar has room for its label
 _RUN_CLOCK = "time since the first request (s)"
 
 
@@ -54,8 +53,7 @@ def plot_budget(ax: Axes, budget: Budget) -> f.Chart:
         if part != "unexplained":
             label += f" ({budget.parts['basis'][part]})"
         bars = ax.barh(range(len(groups)), shares * 100, height=0.6, left=left * 100, color=colour, label=label)
-        labels = [percent(share) if share >= _LEAST_LABELLED else "" for share in shares]
-        ax.bar_label(bars, labels, label_type="center", color=f.text_on(colour), fontweight="bold")
+        f.label_inside(ax, bars, list(map(percent, shares)), colour)
         left += shares
     ticks = [f"{name}\nmean {seconds(parts['mean_s'].sum())}" for name, parts in groups.items()]
     ax.set_yticks(range(len(groups)), ticks)

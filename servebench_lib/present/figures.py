@@ -33,11 +33,11 @@ from .theme import (
     TPOT_COLOURS as TPOT_COLOURS,
     WINE as WINE,
     style as style,
-    text_on as text_on,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.container import BarContainer
 
 
 MAX_POINTS = 3000
@@ -108,10 +108,11 @@ def _drawn(draw: Callable[[Axes], Chart], given: Axes | None, title: str | None)
         ax.text(0.5, 0.5, wrapped(f"No figure: {lack}", 60), ha="center", transform=ax.transAxes)
         return ax, Chart(str(lack))
     if not (given or theme.current.size):
-        page.set_figheight(layout.height)
+        page.set_figheight(layout.height * max(theme.current.font_size / theme.Theme.font_size, 1))
     theme.recolour(artist for panel in layout.panels for artist in panel.findobj())
     chart = chart if title is None else replace(chart, title=title)
     layout.label(chart.title, chart.x, chart.y, chart.note)
+    layout.hide_what_overflows()
     return ax, chart
 
 
@@ -193,6 +194,14 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
     ax.set_yticks(range(len(labels)), [textwrap.fill(s, 26, max_lines=3) for s in labels])
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.grid(False, axis="y")
+
+
+def label_inside(ax: Axes, bars: BarContainer, labels: list[str], background: str) -> None:
+    """Write each label on its horizontal bar. One that is wider than the bar is hidden."""
+    from .layout import Layout
+
+    texts = ax.bar_label(bars, labels, label_type="center", color=theme.text_on(background), fontweight="bold")
+    Layout.of(ax).inside += zip(texts, bars, strict=True)
 
 
 def thin(rows: pd.DataFrame, most: int = MAX_POINTS) -> tuple[pd.DataFrame, str]:

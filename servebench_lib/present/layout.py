@@ -14,6 +14,7 @@ from ..core.words import wrapped
 from . import theme
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.legend import Legend
@@ -29,11 +30,13 @@ class Layout:
     Attributes:
         panels: From the top down.
         height: The inches that it needs with text at full size.
+        inside: Labels, each with the bar that it must fit in.
     """
 
     panels: list[Axes]
     height: float = theme.INCHES[1]
     footnote: Text | None = None
+    inside: list[tuple[Text, Artist]] = field(default_factory=list)
     _legends: dict[Axes, Legend] = field(default_factory=dict)
     _font_size: float = field(default_factory=lambda: theme.current.font_size)
     _scale: float = 1.0
@@ -81,6 +84,12 @@ class Layout:
             characters = share * width * 72 / (ems * float(text.get_fontsize()))
             text.set_text(_in_even_lines(text.get_text(), max(round(characters), 20)))
 
+    def hide_what_overflows(self) -> None:
+        """Show only the labels that fit in their bars."""
+        for text, bar in self.inside:
+            text.set_visible(True)  # hidden text has no extent
+            text.set_visible(text.get_window_extent().width < bar.get_window_extent().width)
+
     def _add_legend(self, panel: Axes, characters: int) -> None:
         """Users' names come with a leading space, since matplotlib hides labels that start with "_"."""
         handles, labels = panel.get_legend_handles_labels()
@@ -114,7 +123,10 @@ class Fitting(ConstrainedLayoutEngine):
     """A constrained layout that first fits each chart's text to the figure's present size."""
 
     def execute(self, fig: Figure) -> Any:
-        for ax in fig.axes:
-            if layout := vars(ax).get("servebench_layout"):
-                layout.fit()
-        return super().execute(fig)
+        layouts = [vars(ax)["servebench_layout"] for ax in fig.axes if "servebench_layout" in vars(ax)]
+        for layout in layouts:
+            layout.fit()
+        grids = super().execute(fig)
+        for layout in layouts:
+            layout.hide_what_overflows()
+        return grids

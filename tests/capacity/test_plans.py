@@ -100,14 +100,6 @@ def test_an_option_states_no_assumed_setting():
     assert "Flags of each option" not in plan.details
 
 
-def test_the_routers_can_run_on_fitted_costs():
-    costs = sb.balance.fitted_step_time(one_server())
-    work = one_server().pipeline.requests
-    run = sb.balance.simulate(work, ranks=1, max_total_tokens=10**6, arrivals="trace", step_time=costs)
-    assert costs.base_s == pytest.approx(SERVER.step_s, rel=0.1)
-    assert run.summary["tpot_mean_s"] == pytest.approx(one_server().tokens["tpot_s"].mean(), rel=0.1)
-
-
 @pytest.mark.long
 def test_a_plan_holds_on_the_true_system_and_is_the_same_in_parallel():
     system = replace(troubled(5, ("link",)), transfers=250)

@@ -73,7 +73,7 @@ def test_the_slo_and_the_objective_decide_and_never_can_win():
 
 
 def test_a_sweep_over_load_recommends_nothing():
-    sweep = sb.capacity.what_if(budget_with(math.inf), traffic=[0.5, 1])
+    sweep = sb.capacity.what_if(sb.explain(sb.load_requests(sb.sample("one_server.csv"))), traffic=[0.5, 1])
     assert sweep.advice is None and sweep.table["ttft_p90_s"].is_monotonic_increasing
 
 
