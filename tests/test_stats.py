@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import signal, stats
 
 from servebench_lib.core import stats as ours
 
@@ -31,3 +31,18 @@ def test_intervals_cover_the_truth_in_bursty_samples():
 def test_infinite_values_never_give_nan():
     assert ours.quantile_interval(np.array([1, 2, np.inf, np.inf]), 0.9).value == np.inf
     assert ours.quantile_interval(np.array([1, 2, 3, 4, np.inf]), 0.5).value == 3
+
+
+def test_the_closed_forms_agree_with_scipy():
+    rng = np.random.default_rng(0)
+    for n in (3, 10, 77):
+        x, y = rng.integers(0, 9, size=(2, n)).astype(float)
+        fit = stats.linregress(x, y)
+        assert ours.line(x, y) == pytest.approx((fit.intercept, fit.slope, fit.rvalue**2))
+        assert ours.rank_correlation(x, y) == pytest.approx(stats.spearmanr(x, y).statistic)
+        assert ours.binomial_interval(2, n) == pytest.approx(stats.binomtest(2, n).proportion_ci())
+        for pooled in (False, True):
+            expected = stats.ttest_ind(y[1:], x, equal_var=pooled).confidence_interval()
+            assert ours.difference_interval(x, y[1:], pooled=pooled)[1:] == pytest.approx(expected)
+    low, high = stats.binom.interval(0.95, 19, 0.3)
+    assert ours.quantile_interval(np.arange(1.0, 20), 0.3)[1:] == (low, high + 1)

@@ -73,9 +73,12 @@ def estimates(table: pd.DataFrame, metric: str) -> dict[str, Estimate]:
 
 def token_gaps(requests: pd.DataFrame) -> tuple[Array, Array]:
     """Each request's median gap between tokens, and its longest gap. NaN where `gaps_s` does not show them."""
+    if "gaps_s" not in requests:
+        unknown = np.broadcast_to(np.nan, len(requests))
+        return unknown, unknown
     found = np.full((2, len(requests)), np.nan)
     later = (requests["output_length"] - first_chunk_tokens(requests)).to_numpy()
-    for row, gaps in enumerate(requests.get("gaps_s", ())):
+    for row, gaps in enumerate(requests["gaps_s"]):
         if isinstance(gaps, list | np.ndarray) and len(gaps):
             found[:, row] = np.median(gaps), np.max(gaps)
             if len(gaps) < 0.9 * later[row]:  # they are gaps between chunks

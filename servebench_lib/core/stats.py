@@ -6,11 +6,12 @@ imported where it is used, since loading it takes longer than most commands do.
 """
 
 import math
-import warnings
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
@@ -75,22 +76,26 @@ def mean_interval(values: ArrayLike, level: float = 0.95) -> Estimate:
     sample = np.asarray(values, float)
     if len(sample) < 2:
         return Estimate(*sample.tolist())
-    return _t_interval(float(sample.mean()), sample, level=level)
+    return _t_interval(sample.mean(), sample.var(ddof=1) / len(sample), len(sample) - 1, level)
 
 
 def difference_interval(before: Array, after: Array, level: float = 0.95, *, pooled: bool = False) -> Estimate:
     """For mean(after) − mean(before): Welch's interval, or Student's if the variances are `pooled`."""
-    return _t_interval(float(after.mean() - before.mean()), after, before, level=level, pooled=pooled)
+    counts = np.array([len(before), len(after)])
+    squares = counts * np.array([before.var(), after.var()])
+    value = after.mean() - before.mean()
+    with np.errstate(invalid="ignore", divide="ignore"):  # too few values give NaN
+        if pooled:
+            dof = counts.sum() - 2
+            return _t_interval(value, squares.sum() / dof * (1 / counts).sum() if squares.any() else 0, dof, level)
+        variances = squares / (counts - 1) / counts
+        dof = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+        return _t_interval(value, variances.sum() if squares.any() else 0, dof, level)
 
 
-def _t_interval(value: float, *samples: Array, level: float, pooled: bool = False) -> Estimate:
-    from scipy import stats
-
-    if not any(np.ptp(sample) for sample in samples):
-        return Estimate(value, value, value)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about one sample that hardly varies
-        test = stats.ttest_1samp(samples[0], 0) if len(samples) == 1 else stats.ttest_ind(*samples, equal_var=pooled)
-    return Estimate(value, *map(float, test.confidence_interval(level)))
+def _t_interval(value: float, variance: float, dof: float, level: float) -> Estimate:
+    half = t_critical(dof, level) * math.sqrt(variance) if variance else 0
+    return Estimate(float(value), float(value - half), float(value + half))
 
 
 def jackknife(statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS) -> list[Estimate]:
@@ -112,9 +117,10 @@ def share_interval(part: Array, whole: Array) -> Estimate:
 
 def binomial_interval(hits: int, n: int) -> tuple[float, float]:
     """Clopper and Pearson's interval for a share of independent trials."""
-    from scipy import stats
+    from scipy import special
 
-    low, high = stats.binomtest(hits, n).proportion_ci() if n else (0, 1)
+    low = special.betaincinv(hits, n - hits + 1, 0.025) if hits else 0
+    high = special.betaincinv(hits + 1, n - hits, 0.975) if hits < n else 1
     return float(low), float(high)
 
 
@@ -130,21 +136,19 @@ def alike(sizes: Array) -> bool:
 
 def line(x: Array, y: Array) -> tuple[float, float, float]:
     """Least squares: intercept, slope and R². NaN unless x varies over three points or more."""
-    from scipy import stats
-
     if len(x) < 3 or np.ptp(x) == 0:
         return math.nan, math.nan, math.nan
-    fit = stats.linregress(x, y)
-    return float(fit.intercept), float(fit.slope), float(fit.rvalue**2) if np.ptp(y) else math.nan
+    (xx, xy), (_, yy) = np.cov(x, y).tolist()
+    slope = xy / xx
+    r2 = min(slope * xy / yy, 1) if np.ptp(y) else math.nan
+    return float(np.mean(y) - slope * np.mean(x)), slope, r2
 
 
 def rank_correlation(x: Array, y: Array) -> float:
     """Spearman's, over the pairs that have both values. NaN unless both vary."""
-    from scipy import stats
-
     known = ~(np.isnan(x) | np.isnan(y))
     varies = known.any() and np.ptp(x[known]) > 0 and np.ptp(y[known]) > 0
-    return float(stats.spearmanr(x[known], y[known]).statistic) if varies else math.nan
+    return float(pd.Series(x[known]).rank().corr(pd.Series(y[known]).rank())) if varies else math.nan
 
 
 def sorted_quantile(ordered: Array, q: float) -> float:
@@ -159,14 +163,14 @@ def quantile_interval(values: Array, q: float) -> Estimate:
 
     An end that the sample is too small to bound is 0 or infinity: values are durations.
     """
-    from scipy import stats
+    from scipy import special
 
     n = len(values)
     if n == 0:
         return Estimate()
     ordered = np.sort(values)
     value = sorted_quantile(ordered, q)
-    low, high = map(int, stats.binom.interval(0.95, n, q))
+    low, high = (bisect_left(range(n), tail, key=lambda k: float(special.bdtr(k, n, q))) for tail in (0.025, 0.975))
     low -= 1
     if n >= 5 * BLOCKS:
         below = mean_interval([part.mean() for part in np.array_split(values <= value, BLOCKS)])

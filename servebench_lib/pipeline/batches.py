@@ -1,14 +1,17 @@
 """What an engine's steps held at each moment, as far as its requests' timestamps show."""
 
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..core.stats import Array
-from ..engine.system import PREFILL
+from ..engine.system import PREFILL, StepCost
 from . import queues
 from .run import DECODE_WORKER, Run
 
+_ROWS_AT_ONCE = 100_000  # which bounds the memory of a design
 _LEAST_STEPS = 4  # a shorter reply's time is mostly the jitter of its two ends
 
 
@@ -50,13 +53,53 @@ class Prefills(NamedTuple):
         chunks = self.terms[:, 0] / token_budget
         return np.asarray(np.where(self.alone, np.ceil(chunks), chunks).clip(1))
 
-    def so_far(self, values: Array, times: Array, begin: Array | None = None) -> Array:
-        """Return the sum of the rows' values up to these times, with each spread evenly from `begin` to its end."""
-        if not len(values):
-            return np.zeros(len(times))
-        total = np.r_[0, values.cumsum()]
-        knots = np.column_stack([self.begin if begin is None else begin, self.end])
-        return np.asarray(np.interp(times, knots.ravel(), np.column_stack([total[:-1], total[1:]]).ravel()))
+    def so_far(self, terms: Sequence[Array], times: Array, begin: Array | None = None) -> Array:
+        """Return each term's sum over the rows up to these times. A row's is spread evenly from `begin` to its end."""
+        count = len(self.end)
+        if not count:
+            return np.zeros((len(terms), len(times)))
+        begin = self.begin if begin is None else begin
+        row = np.minimum(self.end.searchsorted(times), count - 1)
+        still_to_do = np.clip((self.end[row] - times) / np.maximum(self.end[row] - begin[row], 1e-12), 0, 1)
+        return np.array([term.cumsum()[row] - term[row] * still_to_do for term in terms])
+
+
+class Timeline(NamedTuple):
+    """The moments at which a batch changes, and some requests' decoding among them.
+
+    Attributes:
+        running: The mean number of sequences between each two `times`, as `context` is of their tokens.
+        begin: The place in `times` of each request's first token, as `end` is of its last.
+    """
+
+    times: Array
+    running: Array
+    context: Array
+    begin: Array
+    end: Array
+
+    def during(self, rows: Array) -> "Timeline":
+        """Return the timeline of these requests, without the moments at which none of them decodes."""
+        begin = self.begin[rows]
+        end = self.end[rows]
+        first = begin.min()
+        length = end.max() - first + 2
+        decoding = (np.bincount(begin - first, minlength=length) - np.bincount(end - first + 1)).cumsum() > 0
+        kept = first + np.flatnonzero(decoding)
+        place = decoding.cumsum() - 1
+        spans = kept[:-1]
+        return Timeline(
+            self.times[kept], self.running[spans], self.context[spans], place[begin - first], place[end - first]
+        )
+
+    def while_decoding(self, so_far: Array) -> Array:
+        """Return how much a total, which is given at each of `times`, grows during each request's decoding."""
+        return np.asarray(so_far[self.end] - so_far[self.begin])
+
+    def mean_over_steps(self, levels: Iterable[Array], steps: Array) -> list[Array]:
+        """Return each request's mean of each level, given the number of `steps` between each two `times`."""
+        count = np.maximum(self.while_decoding(np.r_[0, steps.cumsum()]), 1e-12)
+        return [self.while_decoding(np.r_[0, (level * steps).cumsum()]) / count for level in levels]
 
 
 class Batches:
@@ -83,20 +126,22 @@ class Batches:
         self.prefills = Prefills.of(self.start, self.first, rows, self.step_s)
 
         moments = np.r_[self.first, self.done]
-        self._order = moments.argsort(kind="stable")
-        self.times = moments[self._order]
-        self._places = np.empty(len(moments), int)
-        self._places[self._order] = np.arange(len(moments))
+        order = moments.argsort(kind="stable")
+        places = np.empty(len(moments), np.int32)
+        places[order] = np.arange(len(moments))
+
+        def level(amount: Array) -> Array:
+            return np.asarray(np.r_[amount, -amount][order].cumsum()[:-1])
+
+        self.times = moments[order]
         tokens_per_s = np.divide(1, self.tpot_s, out=np.zeros(len(rows)), where=self.tpot_s > 0) * (self.steps > 0)
-        self.running = self._level(np.ones(len(rows)))
-        self._tokens_per_s = self._level(tokens_per_s)
+        self.running = level(np.ones(len(rows)))
+        self._tokens_per_s = level(tokens_per_s)
         made = self._tokens_per_s * np.diff(self.times)
-        joins = np.r_[rows.size, -rows.size - self.steps * (tokens_per_s > 0)][self._order]
+        joins = np.r_[rows.size, -rows.size - self.steps * (tokens_per_s > 0)][order]
         self._held = (joins + np.r_[0, made]).cumsum()[:-1]
         self.context = np.maximum(self._held + made / 2, 0) * (self.running > 0)
-
-    def _level(self, amount: Array) -> Array:
-        return np.asarray(np.r_[amount, -amount][self._order].cumsum()[:-1])
+        self.timeline = Timeline(self.times, self.running, self.context, *np.split(places, 2))
 
     def at(self, times: Array) -> tuple[Array, Array]:
         """Return the number of sequences that are decoding at these times, and their tokens."""
@@ -105,33 +150,34 @@ class Batches:
         tokens = self._held[place] + self._tokens_per_s[place] * (times - self.times[place])
         return running, tokens * (running > 0)
 
-    def while_decoding(self, so_far: Array) -> Array:
-        """Return how much a total, which is given at each of `times`, grows during each request's decoding."""
-        return np.asarray(so_far[self._places[len(self.rows) :]] - so_far[self._places[: len(self.rows)]])
+    @cached_property
+    def _running_at_prefills(self) -> Array:
+        return self.at((self.prefills.begin + self.prefills.end) / 2)[0]
 
-    def mean_over_steps(self, level: Array, steps: Array) -> Array:
-        """Return each request's mean of a level, given the number of `steps` between each two `times`."""
-        total, count = (self.while_decoding(np.r_[0, each.cumsum()]) for each in (level * steps, steps))
-        return np.asarray(total / np.maximum(count, 1e-12))
-
-    def design(self, free_tokens: float, token_budget: float, cost: Array | None) -> Array:
-        """Return each request's mean step: the terms of `StepCost`, and then the sequences beyond `free_tokens`.
+    def design(self, rows: Array, free_tokens: float, token_budget: float, cost: Array | None) -> Array:
+        """Return these requests' mean steps: the terms of `StepCost`, and then the sequences beyond `free_tokens`.
 
         The means are over time, or over steps if a `cost` says how long those are.
         """
         prefills = self.prefills
-        terms = np.column_stack([prefills.terms, prefills.chunks(token_budget)])
-        spare = np.maximum(free_tokens - self.at((prefills.begin + prefills.end) / 2)[0], 0)
-        terms[:, 0] = np.maximum(terms[:, 0] - spare * terms[:, 3], 0)
-        prefilled = [prefills.so_far(term, self.times) for term in terms.T]
-        levels = decode_terms(self.running, self.context, free_tokens)
-        steps = np.diff(self.times)
-        if cost is not None:
-            decoding_s = np.maximum(steps - np.diff(cost[PREFILL] @ prefilled), steps / 20)
-            steps = decoding_s / np.maximum(levels @ cost[DECODE_COSTS], self.step_s / 100)
-        running, context, root, beyond = (self.mean_over_steps(level, steps) for level in levels.T[1:])
-        per_step = (self.while_decoding(term) / np.maximum(self.steps, 1) for term in prefilled)
-        return np.column_stack([np.ones(len(running)), running, context, *per_step, root, beyond])
+        tokens, pairs, prompts = prefills.terms.T
+        chunks = prefills.chunks(token_budget)
+        spare = np.maximum(free_tokens - self._running_at_prefills, 0)
+        terms = [np.maximum(tokens - spare * chunks, 0), pairs, prompts, chunks]
+        design = np.ones((len(rows), len(StepCost._fields) + 1), order="F")
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            timeline = self.timeline.during(rows[part])
+            prefilled = prefills.so_far(terms, timeline.times)
+            levels = decode_terms(timeline.running, timeline.context, free_tokens)
+            steps = np.diff(timeline.times)
+            if cost is not None:
+                decoding_s = np.maximum(steps - np.diff(cost[PREFILL] @ prefilled), steps / 20)
+                steps = decoding_s / np.maximum(levels @ cost[DECODE_COSTS], self.step_s / 100)
+            running, context, root, beyond = timeline.mean_over_steps(levels.T[1:], steps)
+            per_step = (timeline.while_decoding(term) / np.maximum(self.steps[rows[part]], 1) for term in prefilled)
+            design[part, 1:].T[:] = [running, context, *per_step, root, beyond]
+        return design
 
 
 DECODE_COSTS = [0, 1, 2, 7, 3]  # the places in `StepCost` of what `decode_terms` are multiplied by
@@ -140,4 +186,4 @@ DECODE_COSTS = [0, 1, 2, 7, 3]  # the places in `StepCost` of what `decode_terms
 def decode_terms(running: Array, context: Array, free_tokens: float) -> Array:
     """Return the terms of a step with no prompt in it. The sequences beyond `free_tokens` pay for their compute."""
     beyond = np.maximum(running - free_tokens, 0) * bool(free_tokens)
-    return np.column_stack([np.ones(len(running)), running, context, np.sqrt(np.maximum(running, 0)), beyond])
+    return np.array([np.ones(len(running)), running, context, np.sqrt(np.maximum(running, 0)), beyond]).T

@@ -1,6 +1,7 @@
 """The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,7 @@ from .thresholds import WORTH_NAMING
 from .user_columns import without_unnamed_values
 from .worker_names import fit_run
 
+_WORTH_A_THREAD = 100_000  # requests; on smaller arrays numpy holds the GIL most of the time
 _INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 
 
@@ -292,7 +294,13 @@ class Budget(Result):
 
 def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:
     """Return the budget, still without its `findings`."""
-    return budget_from(fit_run(requests, ran_with))
+    fit = fit_run(requests, ran_with)
+    with ThreadPoolExecutor(1) as pool:
+        if len(requests) >= _WORTH_A_THREAD and fit.shows is Shows.STAGES:
+            import scipy.optimize  # noqa: F401 (both threads need it, and must not import it at once)
+
+            pool.submit(lambda: fit.decode_seconds)  # TPOT is fitted apart from the stages of TTFT
+        return budget_from(fit)
 
 
 def budget_from(pipeline: FittedRun) -> Budget:

@@ -163,7 +163,7 @@ def engine(budget: Budget, numbers: Mapping[str, Any]) -> pd.DataFrame:
     steps = budget.pipeline.steps
     if steps is None:
         return pd.DataFrame()
-    mean_s = pd.Series(steps.terms[steps.batches.timed].mean(axis=0) * steps.cost, steps.cost._fields)
+    mean_s = pd.Series(steps.terms.mean(axis=0) * steps.cost, steps.cost._fields)
     values = {"fixed cost of a step": seconds(steps.cost.step_s)}
     for name, (amount, label) in _STEP_COSTS.items():
         if mean_s[name] >= WORTH_NAMING * mean_s.sum():

@@ -72,10 +72,12 @@ def _cliffs(batches: Batches) -> Iterator[Pattern]:
     span_s = np.diff(batches.times)
     for size in _BATCH_SIZES[batches.running.max() > _BATCH_SIZES].tolist():
         above = batches.running > size
-        mostly = batches.mean_over_steps(above, span_s) > 0.5
+        [share_of_time] = batches.timeline.mean_over_steps([above], span_s)
+        mostly = share_of_time > 0.5
         step_s = pd.Series(batches.tpot_s[batches.timed]).groupby(mostly[batches.timed]).median()
         if len(step_s) == 2:
-            yield Cliff(batches.mean_over_steps(above, span_s / step_s.to_numpy()[above.astype(int)]), size)
+            [share_of_steps] = batches.timeline.mean_over_steps([above], span_s / step_s.to_numpy()[above.astype(int)])
+            yield Cliff(share_of_steps, size)
 
 
 def _in_time(batches: Batches) -> Iterator[Pattern]:
@@ -113,7 +115,8 @@ def _lockstep(batches: Batches) -> Iterator[Pattern]:
     rows = batches.rows
     tokens = rows.uncached * ~rows.offloaded
     first, done = (_sum_before(rows.first, tokens, times) for times in (rows.first, rows.done))
-    own = batches.while_decoding(batches.prefills.so_far(batches.prefills.terms[:, 0], batches.times))
+    [prefilled] = batches.prefills.so_far([batches.prefills.terms[:, 0]], batches.times)
+    own = batches.timeline.while_decoding(prefilled)
     others = np.maximum(done - first - own, 0) * batches.timed
     if others.any():
         yield Lockstep(others / np.maximum(batches.steps, 1))

@@ -189,7 +189,7 @@ class EngineFit:
         work_s = np.where(stamped.any(), np.minimum(work_s, prefills.end - prefills.begin), work_s)
         begin = np.maximum(prefills.end - work_s, prefills.begin)
         until = np.where(stamped, batches.first - own_s, batches.first)
-        ahead_s = prefills.so_far(work_s, until, begin) - prefills.so_far(work_s, batches.start, begin)
+        [ahead_s] = prefills.so_far([work_s], until, begin) - prefills.so_far([work_s], batches.start, begin)
         return np.asarray(np.maximum(ahead_s - self.own_s * ~stamped, 0))
 
 

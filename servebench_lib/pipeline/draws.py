@@ -74,7 +74,7 @@ class ColocatedDraws:
 def _resampled_noise(steps: StepFit, count: int, rng: np.random.Generator) -> Array:
     """Return factors of TPOT that are drawn from the fit's residuals. Those of short replies are mostly jitter."""
     rows = steps.problem.rows
-    weight = steps.problem.weight[rows]
+    weight = steps.problem.weight(rows)
     return np.asarray(rng.choice(steps.noise[rows], count, p=weight / weight.sum()))
 
 

@@ -39,9 +39,9 @@ class Pattern:
     per_window: ClassVar[bool] = False
     removable: ClassVar[bool] = True
 
-    def column(self, healthy_s: Array) -> Array:
-        """Return what a size of 1 adds to each request's TPOT."""
-        return self.exposure * healthy_s if self.scales else self.exposure
+    def column(self, healthy_s: Array, rows: Array | slice = slice(None)) -> Array:
+        """Return what a size of 1 adds to the TPOT of these requests, which would otherwise be `healthy_s`."""
+        return np.asarray(self.exposure[rows] * (healthy_s if self.scales else 1))
 
     def prior_sd(self, step_s: float) -> float:
         """Return a size that is larger than any likely one."""

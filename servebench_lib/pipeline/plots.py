@@ -158,7 +158,9 @@ def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
     rows = steps.batches.rows.position
     parts = steps.per_step_s()
     columns = {f"{part}_s": each for part, each in parts.items()}
-    data = pipeline.identities.take(rows).assign(running=steps.design[:, 1], tpot_s=steps.batches.tpot_s, **columns)
+    data = pipeline.identities.take(rows).assign(
+        running=steps.design.whole[:, 1], tpot_s=steps.batches.tpot_s, **columns
+    )
     data = data[steps.batches.timed & pipeline.succeeded[rows]]
     if data.empty:
         raise f.NoFigure("none of the selected requests has a second token.")

@@ -45,8 +45,9 @@ def with_faults(fit: StepFit, requests: pd.DataFrame) -> StepFit:
 def _error(fit: StepFit) -> float:
     """Return the root mean square of the log residuals. Unlike a robust scale, it sees a slow minority."""
     rows = fit.problem.rows
-    errors = np.log(fit.ratio[rows]).clip(-1, 1)
-    return math.sqrt(np.average(errors**2, weights=fit.problem.weight[rows]))
+    predicted_s = sum(fit.per_step_s(fitted=True).values())
+    errors = np.log(fit.batches.tpot_s[rows] / predicted_s).clip(-1, 1)
+    return math.sqrt(np.average(errors**2, weights=fit.problem.weight(rows)))
 
 
 def _loss(fit: StepFit) -> float:
@@ -59,13 +60,13 @@ def _finalists(fit: StepFit, requests: pd.DataFrame) -> list[Pattern]:
     Amounts during a request's decoding are taken per second here. Per step, they would hold TPOT itself.
     """
     rows = fit.problem.rows
-    root = np.sqrt(fit.problem.weight[rows])
+    root = np.sqrt(fit.problem.weight(rows))
     tpot_s = fit.batches.tpot_s[rows]
 
     def column(pattern: Pattern) -> Array:
         return np.asarray(pattern.exposure[rows] / (tpot_s if pattern.per_window else 1))
 
-    terms = fit.terms[rows]
+    terms = fit.terms
     terms[:, PREFILL] /= tpot_s[:, None]
     known = np.column_stack([terms, *map(column, fit.problem.patterns)]) * root[:, None]
     known /= np.maximum(np.abs(known).max(axis=0), 1e-300)

@@ -56,8 +56,9 @@ class Run:
         outlier = is_outlier(requests)
 
         def stamp(name: str) -> Array:
-            times = requests[name].to_numpy(float) - origin if name in requests else np.nan
-            return np.where(outlier, np.nan, times)
+            if name not in requests:
+                return np.broadcast_to(np.nan, len(requests))
+            return np.where(outlier, np.nan, requests[name].to_numpy(float) - origin)
 
         tpot_s = requests["tpot_s"]
         first_chunk_s = tpot_s * (first_chunk_tokens(requests) - 1)
@@ -99,7 +100,9 @@ class Run:
         if len(rows) == len(self) and (np.diff(rows) > 0).all():
             return self
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        arrays: dict[str, Any] = {name: each[rows] for name, each in values.items() if isinstance(each, np.ndarray)}
+        arrays: dict[str, Any] = {
+            name: _take(each, rows) for name, each in values.items() if isinstance(each, np.ndarray)
+        }
         return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)
 
     def workers_of(self, role: str | None) -> Array:
@@ -129,6 +132,12 @@ class Run:
         return [*named, PAIR] if len(named) == 2 else named
 
 
+def _take(values: Array, rows: Array) -> Array:
+    """Return the values at these indices. One value that is broadcast over a run stays so, and takes no memory."""
+    is_broadcast = values.strides == (0,) and len(values) > 0
+    return np.broadcast_to(values[0], len(rows)) if is_broadcast else values[rows]
+
+
 def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[str]]]:
     """Return for each role a code for every request's worker, and the name of each code."""
     codes: dict[str, Array] = {}
@@ -139,7 +148,7 @@ def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[s
     count = len(names[DECODE_WORKER])
     codes[PAIR], pairs = pd.factorize(codes[PREFILL_WORKER] * count + codes[DECODE_WORKER])
     names[PAIR] = [f"{names[PREFILL_WORKER][pair // count]} to {names[DECODE_WORKER][pair % count]}" for pair in pairs]
-    return codes, names
+    return {role: each.astype(np.int32) for role, each in codes.items()}, names
 
 
 def _step_times(tpot_s: "pd.Series[float]", steps: "pd.Series[float]") -> Array:

@@ -47,10 +47,33 @@ class Problem(NamedTuple):
     with_prefill: bool
     patterns: tuple[Pattern, ...] = ()
 
-    @property
-    def weight(self) -> Array:
-        """The weight of each request of `batches`, which is less for a short reply."""
-        return np.asarray(np.minimum(self.batches.steps / _FULL_WEIGHT_STEPS, 1))
+    def weight(self, rows: Array) -> Array:
+        """Return the weights of these requests of `batches`, which are less for a short reply."""
+        return np.asarray(np.minimum(self.batches.steps[rows] / _FULL_WEIGHT_STEPS, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """What `Batches.design` returns for one shape of cost. Only the chosen fit needs it for every request."""
+
+    problem: Problem
+    free_tokens: float
+    cost: Array | None
+
+    @cached_property
+    def fitted(self) -> Array:
+        """The rows of the problem's requests."""
+        return self._of(self.problem.rows)
+
+    @cached_property
+    def whole(self) -> Array:
+        """A row for each request of the batches."""
+        return self._of(np.arange(len(self.problem.batches.rows)))
+
+    def _of(self, rows: Array) -> Array:
+        design = self.problem.batches.design(rows, self.free_tokens, self.problem.token_budget, self.cost)
+        design[:, PREFILL] *= self.problem.with_prefill
+        return design
 
 
 @dataclass(frozen=True)
@@ -59,7 +82,6 @@ class StepFit:
 
     Attributes:
         sizes: The coefficient of each of the problem's patterns.
-        design: What `Batches.design` returns.
         scatter: The relative spread of TPOTs about the fit.
         alone_s: A prompt's time from `Prefills.begin` to its first token, as a fixed cost, a cost a token and a pair.
         rivals: The fits with other shapes of cost that the run does not rule out.
@@ -68,8 +90,7 @@ class StepFit:
     problem: Problem
     cost: StepCost
     sizes: Array
-    free_tokens: float
-    design: Array
+    design: Design
     regression: Regression
     scatter: float
     alone_s: Array
@@ -85,14 +106,22 @@ class StepFit:
         return list(zip(self.problem.patterns, self.sizes.tolist(), strict=True))
 
     @property
+    def free_tokens(self) -> float:
+        """The tokens that a step computes in the time of its memory traffic."""
+        return self.design.free_tokens
+
+    @property
     def terms(self) -> Array:
-        """What each of `cost` is multiplied by."""
-        return _terms(self.design)
+        """What each of `cost` is multiplied by, for the problem's requests."""
+        return _terms(self.design.fitted)
 
     @cached_property
     def healthy_s(self) -> Array:
         """Each request's TPOT by the costs alone."""
-        return np.asarray(np.maximum(self.terms @ self.cost, 1e-12))
+        return self._healthy_s(self.design.whole)
+
+    def _healthy_s(self, design: Array) -> Array:
+        return np.asarray(np.maximum(design @ [*self.cost, self.cost.per_prefill_token_s], 1e-12))
 
     @cached_property
     def fault_s(self) -> list[Array]:
@@ -117,17 +146,21 @@ class StepFit:
         """Return the time of a healthy step with no prompt in it, at these times."""
         return np.asarray(decode_terms(*self.batches.at(times), self.free_tokens) @ np.take(self.cost, DECODE_COSTS))
 
-    def per_step_s(self) -> dict[str, Array]:
-        """Return each request's mean step by part, as the fit has it."""
-        rows = self.batches.rows
-        prefill_s = self.design[:, PREFILL] @ self.cost[PREFILL]
-        own = decode_terms(np.ones(len(rows)), rows.size + rows.output / 2, 0)
-        alone_s = np.minimum(own @ np.take(self.cost, DECODE_COSTS), self.healthy_s - prefill_s)
+    def per_step_s(self, *, fitted: bool = False) -> dict[str, Array]:
+        """Return the mean step by part, for every request or only for those that were `fitted`."""
+        rows = self.problem.rows if fitted else slice(None)
+        design = self.design.fitted if fitted else self.design.whole
+        healthy_s = self._healthy_s(design)
+        prefill_s = design[:, PREFILL] @ self.cost[PREFILL]
+        context = self.batches.rows.size[rows] + self.batches.rows.output[rows] / 2
+        own = decode_terms(np.ones(len(context)), context, 0)
+        alone_s = np.minimum(own @ np.take(self.cost, DECODE_COSTS), healthy_s - prefill_s)
+        faults_s = (size * pattern.column(healthy_s, rows) for pattern, size in self.faults)
         return {
             "alone": alone_s,
-            "batch": self.healthy_s - prefill_s - alone_s,
+            "batch": healthy_s - prefill_s - alone_s,
             "prefill": prefill_s,
-            "anomaly": self.predicted_s - self.healthy_s,
+            "anomaly": sum(faults_s, np.zeros(len(context))),
         }
 
     def seconds(self) -> dict[str, Array]:
@@ -142,7 +175,7 @@ class StepFit:
         """Return half the 95% interval of each part's share, from refits."""
         rng = np.random.default_rng(0)
         fits = [self, *(self.redrawn(rng) for _ in range(_REFITS))]
-        means = pd.DataFrame([{part: each.mean() for part, each in fit.per_step_s().items()} for fit in fits])
+        means = pd.DataFrame([pd.DataFrame(fit.per_step_s(fitted=True)).mean() for fit in fits])
         shares = means.div(means.sum(axis=1), axis=0)
         errors = ((shares[1:] - shares.iloc[0]) ** 2).mean() ** 0.5 * t_critical(_REFITS)
         return {str(part): error for part, error in errors.items()}
@@ -157,7 +190,7 @@ class StepFit:
     def tilted(self, factor: float) -> "StepFit":
         """Return the fit in which the batch adds this many times as much to a step, and the mean step is the same."""
         cost = np.array(self.cost)
-        batch_s = self.terms[self.problem.rows][:, _BATCH_COSTS].mean(axis=0) @ cost[_BATCH_COSTS]
+        batch_s = self.terms[:, _BATCH_COSTS].mean(axis=0) @ cost[_BATCH_COSTS]
         factor = min(factor, 1 + cost[0] / (batch_s or math.inf))
         cost[_BATCH_COSTS] *= factor
         cost[0] -= (factor - 1) * batch_s
@@ -165,7 +198,7 @@ class StepFit:
 
     def with_patterns(self, patterns: tuple[Pattern, ...]) -> "StepFit":
         """Return a quick refit with these patterns, in the same shape of cost."""
-        return _regress(self.problem._replace(patterns=patterns), self.design, self.alone_s, self.free_tokens, True)
+        return _regress(self.problem._replace(patterns=patterns), self.design, self.alone_s, concave=True)
 
 
 def fit_steps(batches: Batches, scored: Array, token_budget: float, *, with_prefill: bool = True) -> StepFit | None:
@@ -187,7 +220,7 @@ def solve(problem: Problem) -> StepFit:
     if per_token_s:
         free_tokens = min(_ROOFLINE * linear.cost.step_s / per_token_s, _MOST_FREE_TOKENS)
         fits.insert(0, _fit(problem, alone_s, free_tokens))
-    fits.append(_regress(problem, fits[0].design, alone_s, fits[0].free_tokens, True))
+    fits.append(_regress(problem, fits[0].design, alone_s, concave=True))
     losses = INDEPENDENT * np.log([fit.scatter for fit in fits])
     best = 0 if losses[0] < losses.min() + _CLEAR_LOG_ODDS else int(losses.argmin())
     close = np.flatnonzero(losses < losses[best] + _CLEAR_LOG_ODDS)
@@ -225,27 +258,23 @@ def _alone_s(problem: Problem) -> Array:
 
 def _fit(problem: Problem, alone_s: Array, free_tokens: float) -> StepFit:
     """Return the fit to means over steps. A first one, to means over time, says how long the steps are."""
-    cost = None
-    for _ in range(2):
-        design = problem.batches.design(free_tokens, problem.token_budget, cost)
-        design[:, PREFILL] *= problem.with_prefill
-        fit = _regress(problem, design, alone_s, free_tokens, False)
-        cost = np.array(fit.cost)
-    return fit
+    rough = _regress(problem, Design(problem, free_tokens, None), alone_s, concave=False)
+    return _regress(problem, Design(problem, free_tokens, np.array(rough.cost)), alone_s, concave=False)
 
 
-def _regress(problem: Problem, design: Array, alone_s: Array, free_tokens: float, concave: bool) -> StepFit:
+def _regress(problem: Problem, design: Design, alone_s: Array, *, concave: bool) -> StepFit:
     """Return the fit to this design. Only a `concave` one has a cost for the square root of the batch size."""
     batches = problem.batches
     rows = problem.rows
     # Where few steps hold a prompt, a request's median gap is a step without one.
     gap_s = batches.rows.typical_gap_s
-    plain = rows[(gap_s[rows] > 0) & (design[rows, PREFILL.stop - 1] < 0.2) & (not problem.patterns)]
-    without_prompts = design[plain]
+    is_plain = (gap_s[rows] > 0) & (design.fitted[:, PREFILL.stop - 1] < 0.2) & (not problem.patterns)
+    plain = rows[is_plain]
+    without_prompts = design.fitted[is_plain]
     without_prompts[:, PREFILL] = 0
     requests = np.r_[rows, plain]
     order = batches.rows.first[requests].argsort()
-    terms = _terms(np.vstack([design[rows], without_prompts]))[order]
+    terms = _terms(np.vstack([design.fitted, without_prompts]))[order]
     terms[:, -1] *= concave
     values = np.r_[batches.tpot_s[rows], gap_s[plain]][order]
     requests = requests[order]
@@ -253,13 +282,13 @@ def _regress(problem: Problem, design: Array, alone_s: Array, free_tokens: float
     prior = np.r_[prior, np.zeros(len(problem.patterns))]
     prior_sd = np.r_[prior_sd, [pattern.prior_sd(batches.step_s) for pattern in problem.patterns]]
 
-    healthy_s = np.full(len(design), batches.step_s)
+    healthy_s = np.full(len(requests), batches.step_s)
     for _ in range(4 if any(pattern.scales for pattern in problem.patterns) else 1):
-        columns = np.column_stack([terms, *(pattern.column(healthy_s)[requests] for pattern in problem.patterns)])
-        regression, scatter = _robust(Regression(columns, values, problem.weight[requests], prior, prior_sd))
+        columns = np.column_stack([terms, *(pattern.column(healthy_s, requests) for pattern in problem.patterns)])
+        regression, scatter = _robust(Regression(columns, values, problem.weight(requests), prior, prior_sd))
         cost, sizes = np.split(regression.solve(), [_COSTS])
-        healthy_s[requests] = terms @ cost
-    return StepFit(problem, StepCost(*cost.tolist()), sizes, free_tokens, design, regression, scatter, alone_s)
+        healthy_s = terms @ cost
+    return StepFit(problem, StepCost(*cost.tolist()), sizes, design, regression, scatter, alone_s)
 
 
 def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[StepCost, StepCost]:

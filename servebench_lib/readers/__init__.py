@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ..core import table
 from ..core.columns import Where, narrow
@@ -69,6 +70,8 @@ def load_requests(
         source.folder = str(place if place.is_dir() else place.parent)
     found, raw = _rows(_contents(source, max_bytes), source, fields, run, time_unit)
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
+    del raw
+    pa.default_memory_pool().release_unused()  # what parsing took
     if found.any_unit and time_unit is None:
         _require_seconds(requests, source)
     for warning in source.warnings:

@@ -22,7 +22,9 @@ from ..core.values import TEXT
 from .files import check_size, decode
 
 MAX_NESTING = 64
-_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 1 << 17, 1 << 22
+_FIRST_CHUNK_BYTES = 1 << 17
+_CHUNK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 19  # what one of Arrow's threads parses
 _OPENING = re.compile(rb"\s*\[")
 _BETWEEN_ITEMS = re.compile(rb"\}\s*,\s*(?=\{)")
 _BETWEEN_LINES = re.compile(rb"\}\s*\n(?=\{)")
@@ -83,12 +85,15 @@ def _typed(body: bytes, separator: bytes, types: dict[str, pa.DataType | None]) 
     if not types or any(kind is None for kind in types.values()):
         return None
     # Were the separator inside a string or a nested list, the newline would be a parse error.
-    lines = body.replace(separator + b"{", b"}\n{")
+    lines = body.replace(separator + b"{", b"}".ljust(len(separator), b"\n") + b"{")
+    multiline = b"\n" in body[: body.find(separator)]
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(lines),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-            pyarrow.json.ParseOptions(pa.schema(types), newlines_in_values=True, unexpected_field_behavior="error"),
+            pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES),
+            pyarrow.json.ParseOptions(
+                pa.schema(types), newlines_in_values=multiline, unexpected_field_behavior="error"
+            ),
         )
         table.validate(full=True)
     except (pa.ArrowException, UnicodeError):
