@@ -1,4 +1,4 @@
-"""Synthetic dumps rewritten as each engine writes its records. docs/get-a-dump.md names the versions."""
+"""Synthetic dumps rewritten as each engine writes its records. The readers' docstrings name the versions."""
 
 import gzip
 import json

@@ -1,4 +1,9 @@
-"""The simulation with nothing changed, beside the run. It says whether to believe a prediction, and how far."""
+"""The simulation with nothing changed, beside the run. It says whether to believe a prediction, and how far.
+
+A prediction's interval is widened, on a log scale, by twice this simulation's miss, a tenth of the predicted change,
+and a share of the change in the largest batch. As that batch grows K times, rare delays become common, so the upper end
+of TTFT p90 is at least the run's quantile 1 − 0.1/K².
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The system and the requests that a change gives."""
+"""The system and the requests that a change gives.
+
+More traffic brings the arrivals closer together. As far as the workers grow with it, the run's requests are repeated
+over the same time instead, so that each worker gets as many as in the run. Closed-loop clients keep the run's think
+times.
+"""
 
 import math
 from dataclasses import replace

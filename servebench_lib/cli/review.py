@@ -1,6 +1,7 @@
 """The commands `review` and `init`."""
 
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from .common import (
 
 
 def review(args: Namespace) -> None:
+    # jsonschema would import this, which takes over a second, for a format that notebooks do not use.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from ..review import write_review
 
     dumps = args.dumps or ([DEFAULT_DUMP] if Path(DEFAULT_DUMP).exists() else [])

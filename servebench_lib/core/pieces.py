@@ -1,4 +1,8 @@
-"""The pauses that cut a run into pieces, and the run's rates over the time between them."""
+"""The pauses that cut a run into pieces, and the run's rates over the time between them.
+
+An idle gap has no request in progress for over a minute and over 50 times the p90 gap between arrivals. Up to three
+gaps of over 3 s and 15 times that p90 count too, as between benchmarks.
+"""
 
 from typing import Any, NamedTuple
 

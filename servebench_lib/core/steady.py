@@ -1,4 +1,12 @@
-"""Throughput in the steady state: after the first requests have filled the system, and before it drains."""
+"""Throughput in the steady state: after the first requests have filled the system, and before it drains.
+
+The window opens when the server is 95% full and 90% of the first requests have had time to end. It closes at the last
+arrival, or when the queue empties or the clients stop. A streamed request counts evenly over its decoding, a closed
+loop's over its whole time, and any other when it ends.
+
+A run is not steady if the window is under a quarter of the time under load, or in a closed loop shorter than a request.
+The rate is then that of the second half of that time, or of the whole run if that is higher.
+"""
 
 import heapq
 import math

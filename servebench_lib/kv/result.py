@@ -33,7 +33,7 @@ _SLOW_PATH = 0.05  # as a share of the link's rate
 
 @dataclass(frozen=True, repr=False)
 class Analysis(Result):
-    """Everything about one run's KV transfers. `docs/kv-transfer.md` describes the tables.
+    """Everything about one run's KV transfers. `docs/offload.md` describes the tables.
 
     Attributes:
         transfers: A row for each finished, offloaded request.

@@ -1,4 +1,4 @@
-"""Where every second of TTFT and of decoding goes, by a fit to the run. See `docs/budget.md` and `docs/engine.md`."""
+"""Where every second of TTFT and of decoding goes, by a fit to the run. See `docs/methods.md`."""
 
 from typing import TYPE_CHECKING
 

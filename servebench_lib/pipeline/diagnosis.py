@@ -1,4 +1,4 @@
-"""Which cause takes the most KV time: a view of the fitted pipeline. `docs/kv-transfer.md` gives the rules."""
+"""Which cause takes the most KV time: a view of the fitted pipeline. `docs/offload.md` lists the causes."""
 
 import math
 from dataclasses import dataclass, field, replace

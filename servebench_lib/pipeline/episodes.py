@@ -1,4 +1,8 @@
-"""Short stretches of a run that hold much of its time."""
+"""Short stretches of a run that hold much of its time.
+
+An episode covers at most a fifth of the run, holds 8% of its time, is 1.8 times as slow as the rest, and has ten times
+the excess of the next worst stretch.
+"""
 
 import math
 

@@ -1,6 +1,9 @@
 """Model selection for one interval, by stepwise search on the penalised likelihood.
 
 Each stage in turn offers its forms, until none improves the score. A large run is searched in stretches.
+
+A stage is kept only if most requests that it delays then end as it predicts, and no model without it scores far better.
+Otherwise some other queue is at work, and the time stays unexplained.
 """
 
 import math

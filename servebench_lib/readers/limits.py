@@ -1,4 +1,9 @@
-"""The limits that a server's scheduler works under, as vLLM and SGLang derive them from their settings."""
+"""The limits that a server's scheduler works under, as vLLM and SGLang derive them from their settings.
+
+In vLLM 0.36, each flag applies to each data-parallel rank. The default sequence limit follows the default token budget,
+so it is unknown if a flag set the budget. In SGLang 1.0.1, the limit and the chunk size are divided among attention-DP
+ranks, and apply whole to plain DP replicas. A limit that is changed while SGLang runs is not read.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

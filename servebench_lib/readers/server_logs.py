@@ -1,4 +1,9 @@
-"""vLLM's and SGLang's logs, each given to the runs that it overlaps and cut to their time."""
+"""vLLM's and SGLang's logs, each given to the runs that it overlaps and cut to their time.
+
+For vLLM, another time zone is taken if the requests that the log counts match the run's there. A result of `vllm bench
+serve` is matched to a start by its `date`, which is the client's local time. A run that cannot be placed in time uses
+only the limits on which all starts agree.
+"""
 
 import glob
 import itertools

@@ -1,4 +1,8 @@
-"""Time today's four paths and the codecs."""
+"""Time today's four paths and the codecs.
+
+A round trip under 0.3 s is the best of two to five, since the first pays for fresh memory. Unless `repeats` is set, a
+codec gets up to three runs, and fewer if they take seconds.
+"""
 
 import json
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""Results of `vllm bench serve` and SGLang's `bench_serving`: one JSON object a run."""
+"""Results of `vllm bench serve` and SGLang's `bench_serving`: one JSON object a run.
+
+A request counts from when it was due. At a rate of `inf` nothing is due on a schedule, so that wait is only kept as
+`client_slot_wait_s`. Without a usage report, SGLang gives the cap as each output length, and lengths then come from the
+chunks.
+"""
 
 import re
 from datetime import UTC, datetime

@@ -1,4 +1,7 @@
-"""The `.exp` files of DistServe's serving benchmark. Only the events are read: they are on the server's clock."""
+"""The `.exp` files of DistServe's serving benchmark. Only the events are read: they are on the server's clock.
+
+Its client gets the first token from prefill, before the migration, so our TTFT is longer than the file's `ftl`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""Dynamo's request trace, `dynamo.request.trace.v1`. All times are on the frontend's clock."""
+"""Dynamo's request trace, `dynamo.request.trace.v1`. All times are on the frontend's clock.
+
+The format is that of `request_trace/types.rs` at commit 0366e63, and of `timing.rs` at 0353adc. Its `ttft_ms` stops at
+the prefill worker's token, so our TTFT adds the transfer estimate. Version 1.3 writes no timings by default, and is
+read as a workload.
+"""
 
 from itertools import product
 from typing import Any

@@ -1,4 +1,8 @@
-"""GuideLLM's report: one JSON object, in which each benchmark is a run."""
+"""GuideLLM's report: one JSON object, in which each benchmark is a run.
+
+Report versions 1 and 2 are read. A request counts from `request_start`, and errored and incomplete ones are failures.
+If the lists are a sample, counts come from the totals and times from the sample.
+"""
 
 import re
 from typing import Any

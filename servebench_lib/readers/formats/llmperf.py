@@ -1,4 +1,7 @@
-"""LLMPerf's individual responses, or its summary. Neither says when a request was sent."""
+"""LLMPerf's individual responses, or its summary. Neither says when a request was sent.
+
+Its `inter_token_latency_s` includes TTFT, and is not used.
+"""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,8 @@
-"""vLLM's OpenTelemetry spans, as a collector's file exporter writes them."""
+"""vLLM's OpenTelemetry spans, as a collector's file exporter writes them.
+
+`time_in_queue` and `time_in_model_prefill` make the wait and prefill measured, and the rest of TTFT is `queue`. With
+`n` above 1, each sample is a request.
+"""
 
 from collections.abc import Iterator
 from typing import Any

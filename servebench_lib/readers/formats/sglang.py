@@ -1,4 +1,10 @@
-"""SGLang's request time stats, with prefill's and decode's lines joined on the bootstrap room."""
+"""SGLang's request time stats, with prefill's and decode's lines joined on the bootstrap room.
+
+The format is that of SGLang 0.5.5, 0.5.10 and 1.0.1. The send time is `transfer_total / transfer_speed`, and KV time
+runs from that long before prefill ends until decode starts. Decode's `transfer_duration` also covers prefill, so it is
+not used. `transfer_speed` has two decimals, and divides all bytes by the last chunk's time, so it can exceed the link's
+rate. Health checks and the four-token warm-up are skipped, and aborted requests count as cancelled.
+"""
 
 import re
 from contextlib import suppress

@@ -1,6 +1,12 @@
 """What SGLang's time stats get wrong, put right: clocks, retractions, and stages that overlap.
 
 Each function changes tables of lines in place. Those of prefill and decode have a row for the same requests.
+
+- The logs' clocks are aligned so that decode has the KV just after prefill sent it. An error in that shift moves the
+  setup cost, and not the slope.
+- NIXL times the send from the first chunk, so prefill is taken to last that chunk's time for each chunk.
+- An optimistic prefill runs during its bootstrap. An overlap of over 50 ms is taken out.
+- A retraction stretches a line's durations past the line's own time. Its pause counts once, in decoding.
 """
 
 import numpy as np

@@ -1,4 +1,9 @@
-"""TensorRT-LLM's perf metrics, from the disaggregated server or from the workers."""
+"""TensorRT-LLM's perf metrics, from the disaggregated server or from the workers.
+
+The format is that of `_perf_metrics_schema.py` at commit 1a3b6cd, and of `perf_metrics.py` at 0228a71 for `phases`. A
+timestamp up to 50 ms behind an earlier one from another host is moved up to it. In an output folder, only the workers'
+files have the transfer's size and timestamps, so they are joined to the server's records.
+"""
 
 from typing import Any
 
