@@ -28,7 +28,8 @@ def as_workload(requests: pd.DataFrame, *, hash_groups: bool = False) -> pd.Data
     if list(requests) == _COLUMNS and requests["input_length"].dtype.kind == "i" and source.rows is not None:
         return requests
     needed = [*LENGTHS, "hash_ids"] if hash_groups else LENGTHS
-    if missing := [name for name in needed if name not in requests]:
+    missing = [name for name in needed if name not in requests]
+    if missing:
         raise source.error(f"a workload needs {', '.join(missing)}; found {listing(requests.columns)}")
     work = requests.filter([*_COLUMNS, "skip_reason"]).reindex(columns=[*_COLUMNS, "skip_reason"])
     if "t_done" in requests:

@@ -173,7 +173,9 @@ def _of_blocks(requests: pd.DataFrame, given_block_tokens: int | None) -> _Reuse
     place_in_prompt = np.arange(len(request)) - request.searchsorted(request)
     tokens = np.clip(trace["input_length"].to_numpy(float)[request] - place_in_prompt * block_tokens, 0, block_tokens)
     reused = np.isfinite(needed_tokens)
-    request, needed_tokens, tokens = request[reused], needed_tokens[reused], tokens[reused]
+    request = request[reused]
+    needed_tokens = needed_tokens[reused]
+    tokens = tokens[reused]
 
     def hits(capacity: float) -> Array:
         return np.bincount(request, tokens * (needed_tokens <= capacity), len(trace))

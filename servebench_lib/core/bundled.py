@@ -10,7 +10,7 @@ ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.p
 
 
 def sample(name: str = "breakdown.json") -> Path:
-    """The path of a bundled synthetic sample.
+    """Return the path of a bundled synthetic sample.
 
     Args:
         name: Its file name; `data/README.md` lists them.
@@ -32,7 +32,8 @@ def sample(name: str = "breakdown.json") -> Path:
 
 def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
     """Copy the notebooks and samples. Returns the files written and those left as they were."""
-    written, kept = [], []
+    written = []
+    kept = []
     for file in sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("data/*.*")]):
         target = folder / file.relative_to(ROOT)
         if target.exists() or target.is_symlink():

@@ -7,7 +7,9 @@ from .source import Source
 from .stats import Array
 
 _LEAST_TOKEN_S = 1e-5  # no engine makes tokens faster, so these were made before the first chunk was sent
-_SHORT_REPLY, _LARGEST_CHUNK, _LEAST_STREAMS = 4, 64, 5
+_SHORT_REPLY = 4
+_LARGEST_CHUNK = 64
+_LEAST_STREAMS = 5
 
 
 def add_first_chunks(rows: pd.DataFrame, source: Source) -> None:
@@ -21,7 +23,10 @@ def add_first_chunks(rows: pd.DataFrame, source: Source) -> None:
         return
     gaps = np.array([len(each) if isinstance(each, list | np.ndarray) else 0 for each in rows["gaps_s"]])
     streamed = (gaps > 0) & (length > gaps).to_numpy() & (rows["outcome"] == "ok").to_numpy()
-    if streamed.sum() >= _LEAST_STREAMS and (first := _first_chunk(length.to_numpy()[streamed], gaps[streamed])) > 1:
+    if streamed.sum() < _LEAST_STREAMS:
+        return
+    first = _first_chunk(length.to_numpy()[streamed], gaps[streamed])
+    if first > 1:
         rows["first_chunk_tokens"] = (length - gaps).clip(upper=first).where(streamed)
         source.warnings.append(f"a first chunk holds {first} tokens, so TTFT includes making the other {first - 1}")
 
@@ -35,7 +40,8 @@ def _first_chunk(tokens: Array, gaps: Array) -> int:
     for size in range(1, _LARGEST_CHUNK + 1):
         # The last chunk holds from one token to `size`.
         low, high = np.quantile(tokens - size * gaps, [0.05, 0.95], method="nearest").astype(int).tolist()
-        if sizes := range(max(high, 1), low + size):
+        sizes = range(max(high, 1), low + size)
+        if sizes:
             possible[size] = sizes
     if any(sizes[0] == size and len(set(gaps)) == 1 for size, sizes in possible.items()):  # equal replies, evenly cut
         return next(size for size, sizes in possible.items() if sizes[0] == size)

@@ -16,32 +16,16 @@ from .words import number
 
 Where = Mapping[str, Any] | str | None
 _OURS = {
-    *(
-        *FIELDS,
-        *DERIVED,
-        *KV_PARTS,
-        "offloaded",
-        "skip_reason",
-        "synthetic",
-        "error",
-        "outlier",
-        "retracted",
-        "servebench_run",
-    ),
-    *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s"),
-    *(
-        "gaps_s",
-        "first_chunk_tokens",
-        "hash_ids",
-        "unlisted",
-        "span_id",
-        "conversation_id",
-        "trajectory_id",
-        "warm_up_length",
-    ),
+    *FIELDS,
+    *DERIVED,
+    *KV_PARTS,
+    *("offloaded", "skip_reason", "synthetic", "error", "outlier", "retracted", "servebench_run", "unlisted"),
+    *("decode_alloc_wait_s", "client_slot_wait_s", "server_queue_s", "server_ttft_s", "gaps_s", "first_chunk_tokens"),
+    *("hash_ids", "span_id", "conversation_id", "trajectory_id", "warm_up_length"),
 }
 _RANGE = re.compile(r"(-?[\d.]*?(?:e\d+)?)\.\.(-?[\d.]*(?:e\d+)?)")
-_LONGEST_LABEL, _MOST_GROUPS = 40, 8
+_LONGEST_LABEL = 40
+_MOST_GROUPS = 8
 MISSING = "(missing)"
 
 
@@ -125,12 +109,13 @@ def narrow(
             *workers,
             *(f"{ends[0]:,.10g} to {ends[1]:,.10g} {unit}" for ends, unit in ranges if ends),
         ]
-        source.narrowed, source.selection = True, ", ".join(filter(None, [source.selection, *chosen]))
+        source.narrowed = True
+        source.selection = ", ".join(filter(None, [source.selection, *chosen]))
     return Stored.attach(source, narrowed)  # its count of rows stays that of the file
 
 
 def widened(requests: pd.DataFrame) -> pd.DataFrame:
-    """The whole run that a selection is of."""
+    """Return the whole run that a selection is of."""
     outside = requests["skip_reason"] == OUTSIDE
     if not outside.any():
         return requests
@@ -145,7 +130,8 @@ def kept_by(table: pd.DataFrame, where: Where) -> tuple[Array, dict[str, str]]:
         where = {name.strip(): value.removeprefix("=").strip().strip("'\"") for name, _, value in pairs}
     if where and not isinstance(where, Mapping):
         raise InputError(f'where={where!r}: expected columns and their values, such as {{"tenant": "a"}}')
-    keep, words = np.ones(len(table), bool), {}
+    keep = np.ones(len(table), bool)
+    words = {}
     for name, wanted in dict(where or {}).items():
         values = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
         keep &= np.any([_matches(table, name, value) for value in values], axis=0)
@@ -172,20 +158,25 @@ def _matches(requests: pd.DataFrame, name: str, value: Any) -> Array:
     labels = labels_of(_column(requests, name))
     wanted = labels_of(pd.Series([value], dtype=object))[0]
     found = labels == wanted
-    if not found.any() and (ends := _RANGE.fullmatch(wanted)):
+    if found.any():
+        return found.to_numpy()
+    ends = _RANGE.fullmatch(wanted)
+    if ends:
         low, high = pd.to_numeric(pd.Series(ends.groups()), errors="coerce").fillna({0: -np.inf, 1: np.inf})
         return pd.to_numeric(labels, errors="coerce").between(low, high).to_numpy()
-    if not found.any() and "," in wanted:
+    if "," in wanted:
         return np.asarray(np.any([_matches(requests, name, each.strip()) for each in wanted.split(",")], axis=0))
-    if not (found := found if found.any() else labels.str.lower() == wanted.lower()).any():
+    found = labels.str.lower() == wanted.lower()
+    if not found.any():
         raise Source.of(requests).error(f"no request has {name}={wanted}; it has {listing(labels.unique(), 10)}")
     return found.to_numpy()
 
 
 def groups_of(requests: pd.DataFrame, by: str) -> "pd.Series[Any]":
-    """Each row's group, in an order fit for a figure: the quartiles of many numbers, or the commonest labels."""
+    """Return each row's group, in an order fit for a figure: the quartiles of many numbers, or the commonest labels."""
     labels = labels_of(_column(requests, by))
-    values, counts = pd.to_numeric(labels, errors="coerce"), labels.value_counts()
+    values = pd.to_numeric(labels, errors="coerce")
+    counts = labels.value_counts()
     if len(counts) > _MOST_GROUPS and values.count() == (labels != MISSING).sum():
         bins = pd.qcut(values, 4, duplicates="drop")
         ends = values.groupby(bins, observed=False).agg(["min", "max"]).to_numpy()

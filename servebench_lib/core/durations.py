@@ -29,9 +29,11 @@ def _add_stamp(rows: pd.DataFrame, duration: str, source: Source) -> None:
     duration_s, _ = to_numbers(rows[duration])
     duration_s = np.where(duration_s < 0, np.nan, duration_s)
     if rows[start].notna().any():
-        missing, derived = end, rows[start] + duration_s
+        missing = end
+        derived = rows[start] + duration_s
     else:
-        missing, derived = start, rows[end] - duration_s
+        missing = start
+        derived = rows[end] - duration_s
     if missing == "t_prefill_done" and duration == "prefill_s":
         # In a record with no class, this timestamp means that the request was offloaded. A prefill time does not.
         derived = derived.where(rows["route_class"].notna())

@@ -29,7 +29,8 @@ class Option(Enum):
     UTC_OFFSET = "utc_offset_h=...", "--log-utc-offset"
 
     def __init__(self, parameter: str, flag: str) -> None:
-        self.parameter, self.flag = parameter, flag
+        self.parameter = parameter
+        self.flag = flag
 
     def __str__(self) -> str:
         return self.parameter

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def exports(package: str) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__all__`, `__getattr__` and `__dir__`, from the imports in its `if TYPE_CHECKING` block.
+    """Return a package's `__all__`, `__getattr__` and `__dir__`, from the imports in its `if TYPE_CHECKING` block.
 
     That block is the one list of its public names, which type checkers and editors read too.
     """

@@ -22,7 +22,8 @@ def serve(factory: str) -> Iterator[str]:
     ) as server:
         try:
             assert server.stdout is not None
-            if not (port := server.stdout.readline().strip()).isdigit():
+            port = server.stdout.readline().strip()
+            if not port.isdigit():
                 raise RuntimeError(f"the server for {factory} exited before it had a port")
             url = f"http://127.0.0.1:{port}"
             try:  # the socket is already listening, so this waits until the app answers

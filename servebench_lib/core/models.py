@@ -77,7 +77,7 @@ PRESETS = {
 
 
 def model_shape(model: ModelLike = DEFAULT_MODEL) -> ModelShape:
-    """A model's layers, experts and KV size.
+    """Return a model's layers, experts and KV size.
 
     Args:
         model: A preset's name in any case, a Hugging Face `config.json`, or the folder that holds one.
@@ -159,18 +159,20 @@ def _from_config(name: str, config: Config) -> ModelShape:
 
 
 def _dense_layers(config: Config, layers: int) -> tuple[int, ...]:
-    """The layers that route nothing."""
-    every, kinds = _first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1, _listed_kinds(config)
+    """Return the layers that route nothing."""
+    every = _first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1
+    kinds = _listed_kinds(config)
     dense = {*range(_first(config, "first_k_dense_replace")), *(config.get("mlp_only_layers") or ())}
     dense |= {i for i in range(layers) if (i + 1) % every}
     dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or ()) if kind == "dense"}
-    if routed := [i for i, kind in enumerate(kinds) if kind in ("moe", "E")] or config.get("moe_layers"):
+    routed = [i for i, kind in enumerate(kinds) if kind in ("moe", "E")] or config.get("moe_layers")
+    if routed:
         dense = set(range(layers)) - set(routed)
     return tuple(sorted(i for i in dense if i < layers))
 
 
 def _first(config: Config, *keys: str) -> int:
-    """The first of these that is set, or 0."""
+    """Return the first of these that is set, or 0."""
     return next((_integer(config, key) for key in keys if config.get(key)), 0)
 
 
@@ -183,7 +185,7 @@ def _integer(config: Config, key: str) -> int:
 
 
 def _listed_kinds(config: Config) -> list[str]:
-    """Each layer's kind, where the config lists them."""
+    """Return each layer's kind, where the config lists them."""
     return next((list(config[key]) for key in _KIND_KEYS if config.get(key)), [])
 
 
@@ -198,12 +200,14 @@ def _kv_values(config: Config, layers: int) -> tuple[int, str]:
         return 0, f"its attention is not understood ({', '.join(unknown[:5])})"
     kinds = (kinds or ["full_attention"] * layers)[: layers - _first(config, "num_kv_shared_layers")]
     left_out = ["the sparse-attention index"] if _first(config, "index_head_dim") else []
-    if ratios := config.get("compress_ratios"):  # one latent serves as key and value, and is kept for every nth token
+    ratios = config.get("compress_ratios")
+    if ratios:  # one latent serves as key and value, and is kept for every nth token
         values = sum(_first(config, "head_dim") / ratio for ratio in ratios[:layers] if ratio)
         left_out.insert(0, "each layer's sliding window")
     else:
         values = _per_layer(config) * sum(kind in _GROWS for kind in kinds)
-        if bounded := sum(kind in _BOUNDED for kind in kinds):
+        bounded = sum(kind in _BOUNDED for kind in kinds)
+        if bounded:
             left_out.insert(0, f"{bounded} layers whose cache does not grow")
     if not values:
         return 0, "no layer's cache is known to grow with the prompt"
@@ -212,13 +216,16 @@ def _kv_values(config: Config, layers: int) -> tuple[int, str]:
 
 def _kinds(config: Config, layers: int) -> list[str] | None:
     """None if the config does not say that layers differ."""
-    if kinds := _listed_kinds(config):
+    kinds = _listed_kinds(config)
+    if kinds:
         return kinds
-    if types := config.get("attn_type_list"):  # MiniMax's
+    types = config.get("attn_type_list")
+    if types:  # MiniMax's
         return [{0: "linear_attention", 1: "full_attention"}.get(kind, "unknown") for kind in types]
     if config.get("compress_ratios"):
         return ["full_attention"] * layers
-    if linear := config.get("linear_attn_config"):
+    linear = config.get("linear_attn_config")
+    if linear:
         full = set(linear["full_attn_layers"])  # counted from 1
     elif config.get("attention_chunk_size") and config.get("no_rope_layers"):
         full = {number for number, rope in enumerate(config["no_rope_layers"], 1) if not rope}

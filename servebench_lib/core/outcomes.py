@@ -20,7 +20,11 @@ _WORDS = {
     "unfinished": "unfinished incomplete pending running",
 }
 _CODES = {word: OUTCOMES.index(outcome) for outcome, words in _WORDS.items() for word in words.split()}
-_OK, _ERROR, _UNFINISHED, _NOT_SAID, _UNKNOWN = 0, OUTCOMES.index("error"), OUTCOMES.index("unfinished"), -1, -2
+_OK = 0
+_ERROR = OUTCOMES.index("error")
+_UNFINISHED = OUTCOMES.index("unfinished")
+_NOT_SAID = -1
+_UNKNOWN = -2
 _NO_ERROR = ["false", "0", "none", "null", "nan", "{}", "[]"]
 _OTHER_FIELDS = ("status", "status_code", "success", "finish_reason")  # these can only mark a failure
 _SIGNS_OF_A_DUMP = ("route_class", "decode_worker", "prefill_worker", "t_prefill_sent", "t_prefill_done")
@@ -34,7 +38,8 @@ def add_outcomes(rows: pd.DataFrame, source: Source, logged: Collection[str]) ->
     said = _codes(rows["outcome"]) if "outcome" in rows else np.full(len(rows), _NOT_SAID)
     if "outcome" in rows:
         words = to_text(rows["outcome"]).str.lower()
-        if (foreign := words.notna() & ~words.isin(OUTCOMES)).any():
+        foreign = words.notna() & ~words.isin(OUTCOMES)
+        if foreign.any():
             rows["outcome_original"] = rows["outcome"]
         odd = (foreign & (said != _OK)).to_numpy()
         if odd.any():
@@ -76,10 +81,14 @@ def _unfinished(rows: pd.DataFrame, source: Source, logged: Collection[str], sil
         if outage and silent.any():
             source.warnings.append("no request has a first token or an end, so all count as unfinished")
         return np.full(len(rows), outage)
-    unfinished, answered = rows[last].isna().to_numpy(), rows["t_first_token"].notna()
-    if last == "t_done" and (mute := silent & ~unfinished & ~answered.to_numpy()).any():
-        mute &= rows["route_class"].fillna("").isin(rows["route_class"][answered].fillna("").unique()).to_numpy()
-        if mute.any():
-            source.warnings.append(f"{mute.sum():,} requests ended without a first token, and count as unfinished")
-        return unfinished | mute
-    return unfinished
+    unfinished = rows[last].isna().to_numpy()
+    if last != "t_done":
+        return unfinished
+    answered = rows["t_first_token"].notna()
+    mute = silent & ~unfinished & ~answered.to_numpy()
+    if mute.any():
+        classes = rows["route_class"].fillna("")
+        mute &= classes.isin(classes[answered].unique()).to_numpy()
+    if mute.any():
+        source.warnings.append(f"{mute.sum():,} requests ended without a first token, and count as unfinished")
+    return np.asarray(unfinished | mute)

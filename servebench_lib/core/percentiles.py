@@ -29,7 +29,7 @@ def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
 
 
 def latency_rows(requests: pd.DataFrame, metric: str, *columns: str) -> pd.DataFrame:
-    """The rows behind `latencies`: these columns, whether each is `ok`, and its `time_s`."""
+    """Return the rows behind `latencies`: these columns, whether each is `ok`, and its `time_s`."""
     rows = in_time_order(requests, "outcome", f"{metric}_s", *columns)
     if Source.of(requests).interrupted:
         rows = rows[rows["outcome"] != "cancelled"]
@@ -41,7 +41,7 @@ def latency_rows(requests: pd.DataFrame, metric: str, *columns: str) -> pd.DataF
 
 
 def percentile_table(samples: Iterable[tuple[str, tuple[Array, Array]]], quantiles: Sequence[float]) -> pd.DataFrame:
-    """A row for each metric's `latencies` and each quantile.
+    """Return a row for each metric's `latencies` and each quantile.
 
     `too_few` marks one with under three samples expected beyond it, such as a p99 from under 300.
     """
@@ -66,13 +66,13 @@ def percentiles_of(requests: pd.DataFrame, metrics: Iterable[str], quantiles: Se
 
 
 def estimates(table: pd.DataFrame, metric: str) -> dict[str, Estimate]:
-    """One metric's rows of a percentile table, by `stat`. Empty if it has no success."""
+    """Return one metric's rows of a percentile table, by `stat`. Empty if it has no success."""
     rows = table[(table["metric"] == metric) & (table["n"] > 0)].to_dict("records")
     return {row["stat"]: Estimate(row["successes_s"], row["low_s"], row["high_s"]) for row in rows}
 
 
 def token_gaps(requests: pd.DataFrame) -> tuple[Array, Array]:
-    """Each request's median gap between tokens, and its longest gap. NaN where `gaps_s` does not show them."""
+    """Return each request's median gap between tokens, and its longest gap. NaN where `gaps_s` does not show them."""
     if "gaps_s" not in requests:
         unknown = np.broadcast_to(np.nan, len(requests))
         return unknown, unknown

@@ -91,7 +91,8 @@ class Source(Stored):
         return InputError(f"{self.path}: {truncation}{cause}")
 
     def attach(self, table: pd.DataFrame) -> pd.DataFrame:
-        self.rows, self.warnings = len(table), list(dict.fromkeys(self.warnings))
+        self.rows = len(table)
+        self.warnings = list(dict.fromkeys(self.warnings))
         return super().attach(table)
 
 
@@ -111,5 +112,5 @@ def count_records(table: pd.DataFrame, reasons: "pd.Series[Any] | None" = None) 
 
 
 def label(table: pd.DataFrame) -> str:
-    """A table's short name for a figure of your own: its file, and whether it is synthetic or a selection."""
+    """Return a table's short name for a figure of your own: its file, and whether it is synthetic or a selection."""
     return Source.of(table).label

@@ -34,7 +34,8 @@ class Estimate(NamedTuple):
 
     def minus(self, other: "Estimate") -> "Estimate":
         """For independent estimates with symmetric intervals."""
-        value, half = self.value - other.value, math.hypot(self.high - self.value, other.high - other.value)
+        value = self.value - other.value
+        half = math.hypot(self.high - self.value, other.high - other.value)
         return Estimate(value, value - half, value + half)
 
     def clipped(self, low: float, high: float = math.inf) -> "Estimate":
@@ -100,7 +101,8 @@ def _t_interval(value: float, variance: float, dof: float, level: float) -> Esti
 
 def jackknife(statistic: Callable[..., ArrayLike], *columns: Array, blocks: int = BLOCKS) -> list[Estimate]:
     """Intervals for the values of a smooth statistic, leaving out one block at a time."""
-    values, n = np.atleast_1d(np.asarray(statistic(*columns), float)), len(columns[0])
+    values = np.atleast_1d(np.asarray(statistic(*columns), float))
+    n = len(columns[0])
     if n < 2 * blocks:
         return [Estimate(float(value)) for value in values]
     cuts = [slice(n * i // blocks, n * (i + 1) // blocks) for i in range(blocks)]
@@ -125,12 +127,12 @@ def binomial_interval(hits: int, n: int) -> tuple[float, float]:
 
 
 def robust_sd(errors: Array) -> float:
-    """The standard deviation of normal errors about zero, from their median size."""
+    """Return the standard deviation of normal errors about zero, from their median size."""
     return 1.48 * float(np.median(np.abs(errors)))
 
 
 def alike(sizes: Array) -> bool:
-    """Whether all are within a twentieth of the largest, so that a line through them means nothing."""
+    """Return whether all are within a twentieth of the largest, so that a line through them means nothing."""
     return bool(len(sizes) and np.ptp(sizes) < sizes.max() / 20)
 
 
@@ -154,12 +156,13 @@ def rank_correlation(x: Array, y: Array) -> float:
 def sorted_quantile(ordered: Array, q: float) -> float:
     """numpy's linear quantile of sorted values, but infinity where that would give NaN."""
     position = q * (len(ordered) - 1)
-    low, high = float(ordered[math.floor(position)]), float(ordered[math.ceil(position)])
+    low = float(ordered[math.floor(position)])
+    high = float(ordered[math.ceil(position)])
     return high if math.isinf(high) else low + (high - low) * (position % 1)
 
 
 def quantile_interval(values: Array, q: float) -> Estimate:
-    """A quantile, between the exact order-statistic bounds or the blocks' bounds if wider.
+    """Return a quantile, between the exact order-statistic bounds or the blocks' bounds if wider.
 
     An end that the sample is too small to bound is 0 or infinity: values are durations.
     """

@@ -176,7 +176,8 @@ def _steady_piece(timeline: Timeline) -> Output:
     A run that is too short to have one gives the second half of its time under load, or the whole run if that rate is
     higher. The system is not yet full in the one, and drains in the other.
     """
-    arrived, done = timeline.arrived, timeline.done
+    arrived = timeline.arrived
+    done = timeline.done
     rows = np.flatnonzero(timeline.ok & np.isfinite(arrived) & np.isfinite(done))
     rows = rows[arrived[rows].argsort(kind="stable")]
     began = float(pd.Series(arrived).min())
@@ -245,7 +246,7 @@ def _whole_run(timeline: Timeline) -> tuple[float, float]:
 
 
 def _ramp_s(lives_s: Array) -> float:
-    """How long an empty system takes to fill, and nearly all of its first requests take to end.
+    """Return how long an empty system takes to fill, and nearly all of its first requests take to end.
 
     After a time t, it holds mean(min(life, t)) / mean(life) of what it will, so a few long requests prolong the ramp.
     """
@@ -277,7 +278,9 @@ def _open_loop(timeline: Timeline, rows: Array) -> _Load:
 
     The load ends when a request after the last would have begun to count, or when the queue empties if that is later.
     """
-    arrived, first, done = timeline.arrived[rows], timeline.first[rows], timeline.done[rows]
+    arrived = timeline.arrived[rows]
+    first = timeline.first[rows]
+    done = timeline.done[rows]
     last_arrival = _last_arrival(timeline)
     if np.isfinite(first).any():
         since = np.fmin(first, done)
@@ -298,12 +301,12 @@ def _last_arrival(timeline: Timeline) -> float:
 
 
 def _early(lives_s: Array, least: int = 0) -> Array:
-    """Those of the first requests, which no backlog has delayed yet."""
+    """Return those of the first requests, which no backlog has delayed yet."""
     return lives_s[: max(_LEAST_EARLY, least, round(_EARLY_SHARE * len(lives_s)))]
 
 
 def _replayed_arrivals(requests: pd.DataFrame) -> Array:
-    """When each request of a closed-loop benchmark began, for a file that has only their latencies, in order.
+    """Return when each request of a closed-loop benchmark began, for a file that has only their latencies, in order.
 
     Each goes to the client that is free first. All are NaN unless that gives the duration that the file states.
     """

@@ -52,8 +52,9 @@ class _Saved(Stored):
 
 
 def provenance() -> dict[str, Any]:
-    """The fields of `Provenance`, for now and here."""
-    cpu, cpuinfo = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
+    """Return the fields of `Provenance`, for now and here."""
+    cpu = platform.processor() or platform.machine()
+    cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists():
         names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
         cpu = names[0].partition(":")[2].strip() if names else cpu
@@ -128,15 +129,22 @@ def restore_source(table: pd.DataFrame, source: Source) -> None:
     """Carry a saved table's accounting over to a new reading of it."""
     _restore(table, source.path)
     saved = Source.of(table)
-    source.dropped, source.warnings, source.derived = saved.dropped, saved.warnings, saved.derived
-    source.synthetic, source.summary, source.remarks = saved.synthetic, saved.summary, saved.remarks
-    source.interrupted, source.absent, source.estimated = saved.interrupted, saved.absent, saved.estimated
+    source.dropped = saved.dropped
+    source.warnings = saved.warnings
+    source.derived = saved.derived
+    source.synthetic = saved.synthetic
+    source.summary = saved.summary
+    source.remarks = saved.remarks
+    source.interrupted = saved.interrupted
+    source.absent = saved.absent
+    source.estimated = saved.estimated
     source.hides_failures = saved.hides_failures
     source.saved_at_s = saved.saved_at_s
 
 
 def _restore(table: pd.DataFrame, path: str) -> None:
-    if (version := table.attrs.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    version = table.attrs.pop(_VERSION_KEY, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise InputError(f"{path}: format version {version} needs a newer servebench")
     for name, column in table.items():  # pandas 2 reads text back as objects
         if column.dtype == object and (name in (*TEXTS, "skip_reason") or pd.api.types.infer_dtype(column) == "string"):

@@ -24,7 +24,8 @@ EXTRA_STAMPS = {  # and the timestamps that each lies between
 COUNTS = ("input_length", "cache_hit", "output_length", "kv_bytes")
 TEXTS = ("request_id", "session_id", "route_class", "prefill_worker", "decode_worker")
 IDENTITY = ("request_id", "prefill_worker", "decode_worker", "start_s")
-UNLABELLED, OUTSIDE = "UNLABELLED", "outside the selection"
+UNLABELLED = "UNLABELLED"
+OUTSIDE = "outside the selection"
 OUTCOMES = ("ok", "error", "timeout", "wrong", "cancelled", "unfinished")
 PHASES = {
     "queue_s": ("t_proxy_recv", "t_prefill_sent"),
@@ -72,7 +73,7 @@ def all_cached(requests: pd.DataFrame) -> bool:
 
 
 def used(requests: pd.DataFrame) -> pd.DataFrame:
-    """The rows that analyses report on. Skipped rows stay in the table, since they got in the way too.
+    """Return the rows that analyses report on. Skipped rows stay in the table, since they got in the way too.
 
     Args:
         requests: A request table.
@@ -94,12 +95,12 @@ def is_success(requests: pd.DataFrame) -> Array:
 
 
 def is_outlier(requests: pd.DataFrame) -> Array:
-    """Whether each row is one that fits and rates leave out; see `outliers`."""
+    """Return whether each row is one that fits and rates leave out; see `outliers`."""
     return requests["outlier"].notna().to_numpy() if "outlier" in requests else np.zeros(len(requests), bool)
 
 
 def succeeded(requests: pd.DataFrame) -> pd.DataFrame:
-    """The used rows that every figure of time is about. Failures are counted beside them."""
+    """Return the used rows that every figure of time is about. Failures are counted beside them."""
     return requests[is_success(requests)]
 
 
@@ -120,12 +121,12 @@ def queue_share(requests: pd.DataFrame) -> Estimate:
 
 
 def rows_removed(requests: pd.DataFrame) -> bool:
-    """Whether the table was filtered after loading, which hides requests that others waited for."""
+    """Return whether the table was filtered after loading, which hides requests that others waited for."""
     return len(requests) < (Source.of(requests).rows or 0)
 
 
 def start_times(requests: pd.DataFrame) -> Array:
-    """Each request's first timestamp; NaN if it has none."""
+    """Return each request's first timestamp; NaN if it has none."""
     start: Array = np.full(len(requests), np.nan)
     for name in STAMPS:
         start = np.where(np.isnan(start), requests[name].to_numpy(), start)
@@ -133,28 +134,33 @@ def start_times(requests: pd.DataFrame) -> Array:
 
 
 def identities(requests: pd.DataFrame) -> pd.DataFrame:
-    """What finds each request again. One with no id is "#1", "#2", ... by its row, and `start_s` is from the first."""
-    start, table = start_times(requests), requests[list(IDENTITY[:-1])].copy(deep=False)
+    """Return what finds each request again.
+
+    One with no id is "#1", "#2", ... by its row, and `start_s` is from the first.
+    """
+    start = start_times(requests)
+    table = requests[list(IDENTITY[:-1])].copy(deep=False)
     table.attrs = {}
-    if (nameless := table["request_id"].isna().to_numpy()).any():
+    nameless = table["request_id"].isna().to_numpy()
+    if nameless.any():
         rows = pd.Series(np.arange(1, len(table) + 1), table.index).astype("int64[pyarrow]").astype("string[pyarrow]")
         table["request_id"] = table["request_id"].mask(nameless, ("#" + rows).astype(table["request_id"].dtype))
     return table.assign(start_s=start - pd.Series(start).min())
 
 
 def identified(requests: pd.DataFrame) -> pd.DataFrame:
-    """The table with its `identities`."""
+    """Return the table with its `identities`."""
     return requests.assign(**{str(name): column for name, column in identities(requests).items()})
 
 
 def in_time_order(requests: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """These columns of the used rows, by start time, or in file order if there are no timestamps."""
+    """Return these columns of the used rows, by start time, or in file order if there are no timestamps."""
     rows = np.flatnonzero(requests["skip_reason"].isna())
     return requests[list(columns)].take(rows[start_times(requests)[rows].argsort(kind="stable")])
 
 
 def ttft_parts(requests: pd.DataFrame) -> pd.DataFrame:
-    """Seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no timestamp covers."""
+    """Return seconds of TTFT in each phase, for the rows with a TTFT. `unsplit` is what no timestamp covers."""
     rows = requests[["ttft_s", "queue_s", "prefill_s", "kv_s"]].fillna({"prefill_s": requests["colocated_prefill_s"]})
     rows = rows.dropna(subset="ttft_s")
     parts = rows.iloc[:, 1:].fillna(0).rename(columns=lambda name: name.removesuffix("_s"))
@@ -199,7 +205,8 @@ def listing(names: Collection[Any], most: int = 20) -> str:
 
 def transfer_skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
     """Why each row is not a transfer to report on; missing for the rows that are."""
-    offloaded, unit = requests["offloaded"].to_numpy(), unit_of(requests)
+    offloaded = requests["offloaded"].to_numpy()
+    unit = unit_of(requests)
     faults = {"not offloaded" if offloaded.any() else "with no offload on record": ~offloaded}
     faults["unfinished or failed"] = (requests["outcome"] != "ok").to_numpy()
     faults["outlier"] = is_outlier(requests)
@@ -215,7 +222,7 @@ def transfer_skip_reasons(requests: pd.DataFrame) -> "pd.Series[Any]":
 
 
 def transfer_table(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.DataFrame:
-    """The rows with no reason to be skipped, which the KV tables are about, in order of `t_prefill_done`."""
+    """Return the rows with no reason to be skipped, which the KV tables are about, in order of `t_prefill_done`."""
     rows = np.flatnonzero(reasons.isna())
     rows = rows[requests["t_prefill_done"].to_numpy()[rows].argsort(kind="stable")]
     unit = unit_of(requests)
@@ -229,7 +236,8 @@ def transfer_table(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.Data
 def block_size(trace: pd.DataFrame) -> int | None:
     """The tokens of one of `hash_ids`: the trace's own, or the one power of two that gives each prompt its hashes."""
     sizes = trace["block_tokens"].dropna().unique().tolist() if "block_tokens" in trace else []
-    lengths, counts = trace["input_length"].to_numpy(float), trace["hash_ids"].map(np.size).to_numpy()
+    lengths = trace["input_length"].to_numpy(float)
+    counts = trace["hash_ids"].map(np.size).to_numpy()
     for rounded in (np.ceil, np.floor):  # whether a last, partly filled block has a hash
         sizes = sizes or [size for size in 2 ** np.arange(15) if (rounded(lengths / size) == counts).mean() > 0.95]
     return int(sizes[0]) if len(sizes) == 1 else None

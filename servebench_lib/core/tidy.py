@@ -160,9 +160,11 @@ def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
 
 
 def _check_lengths(rows: pd.DataFrame, source: Source) -> None:
-    if empty := (rows["input_length"] == 0).sum():
+    empty = (rows["input_length"] == 0).sum()
+    if empty:
         source.warnings.append(f"{empty:,} records have input_length 0 and give no per-token cost")
-    if excess := (rows["cache_hit"] > rows["input_length"]).sum():
+    excess = (rows["cache_hit"] > rows["input_length"]).sum()
+    if excess:
         source.remark(f"cache_hit was capped at input_length in {excess:,} records")
     if rows["cache_hit"].isna().all() and "cache_hit" not in source.absent:
         source.absent.append("cache_hit")
@@ -188,7 +190,8 @@ def _add_phases(rows: pd.DataFrame, source: Source) -> None:
         if name in rows:
             outside = (rows[name] < rows[after]) | (rows[name] > rows[before])
             if outside.any():
-                rows[f"{name}_original"], rows[name] = rows[name], rows[name].mask(outside)
+                rows[f"{name}_original"] = rows[name]
+                rows[name] = rows[name].mask(outside)
                 source.warnings.append(f"{name} is not between {after} and {before} in {outside.sum():,} records")
     for name, (start, end) in (t.PHASES | t.KV_PARTS).items():
         if start not in rows or end not in rows:

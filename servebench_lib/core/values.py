@@ -46,7 +46,7 @@ def to_numbers(column: "pd.Series[Any]", *, whole: bool = False) -> tuple[Array,
 
 
 def numbers(column: "pd.Series[Any]", source: Source, name: str) -> "pd.Series[float]":
-    """A column that a program wrote, in which anything but a number is a fault."""
+    """Return a column that a program wrote, in which anything but a number is a fault."""
     values, bad = to_numbers(column)
     if bad.any():
         raise source.error(f"{first_bad(column, bad, name)} is not a number")
@@ -72,7 +72,8 @@ def _parse(text: "pd.Series[str]", whole: bool) -> Array:
         moments = pd.to_datetime(text.str.replace(",", "."), format="ISO8601", utc=True, errors="coerce")
         return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
     text = text.str.replace("[ '\u00a0\u202f\u2019]", "", regex=True)
-    grouped, comma = text.str.fullmatch(_GROUPED), text.str.fullmatch(_DECIMAL_COMMA)
+    grouped = text.str.fullmatch(_GROUPED)
+    comma = text.str.fullmatch(_DECIMAL_COMMA)
     if (comma & ~grouped).any() and not whole:
         text = text.mask(comma, text.str.replace(".", "").str.replace(",", "."))
     elif whole or (grouped & ~comma).any():  # otherwise 1,234 is ambiguous and stays invalid

@@ -56,7 +56,8 @@ class LoopWatch:
 
     def __init__(self, interval_s: float) -> None:
         self.lags_s: list[float] = []
-        self._loop, self._interval_s = asyncio.get_running_loop(), interval_s
+        self._loop = asyncio.get_running_loop()
+        self._interval_s = interval_s
         self._arm()
 
     def stop(self) -> list[float]:

@@ -27,7 +27,8 @@ class Clock:
 
     def run(self, until: float = math.inf) -> None:
         """Play the events up to that time, or all."""
-        events, pop = self._events, heapq.heappop
+        events = self._events
+        pop = heapq.heappop
         while events and events[0][0] <= until:
             self.now, _, callback, argument = pop(events)
             callback(argument)

@@ -7,11 +7,14 @@ from .clock import Callback, Clock, Job
 
 class Fcfs:
     def __init__(self, clock: Clock, on_done: Callback) -> None:
-        self._clock, self._on_done, self._free_at = clock, on_done, 0.0
+        self._clock = clock
+        self._on_done = on_done
+        self._free_at = 0.0
         self.work_s = 0.0
 
     def add(self, job: Job, seconds: float) -> None:
-        self._free_at, self.work_s = max(self._free_at, self._clock.now) + seconds, self.work_s + seconds
+        self._free_at = max(self._free_at, self._clock.now) + seconds
+        self.work_s = self.work_s + seconds
         self._clock.at(self._free_at, self._on_done, job)
 
 
@@ -19,7 +22,8 @@ class ProcessorSharing:
     """The transfers in flight split the link evenly. Each ends when the virtual time has advanced by its own."""
 
     def __init__(self, clock: Clock, on_done: Callback) -> None:
-        self._clock, self._on_done = clock, on_done
+        self._clock = clock
+        self._on_done = on_done
         self._in_flight: list[tuple[float, int, Job]] = []
         self._virtual_s = self._updated = self.work_s = 0.0
         self._version = 0

@@ -150,7 +150,8 @@ class _Simulation:
     def dispatch(self, job: Job) -> None:
         job.decode_worker = self.decode.route(job, job.decode_worker)
         if self.offloaded[job.index] and self.prefill:
-            job.steps, job.prefill_worker = 0, self.prefill.route(job, job.prefill_worker)
+            job.steps = 0
+            job.prefill_worker = self.prefill.route(job, job.prefill_worker)
             self.prefill.prefill(job, job.prefill_worker)
         elif self.offloaded[job.index]:
             self.hand_over(job)
@@ -162,7 +163,9 @@ class _Simulation:
             self.decode.engines[job.decode_worker].add(job)
 
     def after_local_prefill(self, job: Job) -> None:
-        job.steps, job.uncomputed, job.first = self.steps[job.index], 0, self.clock.now
+        job.steps = self.steps[job.index]
+        job.uncomputed = 0
+        job.first = self.clock.now
         self.decode.engines[job.decode_worker].hold(job)
         self.decode.engines[job.decode_worker].add(job)
         self.prefilling_locally[job.decode_worker] -= 1
@@ -171,7 +174,9 @@ class _Simulation:
                 self.join_batch(waiting)
 
     def hand_over(self, job: Job) -> None:
-        job.steps, job.uncomputed, self.prefill_done[job.index] = self.steps[job.index], 0, self.clock.now
+        job.steps = self.steps[job.index]
+        job.uncomputed = 0
+        self.prefill_done[job.index] = self.clock.now
         self.clock.after(self.between_s[job.index] + self.link.handshake_s, self.ask_for_memory, job)
 
     def ask_for_memory(self, job: Job) -> None:
@@ -184,7 +189,9 @@ class _Simulation:
         self.clock.after(self.link.setup_s, self.transfer, job)
 
     def transfer(self, job: Job) -> None:
-        link, source, target = self.link, job.prefill_worker, job.decode_worker
+        link = self.link
+        source = job.prefill_worker
+        target = job.decode_worker
         slow = link.slow and (
             link.slow.get((source, target)) or link.slow.get((source, None)) or link.slow.get((None, target))
         )
@@ -225,7 +232,8 @@ class _Simulation:
             self.clock.after(reply_s, self.send_after, job)
 
     def work_s(self) -> dict[str, float]:
-        limits, engines = self.system.decode.engine, self.decode.engines
+        limits = self.system.decode.engine
+        engines = self.decode.engines
         work = {
             "prefill": [engine.work_s for engine in self.prefill.engines] if self.prefill else [],
             "front_end": [self.front_end.work_s] if self.front_end else [],

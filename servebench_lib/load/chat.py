@@ -127,7 +127,8 @@ async def _items(events: AsyncIterator["ServerSentEvent"]) -> AsyncIterator[Any]
             if any(map(delta.get, _TOKEN_FIELDS)) or only_an_end_token:
                 any_token = True
                 yield delta
-        if counts := chunk.get("usage"):
+        counts = chunk.get("usage")
+        if counts:
             usage |= {field: counts[field] for field in usage if counts.get(field) is not None}
             yield Usage(*usage.values())
     if not finished or not all(finished.values()):

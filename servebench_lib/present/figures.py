@@ -92,7 +92,8 @@ def _drawn(draw: Callable[[Axes], Chart], given: Axes | None, title: str | None)
     from .layout import Fitting, Layout
 
     ax = given or plt.subplots()[1]
-    page, layout = ax.get_figure(root=True), Layout.of(ax)
+    page = ax.get_figure(root=True)
+    layout = Layout.of(ax)
     assert page
     if not given or (len(page.axes) == 1 and page is ax.figure):
         page.set_layout_engine(Fitting())
@@ -150,7 +151,8 @@ def panel_below(ax: Axes, share: float = 0.5) -> Axes:
     halves = spec.subgridspec(2, 1, height_ratios=(1 - share, share))
     ax.set_subplotspec(halves[0])
     ax.tick_params(labelbottom=False)
-    Layout.of(ax).panels.append(below := ax.figure.add_subplot(halves[1], sharex=ax))
+    below = ax.figure.add_subplot(halves[1], sharex=ax)
+    Layout.of(ax).panels.append(below)
     return below
 
 

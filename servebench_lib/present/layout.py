@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from matplotlib.legend import Legend
     from matplotlib.text import Text
 
-_SMALLEST, _CHARACTER_EMS, _BOLD_EMS = 0.5, 0.6, 0.68
+_SMALLEST = 0.5
+_CHARACTER_EMS = 0.6
+_BOLD_EMS = 0.68
 
 
 @dataclass
@@ -48,7 +50,8 @@ class Layout:
         return layout
 
     def label(self, title: str, x: str, y: str, note: str) -> None:
-        top, lowest = self.panels[0], self.panels[-1]
+        top = self.panels[0]
+        lowest = self.panels[-1]
         top.set(title=title, ylabel=y)
         lowest.set(xlabel=x)
         place: dict[str, Any] = {"xycoords": ("axes fraction", lowest.xaxis.label), "textcoords": "offset points"}
@@ -61,14 +64,17 @@ class Layout:
 
     def fit(self) -> None:
         """Shrink the text as far as the room is smaller than usual, and wrap it to that room."""
-        top, spec = self.panels[0], self.panels[0].get_subplotspec()
+        top = self.panels[0]
+        spec = self.panels[0].get_subplotspec()
         box = top.get_position() if spec is None else _share_of_figure(spec.get_topmost_subplotspec())
         width, height = (np.multiply(top.figure.bbox.size, box.size) / top.figure.dpi).tolist()
         if (width, height) == self._room or self.footnote is None:
             return
         least = float(np.clip(width / 16, _SMALLEST, 0.83))  # on a wide slide, small text would look lost
         scale = max(min(width / theme.INCHES[0], height / self.height, 1), least)
-        factor, self._scale, self._room = scale / self._scale, scale, (width, height)
+        factor = scale / self._scale
+        self._scale = scale
+        self._room = (width, height)
         bars = [each.colorbar.ax for each in top.collections if each.colorbar]
         for panel in (*self.panels, *bars):
             for text in (panel.title, panel.xaxis.label, panel.yaxis.label, *panel.texts):
@@ -114,7 +120,8 @@ def _in_even_lines(text: str, most: int) -> str:
 
 def _share_of_figure(spec: Any) -> Bbox:
     grid = spec.get_gridspec()
-    across, down = grid.get_width_ratios(), grid.get_height_ratios()
+    across = grid.get_width_ratios()
+    down = grid.get_height_ratios()
     shares = sum(across[at] for at in spec.colspan) / sum(across), sum(down[at] for at in spec.rowspan) / sum(down)
     return Bbox.from_bounds(0, 0, *shares)
 

@@ -96,7 +96,8 @@ def claim_stem(folder: Path, name: str) -> Path:
 
 
 def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> list[Path]:
-    chart, base = chart_of(ax), _base(ax, os.fspath(stem))
+    chart = chart_of(ax)
+    base = _base(ax, os.fspath(stem))
     paths = {ending: Path(f"{base}.{ending}") for ending in _ENDINGS}
     require_new(*paths.values(), overwrite=overwrite)
     buffers = {ending: io.BytesIO() for ending in ("png", "svg", "pdf")}
@@ -114,16 +115,18 @@ def write_figure(ax: Axes, stem: str | os.PathLike[str], *, overwrite: bool) -> 
 
 
 def png(ax: Axes) -> bytes:
-    """The figure's pixels. It is closed, so that a notebook does not show it a second time."""
+    """Return the figure's pixels. It is closed, so that a notebook does not show it a second time."""
     with _laid_out(ax) as save:
-        save(buffer := io.BytesIO(), format="png", dpi=100)
+        buffer = io.BytesIO()
+        save(buffer, format="png", dpi=100)
     close(ax)
     return buffer.getvalue()
 
 
 def hover_layer(ax: Axes) -> str:
-    """An SVG to lay over `png(ax)`, in which each point that is a request has a tooltip."""
-    figure, points = ax.get_figure(root=True), points_of(ax)
+    """Return an SVG to lay over `png(ax)`, in which each point that is a request has a tooltip."""
+    figure = ax.get_figure(root=True)
+    points = points_of(ax)
     assert figure is not None
     box = figure.get_tightbbox().padded(_PAD_INCHES)
     across, up = (ax.transData.transform(points[["x", "y"]].to_numpy(float)) / figure.dpi).T
@@ -142,7 +145,8 @@ def hover_layer(ax: Axes) -> str:
 def _base(ax: Axes, stem: str) -> Path:
     if not stem.strip():
         raise InputError("the figure needs a name, such as figures/budget")
-    path, chart = Path(os.path.expanduser(stem.strip())), chart_of(ax)
+    path = Path(os.path.expanduser(stem.strip()))
+    chart = chart_of(ax)
     if path.is_dir() or stem.strip().endswith(("/", os.sep)):
         return path / (chart.name if chart else "figure")
     return path.with_suffix("") if path.suffix in (".png", ".svg", ".pdf") else path
@@ -153,7 +157,8 @@ def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
     """Gives a `savefig`. Laying a figure out takes longer than drawing it, so that is done once for all formats."""
     from matplotlib import rc_context
 
-    figure, chart = ax.get_figure(root=True), chart_of(ax)
+    figure = ax.get_figure(root=True)
+    chart = chart_of(ax)
     assert figure is not None
     unmanaged: dict[Any, Any] = {
         "figure.constrained_layout.use": False,
@@ -161,7 +166,8 @@ def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
         "savefig.bbox": None,
     }
     with style(), rc_context(unmanaged):
-        if engine := figure.get_layout_engine():
+        engine = figure.get_layout_engine()
+        if engine:
             engine.execute(figure)
         figure.set_layout_engine(None)
         try:

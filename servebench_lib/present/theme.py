@@ -15,9 +15,18 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
 
 # Okabe and Ito's colour-blind-safe palette, with some of Tol's.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8C8C8C"
-INDIGO, OLIVE, WINE, PALE = "#332288", "#999933", "#882255", "#D0D0D0"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+SKY = "#56B4E9"
+PINK = "#CC79A7"
+INK = "#222222"
+GREY = "#8C8C8C"
+INDIGO = "#332288"
+OLIVE = "#999933"
+WINE = "#882255"
+PALE = "#D0D0D0"
 FOOTNOTE = "#555555"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK, GREY, INDIGO, OLIVE)
 PART_COLOURS = {
@@ -100,10 +109,12 @@ def set_theme(
 
     colours = [colours] if isinstance(colours, str) else colours
     named = colours if isinstance(colours, Mapping) else {}
-    if unknown := set(named) - set(_BY_NAME):
+    unknown = set(named) - set(_BY_NAME)
+    if unknown:
         raise InputError(f"colours: nothing is called {', '.join(map(str, unknown))}; there are {', '.join(_BY_NAME)}")
     chosen = {_BY_NAME[name]: colour for name, colour in named.items()} or dict(zip(_IN_TURN, colours, strict=False))
-    if wrong := [colour for colour in chosen.values() if not colors.is_color_like(colour)]:
+    wrong = [colour for colour in chosen.values() if not colors.is_color_like(colour)]
+    if wrong:
         raise InputError(f"colours: {wrong[0]!r} is no colour")
     try:
         font_manager.findfont(font_manager.FontProperties(family=[font]), fallback_to_default=False)
@@ -143,9 +154,13 @@ def recolour(artists: Iterable[Artist]) -> None:
     """Put the theme's colours in place of ours, so that no plot has to know of themes."""
     from matplotlib import colors
 
-    for artist in artists if current.colours else ():
-        for aspect in ("facecolor", "edgecolor") if hasattr(artist, "get_facecolor") else _OF_LINES_AND_TEXT:
-            if len(was := colors.to_rgba_array(getattr(artist, f"get_{aspect}", lambda: "none")())):
-                new = [(*colors.to_rgb(current.colours.get(name := colors.to_hex(c).upper(), name)), c[3]) for c in was]
-                if not np.allclose(new, was):
-                    artist.set(**{aspect: new if new[1:] else new[0]})
+    if not current.colours:
+        return
+    for artist in artists:
+        aspects = ("facecolor", "edgecolor") if hasattr(artist, "get_facecolor") else _OF_LINES_AND_TEXT
+        for aspect in (each for each in aspects if hasattr(artist, f"get_{each}")):
+            old = colors.to_rgba_array(getattr(artist, f"get_{aspect}")())
+            names = [colors.to_hex(rgba).upper() for rgba in old]
+            if current.colours.keys() & set(names):
+                new = colors.to_rgba_array([current.colours.get(name, name) for name in names], old[:, 3])
+                artist.set(**{aspect: new if len(new) > 1 else tuple(new[0])})

@@ -25,8 +25,12 @@ from .formats import FORMATS
 from .server_logs import load_logs
 
 __all__ = ["load_logs", "load_requests", "reading_options"]
-_ENOUGH_TO_TELL, _SIGNS = 200_000, (b"par1", b"t_proxy_recv", b"t_first_token", b"ttft", b"input_len", b"guidellm")
-_SAMPLE, _LONG_TTFT_S, _LONG_TOKEN_S, _LONG_REQUEST_S = 10_000, 20, 2, 300
+_ENOUGH_TO_TELL = 200_000
+_SIGNS = (b"par1", b"t_proxy_recv", b"t_first_token", b"ttft", b"input_len", b"guidellm")
+_SAMPLE = 10_000
+_LONG_TTFT_S = 20
+_LONG_TOKEN_S = 2
+_LONG_REQUEST_S = 300
 
 
 def load_requests(
@@ -65,8 +69,11 @@ def load_requests(
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"{path!r:.80}: expected the path of one file or folder")
     path, numbered = file_and_run(path)
-    source, fields, run = Source(path), dict(fields or {}), numbered if run is None else run
-    if (place := Path(path).expanduser().absolute()).is_dir() or source.generic_name:
+    source = Source(path)
+    fields = dict(fields or {})
+    run = numbered if run is None else run
+    place = Path(path).expanduser().absolute()
+    if place.is_dir() or source.generic_name:
         source.folder = str(place if place.is_dir() else place.parent)
     found, raw = _rows(_contents(source, max_bytes), source, fields, run, time_unit)
     requests = tidy(raw, source, offload_class=offload_class, skip_first_s=skip_first_s, time_unit=time_unit)
@@ -85,13 +92,17 @@ def runs_in(path: Path, *, any_benchmark: bool) -> int:
     if b'"guidellm_version"' not in start and not (any_benchmark and b'"request_throughput"' in start):
         return 1
     with suppress(InputError):  # which reading it then reports
-        _rows(_contents(source := Source(str(path)), MAX_BYTES), source, {}, None, None)
+        source = Source(str(path))
+        _rows(_contents(source, MAX_BYTES), source, {}, None, None)
         return source.runs
     return 1
 
 
 def opens(path: Path, fields: Mapping[str, str] | None = None) -> bool:
-    """Whether a file holds requests, by its first part. Parquet and one large JSON object cannot be judged by that."""
+    """Return whether a file holds requests, by its first part.
+
+    Parquet and one large JSON object cannot be judged by that.
+    """
     start = head(path, _ENOUGH_TO_TELL)
     try:
         _rows({path: start}, Source(str(path)), dict(fields or {}), None, None)
@@ -109,7 +120,7 @@ def reading_options(
     run: int | None = None,
     where: Where = None,
 ) -> dict[str, Any]:
-    """The options of `load_requests` that every notebook and command takes, as its keywords."""
+    """Return the options of `load_requests` that every notebook and command takes, as its keywords."""
     return {
         "fields": fields,
         "offload_class": offload_class,

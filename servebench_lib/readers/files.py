@@ -14,16 +14,20 @@ from xopen import xopen
 from ..core.errors import InputError
 from ..core.source import Source
 
-MAX_BYTES, MAX_FIELDS, MAX_ROWS, MAX_CELLS = 2_000_000_000, 1_000, 20_000_000, 200_000_000
+MAX_BYTES = 2_000_000_000
+MAX_FIELDS = 1_000
+MAX_ROWS = 20_000_000
+MAX_CELLS = 200_000_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: int = 0) -> bytes:
-    """A file's content, decompressed, and as UTF-8 if it was another Unicode encoding.
+    """Return a file's content, decompressed, and as UTF-8 if it was another Unicode encoding.
 
     `already` bytes of the same run count towards the limit.
     """
-    too_large, room = source.error(f"larger than the limit of {max_bytes:,} bytes; split the file"), max_bytes - already
+    too_large = source.error(f"larger than the limit of {max_bytes:,} bytes; split the file")
+    room = max_bytes - already
     try:
         if path.stat().st_size > room:
             raise too_large
@@ -32,7 +36,8 @@ def read_bytes(path: Path, source: Source, max_bytes: int = MAX_BYTES, already: 
         raise source.error(f"cannot be read: no such file in {path.absolute().parent}") from error
     except OSError as error:
         raise source.error(f"cannot be read: {error.strerror}") from error
-    if xopen(raw := io.BytesIO(data), "rb", threads=0) is not raw:
+    raw = io.BytesIO(data)
+    if xopen(raw, "rb", threads=0) is not raw:
         # Measured before it is kept, so that a refusal takes no memory.
         if any(size > room for size in accumulate(map(len, _decompressed(data, source)))):
             raise too_large
@@ -50,7 +55,7 @@ def _as_utf8(data: bytes) -> bytes:
 
 
 def peek(path: Path) -> bytes:
-    """The content of a file that nobody asked for, to see what it is. Empty if it cannot be read."""
+    """Return the content of a file that nobody asked for, to see what it is. Empty if it cannot be read."""
     try:
         return read_bytes(path, Source(str(path)))
     except InputError:
@@ -98,7 +103,7 @@ def decode(data: bytes, source: Source) -> str:
 
 
 def log_lines(data: bytes, marker: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a log that hold `marker`, without colour codes."""
+    """Yield the numbered lines of a log that hold `marker`, without colour codes."""
     for number, line in enumerate(data.decode(errors="replace").split("\n"), 1):
         if marker in line:
             for part in _COLOUR.sub("", line).split("\r"):

@@ -55,7 +55,8 @@ class Files:
 
     def chosen_run(self, sizes: list[int]) -> int:
         """The place of the run to read, among a file's runs of so many requests each: `run`, or else the last."""
-        source, run = self.source, self.run
+        source = self.source
+        run = self.run
         source.runs = len(sizes)
         if not sizes or (run is not None and not 1 <= run <= len(sizes)):
             raise source.error(f"run={run}: the file holds runs 1 to {len(sizes)}" if sizes else "holds no run")
@@ -132,7 +133,7 @@ def _refuse_text_before_json(data: bytes, source: Source) -> None:
 
 
 def _single_object(data: bytes) -> dict[str, Any] | None:
-    """The file's content, if it is one object that holds containers. JSON Lines fail at their second line."""
+    """Return the file's content, if it is one object that holds containers. JSON Lines fail at their second line."""
     start = data[:4096].lstrip()
     if not start.startswith(b"{") or re.search(rb"\}\s*\n\{", data[: 1 << 20]):
         return None
@@ -144,7 +145,10 @@ def _single_object(data: bytes) -> dict[str, Any] | None:
 
 
 def _records_within(content: dict[str, Any], known: Collection[str], source: Source) -> pd.DataFrame | None:
-    """The records of a wrapper, of an object keyed by id, or of one of pandas' layouts. None if it is one record."""
+    """Return the records of a wrapper, of an object keyed by id, or of one of pandas' layouts.
+
+    None if it is one record.
+    """
     records = _records(content, {field_name(name) for name in known}, source)
     return None if records is None else read_json(json.dumps(records).encode(), source)
 

@@ -36,7 +36,8 @@ _ARROW_TYPES = {"string": pa.large_string(), "floating": pa.float64(), "integer"
 
 def read_json(data: bytes, source: Source) -> pd.DataFrame:
     """Nested values stay Python objects; `dig` reads them."""
-    frames, names = list[pd.DataFrame](), set[str]()
+    frames = list[pd.DataFrame]()
+    names = set[str]()
     try:
         for frame in _chunks(data, source):
             frames.append(frame)
@@ -48,7 +49,7 @@ def read_json(data: bytes, source: Source) -> pd.DataFrame:
 
 
 def dig(records: pd.DataFrame, column: str, *keys: str) -> "pd.Series[Any]":
-    """The value at a nested path in each record, or None. Integers keep all their bits."""
+    """Return the value at a nested path in each record, or None. Integers keep all their bits."""
     values = records[column].tolist() if column in records else [None] * len(records)
     for key in keys:
         values = [value.get(key) if isinstance(value, dict) else None for value in values]
@@ -76,7 +77,8 @@ def _chunks(data: bytes, source: Source) -> Iterator[pd.DataFrame]:
                 types.setdefault(str(name), pa.null())
         yield frame
         position = cut.end()
-    if records := _one_by_one(data, position, bool(opening), source):
+    records = _one_by_one(data, position, bool(opening), source)
+    if records:
         yield _untyped(records, source)
 
 
@@ -115,10 +117,13 @@ def _untyped(items: list[Any], source: Source) -> pd.DataFrame:
 
 def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[Any]:
     text = decode(data[start:], source).rstrip("\0")
-    decoder, records, position = json.JSONDecoder(), list[Any](), 0
+    decoder = json.JSONDecoder()
+    records = list[Any]()
+    position = 0
     while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
         if text[position] == ("]" if in_list else "["):  # lists may follow one another
-            in_list, position = not in_list, position + 1
+            in_list = not in_list
+            position = position + 1
             continue
         try:
             record, position = decoder.raw_decode(text, position)
@@ -148,9 +153,10 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
 
 
 def _after_torn_line(text: str, position: int) -> int | None:
-    """Where reading goes on if a JSON line breaks off and more follow: on the same line, or on the next."""
+    """Return where reading goes on if a JSON line breaks off and more follow: on the same line, or on the next."""
     end = text.find("\n", position)
-    line, following = text[position:end].rstrip(), text[end + 1 : text.find("\n", end + 1) + 1 or None].strip()
+    line = text[position:end].rstrip()
+    following = text[end + 1 : text.find("\n", end + 1) + 1 or None].strip()
     if end < 0 or not line.startswith(("{", "\0")):
         return None
     for restart in re.finditer(r'(?<!^)\{\s*"', line):

@@ -120,7 +120,8 @@ def sglang_limits(settings: Mapping[str, Any], logged: Mapping[str, int]) -> Lim
 
     cap = logged.get("max_running_requests") or share("max_running_requests")
     ceilings = {}
-    if lower_cap := share("max_running_requests_cap"):
+    lower_cap = share("max_running_requests_cap")
+    if lower_cap:
         ceilings[CAP] = cap
         cap = min(lower_cap, cap or lower_cap)
     resolved = {**settings, **logged}

@@ -21,7 +21,8 @@ from .encoding import NPY_MAGIC, Encoding, decoded_ids, with_dense_layers
 from .files import read_bytes
 
 _NOT_CAPTURED = "no routing was captured: every row repeats one id. Is the server set to return routed experts?"
-_REPEATS, _LEAST_BITS = 8, 48  # with this much choice, real tokens hardly ever agree in every layer
+_REPEATS = 8
+_LEAST_BITS = 48  # with this much choice, real tokens hardly ever agree in every layer
 
 
 def load_routing(ids: str | os.PathLike[str] | Array, shape: ModelShape) -> tuple[Array, Encoding]:
@@ -51,7 +52,8 @@ def load_expert_counts(
     content, source = _read(counts)
     layers = None
     if isinstance(content, dict) and "logical_count" in content:
-        source.synthetic, layers = content.get("synthetic") is True, content.get("layers")
+        source.synthetic = content.get("synthetic") is True
+        layers = content.get("layers")
         content = content["logical_count"]
     elif not isinstance(content, np.ndarray) or (shape and content.ndim == 3):
         if shape is None:
@@ -78,10 +80,12 @@ def _counted(ids: Array, cached: int, shape: ModelShape, source: Source) -> Arra
     """Of the tokens that were computed. A cached prefix puts no load on any expert, and its rows may hold anything."""
     if cached:
         source.warnings.append(f"the {cached:,} rows of the cached prefix were left out")
-    filler = _filler(ids := ids[cached:], shape, source)
+    ids = ids[cached:]
+    filler = _filler(ids, shape, source)
     routed = np.ones(shape.layers, bool)
     routed[list(shape.dense_layers)] = False
-    if count := int((filler & (ids[..., 0] >= 0))[:, routed].sum()):
+    count = int((filler & (ids[..., 0] >= 0))[:, routed].sum())
+    if count:
         source.warnings.append(f"{count:,} rows repeat one expert id or each other, as filler does, and were left out")
     ids = np.where((filler | ~routed)[..., None], -1, ids)
     return np.array([np.bincount(layer[layer >= 0], minlength=shape.experts) for layer in ids.swapaxes(0, 1)])

@@ -34,7 +34,8 @@ from .starts import limits_by_server, side_by_side, starts_serving
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _ZONES = [half / 2 for half in range(-24, 29)]
-_LEAST_LINES, _MATCHES = 2, 0.15  # of the requests, by which the two counts may differ
+_LEAST_LINES = 2
+_MATCHES = 0.15  # of the requests, by which the two counts may differ
 
 
 @dataclass
@@ -74,7 +75,8 @@ class Servers:
     def occupancy(self) -> pd.DataFrame:
         """At each logged `time_s`, the requests `running` and `waiting` on all ranks, and the mean `kv_usage`."""
         lines = self.lines.reindex(columns=["time_s", "log", "kind", "rank", "batch", "queued", "kv_usage"])
-        lines, table = lines[lines["kind"] == "decode"], {}
+        lines = lines[lines["kind"] == "decode"]
+        table = {}
         for name, column in (("running", "batch"), ("waiting", "queued"), ("kv_usage", "kv_usage")):
             ranks = lines.astype({column: float}).pivot_table(column, "time_s", ["log", "rank"]).ffill()
             table[name] = ranks.mean(axis=1) if name == "kv_usage" else ranks.sum(axis=1)
@@ -170,7 +172,8 @@ def kv_value_bytes_of(requests: pd.DataFrame, given: float | None, logs: Logs, u
 
 def span_of(run: pd.DataFrame) -> tuple[float, float]:
     """In epoch seconds, or NaN for a run on another clock."""
-    since, until = run[list(STAMPS)].min().min(), run[list(STAMPS)].max().max()
+    since = run[list(STAMPS)].min().min()
+    until = run[list(STAMPS)].max().max()
     return (since, until) if since > EPOCH_S else (math.nan, math.nan)
 
 
@@ -271,7 +274,8 @@ def _no_overlap(path: Path, log: Log, spans: list[tuple[float, float]]) -> str:
 
     if not log.starts and log.lines.empty:
         return f"{path} was not used: the server's start failed, or the log is cut off before it ends"
-    if not (runs := [when(*span) for span in spans if not math.isnan(span[0])]):
+    runs = [when(*span) for span in spans if not math.isnan(span[0])]
+    if not runs:
         return f"{path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
     return (
         f"{path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "

@@ -99,7 +99,8 @@ def _value(node: ast.expr) -> Any:
     if isinstance(node, ast.List | ast.Tuple | ast.Set):
         return [_value(item) for item in node.elts]
     with suppress(ValueError, TypeError):
-        if isinstance(value := ast.literal_eval(node), str | int | float | None):
+        value = ast.literal_eval(node)
+        if isinstance(value, str | int | float | None):
             return value
     return ast.unparse(node)
 
@@ -134,7 +135,7 @@ def _is_safe(value: Any, harmless: bool) -> bool:
 
 
 def shown(values: list[Any]) -> Any:
-    """One setting of the hosts that play one role. Where they differ, it reads "a or b"."""
+    """Return one setting of the hosts that play one role. Where they differ, it reads "a or b"."""
     if values[1:]:
         return " or ".join(sorted(set(map(str, values))))
     return str(values[0]) if isinstance(values[0], Withheld) else values[0]

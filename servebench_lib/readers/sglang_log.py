@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,7 +29,8 @@ _PAIR = re.compile(r"(#[\w\- ]+): (\d+)(?=,)")
 _QUEUED = re.compile(r"#queue-req: (\d+)")
 _TAG = re.compile(r"\b(DP|TP|PP)(\d+)")
 _SETTING = re.compile(r"\b(dp_size|attn_dp_size|nnodes|node_rank)'?[=:] ?(\d+)")
-_ROUTER, _KV_SIZE = re.compile(rb"load_balance_method'?[=:] ?'(\w+)'"), re.compile(rb"max_total_num_tokens=(\d+)")
+_ROUTER = re.compile(rb"load_balance_method'?[=:] ?'(\w+)'")
+_KV_SIZE = re.compile(rb"max_total_num_tokens=(\d+)")
 _FIELDS = {"Decode": (("#running-req",), ("#token", "#full token")), "Prefill": (("#new-seq",), ("#new-token",))}
 
 
@@ -45,7 +47,7 @@ def matches(data: bytes) -> bool:
 
 
 def load_batch_lines(path: str | os.PathLike[str], during: tuple[float, float], offset_s: float) -> pd.DataFrame:
-    """A row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`.
+    """Return a row a line: `time_s`, `kind`, `rank`, `batch` and `tokens`. It stores the `ServerSize`.
 
     Only the lines `during` a run count, in epoch seconds, unless that time is unknown or the log has none then.
     """
@@ -56,7 +58,8 @@ def load_batch_lines(path: str | os.PathLike[str], during: tuple[float, float], 
     lines = batch_lines(data, source, ranked=True, offset_s=offset_s).drop(columns="queued")
     if lines.empty:
         raise source.error("no Decode batch or Prefill batch line with a DP rank, as in '[... DP0 TP0] Decode batch,'")
-    seen, inside = set(lines["rank"]), lines["time_s"].between(during[0] - 1, during[1])
+    seen = set(lines["rank"])
+    inside = lines["time_s"].between(during[0] - 1, during[1])
     if inside.any():
         source.drop("line from before or after the run", int((~inside).sum()))
         lines = lines[inside].reset_index(drop=True)
@@ -72,22 +75,33 @@ def load_batch_lines(path: str | os.PathLike[str], during: tuple[float, float], 
 def batch_lines(data: bytes, source: Source, *, ranked: bool, offset_s: float = 0) -> pd.DataFrame:
     """In order of `time_s`. Unless `ranked`, a line with no DP rank is rank 0's."""
     rows = []
-    for _, line in log_lines(data, " batch"):
-        if match := _LINE.search(line):
-            tags, pairs = dict(_TAG.findall(match["tags"])), dict(_PAIR.findall(match["pairs"]))
-            values = [next((int(pairs[k]) for k in keys if k in pairs), None) for keys in _FIELDS[match["kind"]]]
-            if (unranked := ranked and "DP" not in tags) or None in values:
-                source.drop("line with no DP rank" if unranked else "incomplete line")
-                continue
-            copy, queued = (int(tags.get("PP", 0)), int(tags.get("TP", 0))), _QUEUED.search(line)
-            row = match["time"], match["kind"].lower(), int(tags.get("DP", 0))
-            rows.append((*row, *values, float(queued[1] if queued else "nan"), copy))
+    for _, match in _matching(data, " batch", _LINE):
+        tags = dict(_TAG.findall(match["tags"]))
+        pairs = dict(_PAIR.findall(match["pairs"]))
+        values = [next((int(pairs[key]) for key in keys if key in pairs), None) for keys in _FIELDS[match["kind"]]]
+        if ranked and "DP" not in tags:
+            source.drop("line with no DP rank")
+        elif None in values:
+            source.drop("incomplete line")
+        else:
+            queued = _QUEUED.search(match.string)
+            waiting = float(queued[1]) if queued else math.nan
+            copy = (int(tags.get("PP", 0)), int(tags.get("TP", 0)))
+            rows.append((match["time"], match["kind"].lower(), int(tags.get("DP", 0)), *values, waiting, copy))
     lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "tokens", "queued", "copy"])
     first_copy = lines["copy"] == lines.groupby("rank")["copy"].transform("min")
     source.drop("copy from another TP or PP rank", int((~first_copy).sum()))
     lines = lines[first_copy].drop(columns="copy")
     lines["time_s"] = epoch_s(lines["time_s"].tolist(), source, offset_s)
     return lines.sort_values("time_s", kind="stable", ignore_index=True)
+
+
+def _matching(data: bytes, marker: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.Match[str]]]:
+    """Yield the number and the match of each line that has both the marker and the pattern."""
+    for number, line in log_lines(data, marker):
+        match = pattern.search(line)
+        if match:
+            yield number, match
 
 
 def epoch_s(stamps: list[str], source: Source, offset_s: float = 0) -> Array:
@@ -117,17 +131,17 @@ def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
     elsewhere = [rank for rank in range(ranks) if rank * node_count // ranks not in nodes]
     if elsewhere:
         source.warnings.append(f"{len(elsewhere)} of the {ranks} ranks are in another node's log, and are left out")
-    routers, sizes = _ROUTER.findall(data), _KV_SIZE.findall(data)
+    routers = _ROUTER.findall(data)
+    sizes = _KV_SIZE.findall(data)
     return ServerSize(ranks, elsewhere, routers[-1].decode() if routers else None, int(sizes[-1]) if sizes else None)
 
 
 def _starts(data: bytes, source: Source, offset_s: float) -> list[Start]:
     measured = [  # what each start came to, once memory was measured
         (number, {name: int(value) for name, value in _LIMIT.findall(match["pairs"])})
-        for number, line in log_lines(data, "max_total_num_tokens=")
-        if (match := _LIMITS.search(line))
+        for number, match in _matching(data, "max_total_num_tokens=", _LIMITS)
     ]
-    found = [(number, match) for number, line in log_lines(data, "server_args=") if (match := _START.search(line))]
+    found = list(_matching(data, "server_args=", _START))
     starts = []
     for number, match in found:
         try:

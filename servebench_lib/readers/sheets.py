@@ -41,12 +41,14 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
         rows = _cells("".join(lines[start:]), delimiter, range(max(widest, width)))
     except pd.errors.ParserError as error:
         raise source.error(f"bad CSV: {error}") from None
-    header, rows = rows.iloc[0], rows.iloc[1:]
+    header = rows.iloc[0]
+    rows = rows.iloc[1:]
     names = [name.strip() or f"column_{i + 1}" for i, name in enumerate(header[:width])]
     if len(set(names)) < len(names):
         raise source.error(f"line {start + 1}: a column name appears twice in {listing(names)}")
     filled = rows.apply(lambda column: column.str.strip() != "")
-    if len(spilt := filled.index[filled.iloc[:, width:].any(axis="columns")]):
+    spilt = filled.index[filled.iloc[:, width:].any(axis="columns")]
+    if len(spilt):
         count = filled.columns[filled.loc[spilt[0]]].max() + 1
         raise source.error(f"line {start + spilt[0] + 1} has {count} cells, but the header has {width}")
     repeated = (rows == header).all(axis="columns")
@@ -59,7 +61,7 @@ def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFram
 
 
 def _ends_in_totals(rows: pd.DataFrame) -> bool:
-    """Whether every number in the last row is the sum of its column, as under a spreadsheet's table."""
+    """Return whether every number in the last row is the sum of its column, as under a spreadsheet's table."""
     last = pd.to_numeric(rows.iloc[-1], errors="coerce").dropna() if len(rows) > 3 else pd.Series()
     for column, total in last.items():
         if not math.isclose(pd.to_numeric(rows[column].iloc[:-1], errors="coerce").sum(), total, rel_tol=1e-4):
@@ -68,7 +70,7 @@ def _ends_in_totals(rows: pd.DataFrame) -> bool:
 
 
 def _header(lines: list[str], known: set[str], source: Source) -> tuple[int, str, int]:
-    """Its line, its delimiter and its number of cells."""
+    """Return its line, its delimiter and its number of cells."""
 
     def score(at: tuple[int, str]) -> int:
         return sum(field_name(cell.strip('" \r\n')) in known for cell in lines[at[0]].split(at[1]))

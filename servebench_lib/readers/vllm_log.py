@@ -55,16 +55,21 @@ class _Start:
         self.facts: dict[str, Any] = {}  # what else its limits follow from
 
     def read(self, line: str) -> None:
-        if engine := _ENGINE.search(line):
+        engine = _ENGINE.search(line)
+        if engine:
             self._read_config(engine["version"], engine["config"])
-        if budget := _BUDGET.search(line):
+        budget = _BUDGET.search(line)
+        if budget:
             self._note_budget(int(budget[1]))
-        if cache := _KV_TOKENS.search(line):
+        cache = _KV_TOKENS.search(line)
+        if cache:
             self.logged[KV_CACHE] = int(cache["tokens"].replace(",", ""))
             self.facts["device"] = cache["device"]
-        if blocks := _KV_BLOCKS.search(line):
+        blocks = _KV_BLOCKS.search(line)
+        if blocks:
             self.logged[KV_CACHE] = int(blocks[1]) * (self.arguments.get("block_size") or _BLOCK_TOKENS)
-        if role := _ROLE.search(line):
+        role = _ROLE.search(line)
+        if role:
             self.logged["disaggregation_mode"] = "prefill" if role[1] == "producer" else "decode"
         self.has_api_server |= _SERVING.search(line) is not None
         self.ready |= self.has_api_server
@@ -73,9 +78,11 @@ class _Start:
     def _read_config(self, version: str, config: str) -> None:
         settings = {name: _literal(value) for name, value in reversed(_CONFIG.findall(config))}
         self.logged = safe_settings(settings | {"version": version}) | self.logged
-        if chunked := _CHUNKED.search(config):
+        chunked = _CHUNKED.search(config)
+        if chunked:
             self.facts["enable_chunked_prefill"] = _literal(chunked[1])
-        if compiled := _COMPILED_UP_TO.search(config):
+        compiled = _COMPILED_UP_TO.search(config)
+        if compiled:
             self.facts[BUDGET] = int(compiled[1])
 
     def _note_budget(self, budget: int) -> None:
@@ -95,13 +102,17 @@ class _Start:
 
 def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
     """A time without a year gets the one that puts it nearest to `near_s`."""
-    starts, rows, times = list[_Start](), [], list[float]()
+    starts = list[_Start]()
+    rows = []
+    times = list[float]()
     for number, line in log_lines(data, " "):
-        if stamp := _STAMP.search(line, 0, 200):
+        stamp = _STAMP.search(line, 0, 200)
+        if stamp:
             times.append(_epoch_s(stamp, offset_s, near_s, f"line {number}", source))
         if not times:
             continue
-        if periodic := _PERIODIC.search(line):
+        periodic = _PERIODIC.search(line)
+        if periodic:
             counts = int(periodic["rank"] or 0), int(periodic["batch"]), int(periodic["queued"])
             rows.append((times[-1], "decode", *counts, float(periodic["kv"]) / 100))
             if starts and not starts[-1].failed:
@@ -119,7 +130,8 @@ def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
             starts[-1].read(line)
     if not starts and not rows:
         raise source.error("a vLLM log with neither a start nor a line of statistics that has a time")
-    if failed := sum(start.failed for start in starts):
+    failed = sum(start.failed for start in starts)
+    if failed:
         source.warnings.append(
             f"{failed} of its {len(starts)} starts failed or are cut off, and their settings are not used"
         )
@@ -132,7 +144,8 @@ def _literal(text: str) -> Any:
 
 
 def _epoch_s(stamp: re.Match[str], offset_s: float, near_s: float, place: str, source: Source) -> float:
-    near, found = datetime.fromtimestamp(near_s, UTC).year, []
+    near = datetime.fromtimestamp(near_s, UTC).year
+    found = []
     for year in [stamp["year"]] if stamp["year"] else range(near - 1, near + 2):
         with suppress(ValueError):  # such as 29 February in another year
             found.append(datetime.fromisoformat(f"{year}-{stamp['rest']}T{stamp['time']}Z").timestamp())

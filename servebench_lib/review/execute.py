@@ -37,9 +37,8 @@ def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) ->
             workers = min(os.cpu_count() or 1, 4) if side_by_side and not timed else 1
             with ThreadPoolExecutor(workers) as pool:
                 try:
-                    for done in as_completed(
-                        [pool.submit(_run, c, folder, OwnKernel) for c in chapters if c.timed == timed]
-                    ):
+                    running = [pool.submit(_run, each, folder, OwnKernel) for each in chapters if each.timed == timed]
+                    for done in as_completed(running):
                         done.result()
                         bar.update()
                 except BaseException:
@@ -50,7 +49,7 @@ def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) ->
 
 
 def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> None:
-    """But for the cells tagged lab-only. People's own notebooks run in their own folder, as in JupyterLab."""
+    """Run all cells but those tagged lab-only. A user's own notebook runs in its folder, as in JupyterLab."""
     places = str(folder), chapter.prefix, chapter.slide
     export = f"__import__('{__package__}.kernel', fromlist=['*']).export_figures(get_ipython(), *{places!r})"
     try:

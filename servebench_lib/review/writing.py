@@ -27,20 +27,8 @@ from .credentials import hidden_parameters
 from .inputs import inputs_of
 
 MANIFEST_VERSION = 1
-_PATHS = (
-    "dump",
-    "dumps",
-    "before",
-    "log",
-    "logs",
-    "experts",
-    "routing",
-    "model",
-    "saved",
-    "folder",
-    "trace",
-    "other_runs",
-)
+_INPUTS = ("dump", "dumps", "before", "log", "logs", "experts", "routing", "model", "trace", "other_runs")
+_PATHS = (*_INPUTS, "saved", "folder")
 _SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns
 _NAME = re.compile(r"\.servebench-(?P<pid>\d+)-\w{8}")
 _CONTENTS = {
@@ -110,14 +98,18 @@ def write_review(
 
 
 def _inputs(chosen: list[chapters.Chapter], used: dict[str, dict[str, Any]]) -> list[Path]:
-    """The files that the parameters name, after the sample if that stands in for a dump."""
+    """Return the files that the parameters name, after the sample if that stands in for a dump."""
     files = [sample()] if "00_overview" in used and not used["00_overview"].get("dump") else []
-    for chapter, key in itertools.product(chosen, (key for key in _PATHS if key not in ("saved", "folder"))):
+    for chapter, key in itertools.product(chosen, _INPUTS):
         values = used[chapter.name].get(key)
+        base = chapter.file.parent if chapter.own else Path()
         for value in filter(None, values if isinstance(values, list) else [values]):
-            path = (chapter.file.parent if chapter.own else Path()) / os.path.expanduser(file_and_run(str(value))[0])
-            with suppress(InputError):  # a folder of runs may hold one that is none
-                files += run_files(path) if path.is_dir() and key.startswith("dump") else [path] * path.is_file()
+            path = base / os.path.expanduser(file_and_run(str(value))[0])
+            if path.is_file():
+                files.append(path)
+            elif path.is_dir() and key.startswith("dump"):
+                with suppress(InputError):  # a folder of runs may hold one that is none
+                    files += run_files(path)
     return list(dict.fromkeys(files))
 
 
@@ -126,11 +118,8 @@ def _absolute(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_absolute, value))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return (
-        str(Path(value).absolute())
-        if isinstance(value, str) and value and (Path(value).exists() or "*" in value)
-        else value
-    )
+    is_path = isinstance(value, str) and value and (Path(value).exists() or "*" in value)
+    return str(Path(value).absolute()) if is_path else value
 
 
 @contextmanager
@@ -163,7 +152,8 @@ def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
     """Replace the earlier report's own files. Others in the way are renamed, and returned."""
     files = {f.relative_to(draft).as_posix(): sha256(f) for f in sorted(draft.rglob("*")) if f.is_file()}
     (draft / MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=2), encoding="utf-8")
-    require_no_input(*(target / name for name in files), *(ours := _untouched(target)))
+    ours = _untouched(target)
+    require_no_input(*(target / name for name in files), *ours)
     for name in files:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
     kept = []
@@ -180,8 +170,9 @@ def publish(draft: Path, target: Path, manifest: dict[str, Any]) -> list[Path]:
 
 
 def _untouched(target: Path) -> set[Path]:
-    """The earlier report's files that are still as it wrote them."""
-    if (hashes := review_files(target)) is None:
+    """Return the earlier report's files that are still as it wrote them."""
+    hashes = review_files(target)
+    if hashes is None:
         return set()
     present = (f for pattern in ("*", "figures/*", "notebooks/*") for f in target.glob(pattern) if f.is_file())
     listed = {f: hashes.get(f.relative_to(target).as_posix()) for f in present}

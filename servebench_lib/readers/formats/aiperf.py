@@ -13,8 +13,10 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records, source = files.records, files.source
-    source.format, source.derived = "AIPerf export", ["t_first_token", "t_done"]
+    records = files.records
+    source = files.source
+    source.format = "AIPerf export"
+    source.derived = ["t_first_token", "t_done"]
     profiling = dig(records, "metadata", "benchmark_phase").fillna("profiling") == "profiling"
     source.drop("warm-up", int((~profiling).sum()))
     warm_ups = records[~profiling]
@@ -32,7 +34,8 @@ def read(files: Files) -> pd.DataFrame:
     def stamp(name: str) -> "pd.Series[float]":
         return numbers(dig(records, "metadata", name), source, name) / 1e9
 
-    start, latency = stamp("request_start_ns"), duration_s("request_latency")
+    start = stamp("request_start_ns")
+    latency = duration_s("request_latency")
     due = stamp("credit_issued_ns").clip(upper=start)  # from then it waited in the client
     faults = [dig(records, "metadata", "was_cancelled").eq(True), dig(records, "error").notna(), latency.isna()]
     rows = pd.DataFrame(

@@ -34,8 +34,9 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    """One run of the file: the last, unless `run` gives its number, counting from 1."""
-    records, source = files.records, files.source
+    """Return one run of the file: the last, unless `run` gives its number, counting from 1."""
+    records = files.records
+    source = files.source
     runs = [row.dropna().to_dict() for _, row in records.iterrows()]
     result = runs[files.chosen_run([len(each.get("ttfts", ())) for each in runs])]
     sglang = "mean_e2e_latency_ms" in result or "total_throughput" in result
@@ -85,7 +86,8 @@ def _saved_at_s(result: dict[Any, Any]) -> float | None:
 
 def _count_real_outputs(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:
     """Without a usage report, SGLang's benchmark gives the cap as a reply's length, also where it stopped earlier."""
-    real, ok = result.get("total_output_tokens_retokenized"), rows["outcome"] == "ok"
+    real = result.get("total_output_tokens_retokenized")
+    ok = rows["outcome"] == "ok"
     stated = rows["output_length"][ok].sum()
     if result.get("backend") in ("sglang", "sglang-native") or not (isinstance(real, int) and 0 < real < 0.9 * stated):
         return
@@ -108,7 +110,9 @@ def _add_slot_waits(rows: pd.DataFrame, result: dict[Any, Any], source: Source) 
     )
     if all_at_once or not wait_s.any():
         return
-    rows["t_prefill_sent"], rows["t_proxy_recv"], rows["queue_s"] = rows["t_proxy_recv"], due, wait_s
+    rows["t_prefill_sent"] = rows["t_proxy_recv"]
+    rows["t_proxy_recv"] = due
+    rows["queue_s"] = wait_s
     rows[["ttft_s", "e2e_s"]] = rows[["ttft_s", "e2e_s"]].add(wait_s, axis="index")
     if wait_s[rows["ttft_s"].notna()].sum() > 0.02 * rows["ttft_s"].sum():
         source.warnings.append("times count from when a request was due, so they include the client's own queue")
@@ -125,14 +129,15 @@ def _add_server_times(rows: pd.DataFrame, source: Source) -> None:
 
 
 def _summary(result: dict[Any, Any]) -> dict[str, float]:
-    """The run's own totals under our names, such as `ttft_p50` (seconds)."""
+    """Return the run's own totals under our names, such as `ttft_p50` (seconds)."""
     values = {key: float(v) for key, v in result.items() if isinstance(v, int | float)}
     kept = ("duration", "completed", "request_throughput", "output_throughput", "max_concurrency", "request_rate")
     summary = {key: values[key] for key in kept if np.isfinite(values.get(key, np.nan))}
     if values.get("num_prompts") and "completed" in values:
         summary["failed_share"] = 1 - values["completed"] / values["num_prompts"]
     for key, value in values.items():
-        if match := _STATISTIC.fullmatch(key):
+        match = _STATISTIC.fullmatch(key)
+        if match:
             metric = "e2e" if match[2].startswith("e2e") else match[2]
             summary[f"{metric}_{match[1].replace('median', 'p50')}"] = value / 1e3
     return summary

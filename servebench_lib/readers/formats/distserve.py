@@ -29,7 +29,8 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records, source = files.records, files.source
+    records = files.records
+    source = files.source
     source.format = "DistServe benchmark"
     events = pd.DataFrame(
         [_times(listed, number, source) for number, listed in enumerate(records["lifecycle_events"], 1)],
@@ -50,7 +51,7 @@ def read(files: Files) -> pd.DataFrame:
 
 
 def _times(events: Any, number: int, source: Source) -> dict[str, Any]:
-    """The first time of each event."""
+    """Return the first time of each event."""
     try:
         return {event["event_type"]: event["timestamp"] for event in reversed(events or ())}
     except (KeyError, TypeError):

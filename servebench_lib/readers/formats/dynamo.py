@@ -30,7 +30,8 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records, source = files.records, files.source
+    records = files.records
+    source = files.source
     source.format = "Dynamo request trace"
     source.derived = ["t_prefill_sent", "t_prefill_done", "t_first_token", "t_done"]
     known = _field(records, "schema").isin(SCHEMAS)
@@ -50,13 +51,16 @@ def read(files: Files) -> pd.DataFrame:
         rank = _field(records, "request", "worker", f"{role}_dp_rank").astype(TEXT)
         return name + ("/DP" + rank).fillna("") if rank.nunique() > 1 else name
 
-    received, kv_s = span_s("request_received_ms"), span_s("kv_transfer_estimated_latency_ms")
-    prefill, decode = worker("prefill"), worker("decode")
+    received = span_s("request_received_ms")
+    kv_s = span_s("kv_transfer_estimated_latency_ms")
+    prefill = worker("prefill")
+    decode = worker("decode")
     offloaded = kv_s.notna() | (prefill.notna() & decode.notna() & (prefill != decode))
     sent = received + span_s("prefill_wait_time_ms")
     # When disaggregated, ttft_ms stops at the prefill worker's token.
     token = (sent + span_s("prefill_time_ms")).fillna(received + span_s("ttft_ms"))
-    first, done = (token + kv_s).where(offloaded, token), received + span_s("total_time_ms")
+    first = (token + kv_s).where(offloaded, token)
+    done = received + span_s("total_time_ms")
     reasons = [
         _field(records, "request", "finish_reason_metadata", f"{side}finish_reason") for side in ("backend_", "")
     ]

@@ -31,8 +31,10 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    source, report = files.source, files.records.head(1)
-    source.format, version = "GuideLLM report", dig(report, "metadata", "guidellm_version").iloc[0]
+    source = files.source
+    report = files.records.head(1)
+    source.format = "GuideLLM report"
+    version = dig(report, "metadata", "guidellm_version").iloc[0]
     if len(files.records) > 1:
         raise source.error(f"holds {len(files.records)} GuideLLM reports; keep one to a file")
     try:
@@ -50,10 +52,8 @@ def read(files: Files) -> pd.DataFrame:
 
 
 def _rows(benchmark: dict[str, Any], source: Source) -> pd.DataFrame:
-    lists, totals = (
-        {name: benchmark["requests"].get(name) or [] for name in _OUTCOMES},
-        benchmark["metrics"]["request_totals"],
-    )
+    lists = {name: benchmark["requests"].get(name) or [] for name in _OUTCOMES}
+    totals = benchmark["metrics"]["request_totals"]
     source.summary = _summary(benchmark)
     records = pd.DataFrame([each for listed in lists.values() for each in listed], dtype=object)
     if len(records) and dig(records, "info", "timings", "request_start").isna().all():
@@ -97,7 +97,8 @@ def _as_a_sample(rows: pd.DataFrame, unlisted: dict[str, int], source: Source) -
 
 
 def _summary(benchmark: dict[str, Any]) -> dict[str, float]:
-    metrics, strategy = benchmark["metrics"], benchmark["config"]["strategy"]
+    metrics = benchmark["metrics"]
+    strategy = benchmark["config"]["strategy"]
     totals = metrics["request_totals"]
     found = {"duration": benchmark.get("duration"), "completed": totals["successful"]}
     found["failed_share"] = 1 - totals["successful"] / totals["total"] if totals["total"] else None

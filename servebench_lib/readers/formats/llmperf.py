@@ -35,7 +35,8 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records, source = files.records, files.source
+    records = files.records
+    source = files.source
     source.format = "LLMPerf results"
     if _SUMMARY["ttft_p50"] in records:
         stated = {ours: numbers(dig(records, key), source, key).iloc[0] for ours, key in _SUMMARY.items()}
@@ -44,7 +45,8 @@ def read(files: Files) -> pd.DataFrame:
             "this is a summary with no requests in it; give the _individual_responses.json beside it"
         )
         return pd.DataFrame({"ttft_s": np.empty(0)})
-    if lacking := [key for key in _FIELDS.values() if key not in records]:
+    lacking = [key for key in _FIELDS.values() if key not in records]
+    if lacking:
         raise source.error(f"LLMPerf results without {' and '.join(lacking)}; they may be of another version")
     rows = pd.DataFrame({ours: numbers(records[key], source, key) for ours, key in _FIELDS.items()})
     code = dig(records, "error_code")

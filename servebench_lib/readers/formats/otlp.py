@@ -14,7 +14,8 @@ from ...core.table import listing
 from ...core.values import numbers
 from ..format import Files, Format
 
-_SPAN, _ERROR_STATUS = "llm_request", (2, "STATUS_CODE_ERROR")
+_SPAN = "llm_request"
+_ERROR_STATUS = (2, "STATUS_CODE_ERROR")
 _TTFT, _E2E, _QUEUE, _PREFILL = (
     f"gen_ai.latency.{name}" for name in ("time_to_first_token", "e2e", "time_in_queue", "time_in_model_prefill")
 )
@@ -28,7 +29,8 @@ def matches(files: Files) -> bool:
 
 def read(files: Files) -> pd.DataFrame:
     source = files.source
-    source.format, source.derived = "vLLM's OpenTelemetry spans", ["t_prefill_sent", "t_prefill_start", "t_first_token"]
+    source.format = "vLLM's OpenTelemetry spans"
+    source.derived = ["t_prefill_sent", "t_prefill_start", "t_first_token"]
     try:
         spans = pd.DataFrame(_spans(files.records), dtype=object)
     except (AttributeError, KeyError, TypeError) as error:
@@ -42,7 +44,8 @@ def read(files: Files) -> pd.DataFrame:
         resent = spans["span_id"].notna() & spans.duplicated(list(spans.columns.intersection(["span_id", "start_ns"])))
         source.drop("duplicate of another record", int(resent.sum()))
         spans = spans[~resent]
-    if lacking := [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]:
+    lacking = [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]
+    if lacking:
         raise source.error(f"the {_SPAN} spans lack {' and '.join(lacking)}; they may be of another version of vLLM")
 
     def value(*keys: str) -> "pd.Series[float]":
@@ -50,7 +53,8 @@ def read(files: Files) -> pd.DataFrame:
         return numbers(spans[key], source, key) if key else pd.Series(np.nan, spans.index)
 
     came = value("start_ns") / 1e9
-    first, queue_s = came + value(_TTFT), value(_QUEUE)
+    first = came + value(_TTFT)
+    queue_s = value(_QUEUE)
     # What the queue and prefill leave of TTFT is spent outside the scheduler, and is put before them.
     began = (first - value(_PREFILL)).fillna(came + queue_s).clip(came, first)
     server = next((spans[name] for name in _SERVER if name in spans and spans[name].nunique() > 1), None)

@@ -62,11 +62,13 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
     sglang_times.add_send_times(prefill, source)
     joined = prefill["start"].notna() & decode["start"].notna()
     timed = prefill["send_s"].notna()
-    if unpaired := (~joined & ~aborted).sum():
+    unpaired = (~joined & ~aborted).sum()
+    if unpaired:
         source.warnings.append(
             f"{unpaired:,} requests have only a prefill or only a decode line; a run is a folder with the logs of both"
         )
-    if untimed := (joined & ~timed).sum():
+    untimed = (joined & ~timed).sum()
+    if untimed:
         source.warnings.append(f"{untimed:,} prefill lines have no transfer_speed, so no KV time")
     first = decode["running"].clip(lower=prefill["end"])
     either = decode.combine_first(prefill)
@@ -111,7 +113,8 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
 
 
 def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
-    rows, settings = [], _settings_by_line(data)
+    rows = []
+    settings = _settings_by_line(data)
     for number, line in log_lines(data, "Stats("):
         if not any(mark.decode() in line for mark in MARKS):
             continue
@@ -129,8 +132,10 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
         elif head.get("rid", "").startswith("HEALTH_CHECK") or _is_warm_up(room, head):
             source.drop("health check or warm-up")
         else:
-            rank, logged = _RANK.search(line), _LOGGED.search(line)
+            rank = _RANK.search(line)
+            logged = _LOGGED.search(line)
             started_with: dict[str, Any] = next((each for at, each in reversed(settings) if at < number), {})
+            aborted = body["forward_duration"] == 0 or max(map(abs, durations)) > _LONGEST_MS
             rows.append(
                 {
                     "file": file,
@@ -142,7 +147,7 @@ def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
                     "wall_clock": "entry_time" in body,
                     **{k: head.get(k) for k in ("rid", "type", "input_len", "output_len")},
                     "cached_input_len": head.get("cached_input_len"),
-                    "aborted": (aborted := body["forward_duration"] == 0 or max(map(abs, durations)) > _LONGEST_MS),
+                    "aborted": aborted,
                     **(dict.fromkeys(_moments(start, body), np.nan) if aborted else _moments(start, body)),
                     "entered": start,
                 }
@@ -170,7 +175,8 @@ def _moments(start: float, body: dict[str, float]) -> dict[str, float]:
     # A request that was retracted entered the queue again after it had started, so its queue time is negative.
     received = start + (wait_ms + body.get("transfer_duration", 0)) / 1e3
     running = received + body.get("queue_duration", 0) / 1e3
-    mebibytes, speed = body.get("transfer_total") or np.nan, body.get("transfer_speed") or np.nan
+    mebibytes = body.get("transfer_total") or np.nan
+    speed = body.get("transfer_speed") or np.nan
     return {
         "start": min(start, running),
         "wait_s": wait_ms / 1e3,

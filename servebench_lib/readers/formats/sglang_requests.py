@@ -17,7 +17,8 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    source, rows = files.source, []
+    source = files.source
+    rows = []
     source.format = "SGLang request log"
     for number, line in (found for data in files.contents.values() for found in log_lines(data, _FINISHED)):
         try:

@@ -46,7 +46,8 @@ def share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source)
     ).dropna()
     links = []
     for (p, d), shared in sorted(gaps.sort_values("at").groupby(["prefill", "decode"]), key=lambda pair: -len(pair[1])):
-        if (drift := _clock_drift(shared)).any():
+        drift = _clock_drift(shared)
+        if drift.any():
             decode.loc[shared.index, list(MOMENTS)] = decode.loc[shared.index, list(MOMENTS)].sub(drift, axis="index")
             source.warnings.append(f"the clocks of {p} and {d} move by {np.ptp(drift):.3f} s during the run; undone")
         links.append(
@@ -65,7 +66,8 @@ def share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source)
         shift = (f"{role}:" + lines["file"]).map(ahead).astype(float).fillna(0)
         for name in MOMENTS:
             lines[name] -= shift
-    if moved := [f"{log} by {-offset:+.3f} s" for log, offset in ahead.items() if offset]:
+    moved = [f"{log} by {-offset:+.3f} s" for log, offset in ahead.items() if offset]
+    if moved:
         source.warnings.append(
             f"the hosts' clocks differ; moved {', '.join(moved)}. The shift is estimated from "
             "shared requests, and any error in it goes into the setup cost"
@@ -81,8 +83,9 @@ def _clock_offset(gaps: pd.DataFrame) -> float:
 
 
 def _clock_drift(gaps: pd.DataFrame) -> "pd.Series[float]":
-    """How far the offset has moved at each request. A clock moves both gaps alike, and a real wait only one."""
-    start, end = gaps["start"], gaps["end"]
+    """Return how far the offset has moved at each request. A clock moves both gaps alike, and a real wait only one."""
+    start = gaps["start"]
+    end = gaps["end"]
     level = start.rolling(7, center=True, min_periods=1).median()
     usual_s = (end - level).median()
     level = level.mask((end - start - usual_s).abs() < (end - level - usual_s).abs() - 4 * _CLOCKS_AGREE_S, start)
@@ -106,13 +109,15 @@ def undo_unified_retractions(lines: pd.DataFrame, source: Source) -> None:
     lines["retracted"] = retracted = lines["overshoot_s"] > _LINE_TIME_S
     began = np.minimum(lines["running"] - lines["overshoot_s"], lines["entered"])
     lines["end"] = lines["end"].mask(retracted, began + lines["forward_s"])
-    lines["start"], lines["queued_until"] = lines["start"].mask(retracted, began), lines["queued_until"].mask(retracted)
+    lines["start"] = lines["start"].mask(retracted, began)
+    lines["queued_until"] = lines["queued_until"].mask(retracted)
     _note(retracted, "their first wait in the queue is unknown", source)
 
 
 def undo_decode_retractions(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
     """A retraction stretches the transfer up to it, and adds its pause to the queue time. Decoding began as usual."""
-    late_s, queue_s = decode["received"] - prefill["end"], decode["running"] - decode["received"]
+    late_s = decode["received"] - prefill["end"]
+    queue_s = decode["running"] - decode["received"]
     steps = pd.to_numeric(decode["output_len"], errors="coerce")
     paused_s = decode["forward_s"] - steps * float(
         (decode["forward_s"] / steps)[late_s < _LEAST_OVERLAP_S].quantile(0.5)
@@ -122,7 +127,8 @@ def undo_decode_retractions(prefill: pd.DataFrame, decode: pd.DataFrame, source:
     retracted = (decode["overshoot_s"] > _LINE_TIME_S).where(line_shows, looks_so & ~(paused_s < queue_s / 2))
     usual_s = np.nan_to_num((decode["running"] - prefill["end"])[~retracted].quantile(0.5))
     began = (prefill["end"] + usual_s).fillna(decode["running"] - decode["overshoot_s"])
-    decode["running"], decode["retracted"] = decode["running"].mask(retracted, began), retracted
+    decode["running"] = decode["running"].mask(retracted, began)
+    decode["retracted"] = retracted
     decode["end"] = decode["running"] + decode["forward_s"]
     _note(retracted, "their first token is taken to follow the transfer as the others' did", source)
 

@@ -39,7 +39,8 @@ def _read_mooncake(files: Files) -> pd.DataFrame:
 
 def _in_seconds(times: "pd.Series[float]") -> bool:
     """Epoch seconds, or times that as milliseconds would make an implausible rate."""
-    most_per_s, span_ms = 50 if (times % 1).any() else 1000, times.max() - times.min()
+    most_per_s = 50 if (times % 1).any() else 1000
+    span_ms = times.max() - times.min()
     return bool(1e9 < times.min() < 4e9 or (len(times) >= 10 and 0 < most_per_s * span_ms / 1e3 < len(times) - 1))
 
 

@@ -25,7 +25,8 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records, source = files.records, files.source
+    records = files.records
+    source = files.source
     source.format = "TensorRT-LLM perf metrics"
     if "perf_metrics" in records and "gen_perf_metrics" in records:
         from_worker = records["perf_metrics"].notna()
@@ -70,7 +71,8 @@ def read(files: Files) -> pd.DataFrame:
         source.derived = ["t_proxy_recv", "t_first_token"]
     behind = stamps.cummax(axis="columns") - stamps
     slight = (behind > 0) & (behind <= _CLOCK_SLACK_S)
-    if moved := slight.any(axis="columns").sum():
+    moved = slight.any(axis="columns").sum()
+    if moved:
         source.warnings.append(
             f"in {moved:,} records a timestamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
             "another host, and was moved up to it"
