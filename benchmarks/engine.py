@@ -1,16 +1,8 @@
-"""The simulator's time against the size of a run and of its batches, beside a plain loop. All of it is synthetic.
+"""The simulator's time against the size of a run and of its batches, beside a plain loop. All of it is synthetic."""
 
-With `--against CHECKOUT FILE...`, it times `servebench explain` on those files instead, by turns with that version.
-"""
-
-import argparse
-import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 from plain_engine import Server, serve, traffic
@@ -48,24 +40,6 @@ def case(count: int, output: int) -> dict[str, float]:
     }
 
 
-def command(file: Path, other: Path) -> dict[str, object]:
-    explain = [sys.executable, "-m", "servebench_lib", "explain", str(file.resolve())]
-    calls = [
-        partial(subprocess.run, explain, cwd=checkout, capture_output=True, check=True)
-        for checkout in (Path(__file__).resolve().parents[1], other)
-    ]
-    rounds = [[seconds(call, 1) for call in calls] for _ in range(9)]
-    this_s, other_s = map(statistics.median, zip(*rounds, strict=True))
-    return {"file": file.name, "this_s": this_s, "other_s": other_s, "ratio": this_s / other_s}
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
-    parser.add_argument("files", type=Path, nargs="*")
-    args = parser.parse_args()
-    if args.against:
-        rows = [command(file, args.against) for file in args.files]
-    else:
-        rows = [case(5000, 120), case(5000, 1200), case(50_000, 120)]
+    rows = [case(5000, 120), case(5000, 1200), case(50_000, 120)]
     print(pd.DataFrame(rows).round(3).to_string(index=False))

@@ -1,6 +1,7 @@
 """Every codec at 58,000 synthetic tokens; the frames for Kimi-K2; and how far ids compress."""
 
 import argparse
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,19 @@ def beside_json(codecs: pd.DataFrame) -> str:
     today = codecs.set_index("name").loc["stdlib-json"]
     ratios = {"times_as_fast": today["total_s"] / codecs["total_s"], "times_smaller": today["bytes"] / codecs["bytes"]}
     return table_text(codecs.drop(columns="fails_on").assign(**ratios))
+
+
+def memory_bound(model: str, tokens: int) -> pd.DataFrame:
+    """Return the least that a round trip of the ids takes: into fresh `bytes`, and back into a fresh int32 array."""
+    ids = sb.wire.build_sample(tokens, model).routing
+    narrow = ids.astype(np.uint16)
+    steps = {
+        "read the int32 ids": ids.max,
+        "fill fresh bytes of the frame's size": lambda: b"x" * narrow.nbytes,
+        "widen into a fresh int32 array": lambda: narrow.astype(np.int32),
+    }
+    times_s = {name: float(np.median(timeit.repeat(step, number=1, repeat=7))) for name, step in steps.items()}
+    return pd.Series(times_s | {"all three": sum(times_s.values())}, name="time_s").rename_axis("step").reset_index()
 
 
 def compression(files: list[Path], model: str) -> pd.DataFrame:
@@ -46,6 +60,7 @@ if __name__ == "__main__":
     elif args.large:
         codecs = [codec for codec in sb.wire.default_codecs("kimi-k2", every=True) if codec.name in COMPARED]
         print(beside_json(sb.wire.summarise(sb.wire.time_codecs([58_000], "kimi-k2", codecs=codecs, repeats=7))))
+        print(table_text(memory_bound("kimi-k2", 58_000)))
     else:
         paths = sb.wire.time_paths()
         sweep = sb.wire.time_codecs([58_000], codecs=sb.wire.default_codecs(every=True), repeats=7)

@@ -7,6 +7,7 @@ import inspect
 import matplotlib.pyplot as plt
 import nbformat
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
@@ -45,7 +46,10 @@ def run_chapters(chapters, folder, **_):
             for cell in chapter.notebook.cells:
                 if cell.cell_type == "code" and not has_tag(cell, "lab-only"):
                     with capture_output() as captured:
-                        shell.run_cell(cell.source).raise_error()
+                        ran = shell.run_cell(cell.source)
+                        ran.raise_error()
+                        if ran.result is not None:
+                            display(ran.result)
                     cell.outputs = [nbformat.v4.new_output("display_data", each.data) for each in captured.outputs]
                 if has_tag(cell, "parameters"):
                     shell.push(chapter.parameters)

@@ -137,7 +137,7 @@ def test_a_review_of_two_runs_opens_with_the_comparison_and_explains_both(no_ker
     assert cli("review", *runs, "--label", "old", "--label", "new", "-o", out)[0] == 0
     text = (out / "findings.md").read_text()
     assert text.partition("**")[2].startswith("The candidate is better")
-    assert text.index("## Candidate: What is in") < text.index("## Baseline: What is in")
+    assert text.index("## Candidate: Where does") < text.index("## Baseline: Where does")
     links = re.findall(r"\]\((figures/.*)\)", text)
     assert "figures/candidate-budget.png" in links and all((out / link).exists() for link in links)
     assert all((out / name).exists() for name in ("figures/summary.pdf", "trace.json", "candidate-trace.json"))

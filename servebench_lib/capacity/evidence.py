@@ -16,6 +16,7 @@ from .levers import CHANGES, NEVER, Levers, Target, counts
 
 _SAME_SYSTEM = 1.15  # the largest ratio between two runs' TPOT at equal load
 _MAY_HIDE_A_STAGE = 0.1  # of the time
+_FEW_MISSES = 0.05  # of the prompt tokens: less load has no more than those to gain
 MANY_HITS = 0.5  # of the prompt tokens: losing them would double the work of prefill
 QUEUES = ("prefill_wait", "slot_wait", "memory_wait", "link_wait")
 
@@ -159,7 +160,8 @@ def moves_the_hits(model: Model, levers: Levers) -> bool:
     today = counts(model)
     other_workers = any(count != today.get(name) for name, count in counts(model, levers).items())
     other_memory = model.colocated and (levers.kv_cache_tokens or levers.decode_memory != 1)
-    return bool(load != 1 or levers.router or other_memory or (other_workers and levers.offload_above is None))
+    other_load = load > 1 or (load < 1 and not model.hits_to_gain < _FEW_MISSES)
+    return bool(other_load or levers.router or other_memory or (other_workers and levers.offload_above is None))
 
 
 def _what_the_cache_takes(model: Model) -> str:

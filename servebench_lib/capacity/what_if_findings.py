@@ -130,6 +130,9 @@ def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
         return "Throughput follows the arrival rate, so no change raises it; a plan finds the highest rate."
     if result.predictions and not result.made:
         return f"No prediction: {result.predictions[0].declined}."
+    for prediction in result.predictions:
+        if prediction.declined and lifts_the_limit(result, prediction):
+            return f"No prediction for {prediction.change}: {prediction.declined}."
     return f"No simulated setting or worker count clearly improves {objective_name(result)}."
 
 

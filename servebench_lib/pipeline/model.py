@@ -50,6 +50,7 @@ class Model:
         offload_above: The run's own threshold, as `offload_threshold` gives it.
         kv_bytes_per_token: As the user gave it, or NaN.
         sessions: Those of a run whose engines each served whole turns. `cache_tokens` is what their hits show.
+        hits_to_gain: The share that sessions missed though they could have hit, or NaN if the run does not say.
         hits_at_risk: The share of the prompt tokens that are hits which more load or other workers could lose, and
             that the simulation takes as they were. It is the achievable share if the file has no hits.
         anomalies: What the residual check found.
@@ -81,6 +82,7 @@ class Model:
     sessions: SessionTraffic | None
     cache_tokens: Estimate
     hits_at_risk: float
+    hits_to_gain: float
     kv_bytes_per_token: float = np.nan
     anomalies: Sequence[Anomaly] = ()
 
@@ -138,6 +140,7 @@ class Model:
             sessions=sessions,
             cache_tokens=fit.session_cache.tokens if sessions and fit.session_cache else Estimate(),
             hits_at_risk=0.0 if simulates_cache else _hits_at_risk(fit),
+            hits_to_gain=_hits_to_gain(fit),
         )
 
     @property
@@ -207,6 +210,13 @@ def _hits_at_risk(fit: FittedRun) -> float:
     if fit.turns and np.isnan(fit.turns.hit).all():
         hits = fit.turns.achievable
     return float(np.maximum(hits - np.quantile(hits, _SHARED_BY_ALL), 0).sum() / (run.size.sum() or 1))
+
+
+def _hits_to_gain(fit: FittedRun) -> float:
+    turns = fit.turns
+    if turns is None or not turns.rows.size.any():
+        return np.nan
+    return float(np.maximum(turns.achievable - turns.hit, 0).sum() / turns.rows.size.sum())
 
 
 def _rough_waits_s(fit: FittedRun) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.stats import Array
+from ..core.stats import Array, alike
 from ..engine.system import PREFILL, Engine
 from ..readers.limits import CAP, KV_CACHE
 from .steps import StepFit
@@ -71,7 +71,10 @@ class Occupancy:
         return np.asarray(until - since)
 
     def pinned(self) -> dict[str, float]:
-        """Return the limit at which the run would be, if the engine stayed at one level while requests waited long."""
+        """Return the limit at which the run would be, if the engine stayed at one level while requests waited long.
+
+        Requests that all hold the same tokens fill either limit alike, so both are then returned.
+        """
         steps = self._steps
         batches = steps.batches
         own_s = steps.cost.prefill_s(batches.rows.size, batches.rows.uncached)
@@ -93,5 +96,6 @@ class Occupancy:
         beyond_s = np.diff(batches.times)[batches.running > value[CAP] * (1 + JITTER)].sum()
         if beyond_s > JITTER * stalled_s.sum():  # no sequence limit is ever exceeded
             del spread[CAP]
-        name = min(spread, key=spread.__getitem__)
-        return {name: round(value[name])} if spread[name] < 2 * (1 - PINNED) and value[name] >= 1 else {}
+        one_length = alike(np.r_[batches.rows.size, batches.rows.size + batches.steps])
+        names = list(spread) if one_length else [min(spread, key=spread.__getitem__)]
+        return {name: round(value[name]) for name in names if spread[name] < 2 * (1 - PINNED) and value[name] >= 1}

@@ -71,7 +71,7 @@ def _unmodelled(fit: FittedRun) -> float:
 
 def _with_workers(requests: pd.DataFrame, name: str, labels: "pd.Series[str]") -> pd.DataFrame:
     source = Source.of(requests)
-    taken = f"the column {name!r} was taken as decode_worker, since queues on its values explain the waits"
+    taken = f"the column {name!r} was taken as decode_worker, since it explains the waits"
     source.warnings = [*source.warnings, f"{taken}; {Option.FIELDS} shows the workers' names"]
     # The user did not name this column, so its values are replaced by their ranks.
     numbered = f"{name} " + labels.rank(method="dense").astype("Int64").astype(TEXT)

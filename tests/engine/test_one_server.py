@@ -163,3 +163,9 @@ def test_a_small_model_behind_a_slower_network_is_one_server(outside_s, one_leng
     dump[["t_first_token", "t_done"]] += outside_s
     assert sb.explain(read(dump)).engine["step_s"] == pytest.approx(0.004, rel=0.05)
     assert not sb.capacity.what_if(sb.explain(read(dump)), traffic=2).predictions[0].declined
+
+
+def test_with_requests_of_one_length_an_odd_ceiling_is_the_kv_cache_and_may_be_either():
+    requests = traffic(120, per_s=1.5, seed=3).assign(input_length=21_000, output_length=100)
+    budget = sb.explain(read(serve(Server(kv_cache_tokens=70_000, per_prefill_token_s=1e-5, step_s=0.03), requests)))
+    assert budget.limit == "kv_cache" and "either_limit" in budget.findings

@@ -141,7 +141,7 @@ def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
     budget = sb.explain(requests)
     assert budget.parts["mean_s"][part] == pytest.approx(waited_s / 20_000, rel=0.1)
     [period] = budget.anomalies.query("kind == 'time'")["facts"]
-    middle = pieces[1]["t_prefill_done"]
+    middle = pieces[1]["t_prefill_done"].dropna()
     assert [period["from_s"], period["to_s"]] == pytest.approx([middle.min(), middle.max()], abs=np.ptp(middle) / 10)
     assert sb.kv.diagnose(requests).cause == cause
 
