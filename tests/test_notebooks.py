@@ -37,7 +37,7 @@ def test_every_cell_runs_twice_and_an_export_lists_only_its_own_files(tmp_path, 
     names = run_cells(nbformat.read(ROOT / "notebooks/07_engine.ipynb", as_version=4).cells[:-1], {}, times=2)
     figures = {"tpot": names["figures"]["tpot"], "none": sb.kv.plot_fit(sb.kv.analyse(names["requests"]))}
     (tmp_path / "tpot.svg").write_text("mine")
-    assert sb.save_figures(figures, ".")["files"].tolist() == ["tpot-2.png, tpot-2.svg, tpot-2.pdf, tpot-2.csv"]
+    assert sb.save_figures(figures, ".").to_numpy().tolist() == [[".", "tpot-2", "png, svg, pdf, csv"]]
     assert (tmp_path / "tpot.svg").read_text() == "mine" and len(list(tmp_path.iterdir())) == 5
 
 

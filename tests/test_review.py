@@ -50,6 +50,11 @@ def test_an_slo_adds_the_plan_and_sessions_add_their_chapter():
     assert chapters[-1].parameters == {"dump": "run.csv", "slo_ttft_s": 1}
 
 
+def test_the_run_before_an_offload_policy_gets_no_kv_chapter():
+    chapters = choose(Inputs(["before", "after"], colocated=["before"]), [], {}, None)
+    assert [chapter.name for chapter in chapters if "kv" in chapter.name] == ["01_kv_transfer_candidate"]
+
+
 @pytest.mark.long
 def test_a_thin_dump_says_so(no_kernels, write, tmp_path):
     write_review([write([record(i) for i in range(3)])], tmp_path / "out")

@@ -150,7 +150,7 @@ def _hits(model: Model, levers: Levers) -> str:
     if model.hits_at_risk < MANY_HITS or model.covers == "kv" or not moves_the_hits(model, levers):
         return ""
     share = percent(model.hits_at_risk)
-    return f"the change would move the cache hits, which are {share} of prompt tokens; {_what_the_cache_takes(model)}"
+    return f"it would move the cache hits ({share} of tokens); {_what_the_cache_takes(model)}"
 
 
 def moves_the_hits(model: Model, levers: Levers) -> bool:
@@ -168,8 +168,8 @@ def _what_the_cache_takes(model: Model) -> str:
     if not model.colocated:
         return "a prefix cache is simulated only where one engine serves each turn"
     if not model.sessions:
-        return f"to simulate them, log session_id ({Option.FIELDS})"
-    return "to simulate them, log each turn's cache_hit and decode_worker"
+        return f"log session_id ({Option.FIELDS})"
+    return "log cache_hit and decode_worker"
 
 
 def _link(model: Model, levers: Levers) -> str:

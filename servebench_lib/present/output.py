@@ -63,21 +63,21 @@ def save_figures(figures: Mapping[str, Axes], folder: str | os.PathLike[str]) ->
         folder: Where to write. It is made if it is missing.
 
     Returns:
-        A row for each figure, with the files that were written.
+        A row for each figure that was written, with its `folder`, `name` and `formats`.
 
     Example:
         >>> import servebench_lib as sb
         >>> tail = sb.overview.plot_ttft(sb.load_requests(sb.sample()))
-        >>> sb.save_figures({"tail": tail}, "slides")["files"].tolist()
-        ['tail.png, tail.svg, tail.pdf, tail.csv']
+        >>> sb.save_figures({"tail": tail}, "slides").to_numpy().tolist()
+        [['slides', 'tail', 'png, svg, pdf, csv']]
     """
     place = Path(folder).expanduser()
     rows = []
     for name, ax in figures.items():
         if not is_empty(ax):
             files = save_figure(ax, claim_stem(place, name), overwrite=True)
-            rows.append((str(place), ", ".join(file.name for file in files)))
-    return pd.DataFrame(rows, columns=["folder", "files"])
+            rows.append((str(place), files[0].stem, ", ".join(file.suffix[1:] for file in files)))
+    return pd.DataFrame(rows, columns=["folder", "name", "formats"])
 
 
 def claim_stem(folder: Path, name: str) -> Path:

@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
         latest: The last of the dumps that can be read.
         transfers: Whether they time KV transfers. If not, the engine's chapter takes the place of that one.
         sweep: Whether they are runs at several loads.
+        colocated: Those of the dumps that time no transfer.
         sessions: Whether their requests are the turns of sessions.
         log: A server's log that was given in place of a dump.
     """
@@ -43,6 +44,7 @@ class Inputs(NamedTuple):
     latest: str = ""
     transfers: bool = True
     sweep: bool = False
+    colocated: Collection[str] = ()
     sessions: bool = False
     log: str = ""
 
@@ -99,6 +101,7 @@ def choose(inputs: Inputs, include: Collection[str], given: Mapping[str, Any], o
         chapters.sort(key=lambda chapter: not chapter.compares)
     elif len(inputs.dumps) > 1:
         chapters = _of_two(chapters, inputs.dumps[-1])
+        chapters = [each for each in chapters if not _lacks_transfers(each, inputs)]
     for chapter in chapters:
         follows = chapter is not chapters[0]
         if follows and not chapter.side:
@@ -169,6 +172,12 @@ def _of_two(chapters: list[Chapter], candidate: str) -> list[Chapter]:
             chapter.side = "baseline"
             chapter.slide = "baseline-summary"
     return first + rest
+
+
+def _lacks_transfers(chapter: Chapter, inputs: Inputs) -> bool:
+    """Return whether this is the KV chapter of a colocated side, such as the run before an offload policy."""
+    dump = chapter.parameters.get("dump", inputs.dumps[0])
+    return chapter.file.stem == NOTEBOOKS["kv"] and dump in inputs.colocated
 
 
 def _bundled(stem: str) -> Path:

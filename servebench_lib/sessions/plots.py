@@ -107,7 +107,9 @@ def plot_cache_size(ax: Axes, sweep: WhatIf) -> f.Chart:
     f.log_axis(below, "y")
     below.set_ylabel("TTFT p50 (s, log)")
     first = next(iter(lines))[1].iloc[-1]
-    rates = f"from {percent(first['baseline_hit_rate'])} to {percent(first['hit_rate'])}"
-    title = f"With a KV cache of {number(first['kv_cache_tokens'])} tokens, the hit rate goes {rates}"
+    before = percent(first["baseline_hit_rate"])
+    after = percent(first["hit_rate"])
+    outcome = f"stays at {after}" if before == after else f"goes from {before} to {after}"
+    title = f"With a KV cache of {number(first['kv_cache_tokens'])} tokens, the hit rate {outcome}"
     note = f"Simulated, with 95% intervals. n = {sweep.baseline.requests:,}; {sweep.label}"
     return f.Chart(title, x="KV cache per engine (thousand tokens)", y="hit rate (%)", note=note, data=sweep.table)
