@@ -1,7 +1,11 @@
 """The commands `explain`, `plan` and `cache`."""
 
+import os
+import signal
 import sys
 from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import servebench_lib as sb
 
@@ -9,6 +13,8 @@ from ..capacity.levers import CHANGES
 from ..core.errors import InputError
 from ..readers.server_logs import kv_value_bytes_of
 from .common import KV_SIZE, LINK, LOGS, SLOS, given, how_it_ran, print_findings, reading, write_figure
+
+_MOST_WORKERS = 6  # a plan simulates at most about this many draws at once
 
 
 def explain(args: Namespace) -> None:
@@ -35,14 +41,23 @@ def plan(args: Namespace) -> None:
         raise InputError(f"{name}={value} is for comparing layouts, which needs --link-gbps")
     budgets = [sb.explain(sb.load_requests(dump, **reading(args)), **how_it_ran(args)) for dump in args.dumps]
     options = given(args, *SLOS, "traffic", "gpus", "gpu_hour_price", "closed_loop")
-    result = sb.capacity.plan(budgets, **options, progress=sys.stderr.isatty())
-    write_figure(args, lambda: sb.capacity.plot_plan(result))
-    findings = [result.findings]
-    if link:
-        today = budgets[0].pipeline.requests
-        link["kv_value_bytes"] = kv_value_bytes_of(today, args.kv_value_bytes, args.logs or (), args.utc_offset_h or 0)
-        findings.append(sb.capacity.layouts(result, **link, progress=sys.stderr.isatty()).findings)
+    with _process_pool() as pool:
+        running: dict[str, Any] = {"executor": pool, "progress": sys.stderr.isatty()}
+        result = sb.capacity.plan(budgets, **options, **running)
+        write_figure(args, lambda: sb.capacity.plot_plan(result))
+        findings = [result.findings]
+        if link:
+            today = budgets[0].pipeline.requests
+            logs = args.logs or ()
+            link["kv_value_bytes"] = kv_value_bytes_of(today, args.kv_value_bytes, logs, args.utc_offset_h or 0)
+            findings.append(sb.capacity.layouts(result, **link, **running).findings)
     print_findings(args, *findings)
+
+
+def _process_pool() -> ProcessPoolExecutor:
+    """Return workers for the simulations. They leave an interrupt to this process."""
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    return ProcessPoolExecutor(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
 
 
 def cache(args: Namespace) -> None:
