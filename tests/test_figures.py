@@ -7,6 +7,7 @@ import servebench_lib as sb
 from servebench_lib.core.words import heading
 from servebench_lib.kv.synthetic import KNOWN_CAUSES
 from servebench_lib.present.figures import chart_of
+from servebench_lib.present.layout import Layout
 
 
 @pytest.mark.parametrize("cause", KNOWN_CAUSES)
@@ -111,3 +112,13 @@ def test_a_part_that_the_file_cannot_show_is_unknown_and_headings_are_words():
     shown = budget.details["All parts of TTFT"].set_index("part").loc["KV transfer"]
     assert (shown["share (95% CI)"], shown["note"]) == ("", "not in this file") and not budget.parts["known"]["copy"]
     assert [heading(name) for name in ("ttft_p50_s", "output_tokens_per_s")] == ["TTFT p50 (s)", "output tokens/s"]
+
+
+def test_large_type_stays_inside_its_bars_and_all_text_takes_the_themes_colour(theme):
+    theme(font_size=18, colours={"text": "#004400"})
+    ax = sb.summary.plot_slide(sb.summarise(sb.explain(sb.load_requests(sb.sample()))))
+    ax.get_figure(root=True).draw_without_rendering()
+    shown = [(text, bar) for text, bar in Layout.of(ax).inside if text.get_visible()]
+    assert shown and all(text.get_window_extent().width < bar.get_window_extent().width for text, bar in shown)
+    texts = [ax.xaxis.label, *ax.get_xticklabels(), *ax.get_legend().get_texts(), Layout.of(ax).footnote]
+    assert {mpl.colors.to_hex(text.get_color()) for text in texts} == {"#004400"}

@@ -87,7 +87,7 @@ def test_the_notebook_times_the_reply_and_shows_none_of_its_text(write, engine, 
         "saved": str(saved),
     }
     scope = {}
-    for cell in nbformat.read(ROOT / "notebooks/02_wire_cost.ipynb", as_version=4).cells:
+    for cell in nbformat.read(ROOT / "notebooks/02_wire_cost.ipynb", as_version=4).cells[:-1]:  # no export
         if cell.cell_type == "code":
             exec(cell.source, scope)
             plt.close("all")
