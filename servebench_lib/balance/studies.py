@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..core.models import ModelLike
 from ..core.results import Findings, Result
-from ..core.table import succeeded
+from ..core.table import has_sessions, succeeded
 from ..core.words import percent
 from ..readers.sglang_log import ServerSize
 from .experts import expert_balance, expert_findings
@@ -113,7 +113,7 @@ def _objection(requests: pd.DataFrame, measured: RankLoads | None, step_time: St
         ttft_share = ttft_s / (e2e_s or 1)
     reasons = caveats(
         longest_reply=measured and getattr(measured.findings.numbers, "one_reply_sets_the_end", False),
-        has_sessions="session_id" in requests and requests["session_id"].dropna().duplicated().any(),
+        has_sessions=has_sessions(requests),
         prefill_ranks=measured and measured.of_prefill,
         ttft_dominates=ttft_share > _MOST_TTFT_SHARE and not step_time.per_prefill_token_s,
     )

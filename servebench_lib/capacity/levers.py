@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import InputError, require_positive
 from ..core.words import counted
-from ..engine.system import StepCost, System
+from ..engine.system import System
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from ..pipeline.settings import FLAGS
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -216,8 +216,7 @@ def _with_more_memory(system: System, factor: float) -> System:
 def _with_faster_prefill(system: System, factor: float) -> System:
     if system.prefill is None:
         return system.with_decode(cost=system.decode.engine.cost.faster_prefill(factor))
-    cost = system.prefill.engine.cost
-    faster = StepCost(*(term / factor for term in cost))
+    faster = system.prefill.engine.cost.scaled(1 / factor)
     return replace(system, prefill=system.prefill.with_engine(cost=faster))
 
 

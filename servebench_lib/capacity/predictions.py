@@ -89,7 +89,7 @@ class WhatIf(Result):
     @property
     def predictions(self) -> list[Any]:
         """The `rows` as named tuples."""
-        return as_predictions(self.rows)
+        return list(self.rows.itertuples(index=False, name="Prediction"))
 
     @property
     def made(self) -> list[Any]:
@@ -124,11 +124,6 @@ class WhatIf(Result):
 
     def _named(self, column: str) -> str:
         return f"{self.baseline.covers}_{column}" if column.startswith(("p50", "p90", "p99")) else column
-
-
-def as_predictions(rows: pd.DataFrame) -> list[Any]:
-    """Return the rows as named tuples."""
-    return list(rows.itertuples(index=False, name="Prediction"))
 
 
 def predict(

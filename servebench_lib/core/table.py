@@ -72,6 +72,11 @@ def all_cached(requests: pd.DataFrame) -> bool:
     return bool(sized.sum() > 1 and (requests["cache_hit"] >= requests["input_length"])[sized].all())
 
 
+def has_sessions(requests: pd.DataFrame) -> bool:
+    """Return whether any session has more than one turn."""
+    return "session_id" in requests and bool(requests["session_id"].dropna().duplicated().any())
+
+
 def used(requests: pd.DataFrame) -> pd.DataFrame:
     """Return the rows that analyses report on. Skipped rows stay in the table, since they got in the way too.
 

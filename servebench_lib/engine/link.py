@@ -14,7 +14,7 @@ class Fcfs:
 
     def add(self, job: Job, seconds: float) -> None:
         self._free_at = max(self._free_at, self._clock.now) + seconds
-        self.work_s = self.work_s + seconds
+        self.work_s += seconds
         self._clock.at(self._free_at, self._on_done, job)
 
 

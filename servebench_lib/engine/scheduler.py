@@ -118,8 +118,8 @@ class Scheduler:
         self._unmade += job.reserved - tokens
         if 0 < self.engine.output_reserve < job.reserved - tokens:
             self._long[job] = None
-        self._slots = self._slots + bool(job.reserved)
-        self._held = self._held + tokens
+        self._slots += bool(job.reserved)
+        self._held += tokens
 
     def _use_cache(self, cache: PrefixCache, job: Job) -> None:
         """Spare a request what the cache has of its prompt, and count once what running requests already hold."""
@@ -253,8 +253,8 @@ class Scheduler:
             self._on_done(job)
             return
         job.last_step = self._steps + job.steps
-        self._decoding = self._decoding + 1
-        self._context = self._context + job.tokens + 1
+        self._decoding += 1
+        self._context += job.tokens + 1
         heapq.heappush(self._ends, (job.last_step, job.index, job))
 
     def _leave(self, job: Job) -> None:
@@ -262,17 +262,17 @@ class Scheduler:
         if job.last_step >= 0:
             made = self._decoded(job)
             job.made += 1 + made
-            job.tokens = job.tokens + 1 + made
-            job.steps = job.steps - made
+            job.tokens += 1 + made
+            job.steps -= made
             job.last_step = -1
             job.held += made * self._grows
-            self._decoding = self._decoding - 1
-            self._context = self._context - job.tokens
+            self._decoding -= 1
+            self._context -= job.tokens
         del self.running[job]
         self._long.pop(job, None)
         self._unmade -= job.reserved - job.held
         job.has_memory = False
-        self._slots = self._slots - bool(job.reserved)
+        self._slots -= bool(job.reserved)
         self._held -= job.held
         if self._cache:
             self._cache.release(job)
@@ -294,7 +294,7 @@ class Scheduler:
             self._prefilling.remove(job)
         self._leave(job)
         job.uncomputed = job.tokens
-        self.preemptions = self.preemptions + 1
+        self.preemptions += 1
         if self.engine.prefill_first:
             self.waiting.append(job)
         else:

@@ -123,7 +123,7 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
     while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
         if text[position] == ("]" if in_list else "["):  # lists may follow one another
             in_list = not in_list
-            position = position + 1
+            position += 1
             continue
         try:
             record, position = decoder.raw_decode(text, position)
