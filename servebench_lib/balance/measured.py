@@ -14,7 +14,7 @@ from ..core.results import Findings
 from ..core.source import Source
 from ..core.table import is_outlier, listing, start_times
 from ..core.words import percent, seconds
-from ..readers.server_logs import span_of
+from ..readers.log_clocks import span_of
 from ..readers.sglang_log import ServerSize, load_batch_lines
 from .findings import caveats, record_notes
 from .loads import RankLoads, running_sums

@@ -1,5 +1,6 @@
 """The commands `compare` and `runs`."""
 
+import itertools
 import sys
 from argparse import Namespace
 
@@ -29,9 +30,7 @@ def compare(args: Namespace) -> int:
     requests = [sb.load_requests(dump, **options) for dump in args.dumps]
     comparisons = sb.compare.compare_all(requests, where=where, **given(args, *SEVERAL, "min_change"))
     gates = [Gate.of(comparison, args.only) for comparison in comparisons]
-    worst = min(
-        comparisons, key=lambda each: (each.verdict != "worse", not each.inconclusive, each.verdict == "better")
-    )
+    worst = min(comparisons, key=_concern)
     write_figure(args, lambda: plot_comparison(worst))
 
     findings = _of_candidates(comparisons) if len(comparisons) > 1 else worst.findings
@@ -46,12 +45,23 @@ def compare(args: Namespace) -> int:
         _add_link_rates(findings, comparisons, args)
     print_findings(args, findings)
 
-    for gate in gates:
-        for failure in (getattr(gate, flag) for flag in GATES if getattr(args, flag)):
-            if failure:
-                measures = f" ({', '.join(gate.worse)})" if failure is Failure.WORSE else ""
-                print(f"servebench: the gate fails: {failure}{measures}", file=sys.stderr)
-                return 1
+    return _exit_status(gates, args)
+
+
+def _concern(comparison: Comparison) -> tuple[bool, ...]:
+    """Return a key that sorts the worse candidates first, then the inconclusive ones, and the better ones last."""
+    return comparison.verdict != "worse", not comparison.inconclusive, comparison.verdict == "better"
+
+
+def _exit_status(gates: list[Gate], args: Namespace) -> int:
+    """Print the first failure of a gate that was asked for, and return 1 if there is one."""
+    asked = [flag for flag in GATES if getattr(args, flag)]
+    for gate, flag in itertools.product(gates, asked):
+        failure = getattr(gate, flag)
+        if failure:
+            measures = f" ({', '.join(gate.worse)})" if failure is Failure.WORSE else ""
+            print(f"servebench: the gate fails: {failure}{measures}", file=sys.stderr)
+            return 1
     return 0
 
 
@@ -66,9 +76,8 @@ def _of_candidates(comparisons: list[Comparison]) -> Findings:
         for median in each.changes.query("metric in ('ttft', 'tpot') and stat == 'p50'").to_dict("records"):
             row[names.measure_name(median)] = ratio_text(ratio_in(median))
         rows.append(row | {"what changed": "; ".join(names.causes(each.split).values())})
-        details |= {
-            f"{label}: {title or 'Main measures'}": table for title, table in (each.tables | each.details).items()
-        }
+        for title, table in (each.tables | each.details).items():
+            details[f"{label}: {title or 'Main measures'}"] = table
     verdicts = [each.verdict for each in comparisons]
     counts = {"candidates": len(verdicts), "worse": verdicts.count("worse"), "better": verdicts.count("better")}
     caveats = {label: each.findings.coded() for label, each in zip(labels, comparisons, strict=True)}

@@ -8,16 +8,8 @@ from pathlib import Path
 from ..core.bundled import copy_out
 from ..core.errors import InputError
 from ..core.inputs import require_new, write_files
-from .arguments import DEFAULT_DUMP
-from .common import (
-    LINK,
-    SEVERAL,
-    SLOS,
-    given,
-    how_it_ran,
-    reading,
-    theme_of,
-)
+from .common import LINK, SEVERAL, SLOS, given, how_it_ran, reading, theme_of
+from .flags import DEFAULT_DUMP
 
 
 def review(args: Namespace) -> None:

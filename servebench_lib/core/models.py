@@ -45,7 +45,7 @@ _UNDERSTOOD = {
 
 @dataclass(frozen=True)
 class ModelShape:
-    """`layers` counts every layer on the wire, the dense ones among them."""
+    """A model's sizes. `layers` counts every layer on the wire, the dense ones among them."""
 
     name: str
     layers: int
@@ -109,7 +109,7 @@ def model_shape(model: ModelLike = DEFAULT_MODEL) -> ModelShape:
 
 
 def token_bytes(model: ModelLike | None, value_bytes: float, given: float | None) -> tuple[float, ModelShape | None]:
-    """A token's KV bytes, NaN if unknown, and the shape that they come from unless they were `given`."""
+    """Return a token's KV bytes, or NaN, and the shape that they come from unless they were `given`."""
     require_positive(kv_value_bytes=value_bytes, kv_bytes_per_token=given)
     shape = None if model is None else model_shape(model)
     if given or shape is None:
@@ -190,7 +190,7 @@ def _listed_kinds(config: Config) -> list[str]:
 
 
 def _kv_values(config: Config, layers: int) -> tuple[int, str]:
-    """Over the layers whose cache grows with the prompt, and what that leaves out. Zero, and why, if we cannot tell."""
+    """Return a token's values in the caches that grow with the prompt and what that leaves out, or zero and why."""
     kinds = _kinds(config, layers)
     unknown = _unknown_keys(config, planned=kinds is not None)
     if set(kinds or ()) - _GROWS - _BOUNDED - _NO_CACHE:
@@ -215,7 +215,7 @@ def _kv_values(config: Config, layers: int) -> tuple[int, str]:
 
 
 def _kinds(config: Config, layers: int) -> list[str] | None:
-    """None if the config does not say that layers differ."""
+    """Return each layer's kind of attention, or None if the config does not say that layers differ."""
     kinds = _listed_kinds(config)
     if kinds:
         return kinds
@@ -240,11 +240,11 @@ def _kinds(config: Config, layers: int) -> list[str] | None:
 
 
 def _unknown_keys(config: Config, *, planned: bool) -> list[str]:
-    """Windows and recurrent states are harmless once we know which layers have them."""
+    """Return the cache's settings that are not understood. A window or a state is, if its layers are `planned`."""
     window = config.get("sliding_window")
-    unused = config.get("use_sliding_window") is False or (
-        isinstance(window, int) and window >= (_first(config, "max_position_embeddings") or window + 1)
-    )
+    context = _first(config, "max_position_embeddings") or math.inf
+    covers_context = isinstance(window, int) and window >= context
+    unused = covers_context or config.get("use_sliding_window") is False
     keys = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
     keys = [key for key in keys if not key.startswith("mtp_")]  # the draft layers' cache is not transferred
     keys = [key for key in keys if not (unused and key == "sliding_window")]
@@ -254,7 +254,8 @@ def _unknown_keys(config: Config, *, planned: bool) -> list[str]:
 def _per_layer(config: Config) -> int:
     if _first(config, "kv_lora_rank"):
         return _first(config, "kv_lora_rank") + _first(config, "qk_rope_head_dim")
-    key = _first(config, "global_head_dim", "head_dim")
-    key = key or _first(config, "hidden_size") // (_first(config, "num_attention_heads") or 1)
+    head_size = _first(config, "hidden_size") // (_first(config, "num_attention_heads") or 1)
+    key_size = _first(config, "global_head_dim", "head_dim") or head_size
+    value_size = _first(config, "v_head_dim") or key_size
     heads = _first(config, "num_global_key_value_heads", "num_key_value_heads", "num_attention_heads")
-    return heads * (key + (_first(config, "v_head_dim") or key))
+    return heads * (key_size + value_size)

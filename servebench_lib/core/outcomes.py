@@ -72,7 +72,7 @@ def _codes(column: "pd.Series[Any]") -> Array:
 
 
 def _unfinished(rows: pd.DataFrame, source: Source, logged: Collection[str], silent: Array) -> Array:
-    """A request is unfinished if it lacks the last thing that its file times, or the first token that its class has."""
+    """Return which requests lack the last thing that their file times, or the first token that their class has."""
     last = next((name for name in ("t_done", "t_first_token", "e2e_s", "ttft_s") if rows[name].notna().any()), None)
     if last is None:
         # A workload has only arrivals and lengths. A dump in which nothing ever came back is an outage.

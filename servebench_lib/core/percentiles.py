@@ -19,7 +19,7 @@ def metric_name(metric: str) -> str:
 
 
 def latencies(requests: pd.DataFrame, metric: str) -> tuple[Array, Array]:
-    """In time order: the successes' values, and all values with failures as infinity.
+    """Return in time order the successes' values, and all values with failures as infinity.
 
     `metric` is a phase without its `_s`, or "tpot". Calls that our own interrupt cancelled are in
     neither, since the server did not fail them.

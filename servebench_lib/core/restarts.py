@@ -65,7 +65,7 @@ def _restarts(rows: pd.DataFrame, source: Source) -> list[int]:
 
 
 def _other_traffic(earlier: pd.DataFrame, later: pd.DataFrame) -> bool:
-    """A file that lists one worker or class after another goes back in time too, on the same clock."""
+    """Return whether this is another worker or class. A file that lists those in turn goes back in time too."""
     for name in ("route_class", "decode_worker", "prefill_worker"):
         ours, theirs = (set(rows[name].fillna("").unique()) for rows in (earlier, later))
         if not ours & theirs:

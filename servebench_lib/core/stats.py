@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
         return Estimate(*(self.value + (end - self.value) * factor for end in self))
 
     def minus(self, other: "Estimate") -> "Estimate":
-        """For independent estimates with symmetric intervals."""
+        """Return the difference from an independent estimate. Both intervals must be symmetric."""
         value = self.value - other.value
         half = math.hypot(self.high - self.value, other.high - other.value)
         return Estimate(value, value - half, value + half)
@@ -81,7 +81,7 @@ def mean_interval(values: ArrayLike, level: float = 0.95) -> Estimate:
 
 
 def difference_interval(before: Array, after: Array, level: float = 0.95, *, pooled: bool = False) -> Estimate:
-    """For mean(after) − mean(before): Welch's interval, or Student's if the variances are `pooled`."""
+    """Return Welch's interval of mean(after) − mean(before), or Student's if the variances are `pooled`."""
     counts = np.array([len(before), len(after)])
     squares = counts * np.array([before.var(), after.var()])
     value = after.mean() - before.mean()
@@ -184,7 +184,7 @@ def quantile_interval(values: Array, q: float) -> Estimate:
 
 
 def interval_of_draws(draws: Array, *log_errors: float) -> Estimate:
-    """The first of the positive `draws`, within the others' scatter about it and any further errors of its log."""
+    """Return the first of the positive `draws`, within the others' scatter and any further errors of its log."""
     scatter = math.sqrt(np.mean(np.log(draws[1:] / draws[0]) ** 2))
     half = math.hypot(t_critical(len(draws) - 1) * scatter, *log_errors)
     return Estimate(1, math.exp(-half), math.exp(half)).scaled(float(draws[0]))

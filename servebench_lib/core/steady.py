@@ -54,7 +54,7 @@ class Timeline:
 
     @classmethod
     def of(cls, requests: pd.DataFrame, *, closed: bool) -> Self:
-        """The timeline has an element for each row. Skipped rows have no times, and idle gaps are taken out."""
+        """Return an element for each row. Skipped rows have no times, and idle gaps are taken out."""
         used = requests["skip_reason"].isna().to_numpy() & ~is_outlier(requests)
         ok = (requests["outcome"] == "ok").to_numpy(bool)
         if np.isnan(start_times(requests)).all():
@@ -62,8 +62,13 @@ class Timeline:
             first = arrived + requests["ttft_s"].to_numpy(float)
             return cls(arrived, first, arrived + requests["e2e_s"].to_numpy(float), ok, closed=True)
         gaps = idle_gaps(requests)
-        stamps = start_times(requests), requests["t_first_token"].to_numpy(float), requests["t_done"].to_numpy(float)
-        arrived, first, done = (np.where(used, gaps.closed(times), np.nan) for times in stamps)
+
+        def without_gaps(times: ArrayLike) -> Array:
+            return np.where(used, gaps.closed(np.asarray(times, float)), np.nan)
+
+        arrived = without_gaps(start_times(requests))
+        first = without_gaps(requests["t_first_token"])
+        done = without_gaps(requests["t_done"])
         last_outcome = requests["outcome"].iloc[np.nan_to_num(arrived, nan=-np.inf).argmax()]
         piece = gaps.until.searchsorted(start_times(requests), "right") if len(gaps.until) else None
         return cls(arrived, first, done, ok, closed, last_outcome in ("cancelled", "unfinished"), piece=piece)
@@ -117,7 +122,7 @@ class Output:
         return cls(rows, since, until, (0.0, total_s), steady_s > total_s / 2, shares)
 
     def rates(self, weights: ArrayLike = 1.0) -> Array:
-        """Successes a second in equal blocks of the window, each counted with its weight. Empty without times."""
+        """Return the weighted successes a second in equal blocks of the window, or nothing without times."""
         start, end = self.window
         if not end > start:
             return np.empty(0)
@@ -257,7 +262,7 @@ def _ramp_s(lives_s: Array) -> float:
 
 
 def _closed_loop(timeline: Timeline, rows: Array) -> _Load:
-    """A request counts over its whole life, since clients that move in step finish in bursts.
+    """Return a load whose requests count over their whole lives, since clients that move in step finish in bursts.
 
     The load ends when the number in flight falls for good.
     """
@@ -274,7 +279,7 @@ def _closed_loop(timeline: Timeline, rows: Array) -> _Load:
 
 
 def _open_loop(timeline: Timeline, rows: Array) -> _Load:
-    """A stream counts from its first token, and any other request since the success before it.
+    """Return a load whose streams count from their first token, and other requests from the success before.
 
     The load ends when a request after the last would have begun to count, or when the queue empties if that is later.
     """

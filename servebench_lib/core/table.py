@@ -119,7 +119,7 @@ def failed_share(requests: pd.DataFrame) -> float:
 
 
 def queue_share(requests: pd.DataFrame) -> Estimate:
-    """Of end-to-end time, for a source that times its queue but not the first token."""
+    """Return the queue's share of end-to-end time, for a source that times its queue but not the first token."""
     if requests["ttft_s"].notna().any():
         return Estimate()
     return share_interval(*in_time_order(succeeded(requests), "queue_s", "e2e_s").dropna().to_numpy().T)
@@ -239,7 +239,7 @@ def transfer_table(requests: pd.DataFrame, reasons: "pd.Series[Any]") -> pd.Data
 
 
 def block_size(trace: pd.DataFrame) -> int | None:
-    """The tokens of one of `hash_ids`: the trace's own, or the one power of two that gives each prompt its hashes."""
+    """Return the tokens of a hash: the trace's own, or the one power of two that gives each prompt its hashes."""
     sizes = trace["block_tokens"].dropna().unique().tolist() if "block_tokens" in trace else []
     lengths = trace["input_length"].to_numpy(float)
     counts = trace["hash_ids"].map(np.size).to_numpy()

@@ -113,7 +113,7 @@ def _read_numbers(rows: pd.DataFrame, source: Source, time_unit: str | None) -> 
 
 
 def _read_lists(rows: pd.DataFrame) -> None:
-    """A CSV file holds a list as its text. Any that is no list stays as it is, for whatever needs it to refuse."""
+    """Parse the lists that a CSV file holds as text. Any other value stays, for whatever needs it to refuse."""
 
     def parsed(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
@@ -143,7 +143,7 @@ def _blank_unset_stamps(rows: pd.DataFrame, source: Source) -> None:
 
 
 def _check_resolution(rows: pd.DataFrame, source: Source) -> None:
-    """A spreadsheet that shows 1.78E+09 saves just that."""
+    """Check for rounded timestamps, since a spreadsheet that shows 1.78E+09 saves just that."""
     stamps = rows[list(t.STAMPS)].head(2000).dropna(axis="columns", how="all")
     if len(stamps) < 2 or stamps.shape[1] < 2 or (stamps % 1 > 0).any(axis=None):
         return

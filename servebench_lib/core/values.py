@@ -100,3 +100,11 @@ def to_seconds(stamps: Array, unit: str | None, source: Source) -> tuple[Array, 
                 f"give its unit with {Option.TIME_UNIT}"
             )
     return stamps, found
+
+
+def gap_arrays(lists: "pd.Series[Any]", source: Source, name: str) -> "pd.Series[Any]":
+    """Return each request's list of gaps between tokens as an array. A missing list is an empty one."""
+    try:
+        return pd.Series([np.array(gaps or (), float, ndmin=1) for gaps in lists], lists.index, object)
+    except (TypeError, ValueError):
+        raise source.error(f"{name} must hold a list of numbers for each request") from None

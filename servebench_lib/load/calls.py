@@ -113,7 +113,8 @@ async def _ready(stream: Any) -> Any:
 
 def _failure(error: BaseException) -> Details:
     """Return a failed call's columns. `error_type` has none of the error's text, which may hold a key or a prompt."""
-    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    if task and task.cancelling():
         outcome = "cancelled"
     elif isinstance(error, TimeoutError):
         outcome = "timeout"

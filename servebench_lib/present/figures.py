@@ -176,7 +176,7 @@ def is_empty(ax: Axes) -> bool:
 
 
 def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
-    """A log scale labelled with plain numbers. Call it after the data is drawn."""
+    """Give an axis a log scale that is labelled with plain numbers. Call it after the data is drawn."""
     from matplotlib import ticker
 
     ax.set(**{f"{which}scale": "log"})

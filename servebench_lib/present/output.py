@@ -178,7 +178,7 @@ def _laid_out(ax: Axes) -> Iterator[Callable[..., None]]:
 
 
 def _spreadsheet_text(value: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    """Return the value with an apostrophe before any text that a spreadsheet would run as a formula."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if risky else value
 

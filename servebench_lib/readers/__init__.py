@@ -87,7 +87,7 @@ def load_requests(
 
 
 def runs_in(path: Path, *, any_benchmark: bool) -> int:
-    """How many runs a GuideLLM report holds; with `any_benchmark`, also a result that several were appended to."""
+    """Return how many runs a GuideLLM report holds, or with `any_benchmark` any file of appended results."""
     start = head(path, _ENOUGH_TO_TELL)
     if b'"guidellm_version"' not in start and not (any_benchmark and b'"request_throughput"' in start):
         return 1
@@ -162,7 +162,7 @@ def _rows(
 
 
 def _require_seconds(requests: pd.DataFrame, source: Source) -> None:
-    """A monotonic clock in a smaller unit looks like seconds, but for times that no server takes."""
+    """Refuse times that no server takes, since a monotonic clock in a smaller unit looks like seconds."""
     first_s = float(requests["ttft_s"].fillna(requests["kv_s"]).head(_SAMPLE).quantile(0.5))
     if first_s > _LONG_TTFT_S and pd.Series(table.start_times(requests)).max() < EPOCH_S:
         token_s = requests.head(_SAMPLE)["tpot_s"].quantile(0.5)

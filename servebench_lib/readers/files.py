@@ -63,7 +63,7 @@ def peek(path: Path) -> bytes:
 
 
 def head(path: Path, size: int) -> bytes:
-    """As `peek`, but only about the first `size` bytes."""
+    """Return about the first `size` bytes of what `peek` gives."""
     try:
         with xopen(path, "rb", threads=0) as stream:
             return _as_utf8(stream.read(size))

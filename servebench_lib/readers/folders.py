@@ -45,7 +45,7 @@ def run_files(path: str | os.PathLike[str]) -> list[Path]:
 
 
 def file_and_run(path: str | os.PathLike[str]) -> tuple[str, int | None]:
-    """A path that ends in #2 is the second run of its file, unless a file has that very name."""
+    """Return a path's file and run. One that ends in #2 is the second run, unless a file has that very name."""
     text = os.fspath(path)
     match = re.fullmatch(r"(.+)#(\d+)", text)
     if match and not os.path.exists(os.path.expanduser(text)):

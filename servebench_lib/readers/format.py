@@ -48,13 +48,13 @@ class Files:
     time_unit: str | None
 
     def has_log_line(self, *marks: bytes) -> bool:
-        """A log can open with a JSON line, so only a JSON list is spared the search."""
+        """Return whether a file has one of these marks. A log can open with a JSON line, so only a list is spared."""
         first = next(iter(self.contents.values()))
         is_list = _is_json(first) and first[:4096].lstrip().startswith(b"[")
         return not is_list and any(mark in first for mark in marks)
 
     def chosen_run(self, sizes: list[int]) -> int:
-        """The place of the run to read, among a file's runs of so many requests each: `run`, or else the last."""
+        """Return the place of the run to read, among a file's runs of these sizes: `run`, or else the last."""
         source = self.source
         run = self.run
         source.runs = len(sizes)
@@ -113,7 +113,7 @@ class Format(NamedTuple):
 
 
 def _is_json(data: bytes) -> bool:
-    """A log line also opens with a bracket, but then comes a date or a name."""
+    """Return whether this is JSON. A log line also opens with a bracket, but then comes a date or a name."""
     opening = b"".join(data[:4096].split())
     return opening.startswith((b"{", b"[{", b"[[", b"[]", b'["', b"[null")) or opening == b"["
 

@@ -29,13 +29,13 @@ _OPENING = re.compile(rb"\s*\[")
 _BETWEEN_ITEMS = re.compile(rb"\}\s*,\s*(?=\{)")
 _BETWEEN_LINES = re.compile(rb"\}\s*\n(?=\{)")
 _TORN = "torn line"
-_GAP = re.compile(r"[\s,]*")
+_CONTENT = re.compile(r"[^\s,]")
 _LAST_TOKEN = re.compile(r"[\w.+\-\\]*\s*\Z")
 _ARROW_TYPES = {"string": pa.large_string(), "floating": pa.float64(), "integer": pa.int64(), "boolean": pa.bool_()}
 
 
 def read_json(data: bytes, source: Source) -> pd.DataFrame:
-    """Nested values stay Python objects; `dig` reads them."""
+    """Return a row for each record. Nested values stay Python objects, which `dig` reads."""
     frames = list[pd.DataFrame]()
     names = set[str]()
     try:
@@ -83,7 +83,7 @@ def _chunks(data: bytes, source: Source) -> Iterator[pd.DataFrame]:
 
 
 def _typed(body: bytes, separator: bytes, types: dict[str, pa.DataType | None]) -> pd.DataFrame | None:
-    """None unless the chunk has only the flat fields, and the types, seen so far."""
+    """Return a chunk's rows, or None unless it has only the flat fields and the types that were seen so far."""
     if not types or any(kind is None for kind in types.values()):
         return None
     # Were the separator inside a string or a nested list, the newline would be a parse error.
@@ -120,7 +120,8 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
     decoder = json.JSONDecoder()
     records = list[Any]()
     position = 0
-    while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
+    while found := _CONTENT.search(text, position):
+        position = found.start()
         if text[position] == ("]" if in_list else "["):  # lists may follow one another
             in_list = not in_list
             position += 1
@@ -128,28 +129,37 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
         try:
             record, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            at_end = error.msg.startswith("Unterminated") or _LAST_TOKEN.match(text, error.pos)
-            line = data.count(b"\n", 0, start) + error.lineno
-            if not in_list and (resume := _after_torn_line(text, position)):
-                if _TORN not in source.dropped:
-                    line = data.count(b"\n", 0, start) + text.count("\n", 0, position) + 1
-                    source.warnings.append(f"line {line} is torn, as by a crash mid-write; torn records are lost")
-                source.drop(_TORN)
-                position = resume
-                continue
-            if not at_end or not (records or start > _FIRST_CHUNK_BYTES):
-                found = text[error.pos :][:40].partition("\n")[0]
-                cause = "the file is cut off inside its first record" if at_end else f"{error.msg}, found {found!r}"
-                raise source.error(f"line {line}, column {error.colno}: bad JSON: {cause}") from None
-            source.drop("cut off mid-write")
-            source.warnings.append(f"the file is cut off in line {line}; its last record is lost")
-            return records
+            lines_before = data.count(b"\n", 0, start)
+            resume = None if in_list else _after_torn_line(text, position)
+            if not resume:
+                _drop_last_record(error, lines_before, source, is_first=not records and start <= _FIRST_CHUNK_BYTES)
+                return records
+            if _TORN not in source.dropped:
+                line = lines_before + text.count("\n", 0, position) + 1
+                source.warnings.append(f"line {line} is torn, as by a crash mid-write; torn records are lost")
+            source.drop(_TORN)
+            position = resume
+            continue
         except ValueError as error:
             raise source.error(f"record {len(records) + 1}: {error}") from None
         records.append(record)
     if in_list:
         source.warnings.append("the list is never closed, so the file may be cut off")
     return records
+
+
+def _drop_last_record(error: json.JSONDecodeError, lines_before: int, source: Source, *, is_first: bool) -> None:
+    """Count a record in which the file is cut off as lost. Any other fault, or one in the first record, is an error."""
+    line = lines_before + error.lineno
+    place = f"line {line}, column {error.colno}: bad JSON"
+    at_end = error.msg.startswith("Unterminated") or _LAST_TOKEN.match(error.doc, error.pos)
+    if not at_end:
+        found = error.doc[error.pos :][:40].partition("\n")[0]
+        raise source.error(f"{place}: {error.msg}, found {found!r}") from None
+    if is_first:
+        raise source.error(f"{place}: the file is cut off inside its first record") from None
+    source.drop("cut off mid-write")
+    source.warnings.append(f"the file is cut off in line {line}; its last record is lost")
 
 
 def _after_torn_line(text: str, position: int) -> int | None:

@@ -77,7 +77,7 @@ def load_expert_counts(
 
 
 def _counted(ids: Array, cached: int, shape: ModelShape, source: Source) -> Array:
-    """Of the tokens that were computed. A cached prefix puts no load on any expert, and its rows may hold anything."""
+    """Count the computed tokens. A cached prefix puts no load on any expert, and its rows may hold anything."""
     if cached:
         source.warnings.append(f"the {cached:,} rows of the cached prefix were left out")
     ids = ids[cached:]
@@ -92,7 +92,7 @@ def _counted(ids: Array, cached: int, shape: ModelShape, source: Source) -> Arra
 
 
 def _filler(ids: Array, shape: ModelShape, source: Source) -> Array:
-    """For each token and layer, whether its row is no routing. It is an error if none is.
+    """Return for each token and layer whether its row is no routing. It is an error if no row is routing.
 
     A token never picks one expert twice, nor the same in every layer, and a prefix of real tokens does not repeat.
     """
@@ -108,7 +108,7 @@ def _filler(ids: Array, shape: ModelShape, source: Source) -> Array:
 
 
 def _cached_tokens(content: Any, ids: Array) -> int:
-    """As the reply gives them, if its rows begin with the prompt's first token."""
+    """Return the reply's count of cached tokens, if its rows begin with the prompt's first token."""
     if isinstance(content, np.ndarray):
         return 0
     reply = content[0] if isinstance(content, list) else content

@@ -1,8 +1,6 @@
 """vLLM's and SGLang's logs, each given to the runs that it overlaps and cut to their time.
 
-For vLLM, another time zone is taken if the requests that the log counts match the run's there. A result of `vllm bench
-serve` is matched to a start by its `date`, which is the client's local time. A run that cannot be placed in time uses
-only the limits on which all starts agree.
+A run that cannot be placed in time uses only the limits on which all starts agree.
 """
 
 import glob
@@ -16,26 +14,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from ..core.errors import DataWarning, InputError, Option
 from ..core.inputs import note_inputs
-from ..core.pieces import EPOCH_S
 from ..core.source import Source
-from ..core.table import STAMPS
 from . import sglang_log, vllm_log
 from .files import peek, read_bytes
 from .folders import is_data
 from .json_logs import as_plain_lines
 from .limits import Limits, agreed
+from .log_clocks import Span, dated_span, hours_ahead, span_of
 from .settings import NODE_SETTINGS, Log, Start, shown
 from .starts import limits_by_server, side_by_side, starts_serving
 
 Logs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_ZONES = [half / 2 for half in range(-24, 29)]
-_LEAST_LINES = 2
-_MATCHES = 0.15  # of the requests, by which the two counts may differ
 
 
 @dataclass
@@ -68,7 +61,7 @@ class Servers:
     def kv_value_bytes(self) -> float | None:
         """The size of a value in the KV cache, if all servers that state one agree."""
         types = [str(each) for known in self.started_with.values() for each in known.get("kv_cache_dtype", ())]
-        bits = {int(found[0]) for each in types if (found := re.search(r"\d+", each))}
+        bits = {int(digits) for each in types for digits in re.findall(r"\d+", each)[:1]}
         return bits.pop() / 8 if len(bits) == 1 else None
 
     @property
@@ -83,12 +76,70 @@ class Servers:
         return pd.DataFrame(table).rename_axis("time_s").reset_index()
 
 
-class _Unmatched(NamedTuple):
-    """A log that belongs to a run, though their clocks cannot be compared."""
+class _File(NamedTuple):
+    """A log, with the warnings from reading it."""
 
     path: Path
     log: Log
     faults: list[str]
+
+
+class _Run:
+    """Collects what the logs say of one run.
+
+    Attributes:
+        span: Its timestamps' span, if they are epoch time.
+        dated: That span, or else the one by the file's date.
+        beside: The logs in its folder.
+        unmatched: The logs that belong to it, though their clocks cannot be compared.
+    """
+
+    def __init__(self, requests: pd.DataFrame) -> None:
+        self.requests = requests
+        self.span = span_of(requests)
+        self.dated = self.span if self.span.known else dated_span(requests)
+        self.beside = _logs_beside(requests)
+        self.servers = Servers()
+        self.unmatched: list[_File] = []
+        self._serving: list[list[Start]] = []
+
+    def overlaps(self, log: Log) -> bool:
+        return log.since <= self.dated.until and self.dated.since <= log.until
+
+    def add(self, file: _File) -> None:
+        """Take a log that was written during the run."""
+        self._note(file)
+        self._add_lines(file)
+        self._serving.append(starts_serving(file.log, self.dated.since))
+        if any(self.dated.since < start.at_s <= self.dated.until for start in file.log.starts):
+            self.warn(f"{file.path}: the server started during the run, so its settings then are not used")
+
+    def warn(self, text: str) -> None:
+        self.servers.warnings.append(text)
+
+    def settle(self) -> None:
+        """Add the servers' settings. Unmatched logs count only if no other log has a start."""
+        if any(self._serving):
+            _add_settings(self.servers, self._serving)
+            for file in self.unmatched:
+                self.warn(_no_overlap(file, [self]))
+            return
+        for file in self.unmatched:
+            self._note(file)
+        _add_settings(self.servers, side_by_side([file.log for file in self.unmatched]))
+
+    def _note(self, file: _File) -> None:
+        self.servers.logs.append(str(file.path))
+        self.servers.engine = file.log.engine
+        self.servers.warnings += file.faults
+
+    def _add_lines(self, file: _File) -> None:
+        since, until = self.span
+        lines = file.log.lines
+        lines = lines[lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
+        if len(lines):
+            lines = lines.assign(log=str(file.path), time_s=(lines["time_s"] - since).clip(lower=0))
+            self.servers.lines = pd.concat([self.servers.lines, lines])
 
 
 def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: float = 0.0) -> list[Servers]:
@@ -109,82 +160,55 @@ def load_logs(runs: Sequence[pd.DataFrame], logs: Logs = (), *, utc_offset_h: fl
     """
     if not abs(utc_offset_h) <= 24:
         raise InputError(f"utc_offset_h={utc_offset_h!r}: must be a number of hours, from -24 to 24")
-    patterns = [os.path.expanduser(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
-    given = [Path(path).absolute() for log in patterns for path in sorted(glob.glob(log)) or [log]]
-    beside = [_logs_beside(run) for run in runs]
-    spans = [span_of(run) for run in runs]
-    dated = [_dated_span(run) if math.isnan(span[0]) else span for run, span in zip(runs, spans, strict=True)]
-    found = [Servers() for _ in runs]
-    serving: list[list[list[Start]]] = [[] for _ in runs]
-    unmatched: list[list[_Unmatched]] = [[] for _ in runs]
-    for path in _distinct_files([*given, *(path for paths in beside for path in paths)]):
-        offered = [index for index in range(len(runs)) if path in given or path in beside[index]]
+    given = _expanded(logs)
+    every = [_Run(requests) for requests in runs]
+    for path in _distinct_files([*given, *(path for run in every for path in run.beside)]):
+        offered = [run for run in every if path in given or path in run.beside]
         try:
-            log, faults = _read(path, utc_offset_h * 3600, pd.Series([dated[index][0] for index in offered]).median())
+            file = _read_beside(path, offered, utc_offset_h)
         except InputError as error:
             if path in given:
                 raise
-            found[offered[0]].warnings.append(f"{error}, so it was not used")
-            continue
-        if not utc_offset_h and (ahead_h := _hours_ahead(log, [(runs[index], *spans[index]) for index in offered])):
-            log = _read(path, ahead_h * 3600, log.since)[0]
-            faults.append(f"{path}: its clock is taken to be UTC{ahead_h:+g}, at which its requests match the run's")
-        overlapped = [index for index in offered if log.since <= dated[index][1] and dated[index][0] <= log.until]
-        for index in overlapped:
-            _note_log(found[index], path, log, faults)
-            _add_lines(found[index], path, log, *spans[index])
-            since, until = dated[index]
-            serving[index].append(starts_serving(log, since))
-            if any(since < start.at_s <= until for start in log.starts):
-                found[index].warnings.append(
-                    f"{path}: the server started during the run, so its settings then are not used"
-                )
-        # A clock that cannot be compared does not part a run from the log in its own folder, or from its only log.
-        untimed = [
-            index
-            for index in offered
-            if math.isnan(spans[index][0]) and (path in beside[index] or len(runs) == 1) and index not in overlapped
-        ]
-        if log.starts and untimed:
-            for index in untimed:
-                unmatched[index].append(_Unmatched(path, log, faults))
-        elif not overlapped and (path in given or not math.isnan(spans[offered[0]][0])):
-            found[offered[0]].warnings.append(_no_overlap(path, log, [dated[index] for index in offered]))
-    for servers, starts, others, span in zip(found, serving, unmatched, dated, strict=True):
-        if any(starts):
-            _add_settings(servers, starts)
-            servers.warnings += [_no_overlap(other.path, other.log, [span]) for other in others]
-            continue
-        for other in others:
-            _note_log(servers, *other)
-        _add_settings(servers, side_by_side([other.log for other in others]))
-    for text in dict.fromkeys(text for servers in found for text in servers.warnings):
+            offered[0].warn(f"{error}, so it was not used")
+        else:
+            _hand_out(file, offered, given=path in given, only_run=len(every) == 1)
+    for run in every:
+        run.settle()
+    for text in dict.fromkeys(text for run in every for text in run.servers.warnings):
         warnings.warn(text, DataWarning, stacklevel=2)
-    return found
+    return [run.servers for run in every]
 
 
 def kv_value_bytes_of(requests: pd.DataFrame, given: float | None, logs: Logs, utc_offset_h: float) -> float:
-    """As given, or as the servers' `kv_cache_dtype` says, or else 2."""
+    """Return the size of a KV value as it is given, or as the servers' `kv_cache_dtype` says, or else 2."""
     if given is not None:
         return given
     return load_logs([requests], logs, utc_offset_h=utc_offset_h)[0].kv_value_bytes or 2.0
 
 
-def span_of(run: pd.DataFrame) -> tuple[float, float]:
-    """In epoch seconds, or NaN for a run on another clock."""
-    since = run[list(STAMPS)].min().min()
-    until = run[list(STAMPS)].max().max()
-    return (since, until) if since > EPOCH_S else (math.nan, math.nan)
+def _hand_out(file: _File, offered: list[_Run], *, given: bool, only_run: bool) -> None:
+    """Give a log to the runs that it overlaps, and warn if there is none.
+
+    A clock that cannot be compared does not part a run from the log in its own folder, or from its only log.
+    """
+    taken = False
+    for run in offered:
+        belongs = only_run or file.path in run.beside
+        if run.overlaps(file.log):
+            run.add(file)
+            taken = True
+        elif belongs and file.log.starts and not run.span.known:
+            run.unmatched.append(file)
+            taken = True
+    if not taken and (given or offered[0].span.known):
+        offered[0].warn(_no_overlap(file, offered))
 
 
-def _dated_span(run: pd.DataFrame) -> tuple[float, float]:
-    """Return the span of a run on a monotonic clock from the date at which its result was saved, or NaN without one."""
-    source = Source.of(run)
-    if source.saved_at_s is None:
-        return math.nan, math.nan
-    stamps = run[list(STAMPS)]
-    length_s = np.nanmax([stamps.max().max() - stamps.min().min(), source.summary.get("duration", 0)])
-    return source.saved_at_s - length_s, source.saved_at_s
+def _expanded(logs: Logs) -> list[Path]:
+    """Return the files that these paths and globs name. A glob that matches nothing stays, and fails when read."""
+    names = [logs] if isinstance(logs, str | os.PathLike) else logs
+    patterns = [os.path.expanduser(name) for name in names]
+    return [Path(path).absolute() for pattern in patterns for path in sorted(glob.glob(pattern)) or [pattern]]
 
 
 def _distinct_files(paths: list[Path]) -> list[Path]:
@@ -210,8 +234,20 @@ def _logs_beside(run: pd.DataFrame) -> list[Path]:
     return [file for file in texts if _is_log(peek(file))]
 
 
-def _read(path: Path, offset_s: float, near_s: float) -> tuple[Log, list[str]]:
-    """With its warnings. `near_s` is a run's time, if that is known."""
+def _read_beside(path: Path, runs: list[_Run], utc_offset_h: float) -> _File:
+    """Return a log on the clock of these runs. Without an offset, its time zone is inferred."""
+    near_s = pd.Series([run.dated.since for run in runs]).median()
+    file = _read(path, utc_offset_h * 3600, near_s)
+    ahead_h = 0 if utc_offset_h else hours_ahead(file.log, [run.requests for run in runs])
+    if not ahead_h:
+        return file
+    file = _read(path, ahead_h * 3600, file.log.since)
+    file.faults.append(f"{path}: its clock is taken to be UTC{ahead_h:+g}, at which its requests match the run's")
+    return file
+
+
+def _read(path: Path, offset_s: float, near_s: float) -> _File:
+    """Return either engine's log. `near_s` is a run's time, or NaN."""
     source = Source(str(path))
     note_inputs(path)
     data = as_plain_lines(read_bytes(path, source))
@@ -219,37 +255,7 @@ def _read(path: Path, offset_s: float, near_s: float) -> tuple[Log, list[str]]:
         log = vllm_log.read(data, source, offset_s, path.stat().st_mtime if math.isnan(near_s) else near_s)
     else:
         log = sglang_log.read(data, source, offset_s)
-    return log, [f"{path}: {text}" for text in source.warnings]
-
-
-def _hours_ahead(log: Log, runs: list[tuple[pd.DataFrame, float, float]]) -> float:
-    """vLLM logs local time. Its zone is the one in which it counts the requests that a run had in flight."""
-    counted = log.lines.assign(count=log.lines["batch"] + log.lines["queued"]).groupby("time_s")["count"].sum()
-    misses: dict[float, float] = {}
-    for hours, (run, since, until) in itertools.product(_ZONES if log.engine == "vllm" else (), runs):
-        at = counted[(counted.index >= since + hours * 3600) & (counted.index <= until + hours * 3600)]
-        if len(at) >= _LEAST_LINES and log.since <= since + hours * 3600:
-            came, done = (np.sort(run[name].dropna()) for name in ("t_proxy_recv", "t_done"))
-            moments = at.index.to_numpy() - hours * 3600 + 0.5
-            in_flight = came.searchsorted(moments) - done.searchsorted(moments)
-            miss = np.abs(in_flight - at).sum() / max((in_flight + at).sum(), 1)
-            misses[hours] = min(miss, misses.get(hours, 1.0))
-    best = min(misses, key=misses.__getitem__, default=0.0)
-    return best if misses.get(best, 1) < min(_MATCHES, misses.get(0, 1) / 2) else 0.0
-
-
-def _note_log(servers: Servers, path: Path, log: Log, faults: list[str]) -> None:
-    servers.logs.append(str(path))
-    servers.engine = log.engine
-    servers.warnings += faults
-
-
-def _add_lines(servers: Servers, path: Path, log: Log, since: float, until: float) -> None:
-    lines = log.lines[log.lines["time_s"].between(since - 1, until)]  # a log's timestamps are whole seconds
-    if len(lines):
-        servers.lines = pd.concat(
-            [servers.lines, lines.assign(log=str(path), time_s=(lines["time_s"] - since).clip(lower=0))]
-        )
+    return _File(path, log, [f"{path}: {text}" for text in source.warnings])
 
 
 def _add_settings(servers: Servers, logs: list[list[Start]]) -> None:
@@ -268,16 +274,14 @@ def _add_settings(servers: Servers, logs: list[list[Start]]) -> None:
         )
 
 
-def _no_overlap(path: Path, log: Log, spans: list[tuple[float, float]]) -> str:
-    def when(since: float, until: float) -> str:
-        return " to ".join(f"{pd.Timestamp(end, unit='s'):%Y-%m-%d %H:%M}" for end in (since, until))
-
+def _no_overlap(file: _File, runs: list[_Run]) -> str:
+    path, log, _ = file
     if not log.starts and log.lines.empty:
         return f"{path} was not used: the server's start failed, or the log is cut off before it ends"
-    runs = [when(*span) for span in spans if not math.isnan(span[0])]
-    if not runs:
+    spans = [str(run.dated) for run in runs if run.dated.known]
+    if not spans:
         return f"{path} cannot be matched to a run in time, since the run's timestamps are not epoch time"
     return (
-        f"{path} does not overlap any run, and was not used. In UTC it covers {when(log.since, log.until)}, "
-        f"against {' and '.join(runs)}. If its clock is not UTC, give its offset ({Option.UTC_OFFSET})"
+        f"{path} does not overlap any run, and was not used. In UTC it covers {Span(log.since, log.until)}, "
+        f"against {' and '.join(spans)}. If its clock is not UTC, give its offset ({Option.UTC_OFFSET})"
     )

@@ -77,7 +77,7 @@ class Withheld:
 
 
 def parse_settings(text: str) -> dict[str, Any]:
-    """From `ServerArgs(...)` or a dict. Raises ValueError if it is neither."""
+    """Return the settings in `ServerArgs(...)` or a dict. Raise ValueError if the text is neither."""
     try:
         settings = _value(ast.parse(_OBJECT.sub(r"\1", text.strip()), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):

@@ -73,7 +73,7 @@ def load_batch_lines(path: str | os.PathLike[str], during: tuple[float, float], 
 
 
 def batch_lines(data: bytes, source: Source, *, ranked: bool, offset_s: float = 0) -> pd.DataFrame:
-    """In order of `time_s`. Unless `ranked`, a line with no DP rank is rank 0's."""
+    """Return the batch lines in order of `time_s`. Unless `ranked`, a line with no DP rank is rank 0's."""
     rows = []
     for _, match in _matching(data, " batch", _LINE):
         tags = dict(_TAG.findall(match["tags"]))
@@ -105,7 +105,7 @@ def _matching(data: bytes, marker: str, pattern: re.Pattern[str]) -> Iterator[tu
 
 
 def epoch_s(stamps: list[str], source: Source, offset_s: float = 0) -> Array:
-    """A time that does not end in Z is `offset_s` ahead of UTC."""
+    """Return epoch seconds. A time that does not end in Z is `offset_s` ahead of UTC."""
     try:
         moments = pd.to_datetime([stamp.replace(",", ".").rstrip("Z") for stamp in stamps], format="ISO8601")
     except ValueError as error:
@@ -115,7 +115,7 @@ def epoch_s(stamps: list[str], source: Source, offset_s: float = 0) -> Array:
 
 
 def _server_size(data: bytes, seen: set[int], source: Source) -> ServerSize:
-    """From the settings that each node logs as it starts, as `ServerArgs(...)` or as a dict."""
+    """Return the server's size from the settings that each node logs, as `ServerArgs(...)` or as a dict."""
     starts = [{name: int(value) for name, value in _SETTING.findall(line)} for _, line in log_lines(data, "dp_size")]
     starts = [start for start in starts if "dp_size" in start or "attn_dp_size" in start]
     if not starts:

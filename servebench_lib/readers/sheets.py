@@ -21,7 +21,7 @@ _HEADER_WITHIN_LINES = 30
 
 
 def read_csv(data: bytes, source: Source, known: Collection[str]) -> pd.DataFrame:
-    """Every cell as text. The header is the first line that names most of the `known` fields."""
+    """Return every cell as text. The header is the first line that names most of the `known` fields."""
     count = max(data.count(b"\n"), data.count(b"\r")) - 1
     check_size(count, 1, source)
     text = io.StringIO(decode(data, source), newline="")

@@ -42,7 +42,7 @@ def matches(data: bytes) -> bool:
 
 
 class _Start:
-    """It failed if it never came to serve, and then a server that was started before may still be running."""
+    """One start, as its lines are read. If it never came to serve, an earlier server may still be running."""
 
     def __init__(self, at_s: float) -> None:
         self.at_s = at_s
@@ -53,6 +53,16 @@ class _Start:
         self.arguments: dict[str, Any] = {}
         self.logged: dict[str, Any] = {}  # the settings that the engine itself reports
         self.facts: dict[str, Any] = {}  # what else its limits follow from
+
+    def read_arguments(self, line: str, number: int, source: Source) -> None:
+        arguments = _ARGUMENTS.search(line)
+        if not arguments:
+            return
+        try:
+            self.arguments = parse_settings(arguments["text"])
+            self.omits_defaults = bool(arguments["only_changed"])
+        except ValueError:
+            source.warnings.append(f"the settings in line {number} are cut off or damaged")
 
     def read(self, line: str) -> None:
         engine = _ENGINE.search(line)
@@ -101,10 +111,10 @@ class _Start:
 
 
 def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
-    """A time without a year gets the one that puts it nearest to `near_s`."""
-    starts = list[_Start]()
+    """Return the log. A time without a year gets the one that puts it nearest to `near_s`."""
+    starts: list[_Start] = []
     rows = []
-    times = list[float]()
+    times: list[float] = []
     for number, line in log_lines(data, " "):
         stamp = _STAMP.search(line, 0, 200)
         if stamp:
@@ -117,16 +127,11 @@ def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
             rows.append((times[-1], "decode", *counts, float(periodic["kv"]) / 100))
             if starts and not starts[-1].failed:
                 starts[-1].ready = True
-        elif arguments := _ARGUMENTS.search(line):
+            continue
+        if _begins_start(line, starts):
             starts.append(_Start(times[-1]))
-            try:
-                starts[-1].arguments = parse_settings(arguments["text"])
-                starts[-1].omits_defaults = bool(arguments["only_changed"])
-            except ValueError:
-                source.warnings.append(f"the settings in line {number} are cut off or damaged")
-        elif _ENGINE.search(line) and (not starts or starts[-1].ready):  # with no API server, no arguments are logged
-            starts.append(_Start(times[-1]))
-        if starts and not periodic:
+        if starts:
+            starts[-1].read_arguments(line, number, source)
             starts[-1].read(line)
     if not starts and not rows:
         raise source.error("a vLLM log with neither a start nor a line of statistics that has a time")
@@ -137,6 +142,13 @@ def read(data: bytes, source: Source, offset_s: float, near_s: float) -> Log:
         )
     lines = pd.DataFrame(rows, columns=["time_s", "kind", "rank", "batch", "queued", "kv_usage"])
     return Log("vllm", [start.result() for start in starts if not start.failed], lines, min(times), max(times))
+
+
+def _begins_start(line: str, earlier: list[_Start]) -> bool:
+    """Return whether a start begins here. With no API server no arguments are logged, and the engine's line does."""
+    if _ARGUMENTS.search(line):
+        return True
+    return bool(_ENGINE.search(line)) and (not earlier or earlier[-1].ready)
 
 
 def _literal(text: str) -> Any:

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ...core.values import TIME_UNITS, numbers
+from ...core.source import Source
+from ...core.values import TIME_UNITS, gap_arrays, numbers
 from ..format import Files, Format
 from ..json_records import dig
 
@@ -54,17 +55,24 @@ def read(files: Files) -> pd.DataFrame:
             "turn_index": dig(records, "metadata", "turn_index"),
         }
     )
-    warm_lengths = numbers(dig(warm_ups, "metrics", "input_sequence_length", "value"), source, "input_sequence_length")
-    if warm_lengths.notna().any():  # a conversation that began in the warm-up can find that turn's prompt
-        by_conversation = warm_lengths.groupby(dig(warm_ups, "metadata", "conversation_id")).last()
+    _add_warm_ups(rows, warm_ups, source)
+    _add_gaps(rows, records, source)
+    return rows
+
+
+def _add_warm_ups(rows: pd.DataFrame, warm_ups: pd.DataFrame, source: Source) -> None:
+    """Add the length of each conversation's last prompt in the warm-up, which its next turn can find in the cache."""
+    lengths = numbers(dig(warm_ups, "metrics", "input_sequence_length", "value"), source, "input_sequence_length")
+    if lengths.notna().any():
+        by_conversation = lengths.groupby(dig(warm_ups, "metadata", "conversation_id")).last()
         rows["warm_up_length"] = rows["conversation_id"].map(by_conversation)
+
+
+def _add_gaps(rows: pd.DataFrame, records: pd.DataFrame, source: Source) -> None:
     gaps = dig(records, "metrics", "inter_chunk_latency", "value")
-    per_s = dig(records, "metrics", "inter_chunk_latency", "unit").map(TIME_UNITS).fillna(1e3)
-    try:
-        gaps_s = [np.array(each or (), float, ndmin=1) / unit for each, unit in zip(gaps, per_s, strict=True)]
-    except (TypeError, ValueError):
-        raise source.error("inter_chunk_latency must hold a list of numbers for each request") from None
-    return rows.assign(gaps_s=pd.Series(gaps_s, rows.index, object)) if gaps.notna().any() else rows
+    if gaps.notna().any():
+        per_s = dig(records, "metrics", "inter_chunk_latency", "unit").map(TIME_UNITS).fillna(1e3)
+        rows["gaps_s"] = gap_arrays(gaps, source, "inter_chunk_latency") / per_s
 
 
 FORMAT = Format(matches, read)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.source import Source
-from ...core.values import numbers
+from ...core.values import gap_arrays, numbers
 from ..format import Files, Format
 
 _EXTRAS = {"queue_times": "client_slot_wait_s", "server_queue_times": "server_queue_s", "server_ttfts": "server_ttft_s"}
@@ -26,6 +26,7 @@ _ARRAYS = {
     "latencies": "e2e_s",
     **_EXTRAS,
 }
+_NEARLY_ALL = 0.9
 _STATISTIC = re.compile(r"(mean|median|p\d+)_(ttft|tpot|e2el|e2e_latency)_ms")
 
 
@@ -47,20 +48,23 @@ def read(files: Files) -> pd.DataFrame:
         flag = "--output-details" if sglang else "--save-detailed"
         source.warnings.append(f"this is a summary with no requests in it; rerun with {flag}")
         return pd.DataFrame({"ttft_s": np.empty(0)})
-    arrays = {key: result[key] for key in (*_ARRAYS, "itls", "errors") if result.get(key)}
-    for key, values in arrays.items():
-        if not isinstance(values, list) or len(values) != len(arrays.get("ttfts", ())):
-            raise source.error(f"{key} is not a list of the same length as ttfts")
-    lists = pd.DataFrame(arrays, dtype=object)
-    rows = pd.DataFrame(
-        {name: numbers(lists[key], source, key) for key, name in _ARRAYS.items() if key in lists}
-    ).reindex(columns=[*_ARRAYS.values(), "t_prefill_sent", "t_first_token"])
+    rows = _requests(result, source)
+    _count_real_outputs(rows, result, source)
+    _add_slot_waits(rows, result, source)
+    _add_server_times(rows, source)
+    empty = [name for name in (*_EXTRAS.values(), "t_prefill_sent") if rows[name].isna().all()]
+    return rows.drop(columns=empty)
+
+
+def _requests(result: dict[Any, Any], source: Source) -> pd.DataFrame:
+    """Return a row for each element of the result's lists."""
+    lists = _lists(result, source)
+    columns = {ours: numbers(lists[key], source, key) for key, ours in _ARRAYS.items() if key in lists}
+    rows = pd.DataFrame(columns).reindex(columns=[*_ARRAYS.values(), "t_prefill_sent", "t_first_token"])
     if "itls" in lists:
-        try:
-            rows["gaps_s"] = pd.Series([np.array(gaps or (), float, ndmin=1) for gaps in lists["itls"]], dtype=object)
-        except (TypeError, ValueError):
-            raise source.error("itls must hold a list of numbers for each request") from None
+        rows["gaps_s"] = gap_arrays(lists["itls"], source, "itls")
         rows["e2e_s"] = rows["e2e_s"].fillna(rows["ttft_s"] + rows["gaps_s"].map(np.sum))
+
     rows["error"] = lists.get("errors", "")
     failed = rows["error"].fillna("").astype(bool) | ~(rows["ttft_s"] > 0)
     rows["outcome"] = np.where(failed, "error", "ok")
@@ -70,10 +74,15 @@ def read(files: Files) -> pd.DataFrame:
         source.derived = ["t_first_token", "t_done"]
         rows["t_first_token"] = rows["t_proxy_recv"] + rows["ttft_s"]
         rows["t_done"] = rows["t_proxy_recv"] + rows["e2e_s"]
-    _count_real_outputs(rows, result, source)
-    _add_slot_waits(rows, result, source)
-    _add_server_times(rows, source)
-    return rows.drop(columns=[name for name in (*_EXTRAS.values(), "t_prefill_sent") if rows[name].isna().all()])
+    return rows
+
+
+def _lists(result: dict[Any, Any], source: Source) -> pd.DataFrame:
+    lists = {key: result[key] for key in (*_ARRAYS, "itls", "errors") if result.get(key)}
+    for key, values in lists.items():
+        if not isinstance(values, list) or len(values) != len(lists.get("ttfts", ())):
+            raise source.error(f"{key} is not a list of the same length as ttfts")
+    return pd.DataFrame(lists, dtype=object)
 
 
 def _saved_at_s(result: dict[Any, Any]) -> float | None:
@@ -85,30 +94,33 @@ def _saved_at_s(result: dict[Any, Any]) -> float | None:
 
 
 def _count_real_outputs(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:
-    """Without a usage report, SGLang's benchmark gives the cap as a reply's length, also where it stopped earlier."""
+    """Take the output lengths from the chunks, if the file gives the cap also where a reply stopped earlier."""
     real = result.get("total_output_tokens_retokenized")
     ok = rows["outcome"] == "ok"
     stated = rows["output_length"][ok].sum()
-    if result.get("backend") in ("sglang", "sglang-native") or not (isinstance(real, int) and 0 < real < 0.9 * stated):
+    reports_usage = result.get("backend") in ("sglang", "sglang-native")
+    if reports_usage or not isinstance(real, int) or not 0 < real < _NEARLY_ALL * stated:
         return
     chunks = rows["gaps_s"].map(len) + 1 if "gaps_s" in rows else pd.Series(np.nan, rows.index)
-    if not chunks[ok].sum() >= 0.9 * stated:  # otherwise all were made, and only their text is shorter
-        rows["output_length"] = (chunks * max(real / (chunks[ok].sum() or np.nan), 1)).round().where(ok)
-        source.summary = {key: value for key, value in source.summary.items() if not key.startswith(("tpot", "output"))}
-        source.warnings.append(
-            f"output_lens holds the cap, since the replies have {real:,} tokens and not {stated:,.0f}; "
-            "lengths were taken from the chunks instead"
-        )
+    all_chunks = chunks[ok].sum()
+    if all_chunks >= _NEARLY_ALL * stated:  # all tokens were made, and only their text is shorter
+        return
+    tokens_per_chunk = max(real / (all_chunks or np.nan), 1)
+    rows["output_length"] = (chunks * tokens_per_chunk).round().where(ok)
+    source.summary = {key: value for key, value in source.summary.items() if not key.startswith(("tpot", "output"))}
+    source.warnings.append(
+        f"output_lens holds the cap, since the replies have {real:,} tokens and not {stated:,.0f}; "
+        "lengths were taken from the chunks instead"
+    )
 
 
 def _add_slot_waits(rows: pd.DataFrame, result: dict[Any, Any], source: Source) -> None:
-    """The file's times start once the client has a free slot. Only on a schedule would a user have felt that wait."""
+    """Add the wait for a free slot in the client. Only on a schedule would a user have felt it."""
     wait_s = rows["client_slot_wait_s"].fillna(0)
     due = rows["t_proxy_recv"] - wait_s
-    all_at_once = (
-        str(result.get("request_rate")).lower().startswith("inf") or due.max() - due.min() < wait_s.max() / 100
-    )
-    if all_at_once or not wait_s.any():
+    infinite_rate = str(result.get("request_rate")).lower().startswith("inf")
+    due_together = due.max() - due.min() < wait_s.max() / 100
+    if infinite_rate or due_together or not wait_s.any():
         return
     rows["t_prefill_sent"] = rows["t_proxy_recv"]
     rows["t_proxy_recv"] = due
@@ -119,13 +131,15 @@ def _add_slot_waits(rows: pd.DataFrame, result: dict[Any, Any], source: Source) 
 
 
 def _add_server_times(rows: pd.DataFrame, source: Source) -> None:
-    """The engine's TTFT runs from being scheduled. What it and the engine's queue leave is spent outside."""
-    if rows["t_first_token"].notna().any() and (own_s := rows["server_ttft_s"].where(rows["server_ttft_s"] > 0)).any():
-        sent = rows["t_prefill_sent"].fillna(rows["t_proxy_recv"])
-        rows["t_prefill_start"] = (rows["t_first_token"] - own_s).clip(lower=sent)
-        rows["t_prefill_sent"] = (rows["t_prefill_start"] - rows["server_queue_s"]).clip(lower=sent).fillna(sent)
-        rows["queue_s"] = rows["t_prefill_sent"] - rows["t_proxy_recv"]
-        source.derived = ["t_prefill_sent", "t_prefill_start", *source.derived]
+    """Add when each request was scheduled. What the engine's TTFT and queue leave is spent outside it."""
+    own_s = rows["server_ttft_s"].where(rows["server_ttft_s"] > 0)
+    if rows["t_first_token"].isna().all() or own_s.isna().all():
+        return
+    sent = rows["t_prefill_sent"].fillna(rows["t_proxy_recv"])
+    rows["t_prefill_start"] = (rows["t_first_token"] - own_s).clip(lower=sent)
+    rows["t_prefill_sent"] = (rows["t_prefill_start"] - rows["server_queue_s"]).clip(lower=sent).fillna(sent)
+    rows["queue_s"] = rows["t_prefill_sent"] - rows["t_proxy_recv"]
+    source.derived = ["t_prefill_sent", "t_prefill_start", *source.derived]
 
 
 def _summary(result: dict[Any, Any]) -> dict[str, float]:

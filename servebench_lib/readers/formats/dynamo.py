@@ -5,7 +5,6 @@ the prefill worker's token, so our TTFT adds the transfer estimate. Version 1.3 
 read as a workload.
 """
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ SCHEMAS = ("dynamo.request.trace.v1", "dynamo.agent.trace.v1")  # the second is 
 
 
 def _field(records: pd.DataFrame, *keys: str) -> "pd.Series[Any]":
-    """A row is the event itself or `{timestamp, event}`."""
+    """Return a field of each event. A row is the event itself or `{timestamp, event}`."""
     bare = dig(records, *keys)
     return bare.where(bare.notna(), dig(records, "event", *keys))
 
@@ -30,18 +29,10 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records = files.records
     source = files.source
     source.format = "Dynamo request trace"
     source.derived = ["t_prefill_sent", "t_prefill_done", "t_first_token", "t_done"]
-    known = _field(records, "schema").isin(SCHEMAS)
-    if not known.any():
-        raise source.error(f"schema {_field(records, 'schema').iloc[0]!r} is not one of {', '.join(SCHEMAS)}")
-    ends = known & (_field(records, "event_type") == "request_end")
-    timed = ends & _field(records, "request", "request_received_ms").notna()
-    source.drop("not a request_end event", int((~ends).sum()))
-    source.drop("request_end with no timing", int((ends & ~timed).sum()))
-    records = records[timed]
+    records = _timed_ends(files.records, source)
 
     def span_s(name: str) -> "pd.Series[float]":
         return numbers(_field(records, "request", name), source, name) / 1e3
@@ -61,14 +52,7 @@ def read(files: Files) -> pd.DataFrame:
     token = (sent + span_s("prefill_time_ms")).fillna(received + span_s("ttft_ms"))
     first = (token + kv_s).where(offloaded, token)
     done = received + span_s("total_time_ms")
-    reasons = [
-        _field(records, "request", "finish_reason_metadata", f"{side}finish_reason") for side in ("backend_", "")
-    ]
-    outcome = pd.Series(None, records.index, object)
-    for reason, word in product(reasons, ("error", "cancel", "abort")):  # an error can carry its message
-        outcome[reason.astype(TEXT).str.lower().str.contains(word, na=False)] = (
-            "error" if word == "error" else "cancelled"
-        )
+    outcome = _failures(records)
     length = _field(records, "request", "input_tokens")
     if len(records) and done.isna().all() and token.isna().all():
         outcome = outcome.where(outcome.notna(), "ok")
@@ -98,6 +82,28 @@ def read(files: Files) -> pd.DataFrame:
             **_blocks(records, source),
         }
     )
+
+
+def _timed_ends(records: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return the `request_end` events that have an arrival time, and count the others as dropped."""
+    known = _field(records, "schema").isin(SCHEMAS)
+    if not known.any():
+        raise source.error(f"schema {_field(records, 'schema').iloc[0]!r} is not one of {', '.join(SCHEMAS)}")
+    ends = known & (_field(records, "event_type") == "request_end")
+    timed = ends & _field(records, "request", "request_received_ms").notna()
+    source.drop("not a request_end event", int((~ends).sum()))
+    source.drop("request_end with no timing", int((ends & ~timed).sum()))
+    return records[timed]
+
+
+def _failures(records: pd.DataFrame) -> "pd.Series[Any]":
+    """Return each request's outcome if its finish reason names a failure. An error's reason can carry its message."""
+    outcomes = pd.Series(None, records.index, object)
+    for key in ("backend_finish_reason", "finish_reason"):
+        reason = _field(records, "request", "finish_reason_metadata", key).astype(TEXT).str.lower()
+        outcomes[reason.str.contains("error", na=False)] = "error"
+        outcomes[reason.str.contains("cancel|abort", na=False)] = "cancelled"
+    return outcomes
 
 
 def _blocks(records: pd.DataFrame, source: Source) -> dict[str, "pd.Series[Any]"]:

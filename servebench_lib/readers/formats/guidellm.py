@@ -77,21 +77,22 @@ def _rows(benchmark: dict[str, Any], source: Source) -> pd.DataFrame:
 
 
 def _without_address(error: Any) -> str:
-    """A URL may hold a password or a key."""
+    """Return an error's first line without its URLs, which may hold a password or a key."""
     return re.sub(r"\w+://\S+", "(the server)", str(error).partition("\n")[0])
 
 
 def _as_a_sample(rows: pd.DataFrame, unlisted: dict[str, int], source: Source) -> pd.DataFrame:
-    """A sample does not show what ran beside a request, so only durations are kept. The others still count."""
+    """Return the durations alone, since a sample does not show what ran beside them, and rows for the unlisted."""
     total = len(rows) + sum(unlisted.values())
     source.warnings.append(
         f"the file lists a sample of {len(rows):,} of its {total:,} requests: times are of those, and counts of all. "
         "Without sampling, queues show too"
     )
-    came, first, done = (rows[name] for name in _TIMINGS)
-    rows = rows.drop(columns=list(STAMPS), errors="ignore").assign(
-        ttft_s=first - came, e2e_s=done - came, decode_s=done - first
-    )
+    came = rows["t_proxy_recv"]
+    first = rows["t_first_token"]
+    done = rows["t_done"]
+    rows = rows.assign(ttft_s=first - came, e2e_s=done - came, decode_s=done - first)
+    rows = rows.drop(columns=list(STAMPS), errors="ignore")
     others = pd.DataFrame({"outcome": np.repeat(list(unlisted), list(unlisted.values())), "unlisted": True})
     return pd.concat([rows, others]).sample(frac=1, random_state=0, ignore_index=True)
 

@@ -18,11 +18,10 @@ _FIELDS = {
 }
 _SIGNS = ("end_to_end_latency_s", "number_output_tokens", "request_output_throughput_token_per_s")
 _SUMMARY = {
-    **{
-        f"{ours[:-2]}_{at}": f"results_{_FIELDS[ours]}_quantiles_{at}"
-        for ours in ("ttft_s", "e2e_s")
-        for at in ("p50", "p90")
-    },
+    "ttft_p50": "results_ttft_s_quantiles_p50",
+    "ttft_p90": "results_ttft_s_quantiles_p90",
+    "e2e_p50": "results_end_to_end_latency_s_quantiles_p50",
+    "e2e_p90": "results_end_to_end_latency_s_quantiles_p90",
     "completed": "results_num_completed_requests",
     "failed_share": "results_error_rate",
     "output_throughput": "results_mean_output_throughput_token_per_s",

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...core.source import Source
 from ...core.table import listing
 from ...core.values import numbers
 from ..format import Files, Format
 
 _SPAN = "llm_request"
 _ERROR_STATUS = (2, "STATUS_CODE_ERROR")
-_TTFT, _E2E, _QUEUE, _PREFILL = (
-    f"gen_ai.latency.{name}" for name in ("time_to_first_token", "e2e", "time_in_queue", "time_in_model_prefill")
-)
-_TOKENS = {"input_length": ("prompt", "input"), "output_length": ("completion", "output")}
+_TTFT = "gen_ai.latency.time_to_first_token"
+_E2E = "gen_ai.latency.e2e"
+_QUEUE = "gen_ai.latency.time_in_queue"
+_PREFILL = "gen_ai.latency.time_in_model_prefill"
 _SERVER = ("service.instance.id", "k8s.pod.name", "host.name", "service.name")
 
 
@@ -31,22 +32,7 @@ def read(files: Files) -> pd.DataFrame:
     source = files.source
     source.format = "vLLM's OpenTelemetry spans"
     source.derived = ["t_prefill_sent", "t_prefill_start", "t_first_token"]
-    try:
-        spans = pd.DataFrame(_spans(files.records), dtype=object)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise source.error(f"the spans are not laid out as in OTLP's JSON ({error!r})") from None
-    names = spans["name"] if len(spans) else pd.Series()
-    if not (names == _SPAN).any():
-        raise source.error(f"no span is vLLM's {_SPAN}; the spans are {listing(names.unique(), 5)}")
-    source.drop("span of something other than a request", int((names != _SPAN).sum()))
-    spans = spans[names == _SPAN].dropna(axis="columns", how="all")
-    if "span_id" in spans:  # an exporter that retries sends a span twice
-        resent = spans["span_id"].notna() & spans.duplicated(list(spans.columns.intersection(["span_id", "start_ns"])))
-        source.drop("duplicate of another record", int(resent.sum()))
-        spans = spans[~resent]
-    lacking = [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]
-    if lacking:
-        raise source.error(f"the {_SPAN} spans lack {' and '.join(lacking)}; they may be of another version of vLLM")
+    spans = _request_spans(files.records, source)
 
     def value(*keys: str) -> "pd.Series[float]":
         key = next((key for key in keys if key in spans), None)
@@ -64,7 +50,8 @@ def read(files: Files) -> pd.DataFrame:
             "session_id": spans.get("gen_ai.conversation.id"),
             "decode_worker": server,
             "outcome": np.where(spans["failed"], "error", "ok"),
-            **{ours: value(*(f"gen_ai.usage.{word}_tokens" for word in words)) for ours, words in _TOKENS.items()},
+            "input_length": value("gen_ai.usage.prompt_tokens", "gen_ai.usage.input_tokens"),
+            "output_length": value("gen_ai.usage.completion_tokens", "gen_ai.usage.output_tokens"),
             "t_proxy_recv": came,
             "t_prefill_sent": (began - queue_s).clip(lower=came),
             "t_prefill_start": began,
@@ -75,8 +62,29 @@ def read(files: Files) -> pd.DataFrame:
     return rows.join(spans.filter(["span_id"])).sort_values("t_proxy_recv", kind="stable", ignore_index=True)
 
 
+def _request_spans(records: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return a row for each span of a request, and count the others as dropped."""
+    try:
+        spans = pd.DataFrame(_spans(records), dtype=object)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise source.error(f"the spans are not laid out as in OTLP's JSON ({error!r})") from None
+    names = spans["name"] if len(spans) else pd.Series()
+    if not (names == _SPAN).any():
+        raise source.error(f"no span is vLLM's {_SPAN}; the spans are {listing(names.unique(), 5)}")
+    source.drop("span of something other than a request", int((names != _SPAN).sum()))
+    spans = spans[names == _SPAN].dropna(axis="columns", how="all")
+    if "span_id" in spans:  # an exporter that retries sends a span twice
+        resent = spans["span_id"].notna() & spans.duplicated(list(spans.columns.intersection(["span_id", "start_ns"])))
+        source.drop("duplicate of another record", int(resent.sum()))
+        spans = spans[~resent]
+    lacking = [name for name in ("start_ns", _TTFT, _E2E) if name not in spans]
+    if lacking:
+        raise source.error(f"the {_SPAN} spans lack {' and '.join(lacking)}; they may be of another version of vLLM")
+    return spans
+
+
 def _spans(records: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    """A file of one batch has been unwrapped into its resources already."""
+    """Yield each span's attributes with its server's. A file of one batch has been unwrapped into its resources."""
     batches = records["resourceSpans"].dropna() if "resourceSpans" in records else [records.to_dict("records")]
     for resource in (resource for batch in batches for resource in batch):
         server = _attributes(resource.get("resource"))

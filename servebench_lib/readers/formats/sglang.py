@@ -26,6 +26,7 @@ _HEAD = re.compile(r"(\w[\w ]*)=([^,]*)")
 _BODY = re.compile(r"(\w+)[=(](-?\d+(?:\.\d+)?)")
 _RANK = re.compile(r"\[[^\]]* (DP\d+)[^\]]*\]")
 _LOGGED = re.compile(STAMP)
+_STARTS = ("entry_time", "start", "start_time")
 _WAITS = ("bootstrap_queue_duration", "prealloc_queue_duration")
 _LONGEST_MS = 6 * 3600e3  # beyond this, an older version subtracted an unset timestamp
 
@@ -35,10 +36,25 @@ def _is_time_stats(files: Files) -> bool:
 
 
 def _read_time_stats(files: Files) -> pd.DataFrame:
-    """Each file's name stands for its host."""
+    """Return a row for each request. Each file's name stands for its host."""
     source = files.source
     source.format = "SGLang request time stats"
     source.derived = ["t_prefill_start", "t_prefill_done", "t_copy_start", "t_copy_end", "t_first_token", "t_done"]
+    lines = _lines(files)
+    unified = _of_kind(lines, "unified")
+    prefill, decode = _of_kind(lines, "prefill").align(_of_kind(lines, "decode"), join="outer", axis="index")
+    sglang_times.undo_unified_retractions(unified, source)
+    sglang_times.remove_overlap(prefill, decode, source)
+    sglang_times.share_one_clock(prefill, decode, source)
+    sglang_times.undo_decode_retractions(prefill, decode, source)
+    sglang_times.add_send_times(prefill, source)
+    requests = pd.concat([_offloaded(prefill, decode, source), _colocated(unified)])
+    return requests.sort_values("t_proxy_recv").reset_index(drop=True)
+
+
+def _lines(files: Files) -> pd.DataFrame:
+    """Return a row for each line of a real request, without the repeated ones."""
+    source = files.source
     parsed = [row for file, data in files.contents.items() for row in _parse(file.name, data, source)]
     if not parsed:
         raise source.error("no complete request time stats line of a real request")
@@ -49,17 +65,12 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
     lines["overshoot_s"] = sglang_times.overshoot_s(lines)
     repeated = lines.duplicated(["room", "type"])
     source.drop("duplicate line", int(repeated.sum()))
-    prefill, decode, unified = (
-        _name_workers(lines[~repeated & (lines["type"] == kind)]).set_index("room")
-        for kind in ("prefill", "decode", "unified")
-    )
-    prefill, decode = prefill.align(decode, join="outer", axis="index")
+    return lines[~repeated]
+
+
+def _offloaded(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return the requests that a prefill and a decode worker served."""
     aborted = prefill["aborted"].eq(True) | decode["aborted"].eq(True)
-    sglang_times.undo_unified_retractions(unified, source)
-    sglang_times.remove_overlap(prefill, decode, source)
-    sglang_times.share_one_clock(prefill, decode, source)
-    sglang_times.undo_decode_retractions(prefill, decode, source)
-    sglang_times.add_send_times(prefill, source)
     joined = prefill["start"].notna() & decode["start"].notna()
     timed = prefill["send_s"].notna()
     unpaired = (~joined & ~aborted).sum()
@@ -72,7 +83,7 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
         source.warnings.append(f"{untimed:,} prefill lines have no transfer_speed, so no KV time")
     first = decode["running"].clip(lower=prefill["end"])
     either = decode.combine_first(prefill)
-    offloaded = pd.DataFrame(
+    return pd.DataFrame(
         {
             "offloaded": True,
             "outcome": aborted.map({True: "cancelled"}),
@@ -95,64 +106,88 @@ def _read_time_stats(files: Files) -> pd.DataFrame:
             "retracted": decode["retracted"],
         }
     )
-    in_place = unified.rename(
-        columns={
-            "rid": "request_id",
-            "input_len": "input_length",
-            "cached_input_len": "cache_hit",
-            "output_len": "output_length",
-            "worker": "decode_worker",
-            "queued_until": "t_prefill_sent",
-            "end": "t_done",
+
+
+def _colocated(unified: pd.DataFrame) -> pd.DataFrame:
+    """Return the requests that one server served whole. Its lines do not time the first token."""
+    return pd.DataFrame(
+        {
+            "offloaded": False,
+            "outcome": unified["aborted"].map({True: "cancelled", False: "ok"}),
+            "request_id": unified["rid"],
+            "input_length": unified["input_len"],
+            "cache_hit": unified["cached_input_len"],
+            "output_length": unified["output_len"],
+            "kv_bytes": unified["kv_bytes"],
+            "decode_worker": unified["worker"],
+            "t_proxy_recv": unified["start"].fillna(unified["entered"]),
+            "t_prefill_sent": unified["queued_until"],
+            "t_done": unified["end"],
+            "retracted": unified["retracted"],
         }
     )
-    in_place["t_proxy_recv"] = unified["start"].fillna(unified["entered"])
-    in_place["outcome"] = unified["aborted"].map({True: "cancelled", False: "ok"})
-    in_place = in_place[in_place.columns.intersection(offloaded.columns)].assign(offloaded=False)
-    return pd.concat([offloaded, in_place]).sort_values("t_proxy_recv").reset_index(drop=True)
 
 
 def _parse(file: str, data: bytes, source: Source) -> list[dict[str, Any]]:
+    """Return the lines of one log's real requests, and count the others as dropped."""
     rows = []
     settings = _settings_by_line(data)
     for number, line in log_lines(data, "Stats("):
         if not any(mark.decode() in line for mark in MARKS):
             continue
-        match = _LINE.search(line)
-        head = {k.replace(" ", "_"): v for k, v in _HEAD.findall(match["head"] if match else "")}
-        body = {k: float(v) for k, v in _BODY.findall(match["body"] if match else "")}
-        start = body.get("entry_time", body.get("start", body.get("start_time")))
-        durations = [value for key, value in body.items() if key.endswith("_duration")]
+        head, body = _fields(line)
+        fault = _why_dropped(line, head, body)
+        if fault:
+            source.drop(fault)
+            continue
         room = head.get("bootstrap_room", "None")
-        cut_short = "transfer_speed" in body and "MB" not in line
-        if start is None or "forward_duration" not in body or cut_short:
-            source.drop("incomplete line")
-        elif head["type"] not in ("prefill", "decode", "unified"):
-            source.drop("unknown type")
-        elif head.get("rid", "").startswith("HEALTH_CHECK") or _is_warm_up(room, head):
-            source.drop("health check or warm-up")
-        else:
-            rank = _RANK.search(line)
-            logged = _LOGGED.search(line)
-            started_with: dict[str, Any] = next((each for at, each in reversed(settings) if at < number), {})
-            aborted = body["forward_duration"] == 0 or max(map(abs, durations)) > _LONGEST_MS
-            rows.append(
-                {
-                    "file": file,
-                    "logged": logged and logged["time"].replace(",", ".").rstrip("Z"),
-                    "backend": started_with.get("disaggregation_transfer_backend"),
-                    "chunk_tokens": started_with.get("chunked_prefill_size"),
-                    "rank": rank[1] if rank else "",
-                    "room": f"{file}:{number}" if room == "None" else room,
-                    "wall_clock": "entry_time" in body,
-                    **{k: head.get(k) for k in ("rid", "type", "input_len", "output_len")},
-                    "cached_input_len": head.get("cached_input_len"),
-                    "aborted": aborted,
-                    **(dict.fromkeys(_moments(start, body), np.nan) if aborted else _moments(start, body)),
-                    "entered": start,
-                }
-            )
+        started_with: dict[str, Any] = next((each for at, each in reversed(settings) if at < number), {})
+        place = {
+            "file": file,
+            "room": f"{file}:{number}" if room == "None" else room,
+            "backend": started_with.get("disaggregation_transfer_backend"),
+            "chunk_tokens": started_with.get("chunked_prefill_size"),
+        }
+        rows.append(place | _row(line, head, body))
     return rows
+
+
+def _fields(line: str) -> tuple[dict[str, str], dict[str, float]]:
+    """Return the fields that describe a line's request, and those that time it."""
+    match = _LINE.search(line)
+    if not match:
+        return {}, {}
+    head = {name.replace(" ", "_"): text for name, text in _HEAD.findall(match["head"])}
+    return head, {name: float(text) for name, text in _BODY.findall(match["body"])}
+
+
+def _why_dropped(line: str, head: dict[str, str], body: dict[str, float]) -> str:
+    cut_short = "transfer_speed" in body and "MB" not in line
+    if body.keys().isdisjoint(_STARTS) or "forward_duration" not in body or cut_short:
+        return "incomplete line"
+    if head["type"] not in ("prefill", "decode", "unified"):
+        return "unknown type"
+    if head.get("rid", "").startswith("HEALTH_CHECK") or _is_warm_up(head):
+        return "health check or warm-up"
+    return ""
+
+
+def _row(line: str, head: dict[str, str], body: dict[str, float]) -> dict[str, Any]:
+    start = next(body[key] for key in _STARTS if key in body)
+    longest_ms = max(abs(value) for key, value in body.items() if key.endswith("_duration"))
+    aborted = body["forward_duration"] == 0 or longest_ms > _LONGEST_MS
+    moments = _moments(start, body)
+    rank = _RANK.search(line)
+    logged = _LOGGED.search(line)
+    return {
+        **{name: head.get(name) for name in ("rid", "type", "input_len", "output_len", "cached_input_len")},
+        **(dict.fromkeys(moments, np.nan) if aborted else moments),
+        "logged": logged and logged["time"].replace(",", ".").rstrip("Z"),
+        "rank": rank[1] if rank else "",
+        "wall_clock": "entry_time" in body,
+        "aborted": aborted,
+        "entered": start,
+    }
 
 
 def _settings_by_line(data: bytes) -> list[tuple[int, dict[str, Any]]]:
@@ -163,13 +198,13 @@ def _settings_by_line(data: bytes) -> list[tuple[int, dict[str, Any]]]:
     return found
 
 
-def _is_warm_up(room: str, head: dict[str, str]) -> bool:
-    """The server warms each rank up with a four-token prompt, in a room that it makes up."""
-    return room != "None" and head.get("input_len") == "4"
+def _is_warm_up(head: dict[str, str]) -> bool:
+    """Return whether this is the four-token prompt with which a server warms a rank up, in a room that it makes up."""
+    return head.get("bootstrap_room", "None") != "None" and head.get("input_len") == "4"
 
 
 def _moments(start: float, body: dict[str, float]) -> dict[str, float]:
-    """A line's durations run end to end from its start."""
+    """Return a line's times. Its durations run end to end from its start."""
     parts_ms = body.get("bootstrap_duration", 0) + body.get("alloc_wait_duration", 0)
     wait_ms = next((body[key] for key in _WAITS if key in body), parts_ms)
     # A request that was retracted entered the queue again after it had started, so its queue time is negative.
@@ -192,7 +227,9 @@ def _moments(start: float, body: dict[str, float]) -> dict[str, float]:
     }
 
 
-def _name_workers(lines: pd.DataFrame) -> pd.DataFrame:
+def _of_kind(lines: pd.DataFrame, kind: str) -> pd.DataFrame:
+    """Return one kind of server's lines by their room, each with its worker's name."""
+    lines = lines[lines["type"] == kind].set_index("room")
     if lines["file"].nunique() == 1 and lines["rank"].ne("").all():
         return lines.assign(worker=lines["rank"])
     return lines.assign(worker=(lines["file"] + "/" + lines["rank"]).str.rstrip("/"))

@@ -33,7 +33,7 @@ def read(files: Files) -> pd.DataFrame:
 
 
 def _fields(info: dict[str, Any]) -> tuple[Any, ...]:
-    """A request that was aborted in the queue has no token counts."""
+    """Return a request's columns after its id. One that was aborted in the queue has no token counts."""
     reason = info.get("finish_reason")
     reason = reason if isinstance(reason, dict) else {"type": reason}
     others = info.get("cached_tokens"), info.get("e2e_latency")

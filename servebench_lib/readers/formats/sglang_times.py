@@ -9,6 +9,8 @@ Each function changes tables of lines in place. Those of prefill and decode have
 - A retraction stretches a line's durations past the line's own time. Its pause counts once, in decoding.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
@@ -20,8 +22,16 @@ _LEAST_OVERLAP_S = 0.05  # any less can be the two servers noticing the same eve
 _LINE_TIME_S = 1.1  # a line's own time is in whole seconds, and it is written a moment after its request ends
 
 
+class _Link(NamedTuple):
+    """Two logs that share requests, and how far the decode log's clock is ahead."""
+
+    prefill: str
+    decode: str
+    offset_s: float
+
+
 def remove_overlap(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
-    """An optimistic prefill runs during its bootstrap. It shows as decode waiting less than prefill then took."""
+    """Take out an optimistic prefill's overlap, which shows as decode waiting less than prefill then took."""
     overlap_s = (prefill["after_wait_s"] - decode["after_wait_s"]).clip(upper=prefill["wait_s"])
     overlap_s = overlap_s.where(overlap_s > _LEAST_OVERLAP_S, 0)
     if overlap_s.any():
@@ -44,24 +54,18 @@ def share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source)
             "wall": prefill["wall_clock"].eq(True) & decode["wall_clock"].eq(True),
         }
     ).dropna()
+    pairs = gaps.sort_values("at").groupby(["prefill", "decode"])
     links = []
-    for (p, d), shared in sorted(gaps.sort_values("at").groupby(["prefill", "decode"]), key=lambda pair: -len(pair[1])):
+    for (sender, receiver), shared in sorted(pairs, key=lambda pair: -len(pair[1])):
         drift = _clock_drift(shared)
         if drift.any():
             decode.loc[shared.index, list(MOMENTS)] = decode.loc[shared.index, list(MOMENTS)].sub(drift, axis="index")
-            source.warnings.append(f"the clocks of {p} and {d} move by {np.ptp(drift):.3f} s during the run; undone")
-        links.append(
-            (str(p), str(d), _clock_offset(shared.assign(start=shared["start"] - drift, end=shared["end"] - drift)))
-        )
-    ahead: dict[str, float] = {}
-    while links:
-        reached = [link for link in links if link[0] in ahead or link[1] in ahead]
-        if ahead and not reached:
-            source.warnings.append("some logs share no request, so their clocks were not aligned")
-        p, d, offset = (reached or links)[0]
-        links.remove((p, d, offset))
-        ahead.setdefault(p, ahead.get(d, offset) - offset)
-        ahead.setdefault(d, ahead[p] + offset)
+            source.warnings.append(
+                f"the clocks of {sender} and {receiver} move by {np.ptp(drift):.3f} s during the run; undone"
+            )
+        steady = shared.assign(start=shared["start"] - drift, end=shared["end"] - drift)
+        links.append(_Link(str(sender), str(receiver), _clock_offset(steady)))
+    ahead = _ahead_of_first(links, source)
     for role, lines in (("prefill", prefill), ("decode", decode)):
         shift = (f"{role}:" + lines["file"]).map(ahead).astype(float).fillna(0)
         for name in MOMENTS:
@@ -74,8 +78,22 @@ def share_one_clock(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source)
         )
 
 
+def _ahead_of_first(links: list[_Link], source: Source) -> dict[str, float]:
+    """Return how far each log's clock is ahead of the first link's prefill log. Earlier links are preferred."""
+    ahead: dict[str, float] = {}
+    while links:
+        reached = [link for link in links if link.prefill in ahead or link.decode in ahead]
+        if ahead and not reached:
+            source.warnings.append("some logs share no request, so their clocks were not aligned")
+        link = (reached or links)[0]
+        links.remove(link)
+        ahead.setdefault(link.prefill, ahead.get(link.decode, link.offset_s) - link.offset_s)
+        ahead.setdefault(link.decode, ahead[link.prefill] + link.offset_s)
+    return ahead
+
+
 def _clock_offset(gaps: pd.DataFrame) -> float:
-    """Decode has the KV just after prefill has sent it, and both get a request together."""
+    """Return how far decode's clock is ahead. It has the KV just after it is sent, and both get a request together."""
     offset = float(gaps["end"].quantile(0.02))
     if gaps["start"].quantile(0.75) - gaps["start"].quantile(0.25) < 2 * _CLOCKS_AGREE_S:
         offset = min(offset, float(gaps["start"].median()))
@@ -88,26 +106,36 @@ def _clock_drift(gaps: pd.DataFrame) -> "pd.Series[float]":
     end = gaps["end"]
     level = start.rolling(7, center=True, min_periods=1).median()
     usual_s = (end - level).median()
-    level = level.mask((end - start - usual_s).abs() < (end - level - usual_s).abs() - 4 * _CLOCKS_AGREE_S, start)
+    both_jumped = (end - start - usual_s).abs() < (end - level - usual_s).abs() - 4 * _CLOCKS_AGREE_S
+    level = level.mask(both_jumped, start)
     moves = np.ptp(level) > max(4 * _CLOCKS_AGREE_S, 6 * start.diff().abs().quantile(0.5))
-    before, after = ((each - each.median()).abs().mean() for each in (end, end - level))
-    return level.sub(level.iloc[0]).mul(float(len(gaps) >= 10 and moves and after < before))
+    steadies_end = _spread(end - level) < _spread(end)
+    drifts = len(gaps) >= 10 and moves and steadies_end
+    return level.sub(level.iloc[0]).mul(float(drifts))
+
+
+def _spread(values: "pd.Series[float]") -> float:
+    return float((values - values.median()).abs().mean())
 
 
 def overshoot_s(lines: pd.DataFrame) -> "pd.Series[float]":
-    """By how much the durations run past the line's own time. NaN if the log's times do not follow its requests."""
+    """Return how far the durations run past each line's own time, or NaN if a log's times do not follow them."""
+    file = lines["file"]
     past_s = lines["end"] - lines["logged"]
-    lowest = past_s.groupby(lines["file"]).transform(lambda each: each.quantile(0.05))
+    lowest = past_s.groupby(file).transform("quantile", 0.05)
     agrees = (past_s - lowest).between(-_LINE_TIME_S, _LINE_TIME_S)
-    shows = lines["logged"].where(agrees).groupby(lines["file"]).transform(lambda each: each.max() - each.min()) > 3
-    offset_s = past_s.where(agrees).groupby(lines["file"]).transform("median")
-    return (past_s - offset_s).where(shows & (agrees.groupby(lines["file"]).transform("mean") > 0.2))
+    logged = lines["logged"].where(agrees).groupby(file)
+    long_enough = logged.transform("max") - logged.transform("min") > 3
+    often = agrees.groupby(file).transform("mean") > 0.2
+    offset_s = past_s.where(agrees).groupby(file).transform("median")
+    return (past_s - offset_s).where(long_enough & often)
 
 
 def undo_unified_retractions(lines: pd.DataFrame, source: Source) -> None:
-    """A retraction moves the entry and adds its pause to the queue time. The forward time already holds all of that."""
-    lines["retracted"] = retracted = lines["overshoot_s"] > _LINE_TIME_S
+    """Undo what a retraction does to the entry and the queue time. The forward time already holds its pause."""
+    retracted = lines["overshoot_s"] > _LINE_TIME_S
     began = np.minimum(lines["running"] - lines["overshoot_s"], lines["entered"])
+    lines["retracted"] = retracted
     lines["end"] = lines["end"].mask(retracted, began + lines["forward_s"])
     lines["start"] = lines["start"].mask(retracted, began)
     lines["queued_until"] = lines["queued_until"].mask(retracted)
@@ -115,22 +143,28 @@ def undo_unified_retractions(lines: pd.DataFrame, source: Source) -> None:
 
 
 def undo_decode_retractions(prefill: pd.DataFrame, decode: pd.DataFrame, source: Source) -> None:
-    """A retraction stretches the transfer up to it, and adds its pause to the queue time. Decoding began as usual."""
-    late_s = decode["received"] - prefill["end"]
-    queue_s = decode["running"] - decode["received"]
-    steps = pd.to_numeric(decode["output_len"], errors="coerce")
-    paused_s = decode["forward_s"] - steps * float(
-        (decode["forward_s"] / steps)[late_s < _LEAST_OVERLAP_S].quantile(0.5)
-    )
-    looks_so = (np.minimum(late_s, queue_s) > _LEAST_OVERLAP_S) & (late_s + queue_s < decode["forward_s"])
-    line_shows = decode["overshoot_s"].notna() & ~(late_s + queue_s < 2 * _LINE_TIME_S)
-    retracted = (decode["overshoot_s"] > _LINE_TIME_S).where(line_shows, looks_so & ~(paused_s < queue_s / 2))
+    """Undo what a retraction does to the transfer and the queue time. Decoding began as it did for the others."""
+    retracted = _retracted_in_decode(prefill, decode)
     usual_s = np.nan_to_num((decode["running"] - prefill["end"])[~retracted].quantile(0.5))
     began = (prefill["end"] + usual_s).fillna(decode["running"] - decode["overshoot_s"])
     decode["running"] = decode["running"].mask(retracted, began)
     decode["retracted"] = retracted
     decode["end"] = decode["running"] + decode["forward_s"]
     _note(retracted, "their first token is taken to follow the transfer as the others' did", source)
+
+
+def _retracted_in_decode(prefill: pd.DataFrame, decode: pd.DataFrame) -> "pd.Series[bool]":
+    """Return which requests were retracted. The line's own time tells, unless the pause was too short for it."""
+    late_s = decode["received"] - prefill["end"]
+    queue_s = decode["running"] - decode["received"]
+    steps = pd.to_numeric(decode["output_len"], errors="coerce")
+    step_s = float((decode["forward_s"] / steps)[late_s < _LEAST_OVERLAP_S].quantile(0.5))
+    paused_s = decode["forward_s"] - steps * step_s
+    both_stretched = np.minimum(late_s, queue_s) > _LEAST_OVERLAP_S
+    within_decoding = late_s + queue_s < decode["forward_s"]
+    by_durations = both_stretched & within_decoding & ~(paused_s < queue_s / 2)
+    line_shows = decode["overshoot_s"].notna() & ~(late_s + queue_s < 2 * _LINE_TIME_S)
+    return (decode["overshoot_s"] > _LINE_TIME_S).where(line_shows, by_durations)
 
 
 def _note(retracted: "pd.Series[bool]", consequence: str, source: Source) -> None:
@@ -146,9 +180,8 @@ def add_send_times(prefill: pd.DataFrame, source: Source) -> None:
     Whatever lies between those two bounds may be either, and stays unexplained.
     """
     began = (prefill["end"] - prefill["send_s"]).clip(lower=prefill["start"])
-    tokens = pd.to_numeric(prefill["input_len"], errors="coerce") - pd.to_numeric(
-        prefill["cached_input_len"], errors="coerce"
-    ).fillna(0)
+    cached = pd.to_numeric(prefill["cached_input_len"], errors="coerce").fillna(0)
+    tokens = pd.to_numeric(prefill["input_len"], errors="coerce") - cached
     chunks = tokens / prefill["chunk_tokens"].where(prefill["chunk_tokens"] > 0)
     overlaps = prefill["backend"].eq("nixl") & (chunks > 1)
     computed = (prefill["running"] + (began - prefill["running"]) * chunks).clip(began, prefill["end"])

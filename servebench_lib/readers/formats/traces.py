@@ -38,10 +38,12 @@ def _read_mooncake(files: Files) -> pd.DataFrame:
 
 
 def _in_seconds(times: "pd.Series[float]") -> bool:
-    """Epoch seconds, or times that as milliseconds would make an implausible rate."""
+    """Return whether these are epoch seconds, or as milliseconds would make an implausible rate."""
+    is_epoch = 1e9 < times.min() < 4e9
     most_per_s = 50 if (times % 1).any() else 1000
     span_ms = times.max() - times.min()
-    return bool(1e9 < times.min() < 4e9 or (len(times) >= 10 and 0 < most_per_s * span_ms / 1e3 < len(times) - 1))
+    too_fast = len(times) >= 10 and 0 < most_per_s * span_ms / 1e3 < len(times) - 1
+    return bool(is_epoch or too_fast)
 
 
 MOONCAKE = Format(_is_mooncake, _read_mooncake, any_unit=True, hides_failures=True)

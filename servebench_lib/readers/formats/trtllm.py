@@ -25,15 +25,9 @@ def matches(files: Files) -> bool:
 
 
 def read(files: Files) -> pd.DataFrame:
-    records = files.records
     source = files.source
     source.format = "TensorRT-LLM perf metrics"
-    if "perf_metrics" in records and "gen_perf_metrics" in records:
-        from_worker = records["perf_metrics"].notna()
-        source.drop("worker's copy of the server's record", int(from_worker.sum()))
-        records = _with_workers_metrics(records[~from_worker], records[from_worker])
-    elif "perf_metrics" in records:
-        records = _join_workers(records, source)
+    records = _one_for_each_request(files.records, source)
 
     def either(usual: tuple[str, ...], *under_phases: str) -> "pd.Series[Any]":
         values = dig(records, *usual)
@@ -69,16 +63,8 @@ def read(files: Files) -> pd.DataFrame:
     )
     if timing("disagg", "server_arrival_time").isna().any():
         source.derived = ["t_proxy_recv", "t_first_token"]
-    behind = stamps.cummax(axis="columns") - stamps
-    slight = (behind > 0) & (behind <= _CLOCK_SLACK_S)
-    moved = slight.any(axis="columns").sum()
-    if moved:
-        source.warnings.append(
-            f"in {moved:,} records a timestamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
-            "another host, and was moved up to it"
-        )
     status = dig(records, "status").fillna("complete")
-    return stamps.mask(slight, stamps.cummax(axis="columns")).assign(
+    return _in_order(stamps, source).assign(
         request_id=either(("gen_perf_metrics", "ctx_request_id"), "gen", "ctx_request_id"),
         offloaded=sent.notna() | stamps["t_copy_end"].notna(),
         prefill_worker=either(("ctx_server",), "disagg", "ctx_server"),
@@ -88,8 +74,33 @@ def read(files: Files) -> pd.DataFrame:
     )
 
 
+def _one_for_each_request(records: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return the server's records, with what only the workers' have. Without the server's, the workers' are paired."""
+    if "perf_metrics" not in records:
+        return records
+    if "gen_perf_metrics" not in records:
+        return _join_workers(records, source)
+    from_worker = records["perf_metrics"].notna()
+    source.drop("worker's copy of the server's record", int(from_worker.sum()))
+    return _with_workers_metrics(records[~from_worker], records[from_worker])
+
+
+def _in_order(stamps: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return the timestamps with each that is slightly behind an earlier one moved up to it."""
+    latest = stamps.cummax(axis="columns")
+    behind = latest - stamps
+    slight = (behind > 0) & (behind <= _CLOCK_SLACK_S)
+    moved = slight.any(axis="columns").sum()
+    if moved:
+        source.warnings.append(
+            f"in {moved:,} records a timestamp was up to {_CLOCK_SLACK_S * 1e3:g} ms behind one from "
+            "another host, and was moved up to it"
+        )
+    return stamps.mask(slight, latest)
+
+
 def _with_workers_metrics(server: pd.DataFrame, workers: pd.DataFrame) -> pd.DataFrame:
-    """The server rebuilds its records from headers, so only the workers' own have the transfer's times and size."""
+    """Return the server's records with the transfer's times and size, which only the workers' own have."""
 
     def request_ids(records: pd.DataFrame, *paths: tuple[str, ...]) -> list[Any]:
         options = zip(*(dig(records, *path) for path in paths), strict=True)
@@ -97,7 +108,10 @@ def _with_workers_metrics(server: pd.DataFrame, workers: pd.DataFrame) -> pd.Dat
 
     timings = dig(workers, "perf_metrics", "timing_metrics")
     own = request_ids(workers, ("disagg_request_id",), ("ctx_request_id",))
-    copies = {key: t for key, t in zip(own, timings, strict=True) if key is not None and t and t.get("kv_cache_size")}
+    copies = {}
+    for key, timing in zip(own, timings, strict=True):
+        if key is not None and timing and timing.get("kv_cache_size"):
+            copies[key] = timing
     ids = request_ids(server, ("disagg_request_id",), ("gen_perf_metrics", "ctx_request_id"))
     for key, timing in zip(ids, dig(server, "gen_perf_metrics", "perf_metrics", "timing_metrics"), strict=True):
         if isinstance(timing, dict):
