@@ -24,7 +24,7 @@ from ..pipeline.model import MOST_UNEXPLAINED, Model
 from ..pipeline.run import DECODE_WORKER, PREFILL_WORKER
 from .evidence import cannot_simulate, not_simulated, out_of_reach
 from .levers import Levers
-from .outcomes import measured, outcomes
+from .outcomes import measured, outcomes, pooled
 
 # The most by which the simulation with no change may miss each percentile of the run, as a ratio.
 _TOLERANCES = {"p50_s": 1.4, "p90_s": 1.6, "tpot_p50_s": 1.15, "tpot_p90_s": 1.25}
@@ -83,12 +83,16 @@ class Baseline:
         """Return the baseline of a model that knows the size of a token's KV."""
         return replace(self, model=self.model and replace(self.model, kv_bytes_per_token=kv_bytes_per_token))
 
-    def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
+    def unchanged_draws(self, *, both_routes: bool = False) -> pd.DataFrame:
         """Return the `outcomes` with no change."""
         assert self.model
         if both_routes not in self._unchanged:
             self._unchanged[both_routes] = outcomes(self.model, Levers(), self.among(both_routes))
         return self._unchanged[both_routes]
+
+    def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
+        """Return those `pooled`."""
+        return pooled(self.unchanged_draws(both_routes=both_routes))
 
     def declines(self, levers: Levers) -> str:
         """Return the reason why this change cannot be predicted, or nothing."""
@@ -117,7 +121,7 @@ class Baseline:
         assert self.model
         model = self.model
         tuned = (model.held_out != model.scored).any()
-        refits = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged())[1:]
+        refits = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged_draws())[1:]
         tolerance = pd.Series(_TOLERANCES).rename(lambda name: name if "tpot" in name else f"{self.covers}_{name}")
         if model.simulates_sessions_cache:
             tolerance["miss_rate"] = _MISS_RATE_TOLERANCE
@@ -166,7 +170,7 @@ class Baseline:
         return counts | {"replicas": counts["decode_workers"] if colocated else None, "clients": self.clients}
 
     def estimate(self, name: str, after: pd.DataFrame, *, both_routes: bool = False) -> Estimate:
-        """Return one column of the `outcomes` of a change, with its interval.
+        """Return one column of the `pooled` outcomes of a change, with its interval.
 
         Beside the draws' scatter, its interval holds what the unchanged simulation misses the run by, and a share of
         how far the change takes this number, and the batch, from the run's.

@@ -23,8 +23,14 @@ _INSTANT_S = 1e-9
 
 
 def outcomes(model: Model, levers: Levers, among: Array | None = None) -> pd.DataFrame:
-    """Return the `outcome` of each draw as a row, with the best guess first."""
+    """Return the `outcome` of each draw as a row: that of the fit itself, and then those of its refits."""
     return pd.DataFrame([outcome(model, levers, draw, among) for draw in range(len(model.draws))])
+
+
+def pooled(draws: pd.DataFrame) -> pd.DataFrame:
+    """Return the `outcomes` with the best guess in the first row. It is their median, since each has its own luck."""
+    values = draws.to_numpy()
+    return pd.DataFrame(np.vstack([draws.median(), values[1:]]), columns=draws.columns)
 
 
 def outcome(model: Model, levers: Levers, draw: int = 0, among: Array | None = None) -> dict[str, float]:

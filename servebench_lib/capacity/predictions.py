@@ -16,7 +16,7 @@ from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import no_arrival_rate
 from .levers import Levers, effective
-from .outcomes import measured, outcome
+from .outcomes import measured, outcome, pooled
 from .sustained import Slo
 
 _LEAST_CHANGE = 0.02
@@ -131,7 +131,7 @@ def predict(
 ) -> pd.DataFrame:
     """Return a row of a `WhatIf` for each change, in the same order.
 
-    Of the `usual` changes, one that moves nothing in the best guess is simulated only once. `also` names further times
+    Of the `usual` changes, one that moves nothing in the fit itself is simulated only once. `also` names further times
     of the `outcomes`, such as "kv_p99_s", to give with their intervals.
     """
     rows = []
@@ -162,13 +162,14 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     run = measured(model, among)
     keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *RATES, *also)}
     before = baseline.unchanged(both_routes=both_routes)
-    best = outcome(model, levers, 0, among)
-    unlimited = _with_unlimited_cache(model, levers, best)
-    moved = (pd.Series(best) / before.iloc[0]).fillna(1)
+    first = outcome(model, levers, 0, among)
+    unlimited = _with_unlimited_cache(model, levers, first)
+    moved = (pd.Series(first) / baseline.unchanged_draws(both_routes=both_routes).iloc[0]).fillna(1)
     if usual and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
         after = before * moved
     else:
-        after = pd.DataFrame([best, *(outcome(model, levers, draw, among) for draw in range(1, len(before)))])
+        refits = [outcome(model, levers, draw, among) for draw in range(1, len(before))]
+        after = pooled(pd.DataFrame([first, *refits]))
 
     row: dict[str, Any] = {}
     effects = {}
@@ -200,7 +201,7 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
         "worse": tuple(name for name in keys if effects[name] == "worse"),
         "utilisation": after["utilisation"][0],
         "past_busiest": after["most_decoding"][0] / run["most_decoding"],
-        **{name: best[name] for name in KV_RESOURCES if name in best},
+        **{name: after[name][0] for name in KV_RESOURCES if name in first},
     }
 
 

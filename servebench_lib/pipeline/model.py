@@ -33,7 +33,7 @@ class Model:
     Arrays have an element for each request of `traffic`.
 
     Attributes:
-        draws: The best guess, and then refits with resampled residuals.
+        draws: The fit itself, and then refits. None gives a request its own residual.
         covers: Whether the time until the first token is TTFT, or KV time.
         before_s: Of that, the time in the client or the proxy, which timestamps give and no queue is fitted to.
         scored: The requests that the budget covers; `succeeded` also has those on the other route.

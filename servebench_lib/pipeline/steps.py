@@ -185,6 +185,7 @@ class StepFit:
         shapes = [self, self, *self.rivals]
         fit = shapes[rng.integers(len(shapes))]
         values = fit.regression.redrawn(rng)
+        values[PREFILL] *= fit.problem.with_prefill  # without equations, they would be what the redrawn prior says
         return replace(fit, cost=StepCost(*values[:_COSTS].tolist()), sizes=values[_COSTS:])
 
     def tilted(self, factor: float) -> "StepFit":
