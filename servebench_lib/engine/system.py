@@ -157,6 +157,7 @@ class Workload:
         slowness: Multiplies those steps, for a fault that the run shows in its requests but not in its engines.
         prefill_worker: Its number, or -1 to let the router choose. So is `decode_worker`.
         prefill_factor: Of the prompt's fitted cost, as `copy_factor` is of the transfer's.
+        overhead_factor: Of the system's overhead.
         between_s: Time between prefill and the transfer.
         blocks: The hashes of each prompt's blocks. Given these, each engine's prefix cache decides what is `uncached`.
         clients: Of a closed loop, which each wait for their answer; 0 for an open loop.
@@ -173,6 +174,7 @@ class Workload:
     decode_worker: Array
     prefill_factor: Array
     copy_factor: Array
+    overhead_factor: Array
     between_s: Array
     session: Array
     follows: Array
@@ -188,7 +190,7 @@ class Workload:
         """Any array may be one value for all. By default nothing is cached or offloaded, and the routers choose."""
         given = {"arrival_s": arrival_s, "prompt": prompt, "uncached": prompt, "output": output, "offloaded": False}
         given |= {"steps": np.subtract(output, 1), "prefill_worker": -1, "decode_worker": -1}
-        given |= {"prefill_factor": 1.0, "copy_factor": 1.0, "slowness": 1.0, "between_s": 0.0}
+        given |= {"prefill_factor": 1.0, "copy_factor": 1.0, "overhead_factor": 1.0, "slowness": 1.0, "between_s": 0.0}
         given |= {"session": np.arange(np.size(arrival_s)), "follows": False, "reply_s": 0.0, "reusable": 0.0}
         arrays: dict[str, Any] = {
             name: np.broadcast_to(others.pop(name, value), np.shape(arrival_s)) for name, value in given.items()

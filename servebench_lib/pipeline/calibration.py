@@ -36,16 +36,22 @@ _BUDGETS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
 _QUANTILES = np.linspace(0.025, 0.975, 20)
+_OVERHEAD_SPREADS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
 _SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
 
 
 class _Trial(NamedTuple):
-    """A system with its overhead fitted, and the mean log error of the quantiles of TTFT that it gives."""
+    """A system with its overhead fitted, and the mean log error of the quantiles of TTFT that it gives.
+
+    Attributes:
+        overhead_spread: The log-normal spread of the overhead from request to request that suits those best.
+    """
 
     system: System
     miss: float
+    overhead_spread: float = 0.0
 
     def beats(self, other: "_Trial") -> bool:
         return self.miss < other.miss - _CLEARLY_BETTER - min(other.miss / 3, _CLEARLY_BETTER)
@@ -164,7 +170,8 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit
         known[KV_CACHE] = LOWER_BOUND
     rival = other.with_decode(**unseen) if trials[1].miss < 1.5 * trials[0].miss else None
     other_budget = None if BUDGET in known else other_budget
-    return EngineFit(steps, likelier.with_decode(**unseen), known, ran_with, rival, other_budget)
+    system = likelier.with_decode(**unseen)
+    return EngineFit(steps, system, known, ran_with, rival, other_budget, trials[0].overhead_spread)
 
 
 def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any]) -> tuple["_Judge", float | None]:
@@ -322,13 +329,19 @@ class _Judge:
         workload = replace(workload_on(system, self.steps, self.traffic), shared_tokens=self.shared_tokens)
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
-        if not system.front_end_queues:
-            design = np.column_stack([np.ones(len(ttft_s)), workload.prompt[self._rows]])
-            overhead = self._overhead(design, ttft_s)
-            ttft_s = ttft_s + design @ overhead
-            system = replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))
+        if system.front_end_queues:
+            return _Trial(system, self._miss(ttft_s))
+        design = np.column_stack([np.ones(len(ttft_s)), workload.prompt[self._rows]])
+        overhead = self._overhead(design, ttft_s)
+        overhead_s = design @ overhead
+        luck = np.random.default_rng(0).normal(size=len(ttft_s))
+        misses = {spread: self._miss(ttft_s + overhead_s * np.exp(spread * luck)) for spread in _OVERHEAD_SPREADS}
+        system = replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))
+        return _Trial(system, misses[0], min(misses, key=misses.__getitem__))
+
+    def _miss(self, ttft_s: Array) -> float:
         errors = np.quantile(ttft_s, _QUANTILES) / np.quantile(self._ttft_s, _QUANTILES)
-        return _Trial(system, float(np.abs(np.log(errors)).mean()))
+        return float(np.abs(np.log(errors)).mean())
 
     def _overhead(self, design: Array, inside_s: Array) -> Array:
         """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""

@@ -32,6 +32,7 @@ class EngineFit:
         known: For each setting that is not assumed, whether it was "given" or "inferred", or is a "lower bound".
         rival: The system with the other kind of scheduling, if the run does not rule that out.
         other_budget: Another default token budget that the run does not rule out.
+        overhead_spread: The log-normal spread of the system's overhead from request to request.
         conflicts: The given settings that the run contradicts, each with the `given` value and the one `seen`.
     """
 
@@ -41,6 +42,7 @@ class EngineFit:
     ran_with: RanWith
     rival: System | None = None
     other_budget: float | None = None
+    overhead_spread: float = 0.0
     conflicts: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property

@@ -51,6 +51,7 @@ class ColocatedDraws:
         if fit.limit == "kv_cache":  # the simulation has its own preemptions
             ratio = np.minimum(ratio, 1)
         workload = replace(workload, steps=np.rint(workload.steps * ratio).astype(int), **self._blocks)
+        workload = replace(workload, overhead_factor=or_seeded(rng).lognormal(0, fit.overhead_spread, len(workload)))
         return Draw(_as_replicas(self._with_second_tier(system), fit.ran_with), workload)
 
     def _with_second_tier(self, system: System) -> System:
@@ -122,3 +123,8 @@ def picked(values: Array, of: Run, rows: Run, missing: float) -> Array:
 def error_factor(rng: Rng, spread: float) -> float:
     """Return a random factor with this log-normal spread, or 1 for the best guess."""
     return rng.lognormal(0, spread) if rng else 1.0
+
+
+def or_seeded(rng: Rng) -> np.random.Generator:
+    """Return a refit's generator, or the one with which the fit itself resamples its residuals."""
+    return rng or np.random.default_rng(0)

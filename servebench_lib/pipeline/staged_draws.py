@@ -14,7 +14,7 @@ from ..engine.simulation import simulate
 from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from .calibration import DEFAULT_BUDGET
 from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Step
-from .draws import CAPACITY_ERROR, Draw, Rng, error_factor, picked
+from .draws import CAPACITY_ERROR, Draw, Rng, error_factor, or_seeded, picked
 from .fitted import FittedRun, Shows
 from .link import LinkQueue, Transfer
 from .prefill import Prefill
@@ -94,7 +94,7 @@ class StagedDraws:
             workload = replace(workload, slowness=picked(1 + removable_s / fit.healthy_s, fit.batches.rows, rows, 1))
             steps = decode_s / picked(fit.healthy_s + removable_s, fit.batches.rows, rows, fit.batches.step_s)
             own = picked(fit.ratio, fit.batches.rows, rows, 1)
-            steps = steps / own * _or_seeded(rng).permutation(own)
+            steps = steps / own * or_seeded(rng).permutation(own)
         if memory and memory.slots:
             engine = replace(engine, max_num_seqs=round(memory.capacity))
         elif memory:
@@ -243,11 +243,6 @@ def _refitted(whole: Fit, sample: Fit, rows: Run, rng: Rng) -> tuple[Server, Arr
     order = typical[costs[typical].argsort()]
     within = min(_NEIGHBOURS, len(typical) // 2)
     near = np.clip(costs[order].searchsorted(server.costs(rows)), within, len(order) - 1 - within)
-    drawn = order[np.clip(near + _or_seeded(rng).integers(-within, within + 1, len(rows)), 0, len(order) - 1)]
+    drawn = order[np.clip(near + or_seeded(rng).integers(-within, within + 1, len(rows)), 0, len(order) - 1)]
     cost = sample.regression.redrawn(rng) if rng and sample.observed.any() else server.cost
     return replace(server, cost=tuple(cost)), ratio[drawn] * error_factor(rng, _COST_ERROR)
-
-
-def _or_seeded(rng: Rng) -> np.random.Generator:
-    """Return a refit's generator, or the one with which the best guess resamples its residuals."""
-    return rng or np.random.default_rng(0)
