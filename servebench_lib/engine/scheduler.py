@@ -191,7 +191,8 @@ class Scheduler:
         first_s, per_sequence_s, per_context_s, per_token_s, per_pair_s, per_prompt_s, mixed_s, per_root_s = self._cost
         growth_s = prompt_tokens = 0.0
         if batch:
-            first_s += per_sequence_s * batch + per_context_s * self._context + per_root_s * math.sqrt(batch)
+            first_s += per_sequence_s * batch + per_context_s * self._context
+            first_s += per_root_s * math.sqrt(min(batch, engine.all_experts_batch))
             if batch > engine.cliff_batch:
                 first_s += engine.cliff_s
             growth_s = per_context_s * batch

@@ -24,9 +24,7 @@ class StepCost(NamedTuple):
     per_prefill_pair_s: float = 0.0  # attention: a prefilled token and one before it
     per_prompt_s: float = 0.0  # that the step finishes
     per_prefill_step_s: float = 0.0  # once, if it holds any prompt, as when such a step has no full CUDA graph
-    per_root_sequence_s: float = (
-        0.0  # times the square root of the batch, as when each sequence wakes fewer new experts
-    )
+    per_root_sequence_s: float = 0.0  # times the batch's square root, as when each sequence wakes fewer new experts
 
     def scaled(self, factor: float) -> "StepCost":
         """Return the costs of an engine that takes this many times as long."""
@@ -65,6 +63,7 @@ class Engine:
     host_cache_tokens: float = 0  # a second tier for sessions' histories
     host_per_token_s: float = 0.0  # to reload one, while the steps go on
     cached_first: bool = False  # the waiting request with the longest cached prefix goes first
+    all_experts_batch: float = inf  # beyond which `per_root_sequence_s` adds no more
     cliff_batch: float = inf  # a step with more sequences takes `cliff_s` longer
     cliff_s: float = 0.0
 

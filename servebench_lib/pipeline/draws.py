@@ -69,6 +69,8 @@ class ColocatedDraws:
         system = with_budget(with_faults(system, steps), steps.tilted(error_factor(rng, _SLOPE_ERROR)), budget)
         capacity_error = CAPACITY_ERROR * (fit.known.get("kv_cache_tokens") != "given")
         capacity = fit.engine.kv_cache_tokens * error_factor(rng, capacity_error)
+        if rng.random() < 1 / 3:  # a concave cost must level off somewhere, and the run shows no larger batch
+            system = system.with_decode(all_experts_batch=float(steps.batches.running.max()))
         return system.with_decode(free_tokens=steps.free_tokens, kv_cache_tokens=capacity)
 
 
@@ -93,7 +95,8 @@ def _as_replicas(system: System, ran_with: RanWith) -> System:
     prefill_first = ran_with.scheduler == "sglang" and ran_with.ranks == 1
     root_s = pooled.per_root_sequence_s * replicas**0.5
     cost = in_engine(pooled.scaled(replicas)._replace(step_s=pooled.step_s, per_root_sequence_s=root_s), prefill_first)
-    limits = {name: np.rint(getattr(engine, name) / replicas).item() for name in (*SETTINGS, "cliff_batch")}
+    summed = (*SETTINGS, "all_experts_batch", "cliff_batch")
+    limits = {name: np.rint(getattr(engine, name) / replicas).item() for name in summed}
     added_s = cost.per_prompt_s + cost.per_prefill_step_s - pooled.per_prompt_s - pooled.per_prefill_step_s
     added_per_token_s = cost.per_prefill_token_s - pooled.per_prefill_token_s
     return replace(

@@ -293,7 +293,11 @@ def _regress(problem: Problem, design: Design, alone_s: Array, *, concave: bool)
 
 
 def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[StepCost, StepCost]:
-    """Return each cost's mean and spread. A decoded token needs about the compute of a prefilled one."""
+    """Return each cost's mean and spread.
+
+    A decoded token needs about the compute of a prefilled one. A step with a prompt may take twice as long however
+    short that is, since it has no full CUDA graph and loads every expert, while finishing a prompt adds little.
+    """
     step_s = batches.step_s
     running, context = np.maximum(terms[:, 1:3].mean(axis=0), 1)
     tokens, pairs, prompts = batches.prefills.terms.sum(axis=0)
@@ -306,7 +310,7 @@ def _prior(batches: Batches, terms: Array, alone_s: Array) -> tuple[StepCost, St
         per_prefill_token_s=token_s + 0.1 * step_s / max(tokens / max(prompts, 1), 1),
         per_prefill_pair_s=0.3 * pair_s + 0.02 * step_s / max(pairs / max(prompts, 1), 1),
         per_prompt_s=0.2 * step_s,
-        per_prefill_step_s=0.2 * step_s,
+        per_prefill_step_s=step_s,
         per_root_sequence_s=0.5 * step_s / math.sqrt(running) if terms[:, -1].any() else 1e-12,
     )
     return StepCost(step_s, per_sequence_s, per_prefill_token_s=token_s), spread
