@@ -36,7 +36,7 @@ _BUDGETS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
 _QUANTILES = np.linspace(0.025, 0.975, 20)
-_OVERHEAD_SPREADS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
+_OVERHEAD_SPREADS: list[float] = np.linspace(0, 1, 11).tolist()
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
 _SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
@@ -314,6 +314,7 @@ class _Judge:
         self.traffic = traffic
         self._rows = np.isfinite(traffic.rows.first)
         self._ttft_s = np.maximum(traffic.first - traffic.start, 1e-6)[self._rows]
+        self._quantiles_s = np.quantile(self._ttft_s, _QUANTILES)
         self._trials: dict[tuple[Engine, bool], _Trial] = {}
 
     def trial(self, system: System) -> _Trial:
@@ -334,14 +335,21 @@ class _Judge:
         design = np.column_stack([np.ones(len(ttft_s)), workload.prompt[self._rows]])
         overhead = self._overhead(design, ttft_s)
         overhead_s = design @ overhead
-        luck = np.random.default_rng(0).normal(size=len(ttft_s))
-        misses = {spread: self._miss(ttft_s + overhead_s * np.exp(spread * luck)) for spread in _OVERHEAD_SPREADS}
         system = replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))
-        return _Trial(system, misses[0], min(misses, key=misses.__getitem__))
+        return _Trial(system, self._miss(ttft_s + overhead_s), self._spread(ttft_s, overhead_s))
+
+    def _errors(self, ttft_s: Array) -> Array:
+        return np.asarray(np.log(np.quantile(ttft_s, _QUANTILES) / self._quantiles_s))
 
     def _miss(self, ttft_s: Array) -> float:
-        errors = np.quantile(ttft_s, _QUANTILES) / np.quantile(self._ttft_s, _QUANTILES)
-        return float(np.abs(np.log(errors)).mean())
+        return float(np.abs(self._errors(ttft_s)).mean())
+
+    def _spread(self, inside_s: Array, overhead_s: Array) -> float:
+        """Return the overhead's spread that gives the quantiles of TTFT their shape, whatever their level."""
+        luck = np.random.default_rng(0).normal(size=len(inside_s))
+        return min(
+            _OVERHEAD_SPREADS, key=lambda spread: self._errors(inside_s + overhead_s * np.exp(spread * luck)).std()
+        )
 
     def _overhead(self, design: Array, inside_s: Array) -> Array:
         """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""
