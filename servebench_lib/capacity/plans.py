@@ -310,13 +310,17 @@ def _price(model: Model, levers: Levers) -> tuple[float, float]:
     return float(np.nan_to_num(engines(model, levers))), _size(model, levers)
 
 
+def _change_in(model: Model, levers: Levers) -> Levers:
+    """Return what an option changes in today's system."""
+    change = levers._replace(traffic=1)
+    return change._replace(replicas=None) if levers.replicas == counts(model).get("replicas") else change
+
+
 def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
     """Return a row of `options`. It leaves out the settings that stay as they are assumed to be."""
     model = plan.model
     point, ttft, tpot = _latencies(plan, tasks, levers)
-    change = levers._replace(traffic=1)
-    if levers.replicas == counts(model).get("replicas"):
-        change = change._replace(replicas=None)
+    change = _change_in(model, levers)
     return {
         **known_settings(model),
         **change.pulled,
@@ -348,7 +352,7 @@ def _curve(plan: Plan, tasks: Tasks) -> pd.DataFrame:
     """Return the latencies against traffic, for today's system and for the first option if that differs."""
     limit = plan.max_traffic.value if plan.max_traffic.value > 0 else 1
     cases = [(TODAY, Levers(traffic=factor)) for factor in _factors_around(plan.model, limit)]
-    if plan.changes and (plan.options["size"][0] != 1 or plan.changes[0].fix_faults):
+    if plan.changes and _change_in(plan.model, plan.changes[0]).pulled:
         name = plan.options["change"][0]
         factors = _factors_around(plan.model, plan.traffic)
         cases += [(name, plan.changes[0]._replace(traffic=factor)) for factor in factors]

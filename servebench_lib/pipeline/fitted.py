@@ -23,7 +23,7 @@ from .decode import Poll
 from .link import Transfer
 from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
-from .residuals import with_faults
+from .residuals import with_found_patterns
 from .run import DECODE_WORKER, Interval, Run, interval_of, kv_intervals
 from .selection import Regime, fit_interval, sample
 from .session_cache import CacheFit, fit_cache
@@ -202,7 +202,7 @@ class FittedRun:
 
     def _checked(self, steps: StepFit) -> StepFit:
         """Return the costs with the faults that their residuals show. Joined runs are checked against each other."""
-        return steps if self.first_run is not None else with_faults(steps, self.requests)
+        return steps if self.first_run is not None else with_found_patterns(steps, self.requests)
 
     @_of_whole_run
     def engine(self) -> EngineFit | None:

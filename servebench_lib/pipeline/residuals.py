@@ -23,7 +23,7 @@ _PREFERENCE = 1.0  # by which a later candidate must beat an earlier one
 _LEAST_ERROR = 0.02  # residuals this small hold no fault
 
 
-def with_faults(fit: StepFit, requests: pd.DataFrame) -> StepFit:
+def with_found_patterns(fit: StepFit, requests: pd.DataFrame) -> StepFit:
     """Return the fit with the patterns that its residuals show, or the same fit if there are none."""
     found = fit
     for _ in range(_MOST_PATTERNS):
@@ -33,9 +33,10 @@ def with_faults(fit: StepFit, requests: pd.DataFrame) -> StepFit:
         bar = _loss(found) - _PENALTY
         for pattern in _finalists(found, requests):
             tried = found.with_patterns((*found.problem.patterns, pattern))
-            if _loss(tried) < bar and all(each.matters(size, tried.cost) for each, size in tried.faults):
+            loss = _loss(tried)
+            if loss < bar and all(each.matters(size, tried.cost) for each, size in tried.faults):
                 best = tried
-                bar = _loss(tried) - _PREFERENCE
+                bar = loss - _PREFERENCE
         if best is found:
             break
         found = best

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from capacity import changed, true_ttft_s
+from plain_engine import Server, serve, traffic
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
@@ -183,3 +184,18 @@ def test_a_decode_worker_that_is_busy_prefilling_is_contention_too():
     predicted = predict(sb.explain(read(simulate(system)[0])), traffic=1.15)
     busier = read(simulate(replace(system, per_s=1.15 * system.per_s, rerun=True))[0])
     assert predicted.p50_s == pytest.approx(busier.dropna(subset="kv_s")["ttft_s"].median(), rel=0.2)
+
+
+def test_every_refit_keeps_the_stalls_of_colocated_prompts():
+    model = sb.capacity.what_if(budget_of(troubled(2023)), link_speed=1).baseline.model
+    assert model.shares["worker_wait"] > 0.05
+    assert all(draw.system.local_prefill for draw in model.draws)
+
+
+def test_the_spread_of_the_overhead_reaches_p90():
+    dump = serve(Server(), traffic(600, per_s=1, prompt=50))
+    overhead_s = np.random.default_rng(1).lognormal(np.log(0.04), 0.5, len(dump))
+    requests = read(dump.assign(t_proxy_recv=dump["t_proxy_recv"] - overhead_s))
+    budget = sb.explain(requests)
+    assert budget.pipeline.engine.overhead_spread == pytest.approx(0.5, abs=0.15)
+    assert predict(budget, traffic=1.01).p90_s == pytest.approx(requests["ttft_s"].quantile(0.9), rel=0.1)

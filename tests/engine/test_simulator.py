@@ -106,3 +106,10 @@ def test_reading_a_queue_back_inverts_simulating_it(seed):
     end = transferred({}, start, need, worker, 15, held_s)
     room = queues.room_times(start, end + held_s, worker, need, 15)
     assert end - np.maximum(start, room) == pytest.approx(need, abs=1e-4)
+
+
+@pytest.mark.parametrize(("all_experts_batch", "step_s"), [(np.inf, 4), (9, 3)])
+def test_a_concave_cost_levels_off(all_experts_batch, step_s):
+    engine = Engine(StepCost(per_root_sequence_s=1), all_experts_batch=all_experts_batch)
+    stamps = simulate(System(Pool(engine)), Workload.of(np.zeros(16), prompt=1, output=11))
+    assert (stamps.done - stamps.first).max() == pytest.approx(10 * step_s, rel=0.01)
