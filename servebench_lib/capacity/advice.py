@@ -166,6 +166,6 @@ def _nothing_is_wrong(baseline: Baseline, budget: Budget) -> bool:
         budget.anomalies["large"].any(),
         budget.sessions and (budget.sessions.wastes_the_cache or budget.sessions.waits_outside),
         budget.failed_share > _FEW_FAILURES,
-        model.colocated and not model.has_tpot and len(budget.tokens),
+        model.colocated and not model.has_tpot and len(budget.tpot_s),
     ]
     return not any(signs)

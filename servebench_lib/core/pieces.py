@@ -4,6 +4,8 @@ An idle gap has no request in progress for over a minute and over 50 times the p
 gaps of over 3 s and 15 times that p90 count too, as between benchmarks.
 """
 
+import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,10 +70,11 @@ def regular_gaps(start: Array, piece: Array) -> Array:
     """
     gaps_s = np.diff(start)
     within = np.diff(piece) == 0
-    later = np.arange(1, len(start))
-    before = later - piece.searchsorted(piece[1:])
-    after = piece.searchsorted(piece[1:], "right") - later
-    inner = within & (np.minimum(before, after) > np.ceil(_EDGE * (before + after)))
+    begins = np.flatnonzero(np.r_[True, ~within])
+    inner = np.zeros(len(gaps_s), bool)
+    for begin, end in pairwise([*begins, len(start)]):
+        edge = math.ceil(_EDGE * (end - begin))
+        inner[begin + edge : max(end - edge - 1, 0)] = True
     if inner.sum() < _MIN_REQUESTS:
         return np.asarray(within)
     return np.asarray(within & (gaps_s <= _STRAY_GAP * gaps_s[inner].max()))

@@ -150,7 +150,17 @@ def summed(charges: Iterable[Charge], by: Literal["part", "cause"], total_s: Arr
     sums: dict[str, Array] = defaultdict(lambda: np.zeros(len(total_s)))
     for charge in charges:
         key = getattr(charge, by)
-        if key != "unexplained":
+        if key != "unexplained" and charge.seconds.any():
             sums[key][charge.rows] += charge.seconds * np.isfinite(total_s[charge.rows])
     rest_s = total_s - sum(sums.values())
     return {**sums, "unexplained": np.where(rest_s > 1e-6, rest_s, 0)}
+
+
+def totals(charges: Iterable[Charge], rows: Array, *, measured: bool = False) -> dict[str, float]:
+    """Return each part's seconds in the chosen `rows`. If `measured`, only those that timestamps alone gave count."""
+    found: dict[str, float] = defaultdict(float)
+    for charge in charges:
+        counted = rows[charge.rows] & (charge.measured if measured else True)
+        if counted.any():
+            found[charge.part] += float(charge.seconds[counted].sum())
+    return dict(found)

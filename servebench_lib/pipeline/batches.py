@@ -7,11 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..core.stats import Array
-from ..engine.system import PREFILL, StepCost
+from ..engine.system import PREFILL
 from . import queues
 from .run import DECODE_WORKER, Run
 
-_ROWS_AT_ONCE = 100_000  # which bounds the memory of a design
 _LEAST_STEPS = 4  # a shorter reply's time is mostly the jitter of its two ends
 
 
@@ -35,7 +34,7 @@ class Prefills(NamedTuple):
         order = local[first[local].argsort(kind="stable")]
         opens = np.diff(first[order], prepend=-np.inf) > step_s / 4
         leaders = np.flatnonzero(opens)
-        step_of = np.full(len(first), -1)
+        step_of = np.full(len(first), -1, np.int32)
         step_of[order] = opens.cumsum() - 1
         end = first[order][leaders]
         if not len(order):
@@ -78,7 +77,7 @@ class Timeline(NamedTuple):
     begin: Array
     end: Array
 
-    def during(self, rows: Array) -> "Timeline":
+    def during(self, rows: Array | slice) -> "Timeline":
         """Return the timeline of these requests, without the moments at which none of them decodes."""
         begin = self.begin[rows]
         end = self.end[rows]
@@ -116,68 +115,79 @@ class Batches:
         self.rows = rows = run.take(np.flatnonzero(np.isfinite(run.first)))
         done = np.fmax(rows.done, rows.first)
         self.offsets = queues.worker_offsets(rows.workers[DECODE_WORKER], done)
-        self.start = np.fmin(np.fmax(rows.sent, rows.received), rows.first) + self.offsets
         self.first = rows.first + self.offsets
         self.done = done + self.offsets
         self.steps = np.maximum(rows.output - 1, 0)
         self.timed = (self.steps >= _LEAST_STEPS) & (self.done > self.first)
         self.tpot_s = (self.done - self.first) / np.maximum(self.steps, 1)
         self.step_s = float(np.median(self.tpot_s[self.timed])) if self.timed.any() else 0.0
-        self.prefills = Prefills.of(self.start, self.first, rows, self.step_s)
+        self.prefills = Prefills.of(self._start(), self.first, rows, self.step_s)
 
-        moments = np.r_[self.first, self.done]
-        order = moments.argsort(kind="stable")
-        places = np.empty(len(moments), np.int32)
-        places[order] = np.arange(len(moments))
+        order = np.r_[self.first, self.done].argsort(kind="stable").astype(np.int32)
+        self.times = np.r_[self.first, self.done][order]
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order), dtype=np.int32)
 
         def level(amount: Array) -> Array:
             return np.asarray(np.r_[amount, -amount][order].cumsum()[:-1])
 
-        self.times = moments[order]
         tokens_per_s = np.divide(1, self.tpot_s, out=np.zeros(len(rows)), where=self.tpot_s > 0) * (self.steps > 0)
-        self.running = level(np.ones(len(rows)))
+        self.running = level(np.ones(len(rows), np.int32)).astype(np.int32)
         self._tokens_per_s = level(tokens_per_s)
-        made = self._tokens_per_s * np.diff(self.times)
-        joins = np.r_[rows.size, -rows.size - self.steps * (tokens_per_s > 0)][order]
-        self._held = (joins + np.r_[0, made]).cumsum()[:-1]
-        self.context = np.maximum(self._held + made / 2, 0) * (self.running > 0)
+        self.context = self._mean_context(np.r_[rows.size, -rows.size - self.steps * (tokens_per_s > 0)][order])
+        self._tokens_per_s = self._tokens_per_s.astype(np.float32)  # only `at` still needs it, within one span
         self.timeline = Timeline(self.times, self.running, self.context, *np.split(places, 2))
+
+    @cached_property
+    def start(self) -> Array:
+        return self._start()
+
+    def _start(self) -> Array:
+        return np.asarray(np.fmin(np.fmax(self.rows.sent, self.rows.received), self.rows.first) + self.offsets)
+
+    def _mean_context(self, joins: Array) -> Array:
+        """Return the tokens that are held between each two `times`, given those that join or leave at each."""
+        made = self._tokens_per_s * np.diff(self.times)
+        joins[1:] += made
+        return np.asarray(np.maximum(joins.cumsum()[:-1] + made / 2, 0) * (self.running > 0))
 
     def at(self, times: Array) -> tuple[Array, Array]:
         """Return the number of sequences that are decoding at these times, and their tokens."""
         place = np.clip(self.times.searchsorted(times, "right") - 1, 0, len(self.running) - 1)
         running = self.running[place] * (times >= self.times[0]) * (times < self.times[-1])
-        tokens = self._held[place] + self._tokens_per_s[place] * (times - self.times[place])
+        middle = (self.times[place] + self.times[place + 1]) / 2
+        tokens = self.context[place] + self._tokens_per_s[place] * (times - middle)
         return running, tokens * (running > 0)
 
     @cached_property
     def _running_at_prefills(self) -> Array:
         return self.at((self.prefills.begin + self.prefills.end) / 2)[0]
 
-    def design(self, rows: Array, free_tokens: float, token_budget: float, cost: Array | None) -> Array:
+    def _prefill_terms(self, free_tokens: float, token_budget: float) -> list[Array]:
+        """Return what each of `prefills` multiplies the costs of prompts by."""
+        tokens, pairs, prompts = self.prefills.terms.T
+        chunks = self.prefills.chunks(token_budget)
+        spare = np.maximum(free_tokens - self._running_at_prefills, 0)
+        return [np.maximum(tokens - spare * chunks, 0), pairs, prompts, chunks]
+
+    def design(self, rows: Array, free_tokens: float, token_budget: float | None, cost: Array | None) -> Array:
         """Return these requests' mean steps: the terms of `StepCost`, and then the sequences beyond `free_tokens`.
 
-        The means are over time, or over steps if a `cost` says how long those are.
+        The means are over time, or over steps if a `cost` says how long those are. Without a `token_budget`, the steps
+        hold no prompts.
         """
-        prefills = self.prefills
-        tokens, pairs, prompts = prefills.terms.T
-        chunks = prefills.chunks(token_budget)
-        spare = np.maximum(free_tokens - self._running_at_prefills, 0)
-        terms = [np.maximum(tokens - spare * chunks, 0), pairs, prompts, chunks]
-        design = np.ones((len(rows), len(StepCost._fields) + 1), order="F")
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            timeline = self.timeline.during(rows[part])
-            prefilled = prefills.so_far(terms, timeline.times)
-            levels = decode_terms(timeline.running, timeline.context, free_tokens)
-            steps = np.diff(timeline.times)
-            if cost is not None:
-                decoding_s = np.maximum(steps - np.diff(cost[PREFILL] @ prefilled), steps / 20)
-                steps = decoding_s / np.maximum(levels @ cost[DECODE_COSTS], self.step_s / 100)
-            running, context, root, beyond = timeline.mean_over_steps(levels.T[1:], steps)
-            per_step = (timeline.while_decoding(term) / np.maximum(self.steps[rows[part]], 1) for term in prefilled)
-            design[part, 1:].T[:] = [running, context, *per_step, root, beyond]
-        return design
+        timeline = self.timeline.during(rows)
+        prefilled = np.zeros((PREFILL.stop - PREFILL.start, len(timeline.times)))
+        if token_budget:
+            prefilled = self.prefills.so_far(self._prefill_terms(free_tokens, token_budget), timeline.times)
+        levels = decode_terms(timeline.running, timeline.context, free_tokens)
+        steps = np.diff(timeline.times)
+        if cost is not None:
+            decoding_s = np.maximum(steps - np.diff(cost[PREFILL] @ prefilled), steps / 20)
+            steps = decoding_s / np.maximum(levels @ cost[DECODE_COSTS], self.step_s / 100)
+        running, context, root, beyond = timeline.mean_over_steps(levels.T[1:], steps)
+        per_step = (timeline.while_decoding(term) / np.maximum(self.steps[rows], 1) for term in prefilled)
+        return np.array([np.ones(len(rows)), running, context, *per_step, root, beyond]).T
 
 
 DECODE_COSTS = [0, 1, 2, 7, 3]  # the places in `StepCost` of what `decode_terms` are multiplied by

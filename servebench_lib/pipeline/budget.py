@@ -1,8 +1,8 @@
 """The budget: each part's share of TTFT, for all requests, for the slowest, and without short episodes."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +26,6 @@ from .thresholds import WORTH_NAMING
 from .user_columns import without_unnamed_values
 from .worker_names import fit_run
 
-_WORTH_A_THREAD = 100_000  # requests; on smaller arrays numpy holds the GIL most of the time
 _INFERRED_TPOT = pd.DataFrame({"basis": "inferred"}, list(TPOT_PARTS))
 
 
@@ -39,7 +38,7 @@ class Budget(Result):
         parts: A row a part, with its `share`, the 95% interval `low` to `high`, `mean_s` and `basis`. One
             that the file cannot show is not `known`: its share is 0, as its time counts under other parts.
         slowest_parts: The same for the slowest tenth of the requests.
-        requests: A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`.
+        rows: The places of its requests in the table, in order of arrival.
         time: `mean_s`, `p50_s`, `p90_s`, and the slowest tenth's `slowest_mean_s`.
         largest: The name of the largest part, or None if there is nothing to split.
         by: The column that `groups` are of.
@@ -51,7 +50,7 @@ class Budget(Result):
     pipeline: FittedRun = field(repr=False)
     parts: pd.DataFrame
     slowest_parts: pd.DataFrame = field(repr=False)
-    requests: pd.DataFrame = field(repr=False)
+    rows: Array = field(repr=False)
     time: dict[str, float]
     largest: str | None
     by: str | None = None
@@ -70,7 +69,7 @@ class Budget(Result):
 
     @property
     def offloaded_only(self) -> bool:
-        return bool(len(self.requests) and self.pipeline.run.offloaded[self.pipeline.covered].all())
+        return bool(len(self.rows) and self.pipeline.run.offloaded[self.pipeline.covered].all())
 
     @property
     def source(self) -> Source:
@@ -85,21 +84,49 @@ class Budget(Result):
         return {key: self.time[key] if self.covers == "ttft" else math.nan for key in ("mean_s", "p50_s", "p90_s")}
 
     @cached_property
+    def requests(self) -> pd.DataFrame:
+        """A row a request, in order of arrival, with its seconds in each part. They add up to `total_s`."""
+        parts = {f"{part}_s": self.part_s(part) for part in PARTS}
+        return self._table(self.rows, total_s=self.total_s, **parts)
+
+    @property
+    def total_s(self) -> Array:
+        """Each request's time."""
+        return np.asarray(self.pipeline.total_s[self.rows])
+
+    def part_s(self, *parts: str) -> Array:
+        """Return each request's seconds in these parts together."""
+        return np.asarray(sum(self.pipeline.seconds[part][self.rows] for part in parts))
+
+    def _table(self, rows: Array, **columns: Array) -> pd.DataFrame:
+        requests = self.pipeline.requests
+        table = self.pipeline.identities.take(rows).assign(**columns)
+        return with_columns(table, requests, rows, own_columns(requests))
+
+    @cached_property
     def tokens(self) -> pd.DataFrame:
         """A row for each success with a second token, by arrival: `tpot_s`, and the parts that add up to it."""
-        pipeline = self.pipeline
-        seconds = pipeline.decode_seconds
-        rows = np.flatnonzero(sum(seconds.values()))
-        parts = {f"{part}_s": each[rows] / (pipeline.run.output[rows] - 1) for part, each in seconds.items()}
-        table = pipeline.identities.take(rows).assign(tpot_s=sum(parts.values()), **parts)
-        return with_columns(table, pipeline.requests, rows, own_columns(pipeline.requests)).sort_values(
-            "start_s", kind="stable"
-        )
+        parts = {f"{part}_s": self._per_token_s(part) for part in TPOT_PARTS}
+        return self._table(self._decoded, tpot_s=self.tpot_s, **parts)
+
+    @cached_property
+    def _decoded(self) -> Array:
+        """The rows of `tokens`."""
+        return self.pipeline.by_start(sum(self.pipeline.decode_seconds.values(), np.zeros(1)) > 0)
+
+    def _per_token_s(self, part: str) -> Array:
+        rows = self._decoded
+        return np.asarray(self.pipeline.decode_seconds[part][rows] / (self.pipeline.run.output[rows] - 1))
+
+    @cached_property
+    def tpot_s(self) -> Array:
+        """The TPOT of each of `tokens`."""
+        return sum(map(self._per_token_s, TPOT_PARTS), np.zeros(len(self._decoded)))
 
     @property
     def tpot(self) -> dict[str, float]:
         """The p50 and p90 of TPOT."""
-        return {"p50_s": self.tokens["tpot_s"].median(), "p90_s": self.tokens["tpot_s"].quantile(0.9)}
+        return _percentiles(self.tpot_s)
 
     @cached_property
     def tpot_parts(self) -> pd.DataFrame:
@@ -107,7 +134,7 @@ class Budget(Result):
         steps = self.pipeline.steps
         if not steps:
             return pd.DataFrame()
-        table = _shares(self.tokens.rename(columns={"tpot_s": "total_s"}), _INFERRED_TPOT)
+        table = _shares(self._per_token_s, self.tpot_s, _INFERRED_TPOT)
         doubt = pd.Series(steps.share_errors()).reindex(table.index, fill_value=0)
         half = np.hypot(np.fmax(table["high"] - table["share"], table["share"] - table["low"]), doubt)
         return table.assign(low=(table["share"] - half).clip(0), high=(table["share"] + half).clip(upper=1))
@@ -160,7 +187,7 @@ class Budget(Result):
     @property
     def unsplit(self) -> bool:
         """Whether the file has a client's durations alone, which do not show who met whom."""
-        return bool(self.shows is Shows.CLIENT and self.requests["start_s"].isna().all())
+        return bool(self.shows is Shows.CLIENT and np.isnan(self.pipeline.start_s[self.rows]).all())
 
     @cached_property
     def resources(self) -> dict[str, list[str]]:
@@ -174,26 +201,23 @@ class Budget(Result):
     @cached_property
     def lead(self) -> Estimate:
         """The largest resource's share less the next one's."""
-        first, second = (
-            self.requests[[f"{p}_s" for p in parts]].sum(axis=1) for parts in [*self.resources.values()][:2]
-        )
-        ahead_s = (first - second).to_numpy()
-        total_s = self.requests["total_s"].to_numpy()
-        return jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, total_s)[0]
+        first, second = list(self.resources.values())[:2]
+        ahead_s = self.part_s(*first) - self.part_s(*second)
+        return jackknife(lambda ahead, all_s: ahead.sum() / (all_s.sum() or math.nan), ahead_s, self.total_s)[0]
 
     @cached_property
     def groups(self) -> dict[str, "Budget"]:
         """The budget of each group of the column `by`."""
         if self.by is None:
             return {}
-        labels = groups_of(self.pipeline.requests, self.by).take(self.pipeline.in_order)
+        labels = groups_of(self.pipeline.requests, self.by).take(self.rows)
         return {
             str(label): self.among((labels == label).to_numpy()) for label in labels.drop_duplicates().sort_values()
         }
 
     def among(self, chosen: Array) -> "Budget":
         """Return the budget of some of `requests`."""
-        return Budget(self.pipeline, **_summary(self.requests[chosen], self.parts[["basis", "known"]]))
+        return _budget(self.pipeline, self.rows[chosen], self.parts[["basis", "known"]])
 
     @cached_property
     def check(self) -> Check:
@@ -235,7 +259,7 @@ class Budget(Result):
     def left_out(self) -> int:
         """Requests that failed or have no first token, and so are not in the budget."""
         asked = self.pipeline.requests["skip_reason"].isna().to_numpy() & ~is_outlier(self.pipeline.requests)
-        return int((asked & (self.pipeline.run.offloaded | (not self.offloaded_only))).sum()) - len(self.requests)
+        return int((asked & (self.pipeline.run.offloaded | (not self.offloaded_only))).sum()) - len(self.rows)
 
     @cached_property
     def failed_share(self) -> float:
@@ -246,8 +270,8 @@ class Budget(Result):
     def to_log(self) -> list[str]:
         """Fields that the file lacks and that would settle what is unexplained."""
         pipeline = self.pipeline
-        in_kv_s = pipeline.kv_seconds(pipeline.covered, "part")["unexplained"].sum()
-        mostly_in_kv = self.shows is Shows.STAGES and in_kv_s >= self.requests["unexplained_s"].sum() / 2
+        in_kv = pipeline.kv_unexplained_s >= self.part_s("unexplained").sum() / 2
+        mostly_in_kv = self.shows is Shows.STAGES and in_kv
         return pipeline.fields_to_log(in_kv=mostly_in_kv or self.covers == "kv")
 
     def to_dict(self) -> dict[str, Any]:
@@ -283,7 +307,7 @@ class Budget(Result):
     def _shares(self) -> dict[str, Any]:
         return {
             "covers": self.covers,
-            "requests": len(self.requests),
+            "requests": len(self.rows),
             "ttft": self.ttft,
             "time": self.time,
             "parts": self.parts.to_dict("index"),
@@ -294,75 +318,70 @@ class Budget(Result):
 
 def budget_of(requests: pd.DataFrame, ran_with: RanWith | None = None) -> Budget:
     """Return the budget, still without its `findings`."""
-    fit = fit_run(requests, ran_with)
-    with ThreadPoolExecutor(1) as pool:
-        if len(requests) >= _WORTH_A_THREAD and fit.shows is Shows.STAGES:
-            import scipy.optimize  # noqa: F401 (both threads need it, and must not import it at once)
-
-            pool.submit(lambda: fit.decode_seconds)  # TPOT is fitted apart from the stages of TTFT
-        return budget_from(fit)
+    return budget_from(fit_run(requests, ran_with))
 
 
 def budget_from(pipeline: FittedRun) -> Budget:
     """Return the budget of a fitted run, still without its `findings`."""
-    rows = pipeline.in_order
-    table = pipeline.identities.take(rows).assign(total_s=pipeline.total_s[rows])
-    table = table.assign(**{f"{part}_s": seconds[rows] for part, seconds in pipeline.seconds.items()})
-    table = with_columns(table, pipeline.requests, rows, own_columns(pipeline.requests))
+    _ = pipeline.decode_seconds  # first, since this needs the most memory on the way
     totals = pd.Series({part: seconds.sum() for part, seconds in pipeline.seconds.items()})
     measured = pd.Series(pipeline.measured_s, totals.index, float) >= (1 - WORTH_NAMING) * totals
     known = (totals > 0) | ~totals.index.isin(pipeline.unseen_parts())
     basis = pd.DataFrame({"basis": measured.map({True: "measured", False: "inferred"}), "known": known})
-    stretches = find_episodes(table["start_s"].to_numpy(), pipeline.total_s[rows])
-    calm = np.ones(len(rows), bool)
+    budget = _budget(pipeline, pipeline.in_order, basis)
+    stretches = find_episodes(pipeline.start_s[budget.rows], budget.total_s)
+    calm = np.ones(len(budget.rows), bool)
     for stretch in stretches:
         calm[stretch] = False
+    without_episodes = budget.among(calm) if stretches else None
+    return replace(budget, episodes=_episodes(budget, stretches), without_episodes=without_episodes)
+
+
+def _budget(pipeline: FittedRun, rows: Array, basis: pd.DataFrame) -> Budget:
+    """Return the budget of these rows, which are in order of arrival."""
+    total_s = pipeline.total_s[rows]
+    time = _percentiles(total_s)
+    slowest = rows[total_s >= time["p90_s"]]
+
+    def shares(chosen: Array) -> pd.DataFrame:
+        return _shares(lambda part: pipeline.seconds[part][chosen], pipeline.total_s[chosen], basis)
+
     return Budget(
         pipeline,
-        **_summary(table, basis),
-        episodes=_episodes(table, stretches),
-        without_episodes=Budget(pipeline, **_summary(table[calm], basis)) if stretches else None,
+        parts=shares(rows),
+        slowest_parts=shares(slowest),
+        rows=rows,
+        time={"mean_s": _mean(total_s), **time, "slowest_mean_s": _mean(pipeline.total_s[slowest])},
+        largest=_largest(pipeline, rows) if total_s.any() else None,
     )
 
 
-def _seconds(table: pd.DataFrame) -> Array:
-    return table[[f"{part}_s" for part in PARTS]].to_numpy()
+def _largest(pipeline: FittedRun, rows: Array) -> str:
+    return max(PARTS, key=lambda part: pipeline.seconds[part][rows].sum())
 
 
-def _summary(table: pd.DataFrame, basis: pd.DataFrame) -> dict[str, Any]:
-    total_s = table["total_s"]
-    slowest = table[total_s >= total_s.quantile(0.9)]
-    return {
-        "parts": _shares(table, basis),
-        "slowest_parts": _shares(slowest, basis),
-        "requests": table,
-        "time": {
-            "mean_s": total_s.mean(),
-            "p50_s": total_s.median(),
-            "p90_s": total_s.quantile(0.9),
-            "slowest_mean_s": slowest["total_s"].mean(),
-        },
-        "largest": list(PARTS)[_seconds(table).sum(axis=0).argmax()] if total_s.any() else None,
-    }
+def _mean(values: Array) -> float:
+    return float(values.mean()) if len(values) else math.nan
 
 
-def _shares(table: pd.DataFrame, basis: pd.DataFrame) -> pd.DataFrame:
-    total_s = table["total_s"].to_numpy()
+def _percentiles(values: Array) -> dict[str, float]:
+    p50_s, p90_s = pd.Series(values, copy=False).quantile([0.5, 0.9])
+    return {"p50_s": p50_s, "p90_s": p90_s}
+
+
+def _shares(seconds_of: Callable[[str], Array], total_s: Array, basis: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each part of `basis`, with its share of the total and its mean."""
     parts = basis.index.rename("part")
-    rows = [(*share_interval(table[f"{part}_s"].to_numpy(), total_s), table[f"{part}_s"].mean()) for part in parts]
+    rows = [(*share_interval(each, total_s), _mean(each)) for each in map(seconds_of, parts)]
     shares = pd.DataFrame(rows, parts, ["share", "low", "high", "mean_s"]).join(basis)
     return shares.assign(high=shares["high"].where(shares["known"], 1)) if "known" in shares else shares
 
 
-def _episodes(table: pd.DataFrame, stretches: list[slice]) -> pd.DataFrame:
-    rows = [
-        (
-            inside["start_s"].iloc[0],
-            inside["start_s"].iloc[-1],
-            len(inside),
-            inside["total_s"].sum() / table["total_s"].sum(),
-            list(PARTS)[_seconds(inside).sum(axis=0).argmax()],
-        )
-        for inside in (table.iloc[stretch] for stretch in stretches)
-    ]
-    return pd.DataFrame(rows, columns=["start_s", "end_s", "requests", "share", "largest"])
+def _episodes(budget: Budget, stretches: list[slice]) -> pd.DataFrame:
+    pipeline = budget.pipeline
+    episodes = []
+    for rows in (budget.rows[stretch] for stretch in stretches):
+        start_s, end_s = pipeline.start_s[rows[[0, -1]]]
+        share = pipeline.total_s[rows].sum() / budget.total_s.sum()
+        episodes.append((start_s, end_s, len(rows), share, _largest(pipeline, rows)))
+    return pd.DataFrame(episodes, columns=["start_s", "end_s", "requests", "share", "largest"])

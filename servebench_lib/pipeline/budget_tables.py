@@ -37,9 +37,9 @@ _STEP_COSTS = {  # each with the amount that it is shown for
 
 def latency(budget: Budget) -> pd.DataFrame:
     """Return the p50 and p90 of TTFT and TPOT, with their intervals."""
-    samples = {TIME_NAMES[budget.covers]: budget.requests["total_s"], "TPOT": budget.tokens["tpot_s"]}
+    samples = {TIME_NAMES[budget.covers]: budget.total_s, "TPOT": budget.tpot_s}
     rows = [
-        (name, len(values), *(with_interval(quantile_interval(values.to_numpy(), q), seconds) for q in (0.5, 0.9)))
+        (name, len(values), *(with_interval(quantile_interval(values, q), seconds) for q in (0.5, 0.9)))
         for name, values in samples.items()
         if len(values)
     ]
@@ -83,7 +83,7 @@ def groups(budget: Budget) -> pd.DataFrame:
     """Return a row for each value of the column `by`, the slowest first."""
     time = TIME_NAMES[budget.covers]
     rows = [
-        {"group": label, "requests": len(group.requests), "largest": group.largest, **group.time}
+        {"group": label, "requests": len(group.rows), "largest": group.largest, **group.time}
         for label, group in budget.groups.items()
     ]
     return display_table(

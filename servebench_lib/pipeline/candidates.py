@@ -1,6 +1,7 @@
 """The patterns that are worth testing in a run."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -9,13 +10,14 @@ import pandas as pd
 from ..core.columns import label_columns, labels_of
 from ..core.stats import Array
 from ..engine.stalls import Stalls
-from .batches import Batches
+from .batches import Batches, Timeline
 from .patterns import (
     Cliff,
     CommonStalls,
     Drift,
     Lockstep,
     Pattern,
+    Rows,
     SlowGroup,
     SlowPeriod,
     SlowValues,
@@ -43,7 +45,7 @@ def candidates(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
     numbers = rows.numbers(DECODE_WORKER)
     for slow in _slowest_sets(batches, numbers):
         if min(slow) >= 0:
-            yield SlowWorkers(np.isin(numbers, slow).astype(float), {number: names[number] for number in slow})
+            yield SlowWorkers(partial(_is_among, numbers, slow), {number: names[number] for number in slow})
     if len(names) > 1 and fit.problem.with_prefill:
         yield from _lockstep(batches)
     for name in label_columns(requests):
@@ -51,9 +53,9 @@ def candidates(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
         if 1 < column.nunique() <= _MOST_LEVELS:
             labels = labels_of(column).to_numpy()
             for slow in _slowest_sets(batches, labels):
-                yield SlowValues(np.isin(labels, slow).astype(float), str(name), str(slow[0]))
+                yield SlowValues(partial(_is_among, labels, slow), str(name), str(slow[0]))
     yield from _stalls(fit, requests)
-    yield from _cliffs(batches)
+    yield from _cliffs(batches, fit.problem.rows)
     yield from _in_time(batches)
     yield from _slow_group(batches)
 
@@ -67,17 +69,25 @@ def _slowest_sets(batches: Batches, labels: Array) -> Iterator[list[int]]:
             yield medians.index[:count].tolist()
 
 
-def _cliffs(batches: Batches) -> Iterator[Pattern]:
-    """Yield each request's share of steps above each batch size. Steps on either side have that side's usual TPOT."""
-    span_s = np.diff(batches.times)
-    for size in _BATCH_SIZES[batches.running.max() > _BATCH_SIZES].tolist():
-        above = batches.running > size
-        [share_of_time] = batches.timeline.mean_over_steps([above], span_s)
-        mostly = share_of_time > 0.5
-        step_s = pd.Series(batches.tpot_s[batches.timed]).groupby(mostly[batches.timed]).median()
+def _is_among(labels: Array, chosen: list[int], rows: Rows) -> Array:
+    return np.isin(labels[rows], chosen).astype(float)
+
+
+def _cliffs(batches: Batches, sample: Array) -> Iterator[Pattern]:
+    """Yield a step at each batch size that has requests of the `sample` on either side."""
+    timeline = batches.timeline.during(sample)
+    for size in _BATCH_SIZES[timeline.running.max() > _BATCH_SIZES].tolist():
+        [share_of_time] = timeline.mean_over_steps([timeline.running > size], np.diff(timeline.times))
+        step_s = pd.Series(batches.tpot_s[sample]).groupby(share_of_time > 0.5).median()
         if len(step_s) == 2:
-            [share_of_steps] = batches.timeline.mean_over_steps([above], span_s / step_s.to_numpy()[above.astype(int)])
-            yield Cliff(share_of_steps, size)
+            yield Cliff(partial(_share_above, batches.timeline, size, step_s.to_numpy()), size)
+
+
+def _share_above(whole: Timeline, size: int, step_s: Array, rows: Rows) -> Array:
+    """Return the requests' shares of steps with more than `size` sequences. `step_s` is a step below and above it."""
+    timeline = whole.during(rows)
+    above = timeline.running > size
+    return timeline.mean_over_steps([above], np.diff(timeline.times) / step_s[above.astype(int)])[0]
 
 
 def _in_time(batches: Batches) -> Iterator[Pattern]:
@@ -86,20 +96,28 @@ def _in_time(batches: Batches) -> Iterator[Pattern]:
     edges = np.quantile(first, np.linspace(0, 1, _PERIODS + 1))
     edges[[0, -1]] = 0, done.max()
     progress = (first + done) / 2 / edges[-1]
-    yield Drift(progress, rising=True)
-    yield Drift(1 - progress, rising=False)
-    before = [np.clip((edge - first) / np.maximum(done - first, 1e-9), 0, 1) for edge in edges]
-    for since, until in combinations(range(len(edges)), 2):
-        if until - since < _PERIODS:
-            yield SlowPeriod(before[until] - before[since], float(edges[since]), float(edges[until]))
+    yield Drift(progress.__getitem__, rising=True)
+    yield Drift((1 - progress).__getitem__, rising=False)
+    for since, until in combinations(edges.tolist(), 2):
+        if since > 0 or until < edges[-1]:
+            yield SlowPeriod(partial(_share_within, first, done, since, until), since, until)
+
+
+def _share_within(first: Array, done: Array, since: float, until: float, rows: Rows) -> Array:
+    """Return the share of each request's decoding that lies in a period."""
+    decode_s = np.maximum(done[rows] - first[rows], 1e-9)
+    before, by_end = (np.clip((edge - first[rows]) / decode_s, 0, 1) for edge in (since, until))
+    return np.asarray(by_end - before)
 
 
 def _slow_group(batches: Batches) -> Iterator[Pattern]:
     """Yield the slower of two groups, if TPOT falls into two tight ones among requests that decode together."""
+    from scipy.ndimage import percentile_filter
+
     rows = np.flatnonzero(batches.timed)
     rows = rows[(batches.first + batches.done)[rows].argsort()]
-    logs = pd.Series(np.log(batches.tpot_s[rows]))
-    excess = (logs - logs.rolling(_NEIGHBOURS, center=True, min_periods=1).quantile(0.15)).to_numpy()
+    logs = np.log(batches.tpot_s[rows])
+    excess = logs - percentile_filter(logs, 15, _NEIGHBOURS)
     threshold = np.quantile(excess, 0.97) / 2
     slow = excess > threshold
     if min(slow.sum(), (~slow).sum()) < MIN_REQUESTS / 2:
@@ -108,7 +126,7 @@ def _slow_group(batches: Batches) -> Iterator[Pattern]:
     if np.ptp(middle) > max(_APART * np.mean(high - low) / 2, np.log(SLOW_WORKER)):
         exposure = np.zeros(len(batches.rows))
         exposure[rows] = slow
-        yield SlowGroup(exposure)
+        yield SlowGroup(exposure.__getitem__)
 
 
 def _lockstep(batches: Batches) -> Iterator[Pattern]:
@@ -119,7 +137,7 @@ def _lockstep(batches: Batches) -> Iterator[Pattern]:
     own = batches.timeline.while_decoding(prefilled)
     others = np.maximum(done - first - own, 0) * batches.timed
     if others.any():
-        yield Lockstep(others / np.maximum(batches.steps, 1))
+        yield Lockstep(partial(_per_step, others, batches))
 
 
 def _stalls(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
@@ -140,6 +158,9 @@ def _stalls(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
     start = start[long]
     end = end[long]
 
+    if not long.any():
+        return
+
     prefill_s = rows.prefill_terms[:, :2] @ fit.alone_s[1:]
     arrived = batches.start - batches.offsets
     waiting_s = _sum_before(arrived, prefill_s, start) - _sum_before(rows.first, prefill_s, start)
@@ -149,7 +170,7 @@ def _stalls(fit: StepFit, requests: pd.DataFrame) -> Iterator[Pattern]:
         end = np.maximum(end - prefilled_s, start + usual_s)
         stalls = Stalls((start + usual_s)[stalled], end[stalled], float(done.max()) + 1e-6)
         lost_s = done - rows.first - (stalls.working_time(done) - stalls.working_time(rows.first))
-        yield CommonStalls(np.maximum(lost_s, 0) / np.maximum(batches.steps, 1), stalls)
+        yield CommonStalls(partial(_per_step, np.maximum(lost_s, 0), batches), stalls)
 
 
 def _signs_of_life(batches: Batches, requests: pd.DataFrame) -> tuple[Array, bool]:
@@ -162,6 +183,10 @@ def _signs_of_life(batches: Batches, requests: pd.DataFrame) -> tuple[Array, boo
         times += [first + np.cumsum(each) for first, each in zip(rows.first[batches.timed], gaps, strict=True)]
     beats = np.unique(np.concatenate(times))
     return beats[beats <= times[1].max()], bool(every_token)
+
+
+def _per_step(amounts: Array, batches: Batches, rows: Rows) -> Array:
+    return np.asarray(amounts[rows] / np.maximum(batches.steps[rows], 1))
 
 
 def _sum_before(times: Array, values: Array, moments: Array) -> Array:

@@ -188,7 +188,7 @@ def _context(budget: Budget) -> str:
     elif span_s > 0:
         text += f" at {number(len(rows) / span_s)} req/s"
     if budget.offloaded_only and not rows["offloaded"].all():
-        return f"{text}; {time_name(budget)} is of the {len(budget.requests):,} offloaded ones"
+        return f"{text}; {time_name(budget)} is of the {len(budget.rows):,} offloaded ones"
     if budget.pipeline.engine:
         engines = max(rows["decode_worker"].nunique(), 1) * budget.pipeline.ran_with.engines
         return f"{text}, {counted(engines, 'engine')}"
@@ -204,7 +204,7 @@ def _data_caveats(budget: Budget, numbers: Mapping[str, Any]) -> Iterator[tuple[
         yield "failures", f"{percent(budget.failed_share)} of requests failed and are left out; the tail may be worse."
     elif budget.left_out > unlisted.sum():
         yield "untimed", f"Requests without a {time} are left out ({budget.left_out - unlisted.sum():,})."
-    if len(budget.requests) < MIN_REQUESTS and budget.pipeline.whole is budget.pipeline:
+    if len(budget.rows) < MIN_REQUESTS and budget.pipeline.whole is budget.pipeline:
         yield "too_few", f"Fitting the queues takes at least {MIN_REQUESTS} requests."
     calm = budget.without_episodes
     if calm and calm.largest:
@@ -240,9 +240,9 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     elif leading["basis"][part] == "inferred" and PARTS[part].to_measure and not engine:
         yield "inferred", f"The split is inferred by a model. To measure it, log {PARTS[part].to_measure}."
     unexplained = budget.parts["share"]["unexplained"]
-    requests = budget.requests
-    early_s = requests["unexplained_s"][requests["start_s"] < (engine.opening_s if engine else 0)].sum()
-    if unexplained >= _MUCH_UNEXPLAINED and early_s > requests["unexplained_s"].sum() / 2:
+    unexplained_s = budget.part_s("unexplained")
+    early = budget.pipeline.start_s[budget.rows] < (engine.opening_s if engine else 0)
+    if unexplained >= _MUCH_UNEXPLAINED and unexplained_s[early].sum() > unexplained_s.sum() / 2:
         yield "mid_run", "Most unexplained time is at the start. Requests from before the file may have been running."
     elif unexplained >= _MUCH_UNEXPLAINED:
         yield "unexplained", f"{percent(unexplained)} is unexplained. {what_to_log(budget.to_log)}"

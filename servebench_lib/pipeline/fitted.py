@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, wraps
-from typing import Literal, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -50,6 +50,14 @@ class Shows(Enum):
     ENGINES = auto()  # one engine served each request, and the costs of its steps are fitted
     STAGES = auto()  # prefill and the KV transfer are timed apart
     CLIENT = auto()  # nothing lies between arrival and first token, and no engine explains that time
+
+
+class _Attributed(NamedTuple):
+    """What is kept of a run's charges, which are too large to keep themselves."""
+
+    seconds: dict[str, Array]
+    measured_s: dict[str, float]
+    kv_unexplained_s: float
 
 
 def _of_whole_run(fit: Callable[["FittedRun"], T]) -> "cached_property[T]":
@@ -110,6 +118,11 @@ class FittedRun:
     def identities(self) -> pd.DataFrame:
         return identities(self.requests)
 
+    @property
+    def start_s(self) -> Array:
+        """When each request began, from the first."""
+        return self.identities["start_s"].to_numpy()
+
     @_of_whole_run
     def scope(self) -> Scope:
         """Whether `total_s` is TTFT, or KV time since the file has no TTFT."""
@@ -156,8 +169,12 @@ class FittedRun:
     @property
     def in_order(self) -> Array:
         """The covered rows, by their start."""
-        rows = np.flatnonzero(self.covered)
-        return rows[self.identities["start_s"].to_numpy()[rows].argsort(kind="stable")]
+        return self.by_start(self.covered)
+
+    def by_start(self, chosen: Array) -> Array:
+        """Return the rows that are `chosen`, by their start."""
+        rows = np.flatnonzero(chosen)
+        return rows[self.start_s[rows].argsort(kind="stable")]
 
     def traffic(
         self, closed_loop: int | None = None, *, kv_only: bool = False, among: Array | None = None, whole: bool = False
@@ -195,7 +212,7 @@ class FittedRun:
 
     @_of_whole_run
     def _steps_with_prefill(self) -> StepFit | None:
-        run = replace(self.run, offloaded=self.run.offloaded & self._times_prefill)
+        run = self.run.with_arrays(offloaded=self.run.offloaded & self._times_prefill)
         if (np.isfinite(run.done - run.first) & (run.output > 1)).sum() < MIN_REQUESTS:
             return None
         return fit_steps(Batches(run), self.succeeded, assumed_budget(self.ran_with))
@@ -353,31 +370,41 @@ class FittedRun:
         wanted = [*size, *(_KV_FIELDS if in_kv else _PREFILL_FIELDS)]
         return [name for name in wanted if name not in self.requests or self.requests[name].isna().all()][:3]
 
-    def _charges(self) -> list[Charge]:
+    def _charges_before_kv(self) -> list[Charge]:
         if self.scope == "kv":
-            return attribution.kv_charges(self.run, self.kv)
+            return []
         if self.engine:
             before_kv = attribution.engine_charges(self.engine)
         else:
             wait = "slot_wait" if self.pinned_at else "prefill_wait"
             before_kv = attribution.prefill_charges(self.requests, *self.prefill, wait)
-        return [*attribution.outside_charges(self.run), *before_kv, *attribution.kv_charges(self.run, self.kv)]
+        return [*attribution.outside_charges(self.run), *before_kv]
 
     @cached_property
+    def _attributed(self) -> _Attributed:
+        in_kv = attribution.kv_charges(self.run, self.kv)
+        charges = [*self._charges_before_kv(), *in_kv]
+        found = attribution.summed(charges, "part", np.where(self.covered, self.total_s, np.nan))
+        seconds = {part: found.get(part, np.broadcast_to(0.0, len(self.run))) for part in PARTS}
+        kv_s = self.run.first - self.run.prefill_done
+        timed = self.covered & np.isfinite(kv_s)
+        kv_unexplained_s = kv_s[timed].sum() - sum(attribution.totals(in_kv, timed).values())
+        return _Attributed(seconds, attribution.totals(charges, self.covered, measured=True), kv_unexplained_s)
+
+    @property
     def seconds(self) -> dict[str, Array]:
         """Each row's seconds in each part. They add up to `total_s` for the covered rows; the others have zeros."""
-        found = attribution.summed(self._charges(), "part", np.where(self.covered, self.total_s, np.nan))
-        return {part: found[part] if part in found else np.zeros(len(self.run)) for part in PARTS}
+        return self._attributed.seconds
 
-    @cached_property
+    @property
     def measured_s(self) -> dict[str, float]:
         """Of each part's total, what timestamps alone gave."""
-        totals: dict[str, float] = {}
-        for charge in self._charges():
-            counted = self.covered[charge.rows] & charge.measured
-            if counted.any():
-                totals[charge.part] = totals.get(charge.part, 0) + float(charge.seconds[counted].sum())
-        return totals
+        return self._attributed.measured_s
+
+    @property
+    def kv_unexplained_s(self) -> float:
+        """Of the unexplained total, what lies within KV time."""
+        return self._attributed.kv_unexplained_s
 
     def kv_seconds(self, rows: Array, by: Literal["part", "cause"]) -> dict[str, Array]:
         """Return the KV time of these rows. By cause, the proxy's gap is `unexplained`."""
@@ -389,13 +416,15 @@ class FittedRun:
         """Each row's decode time by part. It is zero for a failure, and for one with no second token or no end."""
         run = self.run
         decode_s = np.where(np.isnan(run.first), self.requests["decode_s"], run.done - run.first)  # or only durations
-        found = {part: np.zeros(len(run)) for part in TPOT_PARTS}
-        if self.steps:
-            for part, seconds in self.steps.seconds().items():
-                found[part][self.steps.batches.rows.position] = seconds
-        else:
-            found["unexplained"] = decode_s
+        timed = self.succeeded & (run.output > 1) & (decode_s > 0)
+        found = dict.fromkeys(TPOT_PARTS, np.broadcast_to(0.0, len(run)))
+        if not self.steps:
+            return found | {"unexplained": np.where(timed, decode_s, 0)}
+        rows = self.steps.batches.rows.position
+        for part, seconds in self.steps.seconds():
+            if seconds.any():
+                found[part] = np.zeros(len(run))
+                found[part][rows] = np.where(timed[rows], seconds, 0)
         if self.engine and self.engine.limit == "kv_cache":  # where memory is full, that is what stops a stream
             found["preempted"], found["unexplained"] = found["unexplained"], found["preempted"]
-        timed = self.succeeded & (run.output > 1) & (decode_s > 0)
-        return {part: np.where(timed, seconds, 0) for part, seconds in found.items()}
+        return found

@@ -4,7 +4,9 @@ Each pattern is one more column of the regression of TPOT, and its coefficient i
 usually is, and how a simulation gets it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..engine.system import StepCost, System
 from .anomaly import Anomaly
 from .thresholds import SLOW_WORKER
 
+Rows = Array | slice
 _MOST_NAMED = 3
 _SLOWDOWN = "as when speculative acceptance falls or a GPU throttles"
 _CHECK_SLOWDOWN = "Check speculative acceptance, GPU clocks and other load."
@@ -27,19 +30,24 @@ class Pattern:
     """A candidate.
 
     Attributes:
-        exposure: How far each request is affected.
+        exposure_of: Returns how far the requests at some indices are affected. Screening asks only for a sample.
         scales: Whether it multiplies TPOT by `1 + size * exposure`. Otherwise it adds `size * exposure`.
         per_window: Whether the exposure is an amount during the request's decoding over its steps, which a slow
             request has more of for any reason.
         removable: Whether the run can be predicted without it.
     """
 
-    exposure: Array
+    exposure_of: Callable[[Rows], Array]
     scales: ClassVar[bool] = True
     per_window: ClassVar[bool] = False
     removable: ClassVar[bool] = True
 
-    def column(self, healthy_s: Array, rows: Array | slice = slice(None)) -> Array:
+    @cached_property
+    def exposure(self) -> Array:
+        """That of every request."""
+        return self.exposure_of(slice(None))
+
+    def column(self, healthy_s: Array, rows: Rows = slice(None)) -> Array:
         """Return what a size of 1 adds to the TPOT of these requests, which would otherwise be `healthy_s`."""
         return np.asarray(self.exposure[rows] * (healthy_s if self.scales else 1))
 

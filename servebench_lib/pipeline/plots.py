@@ -34,7 +34,7 @@ def _drawn_parts(budget: Budget) -> list[str]:
 
 def _sample_note(budget: Budget) -> str:
     whose = " offloaded requests" if budget.offloaded_only else ""
-    return f"n = {len(budget.requests):,}{whose}; {budget.label}"
+    return f"n = {len(budget.rows):,}{whose}; {budget.label}"
 
 
 @f.figure("budget")
@@ -75,7 +75,7 @@ def _budget_bars(budget: Budget) -> dict[str, pd.DataFrame]:
     bars = {f"{whose} requests": budget.parts}
     if budget.by:
         return bars | {f"{budget.by}={label}"[:30]: group.parts for label, group in budget.groups.items()}
-    if len(budget.requests) >= MIN_REQUESTS:
+    if len(budget.rows) >= MIN_REQUESTS:
         bars["slowest 10%"] = budget.slowest_parts
     if budget.without_episodes and budget.without_episodes.largest:
         bars["without bursts"] = budget.without_episodes.parts
@@ -158,9 +158,7 @@ def plot_time_per_token(ax: Axes, budget: Budget) -> f.Chart:
     rows = steps.batches.rows.position
     parts = steps.per_step_s()
     columns = {f"{part}_s": each for part, each in parts.items()}
-    data = pipeline.identities.take(rows).assign(
-        running=steps.design.whole[:, 1], tpot_s=steps.batches.tpot_s, **columns
-    )
+    data = pipeline.identities.take(rows).assign(running=steps.mean_running, tpot_s=steps.batches.tpot_s, **columns)
     data = data[steps.batches.timed & pipeline.succeeded[rows]]
     if data.empty:
         raise f.NoFigure("none of the selected requests has a second token.")

@@ -162,7 +162,7 @@ class Fit:
         far_below = early & (self.ratio[self.interval.scored] < 0.2)
         return bool(far_below.sum() >= max(0.02 * self.n, MIN_REQUESTS / 2))
 
-    @cached_property
+    @property
     def residual_s(self) -> Array:
         residual: Array = self.service.seconds - self.predicted
         return residual
@@ -285,8 +285,8 @@ def _bounds(interval: Interval, model: Stages) -> _Bounds:
             begin = begin + waits[stage]
 
     # Work back from the end: a request that ended just after a release may have been ready long before.
-    lag = np.zeros(len(begin)) + sum(stage.lag(interval) for stage in model.waits)
-    earliest = latest = interval.end - lag / 2
+    lag = np.broadcast_to(sum(stage.lag(interval) for stage in model.waits), len(begin))
+    earliest = latest = interval.end - lag / 2 if lag.any() else interval.end
     impossible = np.zeros(len(begin), bool)
     releases: dict[Stage, Array] = {}
     for stage in reversed(model.waits):

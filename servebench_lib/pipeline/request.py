@@ -194,7 +194,7 @@ def _findings(request: RequestBudget, identity: "pd.Series[Any]", *, reused: boo
 
 def _context(request: RequestBudget, identity: "pd.Series[Any]") -> str:
     """Return the line that gives the request's rank, arrival and workers."""
-    facts = [f"rank {request.rank:,} of {len(request.budget.requests):,}, slowest first"]
+    facts = [f"rank {request.rank:,} of {len(request.budget.rows):,}, slowest first"]
     if request.start_s >= 0:
         facts.append(f"arrived at {request.start_s:,.1f} s")
     workers = identity[["prefill_worker", "decode_worker"]].dropna().unique().tolist()

@@ -65,7 +65,7 @@ def _finalists(fit: StepFit, requests: pd.DataFrame) -> list[Pattern]:
     tpot_s = fit.batches.tpot_s[rows]
 
     def column(pattern: Pattern) -> Array:
-        return np.asarray(pattern.exposure[rows] / (tpot_s if pattern.per_window else 1))
+        return np.asarray(pattern.exposure_of(rows) / (tpot_s if pattern.per_window else 1))
 
     terms = fit.terms
     terms[:, PREFILL] /= tpot_s[:, None]

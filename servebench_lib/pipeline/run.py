@@ -62,20 +62,21 @@ class Run:
 
         tpot_s = requests["tpot_s"]
         first_chunk_s = tpot_s * (first_chunk_tokens(requests) - 1)
-        held_s = first_chunk_s.fillna(0).clip(upper=requests["ttft_s"].fillna(0)).to_numpy()
+        held_s = np.minimum(_or_zero(first_chunk_s), _or_zero(requests["ttft_s"]))
+        prefill_done = stamp("t_prefill_done")
         unit = unit_of(requests)
-        size = requests[unit.column].fillna(0).to_numpy(float)
-        cached = 0 if all_cached(requests) else requests["cache_hit"].fillna(0).to_numpy(float)
+        size = _or_zero(requests[unit.column])
+        cached = 0 if all_cached(requests) else _or_zero(requests["cache_hit"])
         workers, names = _workers(requests)
         typical_gap_s, longest_gap_s = token_gaps(requests)
         return cls(
-            position=np.arange(len(requests)),
+            position=np.arange(len(requests), dtype=np.int32),
             offloaded=requests["offloaded"].to_numpy(bool),
             received=stamp("t_proxy_recv"),
             sent=stamp("t_prefill_sent"),
             prefill_start=stamp("t_prefill_start"),
-            prefill_done=stamp("t_prefill_done"),
-            handed=np.fmax(stamp("t_decode_sent"), stamp("t_prefill_done")),
+            prefill_done=prefill_done,
+            handed=np.fmax(stamp("t_decode_sent"), prefill_done) if "t_decode_sent" in requests else prefill_done,
             copy_start=stamp("t_copy_start"),
             copy_end=stamp("t_copy_end"),
             first=stamp("t_first_token") - held_s,
@@ -83,7 +84,7 @@ class Run:
             done=stamp("t_done"),
             size=size,
             uncached=size - cached,
-            output=requests["output_length"].fillna(0).to_numpy(float),
+            output=_or_zero(requests["output_length"]),
             step_s=_step_times(tpot_s.mask(outlier), requests["output_length"] - 1),
             typical_gap_s=typical_gap_s,
             longest_gap_s=longest_gap_s,
@@ -95,15 +96,19 @@ class Run:
     def __len__(self) -> int:
         return len(self.position)
 
-    def take(self, rows: Array) -> Self:
+    def take(self, rows: Array) -> "Run":
         """Return the requests at these indices."""
         if len(rows) == len(self) and (np.diff(rows) > 0).all():
             return self
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        arrays: dict[str, Any] = {
-            name: _take(each, rows) for name, each in values.items() if isinstance(each, np.ndarray)
-        }
-        return replace(self, workers={role: codes[rows] for role, codes in self.workers.items()}, **arrays)
+        return _Subset(self, rows)
+
+    def with_arrays(self, **arrays: Array) -> "Run":
+        """Return the same requests with these arrays in place of their own."""
+        values: dict[str, Any] = self._values() | arrays
+        return Run(**values)
+
+    def _values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def workers_of(self, role: str | None) -> Array:
         """Return a label for each request's worker in this role. With no role, all share one."""
@@ -126,16 +131,56 @@ class Run:
         return numbers
 
     @cached_property
+    def all_ended(self) -> "Run":
+        """The same requests, of which those without an end leave at their first token."""
+        return self.with_arrays(done=np.fmax(self.done, self.first))
+
+    @cached_property
     def roles(self) -> list[str]:
         """The roles in which these requests had more than one named worker."""
         named = [role for role in (DECODE_WORKER, PREFILL_WORKER) if len(self) and np.ptp(self.workers[role])]
         return [*named, PAIR] if len(named) == 2 else named
 
 
+class _Subset(Run):
+    """Some of a run's requests. Each array is copied when it is first read, since a stage reads few of them."""
+
+    _whole: Run
+    _rows: Array
+
+    def __init__(self, whole: Run, rows: Array) -> None:
+        vars(self).update(_whole=whole, _rows=rows.astype(np.int32), names=whole.names, unit=whole.unit)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Run.__dataclass_fields__:
+            raise AttributeError(name)
+        whole = getattr(self._whole, name)
+        if name == "workers":
+            vars(self)[name] = {role: codes[self._rows] for role, codes in whole.items()}
+        else:
+            vars(self)[name] = _take(whole, self._rows)
+        return vars(self)[name]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the whole run behind when another process gets this one."""
+        return Run, tuple(self._values().values())
+
+    def take(self, rows: Array) -> Run:
+        return self._whole.take(self._rows[rows])
+
+
 def _take(values: Array, rows: Array) -> Array:
     """Return the values at these indices. One value that is broadcast over a run stays so, and takes no memory."""
     is_broadcast = values.strides == (0,) and len(values) > 0
     return np.broadcast_to(values[0], len(rows)) if is_broadcast else values[rows]
+
+
+def _or_zero(column: "pd.Series[float]") -> Array:
+    """Return a column with zero for what is missing. If nothing is, the table's own memory is used."""
+    return (column.fillna(0) if column.hasnans else column).to_numpy(float)
 
 
 def _workers(requests: pd.DataFrame) -> tuple[dict[str, Array], dict[str, list[str]]]:
@@ -213,8 +258,7 @@ class Interval:
     @cached_property
     def done(self) -> Array:
         """When each request left its decode worker."""
-        done: Array = np.fmax(self.rows.done, self.end)
-        return done
+        return self.rows.done if (self.rows.done >= self.end).all() else np.asarray(np.fmax(self.rows.done, self.end))
 
     @cached_property
     def reaction_s(self) -> Array:
@@ -290,6 +334,5 @@ def interval_of(run: Run, opens: Any, closes: Any, start: Array, end: Array, pas
         end = np.where(still_there, last, end)
     rows = np.flatnonzero(passing & (end >= start))
     rows = rows[start[rows].argsort(kind="stable")]
-    in_place = run.take(np.flatnonzero(~passing & (run.first >= run.received)))
-    in_place = replace(in_place, done=np.fmax(in_place.done, in_place.first))
+    in_place = run.all_ended.take(np.flatnonzero(~passing & (run.first >= run.received)))
     return Interval(opens, closes, run.take(rows), start[rows], end[rows], scored[rows], in_place)

@@ -107,7 +107,7 @@ class SessionTraffic:
 def session_starts(turns: Turns, among: Array, stated_clients: float | None, closed_loop: int | None) -> Traffic:
     """Return the sessions as traffic, each from its first arrival to its last answer. A long run has its first ones."""
     last = np.r_[turns.begins[1:], len(turns)] - 1
-    sessions = replace(turns.rows.take(turns.begins), done=turns.ended[last])
+    sessions = turns.rows.take(turns.begins).with_arrays(done=turns.ended[last])
     start = np.where(among[sessions.position], np.fmax(sessions.sent, sessions.received), np.nan)
     starts = Traffic.of(sessions, start, stated_clients, closed_loop, whole=True)
     if starts.at_once or len(turns) <= _MOST_TURNS:

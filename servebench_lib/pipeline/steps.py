@@ -5,6 +5,7 @@ running, their context, and the others' prompt tokens in a step. Gaps between to
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from .thresholds import MIN_REQUESTS, OUTLIER_Z
 INDEPENDENT = 20  # requests that decode together share their errors, so a run is worth about this many
 _FULL_WEIGHT_STEPS = 50
 _MOST_ROWS = 4000
+_ROWS_AT_ONCE = 50_000
 _REFITS = 12
 _LEAST_SCATTER = 0.005
 _ROOFLINE = 0.35  # a step is bound by memory bandwidth until its tokens' compute is this share of its fixed time
@@ -65,15 +67,22 @@ class Design:
         """The rows of the problem's requests."""
         return self._of(self.problem.rows)
 
-    @cached_property
-    def whole(self) -> Array:
-        """A row for each request of the batches."""
-        return self._of(np.arange(len(self.problem.batches.rows)))
+    def whole(self) -> Iterator[Array]:
+        """Yield a row for each request of the batches, in pieces that bound the memory."""
+        count = len(self.problem.batches.rows)
+        for rows in np.array_split(np.arange(count), math.ceil(count / _ROWS_AT_ONCE)):
+            yield self._of(rows)
 
     def _of(self, rows: Array) -> Array:
-        design = self.problem.batches.design(rows, self.free_tokens, self.problem.token_budget, self.cost)
-        design[:, PREFILL] *= self.problem.with_prefill
-        return design
+        token_budget = self.problem.token_budget if self.problem.with_prefill else None
+        return self.problem.batches.design(rows, self.free_tokens, token_budget, self.cost)
+
+
+class MeanSteps(NamedTuple):
+    """The time of some requests' mean steps, and the part of it that went to prompts."""
+
+    total_s: Array
+    prefill_s: Array
 
 
 @dataclass(frozen=True)
@@ -116,12 +125,24 @@ class StepFit:
         return _terms(self.design.fitted)
 
     @cached_property
+    def mean_steps(self) -> MeanSteps:
+        """Each request's mean step by the costs alone."""
+        pieces = map(self._mean_steps, self.design.whole())
+        return MeanSteps(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _mean_steps(self, design: Array) -> MeanSteps:
+        healthy_s = np.maximum(design @ [*self.cost, self.cost.per_prefill_token_s], 1e-12)
+        return MeanSteps(healthy_s, design[:, PREFILL] @ self.cost[PREFILL])
+
+    @property
+    def mean_running(self) -> Array:
+        """The sequences in each request's mean step."""
+        return np.concatenate([design[:, 1].copy() for design in self.design.whole()])
+
+    @property
     def healthy_s(self) -> Array:
         """Each request's TPOT by the costs alone."""
-        return self._healthy_s(self.design.whole)
-
-    def _healthy_s(self, design: Array) -> Array:
-        return np.asarray(np.maximum(design @ [*self.cost, self.cost.per_prefill_token_s], 1e-12))
+        return self.mean_steps.total_s
 
     @cached_property
     def fault_s(self) -> list[Array]:
@@ -130,9 +151,9 @@ class StepFit:
 
     @cached_property
     def predicted_s(self) -> Array:
-        return np.asarray(self.healthy_s + sum(self.fault_s))
+        return sum(self.fault_s, self.healthy_s)
 
-    @cached_property
+    @property
     def ratio(self) -> Array:
         """Each request's TPOT over the fit's, or 1 for a reply that is too short to say."""
         return np.where(self.batches.timed, self.batches.tpot_s / self.predicted_s, 1)
@@ -149,12 +170,11 @@ class StepFit:
     def per_step_s(self, *, fitted: bool = False) -> dict[str, Array]:
         """Return the mean step by part, for every request or only for those that were `fitted`."""
         rows = self.problem.rows if fitted else slice(None)
-        design = self.design.fitted if fitted else self.design.whole
-        healthy_s = self._healthy_s(design)
-        prefill_s = design[:, PREFILL] @ self.cost[PREFILL]
+        healthy_s, prefill_s = self._mean_steps(self.design.fitted) if fitted else self.mean_steps
         context = self.batches.rows.size[rows] + self.batches.rows.output[rows] / 2
-        own = decode_terms(np.ones(len(context)), context, 0)
-        alone_s = np.minimum(own @ np.take(self.cost, DECODE_COSTS), healthy_s - prefill_s)
+        cost = self.cost
+        own_s = cost.step_s + cost.per_sequence_s + cost.per_root_sequence_s + cost.per_context_token_s * context
+        alone_s = np.minimum(own_s, healthy_s - prefill_s)
         faults_s = (size * pattern.column(healthy_s, rows) for pattern, size in self.faults)
         return {
             "alone": alone_s,
@@ -163,13 +183,15 @@ class StepFit:
             "anomaly": sum(faults_s, np.zeros(len(context))),
         }
 
-    def seconds(self) -> dict[str, Array]:
-        """Return each request's decode time by part. The parts add up to it."""
+    def seconds(self) -> Iterator[tuple[str, Array]]:
+        """Yield each part with its share of each request's decode time, in seconds."""
         decode_s = self.batches.done - self.batches.first
         steps = np.minimum(self.batches.steps * np.maximum(self.noise, 1), decode_s / self.predicted_s)
-        unexplained_s = np.maximum(decode_s - steps * self.predicted_s, 0)
+        unexplained_s = decode_s - steps * self.predicted_s
         unexplained_s[unexplained_s < 1e-9] = 0
-        return {part: each * steps for part, each in self.per_step_s().items()} | {"unexplained": unexplained_s}
+        yield "unexplained", unexplained_s
+        for part, step_s in self.per_step_s().items():
+            yield part, step_s * steps
 
     def share_errors(self) -> dict[str, float]:
         """Return half the 95% interval of each part's share, from refits."""
@@ -229,7 +251,7 @@ def solve(problem: Problem) -> StepFit:
 
 
 def _thinned(rows: Array) -> Array:
-    return rows[:: math.ceil(len(rows) / _MOST_ROWS)]
+    return rows[:: math.ceil(len(rows) / _MOST_ROWS)].copy()
 
 
 def _terms(design: Array) -> Array:
