@@ -1,6 +1,7 @@
 """Time every command on small and large synthetic inputs, by turns with the checkout of another version."""
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
@@ -57,6 +58,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="time only the commands that contain this text")
     parser.add_argument("--keep", type=Path, help="a folder to keep the inputs in")
     args = parser.parse_args()
+    for checkout in (HERE, args.checkout):  # as pip does when it installs them
+        compileall.compile_dir(checkout / "servebench_lib", quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         for label, size in SIZES.items():
             folder = Path(args.keep or scratch, label)

@@ -31,7 +31,7 @@ def _keys(*names: str, values: Check = lambda _: True) -> Check:
 
 _PATH = _one(str, os.PathLike)
 _NUMBER = _one(Real)
-TAGS = ("more-parameters", "parameters")  # papermill sets its values after the second
+TAGS = ("more-parameters", "parameters")  # a review, like papermill, sets its values after the second
 _THEME = ("colours", "font", "font_size", "size")
 _KINDS: list[tuple[str, str, Check]] = [
     ("dump before trace log experts saved export_to", "one path", _PATH),
@@ -62,7 +62,13 @@ _KINDS: list[tuple[str, str, Check]] = [
 
 
 def defaults(notebook: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what a notebook's parameter cells assign. A value that is no literal is given as its source."""
+    """Return what a notebook's parameter cells assign."""
+    cells = [cell for cell in notebook["cells"] if set(TAGS) & set(cell["metadata"].get("tags", ()))]
+    return assigned("\n".join("".join(cell["source"]) for cell in cells))
+
+
+def assigned(source: str) -> dict[str, Any]:
+    """Return what this code assigns. A value that is no literal is given as its source."""
 
     def value(node: ast.expr) -> Any:
         try:
@@ -70,8 +76,6 @@ def defaults(notebook: Mapping[str, Any]) -> dict[str, Any]:
         except ValueError:
             return ast.unparse(node)
 
-    cells = [cell for cell in notebook["cells"] if set(TAGS) & set(cell["metadata"].get("tags", ()))]
-    source = "\n".join("".join(cell["source"]) for cell in cells)
     assignments = [line for line in ast.parse(source).body if isinstance(line, ast.Assign)]
     return {ast.unparse(line.targets[0]): value(line.value) for line in assignments}
 

@@ -4,15 +4,12 @@ import ast
 import asyncio
 import inspect
 
+import matplotlib
 import matplotlib.pyplot as plt
 import nbformat
-from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import display
-from IPython.utils.capture import capture_output
-from traitlets.config import Config
 
+from servebench_lib.review import shell
 from servebench_lib.review.chapters import has_tag
-from servebench_lib.review.kernel import export_figures
 
 SMALL = {"tokens": 300, "sweep_tokens": [100], "path_tokens": 100, "repeats": 1, "ranks": [2], "loads": [0.5]}
 SMALL |= {"seeds": 2, "rates": [30], "client_counts": [2], "duration_s": 0.3}
@@ -37,22 +34,12 @@ def run_cells(cells, parameters, times=1):
 
 
 def run_chapters(chapters, folder, **_):
-    """Stands in for a review's kernels."""
+    """Stands in for a review's processes."""
     (folder / "notebooks").mkdir()
-    for chapter in chapters:
-        shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-        export_figures(shell, folder, chapter.prefix, chapter.slide)
-        try:
-            for cell in chapter.notebook.cells:
-                if cell.cell_type == "code" and not has_tag(cell, "lab-only"):
-                    with capture_output() as captured:
-                        ran = shell.run_cell(cell.source)
-                        ran.raise_error()
-                        if ran.result is not None:
-                            display(ran.result)
-                    cell.outputs = [nbformat.v4.new_output("display_data", each.data) for each in captured.outputs]
-                if has_tag(cell, "parameters"):
-                    shell.push(chapter.parameters)
-        finally:
-            InteractiveShell.clear_instance()
-        nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")
+    backend = matplotlib.get_backend()
+    try:
+        for chapter in chapters:
+            shell.run_cells(chapter, str(folder))
+            nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")
+    finally:
+        matplotlib.use(backend)

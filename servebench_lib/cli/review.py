@@ -25,7 +25,8 @@ def review(args: Namespace) -> None:
             parameters[name] = json.loads(text)
         except ValueError:
             parameters[name] = text
-    report = write_review(dumps, args.output, include=args.include, parameters=parameters, notebooks=args.notebooks)
+    options = {"include": args.include, "parameters": parameters, "notebooks": args.notebooks}
+    report = write_review(dumps, args.output, **options, fork=sys.platform == "linux")
     if args.figure:
         _copy_the_slide(report.parent / "figures", args)
     samples = "" if args.notebooks or args.parameter else " for the bundled synthetic samples"

@@ -6,6 +6,7 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..core.columns import label_columns, labels_of
 from ..core.stats import Array
@@ -112,12 +113,10 @@ def _share_within(first: Array, done: Array, since: float, until: float, rows: R
 
 def _slow_group(batches: Batches) -> Iterator[Pattern]:
     """Yield the slower of two groups, if TPOT falls into two tight ones among requests that decode together."""
-    from scipy.ndimage import percentile_filter
-
     rows = np.flatnonzero(batches.timed)
     rows = rows[(batches.first + batches.done)[rows].argsort()]
     logs = np.log(batches.tpot_s[rows])
-    excess = logs - percentile_filter(logs, 15, _NEIGHBOURS)
+    excess = logs - _low_among_neighbours(logs)
     threshold = np.quantile(excess, 0.97) / 2
     slow = excess > threshold
     if min(slow.sum(), (~slow).sum()) < MIN_REQUESTS / 2:
@@ -127,6 +126,14 @@ def _slow_group(batches: Batches) -> Iterator[Pattern]:
         exposure = np.zeros(len(batches.rows))
         exposure[rows] = slow
         yield SlowGroup(exposure.__getitem__)
+
+
+def _low_among_neighbours(values: Array) -> Array:
+    """Return a low quantile of the values around each. In a long run it is interpolated between fewer places."""
+    windows = sliding_window_view(np.pad(values, _NEIGHBOURS // 2, "symmetric"), _NEIGHBOURS)
+    stride = min(len(values) // _MOST_STREAMS + 1, _NEIGHBOURS)
+    places = np.arange(len(values))
+    return np.asarray(np.interp(places, places[::stride], np.quantile(windows[::stride], 0.15, axis=1)))
 
 
 def _lockstep(batches: Batches) -> Iterator[Pattern]:

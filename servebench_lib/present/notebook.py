@@ -22,7 +22,7 @@ FIGURE_TYPE = "application/vnd.servebench.figure+json"  # lists the files that a
 
 @dataclass(frozen=True)
 class ShownFigure:
-    """A figure on its way to the screen. A review has its kernel export each of these as well."""
+    """A figure on its way to the screen. A review exports each of these as well."""
 
     ax: Axes
     summary: Result | None = None  # that it is the figure of; a review exports its slide

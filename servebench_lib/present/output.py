@@ -83,7 +83,7 @@ def save_figures(figures: Mapping[str, Axes], folder: str | os.PathLike[str]) ->
 def claim_stem(folder: Path, name: str) -> Path:
     """Return `name`, or else `name-2` and so on, under which the folder has no figure.
 
-    An empty PNG file reserves it, since a review's kernels write side by side.
+    An empty PNG file reserves it, since a review's notebooks write side by side.
     """
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):

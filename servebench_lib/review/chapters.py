@@ -1,5 +1,6 @@
 """Which notebooks a review runs, in which order, and on which run."""
 
+import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import nbformat
+import numpy as np
 from nbformat import NotebookNode
 
 from ..core.bundled import ROOT
 from ..core.errors import InputError, Option
-from ..parameters import defaults
+from ..parameters import TAGS, defaults
 
 NOTEBOOKS = {
     "overview": "00_overview",
@@ -25,6 +27,7 @@ NOTEBOOKS = {
     "capacity": "06_capacity",
 }
 _OF_A_RUN = (NOTEBOOKS["overview"], NOTEBOOKS["kv"], NOTEBOOKS["engine"], NOTEBOOKS["sessions"])
+INJECTED = "injected-parameters"  # papermill's tag for the cell that overrides the defaults
 _TIMED = (NOTEBOOKS["wire"], NOTEBOOKS["load"])
 
 
@@ -110,6 +113,7 @@ def choose(inputs: Inputs, include: Collection[str], given: Mapping[str, Any], o
             chapter.parameters["logs"] = []  # they are of several runs, and the comparison shows them
         names = defaults(chapter.notebook)
         chapter.parameters = {name: value for name, value in (values | chapter.parameters).items() if name in names}
+        _inject(chapter.notebook, chapter.parameters)
         if {"all", "details"}.isdisjoint(include):
             _leave_out_details(chapter.notebook)
     return chapters
@@ -152,6 +156,33 @@ def _require_known(given: Mapping[str, Any], chapters: list[Chapter], inputs: In
         raise InputError(
             f"no chosen notebook has the parameter {', '.join(sorted(unknown))}; they have {', '.join(sorted(names))}"
         )
+
+
+def _inject(notebook: NotebookNode, parameters: Mapping[str, Any]) -> None:
+    """Set the parameters in a new cell after the defaults. Outputs and values from an earlier run are removed."""
+    cells = [cell for cell in notebook.cells if not has_tag(cell, INJECTED)]
+    for cell in cells:
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+    if parameters:
+        last = max(place for place, cell in enumerate(cells) if any(has_tag(cell, tag) for tag in TAGS))
+        source = "\n".join(f"{name} = {_literal(value)}" for name, value in parameters.items())
+        cells.insert(last + 1, nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED]}))
+    notebook.cells = cells
+
+
+def _literal(value: Any) -> str:
+    """Return a value as Python source. Anything but a number, a list or a mapping becomes text."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple | set | range):
+        items = ", ".join(map(_literal, value))
+        return f"({items},)" if isinstance(value, tuple) and value else f"[{items}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return repr(value if isinstance(value, int | float | None) else str(value))
 
 
 def _leave_out_details(notebook: NotebookNode) -> None:
@@ -204,7 +235,7 @@ def _own_files(folder: Path | None, wanted: Collection[str]) -> dict[str, Path]:
 
 def _read(file: Path) -> NotebookNode:
     try:
-        notebook: NotebookNode = nbformat.read(file, as_version=4)
+        notebook: NotebookNode = nbformat.v4.upgrade(nbformat.read(file, as_version=4))
         defaults(notebook)
     except SyntaxError as error:
         raise InputError(f"{file}: line {error.lineno} of its parameters cell is not plain Python") from None

@@ -6,8 +6,8 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from ..parameters import TAGS, defaults
-from .chapters import has_tag
+from ..parameters import TAGS, assigned
+from .chapters import INJECTED, has_tag
 
 _HIDDEN = "hidden, since it has user info or a query"
 
@@ -17,14 +17,10 @@ def hidden_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def hide_in_notebook(notebook: NotebookNode) -> None:
-    """Hide the URL where an executed notebook has it: in its metadata and in the cells that set its parameters."""
-    record = notebook.metadata.papermill
-    if not (_is_secret(record.parameters) or _is_secret(defaults(notebook))):
-        return
-    record.parameters = hidden_parameters(record.parameters)
-    record.default_parameters = {}
+    """Hide the URL in the cells that set an executed notebook's parameters."""
     for cell in notebook.cells:
-        if any(has_tag(cell, tag) for tag in (*TAGS, "injected-parameters")):
+        sets_parameters = any(has_tag(cell, tag) for tag in (*TAGS, INJECTED))
+        if sets_parameters and _is_secret(assigned(cell.source)):
             cell.source = re.sub(r"(?m)^url\s*=.*$", f'url = "{_HIDDEN}"', cell.source)
 
 

@@ -1,76 +1,130 @@
-"""Running a review's notebooks with papermill, in this Python."""
+"""Run a review's notebooks, each in a process of its own."""
 
-import logging
+import gc
+import multiprocessing
 import os
+import signal
+import sys
+import threading
+import time
+import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import nbformat
-import papermill
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
-from nbclient.exceptions import DeadKernelError
+import psutil
 
 from ..core.errors import InputError
 from ..core.watch import progress_bar
 from .chapters import Chapter
 from .credentials import hide_in_notebook
+from .shell import run_cells
+
+_MOST_AT_ONCE = 4
+# The library imports these when it first needs them. Forked processes share them if they are imported before.
+_SHARED_IMPORTS = (
+    "matplotlib.pyplot",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_pdf",
+    "matplotlib.backends.backend_svg",
+    "scipy.optimize",
+)
 
 
-def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool) -> None:
-    """Each chapter's notebook becomes its executed copy. The first failure, or an interrupt, ends all kernels."""
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+def run_all(chapters: Sequence[Chapter], folder: Path, *, side_by_side: bool, fork: bool) -> None:
+    """Replace each chapter's notebook with its executed copy. A failure or an interrupt ends all processes."""
     (folder / "notebooks").mkdir()
-    kernels: list[Any] = []
-
-    class OwnKernel(AsyncKernelManager):
-        """A user's "python3" kernel may be another environment, so installed kernels are ignored."""
-
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-            kernels.append(self)
-
+    at_once = min(os.cpu_count() or 1, _MOST_AT_ONCE) if side_by_side else 1
     with progress_bar(len(chapters), "Notebooks") as bar:
-        for timed in (False, True):
-            workers = min(os.cpu_count() or 1, 4) if side_by_side and not timed else 1
-            with ThreadPoolExecutor(workers) as pool:
-                try:
-                    running = [pool.submit(_run, each, folder, OwnKernel) for each in chapters if each.timed == timed]
-                    for done in as_completed(running):
-                        done.result()
-                        bar.update()
-                except BaseException:
-                    pool.shutdown(wait=False, cancel_futures=True)
-                    for process in filter(None, (getattr(kernel.provisioner, "process", None) for kernel in kernels)):
-                        process.kill()
-                    raise
+        _run_some([each for each in chapters if not each.timed], folder, at_once, fork, bar)
+        _run_some([each for each in chapters if each.timed], folder, 1, fork, bar)
 
 
-def _run(chapter: Chapter, folder: Path, kernel: type[AsyncKernelManager]) -> None:
-    """Run all cells but those tagged lab-only. A user's own notebook runs in its folder, as in JupyterLab."""
-    places = str(folder), chapter.prefix, chapter.slide
-    export = f"__import__('{__package__}.kernel', fromlist=['*']).export_figures(get_ipython(), *{places!r})"
+def _run_some(waiting: list[Chapter], folder: Path, at_once: int, fork: bool, bar: Any) -> None:
+    running: dict[Any, _Worker] = {}
     try:
-        chapter.notebook = papermill.execute_notebook(
-            chapter.notebook,
-            None,
-            parameters=chapter.parameters,
-            kernel_name="python3",
-            language="python",
-            kernel_manager_class=kernel,
-            progress_bar=False,
-            extra_arguments=["--log-level=ERROR", f"--IPKernelApp.exec_lines={export}"],
-            shutdown_kernel="graceful" if chapter.own else "immediate",
-            skip_cells_with_tag="lab-only",
-            resources={"metadata": {"path": str(chapter.file.parent) if chapter.own else ""}},
-        )
-    except papermill.PapermillExecutionError as error:
-        kind = "" if error.ename == InputError.__name__ else f"{error.ename}: "
-        raise InputError(f"notebook {chapter.name}, cell {error.cell_index + 1}: {kind}{error.evalue}") from error
-    except DeadKernelError as error:
-        raise InputError(f"notebook {chapter.name}: its kernel died, perhaps for lack of memory") from error
-    chapter.notebook.metadata.papermill.input_path = chapter.file.name
-    hide_in_notebook(chapter.notebook)
-    nbformat.write(chapter.notebook, folder / "notebooks" / f"{chapter.name}.ipynb")
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                worker = _Worker(waiting.pop(0), folder, fork)
+                running[worker.results] = worker
+            for results in wait(list(running)):
+                running[results].finish()
+                del running[results]
+                bar.update()
+    finally:
+        for worker in running.values():
+            worker.kill()
+
+
+class _Worker:
+    """The process of one notebook. That of a user's own notebook, or of a timed one, is always a new interpreter."""
+
+    def __init__(self, chapter: Chapter, folder: Path, fork: bool) -> None:
+        self._chapter = chapter
+        self._folder = folder
+        context = _forking() if fork and not (chapter.own or chapter.timed) else _spawning()
+        self.results, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=_work, args=(chapter, str(folder), sender, os.getpid()))
+        self._process.start()
+        sender.close()
+
+    def finish(self) -> None:
+        """Take the executed notebook and save it, or raise its error."""
+        chapter = self._chapter
+        try:
+            result = self.results.recv()
+        except EOFError:
+            raise InputError(f"notebook {chapter.name}: its process died, perhaps for lack of memory") from None
+        if isinstance(result, InputError):
+            raise result
+        self._process.join()
+        chapter.notebook = nbformat.from_dict(result)
+        hide_in_notebook(chapter.notebook)
+        nbformat.write(chapter.notebook, self._folder / "notebooks" / f"{chapter.name}.ipynb")
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(self._process.pid).kill()
+        self._process.join()
+
+
+def _forking() -> Any:
+    for name in _SHARED_IMPORTS:
+        import_module(name)
+    gc.freeze()  # or each process would scan, and so copy, all that it shares
+    return multiprocessing.get_context("fork")
+
+
+def _spawning() -> Any:
+    """Return a context that starts new interpreters. Unlike the standard library's, it does not rerun `__main__`."""
+    from loky.backend import get_context
+
+    return get_context("loky")
+
+
+def _work(chapter: Chapter, folder: str, sender: Connection, parent: int) -> None:
+    """Send the executed notebook, or its error. A user's own notebook runs in its folder, as in JupyterLab."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
+    warnings.showwarning = _show_warning  # a command records its warnings, and a forked process would do so too
+    if chapter.own:
+        os.chdir(chapter.file.parent)
+        sys.path.insert(0, os.getcwd())
+    try:
+        sender.send(run_cells(chapter, folder))
+    except InputError as error:
+        sender.send(error)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    print(f"{category.__name__}: {message}", file=sys.stderr)
+
+
+def _end_with(parent: psutil.Process) -> None:
+    while parent.is_running():
+        time.sleep(1)
+    os._exit(1)

@@ -29,7 +29,7 @@ from .inputs import inputs_of
 MANIFEST_VERSION = 1
 _INPUTS = ("dump", "dumps", "before", "log", "logs", "experts", "routing", "model", "trace", "other_runs")
 _PATHS = (*_INPUTS, "saved", "folder")
-_SIDE_BY_SIDE_BYTES = 100_000_000  # each kernel holds the dump, so larger ones take turns
+_SIDE_BY_SIDE_BYTES = 100_000_000  # each notebook holds the dump, so larger ones take turns
 _NAME = re.compile(r"\.servebench-(?P<pid>\d+)-\w{8}")
 _CONTENTS = {
     "figures",
@@ -49,6 +49,7 @@ def write_review(
     include: Sequence[str] = (),
     parameters: Mapping[str, Any] | None = None,
     notebooks: str | os.PathLike[str] | None = None,
+    fork: bool = False,
 ) -> Path:
     """Run the notebooks into a report. Nothing in `folder` changes unless every notebook succeeds.
 
@@ -59,6 +60,8 @@ def write_review(
         include: Any of "details", "wire", "balance", "load", "compare", "capacity", "engine" and "sessions", or "all".
         parameters: Each goes to the notebooks that have it.
         notebooks: A folder of your own notebooks, to run in place of the bundled ones.
+        fork: Start the bundled notebooks from copies of this process, which saves their imports. That is safe only
+            on Linux, in a script with no threads or figures of its own.
 
     Returns:
         The path of the report's page.
@@ -81,7 +84,7 @@ def write_review(
     require_no_input(*(target / name for name in _CONTENTS))  # before the notebooks take their time
     with draft_folder(target) as draft:
         small = sum(file.stat().st_size for file in inputs) < _SIDE_BY_SIDE_BYTES
-        execute.run_all(chosen, draft, side_by_side=small)
+        execute.run_all(chosen, draft, side_by_side=small, fork=fork)
         manifest = {
             "format_version": MANIFEST_VERSION,
             "inputs": [{"path": str(file), "sha256": sha256(file)} for file in inputs],

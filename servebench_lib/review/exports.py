@@ -1,4 +1,4 @@
-"""What a review sets up inside the kernel that runs a notebook."""
+"""Save the figures that a review's notebook shows, as it runs."""
 
 import base64
 import sys
