@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -36,6 +36,12 @@ MAX_TRAFFIC = 100_000
 MODEL_ERROR = 0.1  # of a predicted change, on a log scale: the model is simpler than the system
 
 
+class _Unchanged(NamedTuple):
+    measured: dict[str, float]
+    draws: pd.DataFrame
+    pooled: pd.DataFrame
+
+
 @dataclass(frozen=True)
 class Baseline:
     """What every prediction from one run starts from.
@@ -51,7 +57,7 @@ class Baseline:
     declined: str
     covers: Scope
     of_requests: int = 0
-    _unchanged: dict[bool, pd.DataFrame] = field(default_factory=dict, repr=False)
+    _unchanged: dict[bool, _Unchanged] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(
@@ -83,16 +89,25 @@ class Baseline:
         """Return the baseline of a model that knows the size of a token's KV."""
         return replace(self, model=self.model and replace(self.model, kv_bytes_per_token=kv_bytes_per_token))
 
-    def unchanged_draws(self, *, both_routes: bool = False) -> pd.DataFrame:
-        """Return the `outcomes` with no change."""
+    def _without_change(self, both_routes: bool) -> _Unchanged:
         assert self.model
         if both_routes not in self._unchanged:
-            self._unchanged[both_routes] = outcomes(self.model, Levers(), self.among(both_routes))
+            among = self.among(both_routes)
+            draws = outcomes(self.model, Levers(), among)
+            self._unchanged[both_routes] = _Unchanged(measured(self.model, among), draws, pooled(draws))
         return self._unchanged[both_routes]
+
+    def measured(self, *, both_routes: bool = False) -> dict[str, float]:
+        """Return the run's own numbers, as an `outcome` has them."""
+        return self._without_change(both_routes).measured
+
+    def unchanged_draws(self, *, both_routes: bool = False) -> pd.DataFrame:
+        """Return the `outcomes` with no change."""
+        return self._without_change(both_routes).draws
 
     def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
         """Return those `pooled`."""
-        return pooled(self.unchanged_draws(both_routes=both_routes))
+        return self._without_change(both_routes).pooled
 
     def declines(self, levers: Levers) -> str:
         """Return the reason why this change cannot be predicted, or nothing."""
@@ -177,7 +192,7 @@ class Baseline:
         """
         assert self.model
         before = self.unchanged(both_routes=both_routes).iloc[0]
-        run = measured(self.model, self.among(both_routes))
+        run = self.measured(both_routes=both_routes)
         moved, batch_moved = (math.log(after[key][0] / before[key]) for key in (name, "most_decoding"))
         batch_error = _PAST_BUSIEST_ERROR * batch_moved if batch_moved > 0 else -MODEL_ERROR * batch_moved
         error = MODEL_ERROR * abs(moved) + batch_error * (self.model.colocated or name.startswith("tpot"))
@@ -198,7 +213,7 @@ class Baseline:
         model = self.model
         if not model:
             return found
-        run = measured(model)
+        run = self.measured()
         unchanged = self.unchanged().iloc[0]
         for stat in ("p50_s", "p90_s"):
             found |= {f"run_{stat}": run[f"{self.covers}_{stat}"], f"replay_{stat}": unchanged[f"{self.covers}_{stat}"]}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import no_arrival_rate
 from .levers import Levers, effective
-from .outcomes import measured, outcome, pooled
+from .outcomes import outcome, pooled
 from .sustained import Slo
 
 _LEAST_CHANGE = 0.02
@@ -86,7 +87,7 @@ class WhatIf(Result):
             table[column] = [[self._named(name) for name in names] for names in table[column]]
         return table
 
-    @property
+    @cached_property
     def predictions(self) -> list[Any]:
         """The `rows` as named tuples."""
         return list(self.rows.itertuples(index=False, name="Prediction"))
@@ -159,7 +160,7 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     assert model
     both_routes = levers.offload_above is not None
     among = baseline.among(both_routes)
-    run = measured(model, among)
+    run = baseline.measured(both_routes=both_routes)
     keys = {name: name if name in run else f"{baseline.covers}_{name}" for name in (*_TIMES, *RATES, *also)}
     before = baseline.unchanged(both_routes=both_routes)
     first = outcome(model, levers, 0, among)

@@ -31,7 +31,6 @@ from .advice import (
 from .assumptions import change_caveats, lower_bound_caveat, simulation_caveats
 from .flags import flags_of
 from .levers import NEVER, Levers
-from .outcomes import measured
 from .predictions import RATES, WhatIf, with_ends
 
 _TAIL_LEADS = 1.3  # how many times as far p90 must move as p50, for the headline to give it too
@@ -246,7 +245,7 @@ def rows_of_today(result: WhatIf, budget: Budget) -> list[dict[str, Any]]:
     if not (baseline.model and result.made):
         return []
     both_routes = result.made[0].both_routes
-    run: dict[str, Any] = measured(baseline.model, baseline.among(both_routes))
+    run: dict[str, Any] = dict(baseline.measured(both_routes=both_routes))
     run["change"] = "measured, all routes" if both_routes else "measured"
     run["tpot_p50_s"] = budget.tpot["p50_s"]  # a long run is simulated in stretches
     run["tpot_p90_s"] = budget.tpot["p90_s"]

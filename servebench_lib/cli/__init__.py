@@ -1,11 +1,15 @@
 """The `servebench` command. It imports nothing heavy until it can handle Ctrl-C."""
 
+import gc
 import sys
 from collections.abc import Sequence
+
+_YOUNG_OBJECTS = 50_000  # between two collections. At the default of 700, they take a tenth of a command's time
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 when a gate of `compare` fails, or 2 for an error."""
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         from .dispatch import run
 

@@ -13,7 +13,7 @@ from .common import in_flags
 
 _MODULES = {"explain": "capacity", "plan": "capacity", "cache": "capacity", "runs": "compare", "init": "review"}
 
-gc.freeze()  # what was imported lives to the end, and scanning it again and again takes a tenth of a command's time
+gc.freeze()  # what was imported lives to the end, so no collection has to scan it
 
 
 def run(argv: Sequence[str] | None) -> int:

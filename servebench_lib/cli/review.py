@@ -11,10 +11,13 @@ from ..core.inputs import require_new, write_files
 from .common import LINK, SEVERAL, SLOS, given, how_it_ran, reading, theme_of
 from .flags import DEFAULT_DUMP
 
+# jsonschema would import these, which takes over a second, for formats that notebooks do not use.
+_UNUSED_VALIDATORS = ("rfc3987_syntax", "rfc3986_validator", "isoduration")
+
 
 def review(args: Namespace) -> None:
-    # jsonschema would import this, which takes over a second, for a format that notebooks do not use.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    for name in _UNUSED_VALIDATORS:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     from ..review import write_review
 
     dumps = args.dumps or ([DEFAULT_DUMP] if Path(DEFAULT_DUMP).exists() else [])

@@ -10,7 +10,6 @@ import pandas as pd
 from ..capacity.assumptions import memory_caveats
 from ..capacity.baseline import Baseline
 from ..capacity.levers import Levers
-from ..capacity.outcomes import measured
 from ..capacity.predictions import KV_RESOURCES, predict
 from ..capacity.questions import Several
 from ..capacity.sweeps import combinations
@@ -117,7 +116,7 @@ def _table(baseline: Baseline, changes: list[Levers]) -> pd.DataFrame:
     if baseline.model:
         unchanged = baseline.unchanged()
         interval = dict(zip(_INTERVAL, baseline.estimate("kv_p50_s", unchanged)[1:], strict=True))
-        rows.append({"scenario": "measured", **measured(baseline.model)})
+        rows.append({"scenario": "measured", **baseline.measured()})
         rows.append({"scenario": "simulated, no change", "traffic": 1, **unchanged.iloc[0], **interval})
     predictions = predict(baseline, changes, also=_TIMES).to_dict("records")
     for change, row in zip(changes, predictions, strict=True):

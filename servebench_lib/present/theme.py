@@ -59,6 +59,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": "large",
     "axes.titleweight": "bold",
     "axes.titlepad": 10,
+    "axes.titley": 1.0,  # or every drawing measures the axes again to place it
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#E4E4E4",
@@ -132,7 +133,10 @@ def style() -> AbstractContextManager[None]:
 
     # A notebook's backend turns interactive mode on as it starts, which the end of a style's context would undo.
     plt.draw_if_interactive()  # type: ignore[no-untyped-call]
-    fonts: dict[Any, Any] = {"font.family": [current.font, Theme.font], "font.size": current.font_size}
+    fonts: dict[Any, Any] = {
+        "font.family": list(dict.fromkeys([current.font, Theme.font])),
+        "font.size": current.font_size,
+    }
     text: dict[Any, Any] = dict.fromkeys(_TEXT_COLOURS, text_colour())
     size: dict[Any, Any] = {"figure.figsize": current.size or INCHES}
     return plt.style.context(["seaborn-v0_8-whitegrid", _STYLE, fonts, text, size])

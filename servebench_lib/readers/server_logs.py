@@ -67,6 +67,8 @@ class Servers:
     @property
     def occupancy(self) -> pd.DataFrame:
         """At each logged `time_s`, the requests `running` and `waiting` on all ranks, and the mean `kv_usage`."""
+        if self.lines.empty:
+            return pd.DataFrame(columns=["time_s", "running", "waiting", "kv_usage"])
         lines = self.lines.reindex(columns=["time_s", "log", "kind", "rank", "batch", "queued", "kv_usage"])
         lines = lines[lines["kind"] == "decode"]
         table = {}

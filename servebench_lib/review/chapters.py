@@ -1,5 +1,6 @@
 """Which notebooks a review runs, in which order, and on which run."""
 
+import json
 import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -149,7 +150,7 @@ def _require_known(given: Mapping[str, Any], chapters: list[Chapter], inputs: In
     """Refuse a parameter that no chapter has. Those of KV transfer are accepted for any dump."""
     notebooks = [chapter.notebook for chapter in chapters]
     if inputs.dumps:
-        notebooks.append(_read(_bundled(NOTEBOOKS["kv"])))
+        notebooks.append(json.loads(_bundled(NOTEBOOKS["kv"]).read_bytes()))
     names = {name for notebook in notebooks for name in defaults(notebook)}
     unknown = set(given) - names
     if unknown:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
@@ -17,6 +17,7 @@ from typing import Any
 
 import nbformat
 import psutil
+from nbformat import NotebookNode
 
 from ..core.errors import InputError
 from ..core.watch import progress_bar
@@ -66,9 +67,10 @@ class _Worker:
     def __init__(self, chapter: Chapter, folder: Path, fork: bool) -> None:
         self._chapter = chapter
         self._folder = folder
-        context = _forking() if fork and not (chapter.own or chapter.timed) else _spawning()
+        forked = fork and not (chapter.own or chapter.timed)
+        context = _forking() if forked else _spawning()
         self.results, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_work, args=(chapter, str(folder), sender, os.getpid()))
+        self._process = context.Process(target=_work, args=(chapter, str(folder), sender, os.getpid(), forked))
         self._process.start()
         sender.close()
 
@@ -87,8 +89,12 @@ class _Worker:
         nbformat.write(chapter.notebook, self._folder / "notebooks" / f"{chapter.name}.ipynb")
 
     def kill(self) -> None:
+        """End the process, and all that it has started."""
         with suppress(psutil.NoSuchProcess):
-            psutil.Process(self._process.pid).kill()
+            process = psutil.Process(self._process.pid)
+            for each in [process, *process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
         self._process.join()
 
 
@@ -106,7 +112,7 @@ def _spawning() -> Any:
     return get_context("loky")
 
 
-def _work(chapter: Chapter, folder: str, sender: Connection, parent: int) -> None:
+def _work(chapter: Chapter, folder: str, sender: Connection, parent: int, forked: bool) -> None:
     """Send the executed notebook, or its error. A user's own notebook runs in its folder, as in JupyterLab."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
@@ -115,9 +121,25 @@ def _work(chapter: Chapter, folder: str, sender: Connection, parent: int) -> Non
         os.chdir(chapter.file.parent)
         sys.path.insert(0, os.getcwd())
     try:
-        sender.send(run_cells(chapter, folder))
+        sender.send(_run_with_helpers(chapter, folder) if forked else run_cells(chapter, folder))
     except InputError as error:
         sender.send(error)
+
+
+def _run_with_helpers(chapter: Chapter, folder: str) -> NotebookNode:
+    """Return the executed notebook. What its cells do not wait for runs in forked processes beside them."""
+    helpers = []
+
+    def aside(task: Callable[[], None]) -> None:
+        helpers.append(multiprocessing.get_context("fork").Process(target=task))
+        helpers[-1].start()
+
+    notebook = run_cells(chapter, folder, aside)
+    for helper in helpers:
+        helper.join()
+    if any(helper.exitcode for helper in helpers):
+        raise InputError(f"notebook {chapter.name}: its slide or trace could not be saved")
+    return notebook
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

@@ -2,6 +2,8 @@
 
 import base64
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +17,20 @@ from ..present.output import DPI, claim_stem, close, write_figure
 from ..summary import plot_slide
 from ..summary.answer import Summary
 
+Aside = Callable[[Callable[[], None]], object]  # runs a task, now or in the background
 
-def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
-    """Have this IPython shell save each figure that a cell draws, and a summary's slide and trace."""
+
+def export_figures(shell: Any, folder: str, prefix: str, slide: str, aside: Aside) -> None:
+    """Have this IPython shell save each figure that a cell draws, and a summary's slide and trace.
+
+    No cell waits for the last two, so they are handed to `aside`.
+    """
     figures = Path(folder, "figures")
     figures.mkdir(exist_ok=True)
 
     def export(shown: ShownFigure) -> Any:
         if isinstance(shown.summary, Summary):
-            export_summary(shown.summary)
+            aside(partial(export_summary, shown.summary, claim_stem(figures, slide)))
         if is_empty(shown.ax):
             return shown._repr_mimebundle_()
         chart = chart_of(shown.ax)
@@ -39,9 +46,9 @@ def export_figures(shell: Any, folder: str, prefix: str, slide: str) -> None:
         width = int.from_bytes(pixels[16:20]) * 100 // DPI  # from the PNG's header
         return forms, {"image/png": {"width": width}}
 
-    def export_summary(summary: Summary) -> None:
+    def export_summary(summary: Summary, stem: Path) -> None:
         ax = plot_slide(summary)
-        write_figure(ax, claim_stem(figures, slide), overwrite=True)
+        write_figure(ax, stem, overwrite=True)
         close(ax)
         if isinstance(summary.subject, Budget):
             save_trace(summary.subject, Path(folder, f"{prefix}trace.json"), overwrite=True)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import operator
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
@@ -16,7 +17,7 @@ from traitlets.config import Config
 
 from ..core.errors import InputError
 from .chapters import Chapter, has_tag
-from .exports import export_figures
+from .exports import Aside, export_figures
 
 
 class _Publisher(DisplayPublisher):
@@ -80,12 +81,12 @@ class _Stream(io.TextIOBase):
         return len(text)
 
 
-def run_cells(chapter: Chapter, folder: str) -> NotebookNode:
+def run_cells(chapter: Chapter, folder: str, aside: Aside = operator.call) -> NotebookNode:
     """Return the notebook with the outputs of all cells but those tagged lab-only. Figures are saved in `folder`."""
     _Shell.clear_instance()
     config = Config({"HistoryManager": {"enabled": False}})
     shell = _Shell.instance(config=config, displayhook_class=_Hook, display_pub_class=_Publisher)
-    export_figures(shell, folder, chapter.prefix, chapter.slide)
+    export_figures(shell, folder, chapter.prefix, chapter.slide, aside)
     matplotlib.use("module://matplotlib_inline.backend_inline")
     try:
         for number, cell in enumerate(chapter.notebook.cells, 1):
