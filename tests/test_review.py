@@ -1,5 +1,6 @@
 """These execute the notebooks."""
 
+import copy
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ import nbformat
 import pytest
 from builders import record, records_of
 from in_process import run_chapters
+from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import servebench_lib as sb
@@ -177,3 +179,66 @@ def test_peoples_own_notebooks_are_run_and_a_failure_changes_nothing(tmp_path, c
     assert status == 2 and err.splitlines()[-1].startswith("servebench: error: notebook 0")
     assert before == {file: file.read_bytes() for file in (tmp_path / "out").rglob("*.*")}
     assert "no notebook in it" in cli("review", "--notebooks", tmp_path / "mine/data", "-o", tmp_path / "out")[2]
+
+
+def own_notebook(folder, *sources, **defaults):
+    """A folder whose two notebooks are this one, and an empty one."""
+    source = "\n".join(f"{name} = {value!r}" for name, value in {"dump": None, **defaults}.items())
+    parameters = new_code_cell(source, metadata={"tags": ["parameters"]})
+    folder.mkdir()
+    nbformat.write(new_notebook(cells=[parameters, *map(new_code_cell, sources)]), folder / "00_overview.ipynb")
+    nbformat.write(new_notebook(cells=[parameters]), folder / "01_kv_transfer.ipynb")
+    return folder
+
+
+@pytest.mark.long
+def test_a_notebook_has_the_outputs_that_a_stock_kernel_gives(tmp_path):
+    mine = own_notebook(
+        tmp_path / "mine",
+        "%matplotlib inline\nimport asyncio, sys\nimport matplotlib.pyplot as plt\nimport pandas as pd",
+        "from beside import word\nprint(word)\ndisplay(pd.Series([1]).to_frame())\nprint('b', file=sys.stderr)\n3",
+        "await asyncio.sleep(0, value)",
+        "4;",
+        "shown = display('old', display_id=True)\nshown.update('new')",
+        "plt.plot([1, 2])\nplt.show()",
+        value=None,
+    )
+    (mine / "beside.py").write_text("word = 'a'")
+    value = {'it\'s\n"x"': [1.5, float("inf"), None, True]}
+    write_review([], tmp_path / "out", notebooks=mine, parameters={"value": value})
+    ours = nbformat.read(tmp_path / "out/notebooks/00_overview.ipynb", as_version=4)
+    nbformat.validate(ours)
+    stock = NotebookClient(copy.deepcopy(ours), kernel_name="python3", resources={"metadata": {"path": mine}}).execute()
+
+    def shown(notebook):
+        outputs = (output for cell in notebook.cells for output in cell.outputs)
+        forms = (output.get("text") or output.data.get("image/png", "")[:5] or output.data for output in outputs)
+        return sorted(json.dumps(form, sort_keys=True) for form in forms)
+
+    assert shown(ours) == shown(stock) and len(shown(ours)) == 7
+    assert ours.cells[4].outputs[0].data["text/plain"] == repr(value)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("1 / 0", "cell 2: ZeroDivisionError"),
+        ("def", "cell 2: SyntaxError"),
+        ("class Broken:\n    def _repr_html_(self):\n        raise KeyError(1)\nBroken()", "cell 2: KeyError"),
+        ("import os\nos._exit(9)", "its process died"),
+    ],
+)
+def test_a_notebook_that_fails_is_named(source, message, tmp_path):
+    with pytest.raises(sb.InputError, match=f"notebook 00_overview.*{message}"):
+        write_review([], tmp_path / "out", notebooks=own_notebook(tmp_path / "mine", source))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.long
+def test_forked_notebooks_give_the_report_of_new_interpreters(tmp_path):
+    command = [sys.executable, "-m", "servebench_lib", "review", "-o", tmp_path / "forked"]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    write_review([], tmp_path / "new")
+    for name in ("findings.md", "figures/summary.png", "figures/kv-fit.png", "trace.json"):
+        assert (tmp_path / "forked" / name).read_bytes() == (tmp_path / "new" / name).read_bytes()

@@ -1,8 +1,11 @@
 """The `servebench` command. It imports nothing heavy until it can handle Ctrl-C."""
 
 import gc
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 _YOUNG_OBJECTS = 50_000  # between two collections. At the default of 700, they take a tenth of a command's time
 
@@ -19,6 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("servebench: interrupted", file=sys.stderr)
         return 130
+
+
+def console() -> NoReturn:
+    """Run the command, and exit without the tenth of a second that Python takes to free its objects one by one."""
+    status = main()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def _was_interrupted(error: BaseException | None) -> bool:

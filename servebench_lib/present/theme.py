@@ -67,6 +67,7 @@ _STYLE: dict[Any, Any] = {
     "legend.edgecolor": PALE,
     "lines.linewidth": 2.2,
     "svg.fonttype": "none",  # text stays text
+    "text.hinting": "no_hinting",  # which takes time, and does nothing for large type
     "text.parse_math": False,  # a "$" in a worker's name is a dollar sign
     "text.usetex": False,
 }

@@ -168,7 +168,8 @@ def _inject(notebook: NotebookNode, parameters: Mapping[str, Any]) -> None:
     if parameters:
         last = max(place for place, cell in enumerate(cells) if any(has_tag(cell, tag) for tag in TAGS))
         source = "\n".join(f"{name} = {_literal(value)}" for name, value in parameters.items())
-        cells.insert(last + 1, nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED]}))
+        cell = {**cells[last], "id": INJECTED, "source": source, "metadata": {"tags": [INJECTED]}, "outputs": []}
+        cells.insert(last + 1, nbformat.from_dict(cell))
     notebook.cells = cells
 
 
@@ -235,6 +236,9 @@ def _own_files(folder: Path | None, wanted: Collection[str]) -> dict[str, Path]:
 
 
 def _read(file: Path) -> NotebookNode:
+    """Return a notebook. Only a user's own is validated, since compiling the schema takes time."""
+    if file == _bundled(file.stem):
+        return NotebookNode(nbformat.v4.reads(file.read_text(encoding="utf-8")))
     try:
         notebook: NotebookNode = nbformat.v4.upgrade(nbformat.read(file, as_version=4))
         defaults(notebook)

@@ -86,7 +86,8 @@ class _Worker:
         self._process.join()
         chapter.notebook = nbformat.from_dict(result)
         hide_in_notebook(chapter.notebook)
-        nbformat.write(chapter.notebook, self._folder / "notebooks" / f"{chapter.name}.ipynb")
+        file = self._folder / "notebooks" / f"{chapter.name}.ipynb"
+        file.write_text(nbformat.v4.writes(chapter.notebook), encoding="utf-8")
 
     def kill(self) -> None:
         """End the process, and all that it has started."""

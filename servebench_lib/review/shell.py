@@ -3,6 +3,7 @@
 import base64
 import io
 import operator
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
@@ -12,7 +13,6 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from nbformat import NotebookNode
-from nbformat.v4 import new_output
 from traitlets.config import Config
 
 from ..core.errors import InputError
@@ -43,7 +43,7 @@ class _Publisher(DisplayPublisher):
 
     def add_text(self, stream: str, text: str) -> None:
         if not self.outputs or self.outputs[-1].get("name") != stream:
-            self.outputs.append(new_output("stream", name=stream))
+            self.outputs.append(NotebookNode(output_type="stream", name=stream, text=""))
         self.outputs[-1].text += text
 
 
@@ -59,13 +59,15 @@ class _Hook(DisplayHook):
 
 
 class _Shell(InteractiveShell):
-    """A shell with no terminal."""
+    """A shell with no terminal. `errors` also has those that IPython only shows, as when an output cannot be drawn."""
+
+    errors: list[BaseException | None]
 
     def enable_gui(self, gui: Any = None) -> None:
         """Accept `%matplotlib inline`, which needs no event loop."""
 
     def showtraceback(self, *_: Any, **__: Any) -> None:
-        """Print nothing, since a review reports the error in one line."""
+        self.errors.append(sys.exception())
 
 
 class _Stream(io.TextIOBase):
@@ -97,18 +99,19 @@ def run_cells(chapter: Chapter, folder: str, aside: Aside = operator.call) -> No
     return chapter.notebook
 
 
-def _run(shell: InteractiveShell, cell: NotebookNode, place: str) -> None:
+def _run(shell: _Shell, cell: NotebookNode, place: str) -> None:
     publisher = shell.display_pub
     assert isinstance(publisher, _Publisher)
     publisher.outputs = []
+    shell.errors = []
     with (
         redirect_stdout(_Stream("stdout", publisher.add_text)),
         redirect_stderr(_Stream("stderr", publisher.add_text)),
     ):
-        result = shell.run_cell(cell.source, store_history=True)
+        result = shell.run_cell(cell.source, store_history=True)  # type: ignore[no-untyped-call]
     cell.outputs = publisher.outputs
     cell.execution_count = result.execution_count
-    error = result.error_before_exec or result.error_in_exec
+    error = result.error_before_exec or result.error_in_exec or next(iter(shell.errors), None)
     if error and not has_tag(cell, "raises-exception"):
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(f"{place}: {kind}{error}")
