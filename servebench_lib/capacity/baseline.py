@@ -7,6 +7,7 @@ of TTFT p90 is at least the run's quantile 1 − 0.1/K².
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -51,17 +52,25 @@ class Baseline:
         declined: Why nothing can be predicted from this run, if so.
         covers: Whether the times are TTFT, or KV time for a run that has no more.
         of_requests: How many requests the budget covers. The model may have fewer.
+        executor: Simulates the draws in parallel, while a question is being answered.
     """
 
     model: Model | None = field(repr=False)
     declined: str
     covers: Scope
     of_requests: int = 0
-    _unchanged: dict[bool, _Unchanged] = field(default_factory=dict, repr=False)
+    executor: Executor | None = field(default=None, repr=False)
+    _unchanged: dict[bytes, _Unchanged] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(
-        cls, pipeline: FittedRun, closed_loop: int | None, *, kv_only: bool = False, anomalies: Sequence[Anomaly] = ()
+        cls,
+        pipeline: FittedRun,
+        closed_loop: int | None,
+        *,
+        kv_only: bool = False,
+        anomalies: Sequence[Anomaly] = (),
+        executor: Executor | None = None,
     ) -> Self:
         """Return a run's baseline. A change can remove the faults among `anomalies`."""
         if closed_loop is not None and not (closed_loop >= 0 and closed_loop % 1 == 0):
@@ -76,12 +85,12 @@ class Baseline:
         if model.shares["unexplained"] > MOST_UNEXPLAINED:
             return cls(None, not_simulated(model, TIME_NAMES[covers]), covers)
         covered = pipeline.covered if pipeline.first_run is None else pipeline.covered & pipeline.first_run
-        baseline = cls(model, "", covers, int(covered.sum()))
+        baseline = cls(model, "", covers, int(covered.sum()), executor)
         failed = baseline.check.index[~baseline.check["passed"]]
         if failed.empty:
             return baseline
         if not model.colocated and failed.str.startswith("tpot").all():  # the stages before decoding still hold
-            return cls(replace(model, has_tpot=False), "", covers, baseline.of_requests)
+            return cls(replace(model, has_tpot=False), "", covers, baseline.of_requests, executor)
         missed = heading(failed[0].removesuffix("_s"))
         return replace(baseline, declined=f"the simulation with no change does not reproduce the run's {missed}")
 
@@ -89,25 +98,30 @@ class Baseline:
         """Return the baseline of a model that knows the size of a token's KV."""
         return replace(self, model=self.model and replace(self.model, kv_bytes_per_token=kv_bytes_per_token))
 
-    def _without_change(self, both_routes: bool) -> _Unchanged:
+    def without_executor(self) -> Self:
+        """Return the baseline that a result keeps, since the caller may shut the executor down."""
+        return replace(self, executor=None) if self.executor else self
+
+    def _without_change(self, among: Array) -> _Unchanged:
+        """Return the run's numbers and those of its simulation, for these requests. Each is computed once."""
         assert self.model
-        if both_routes not in self._unchanged:
-            among = self.among(both_routes)
-            draws = outcomes(self.model, Levers(), among)
-            self._unchanged[both_routes] = _Unchanged(measured(self.model, among), draws, pooled(draws))
-        return self._unchanged[both_routes]
+        key = among.tobytes()
+        if key not in self._unchanged:
+            draws = outcomes(self.model, Levers(), among, self.executor)
+            self._unchanged[key] = _Unchanged(measured(self.model, among), draws, pooled(draws))
+        return self._unchanged[key]
 
     def measured(self, *, both_routes: bool = False) -> dict[str, float]:
         """Return the run's own numbers, as an `outcome` has them."""
-        return self._without_change(both_routes).measured
+        return self._without_change(self.among(both_routes)).measured
 
     def unchanged_draws(self, *, both_routes: bool = False) -> pd.DataFrame:
         """Return the `outcomes` with no change."""
-        return self._without_change(both_routes).draws
+        return self._without_change(self.among(both_routes)).draws
 
     def unchanged(self, *, both_routes: bool = False) -> pd.DataFrame:
         """Return those `pooled`."""
-        return self._without_change(both_routes).pooled
+        return self._without_change(self.among(both_routes)).pooled
 
     def declines(self, levers: Levers) -> str:
         """Return the reason why this change cannot be predicted, or nothing."""
@@ -135,12 +149,12 @@ class Baseline:
         """
         assert self.model
         model = self.model
-        tuned = (model.held_out != model.scored).any()
-        refits = (outcomes(model, Levers(), model.held_out) if tuned else self.unchanged_draws())[1:]
+        held_out = self._without_change(model.held_out)
+        refits = held_out.draws[1:]
         tolerance = pd.Series(_TOLERANCES).rename(lambda name: name if "tpot" in name else f"{self.covers}_{name}")
         if model.simulates_sessions_cache:
             tolerance["miss_rate"] = _MISS_RATE_TOLERANCE
-        run = pd.Series(measured(model, model.held_out))[tolerance.index].dropna()
+        run = pd.Series(held_out.measured)[tolerance.index].dropna()
         refits = refits[run.index]
         ratio = refits.median() / run
         miss = np.maximum(ratio, 1 / ratio)

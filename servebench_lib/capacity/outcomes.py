@@ -1,7 +1,9 @@
 """A change, simulated on each of a model's draws and summed up in a row of numbers for each."""
 
 import math
+from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,12 +21,16 @@ from .scenarios import changed, copies_of
 
 PERCENTILES = (50, 90, 99)
 _MAX_COPIES = 8  # of the run's requests, beyond which a part of the replicas stands for all
+_WORTH_SENDING = 1500  # requests. Fewer are simulated in less time than another process takes to get them
 _INSTANT_S = 1e-9
 
 
-def outcomes(model: Model, levers: Levers, among: Array | None = None) -> pd.DataFrame:
-    """Return the `outcome` of each draw as a row: that of the fit itself, and then those of its refits."""
-    return pd.DataFrame([outcome(model, levers, draw, among) for draw in range(len(model.draws))])
+def outcomes(
+    model: Model, levers: Levers, among: Array | None = None, executor: Executor | None = None, first: int = 0
+) -> pd.DataFrame:
+    """Return the `outcome` of each draw from the `first` as a row: that of the fit itself, and then its refits'."""
+    spread = executor.map if executor and len(model.traffic.rows) > _WORTH_SENDING else map
+    return pd.DataFrame(spread(partial(outcome, model, levers, among=among), range(first, len(model.draws))))
 
 
 def pooled(draws: pd.DataFrame) -> pd.DataFrame:

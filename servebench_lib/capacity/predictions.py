@@ -17,7 +17,7 @@ from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
 from .evidence import no_arrival_rate
 from .levers import Levers, effective
-from .outcomes import outcome, pooled
+from .outcomes import outcome, outcomes, pooled
 from .sustained import Slo
 
 _LEAST_CHANGE = 0.02
@@ -169,8 +169,8 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     if usual and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
         after = before * moved
     else:
-        refits = [outcome(model, levers, draw, among) for draw in range(1, len(before))]
-        after = pooled(pd.DataFrame([first, *refits]))
+        refits = outcomes(model, levers, among, baseline.executor, first=1)
+        after = pooled(pd.concat([pd.DataFrame([first]), refits]))
 
     row: dict[str, Any] = {}
     effects = {}

@@ -70,6 +70,7 @@ def what_if(
     slo_tpot_s: float | None = None,
     percentile: float = 90,
     closed_loop: int | None = None,
+    executor: Executor | None = None,
 ) -> WhatIf:
     """Predict TTFT, TPOT and throughput with the given changes made together, or rank the usual changes.
 
@@ -110,6 +111,7 @@ def what_if(
         slo_tpot_s: The longest TPOT that is acceptable.
         percentile: Where the SLOs apply: 50, 90 or 99.
         closed_loop: How many clients the run itself had, or 0 for an open loop. By default, the run shows it.
+        executor: Runs a large run's simulations in parallel.
 
     Returns:
         The predictions, each beside its baseline. One that the run gives no evidence on is declined with the reason.
@@ -127,7 +129,7 @@ def what_if(
     slo = Slo.checked(slo_ttft_s, slo_tpot_s, percentile) if (slo_ttft_s, slo_tpot_s) != (None, None) else None
     if slo and percentile not in PERCENTILES:
         raise InputError(f"percentile={percentile!r}: a what-if gives only {in_words(list(map(str, PERCENTILES)))}")
-    baseline = baseline_of([budget], closed_loop)
+    baseline = baseline_of([budget], closed_loop, executor)
     optimize = _objective(optimize, baseline)
     if any(levers.link_gbps or levers.host_gbps for levers in changes):
         value_bytes = kv_value_bytes or budget.pipeline.ran_with.kv_value_bytes or 2
@@ -137,6 +139,7 @@ def what_if(
     if not asked:
         changes = usual_changes(baseline.model) if baseline.model and not baseline.declined else []
     rows = predict(baseline, changes, usual=not asked)
+    baseline = baseline.without_executor()
     if swept:
         rows = values_of(changes, swept).join(rows)
     by_key = {each.key: each for each in changes}
@@ -261,7 +264,9 @@ def plan(
     return replace(result, findings=plan_findings(result, first.pipeline.requests))
 
 
-def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Baseline:
+def baseline_of(
+    budgets: Sequence[Budget], closed_loop: int | None = None, executor: Executor | None = None
+) -> Baseline:
     """Return the baseline of the first run, with the costs and limits that all of the runs give."""
     first, *others = (budget.pipeline for budget in budgets)
     for other in others:
@@ -269,7 +274,7 @@ def baseline_of(budgets: Sequence[Budget], closed_loop: int | None = None) -> Ba
         if reason:
             return Baseline(None, reason, "ttft")
     if not others or cannot_simulate(first, kv_only=False):
-        return Baseline.of(first, closed_loop, anomalies=budgets[0].found)
+        return Baseline.of(first, closed_loop, anomalies=budgets[0].found, executor=executor)
     return Baseline.of(FittedRun.joined([first, *others]), closed_loop)
 
 

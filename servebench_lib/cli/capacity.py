@@ -14,7 +14,7 @@ from ..core.errors import InputError
 from ..readers.server_logs import kv_value_bytes_of
 from .common import KV_SIZE, LINK, LOGS, SLOS, given, how_it_ran, print_findings, reading, write_figure
 
-_MOST_WORKERS = 6  # a plan simulates at most about this many draws at once
+_MOST_WORKERS = 6  # about this many draws are simulated at once
 
 
 def explain(args: Namespace) -> None:
@@ -26,7 +26,9 @@ def explain(args: Namespace) -> None:
         print_findings(args, request.findings)
         return
     predict = sb.capacity.sweep_offload if args.sweep_offload else sb.capacity.what_if
-    what_if = predict(budget, **given(args, *CHANGES, *KV_SIZE, *SLOS, "instances", "optimize", "closed_loop"))
+    options = given(args, *CHANGES, *KV_SIZE, *SLOS, "instances", "optimize", "closed_loop")
+    with _process_pool() as pool:
+        what_if = predict(budget, **options, executor=pool)
     write_figure(args, lambda: sb.capacity.plot_sweep(what_if) if what_if.swept else sb.pipeline.plot_budget(budget))
     print_findings(args, sb.summarise(budget, what_if, model=args.model).findings)
 

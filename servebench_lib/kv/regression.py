@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,13 @@ ALL = "(all)"
 _USUAL_EDGES = (20_000, 35_000, 50_000, 75_000, 120_000)
 _MIN_IN_BIN = 3
 _MAX_POINTS = 3000
+
+
+class _Shared(dict[Any, list[Any]]):
+    """Columns that are never changed. pandas would copy each of their values whenever it makes a table from another."""
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
 
 @dataclass
@@ -133,7 +140,7 @@ def by_group(
         points["group"] = f"{by}=" + groups.astype(str)
     sample = points.iloc[:: math.ceil(len(points) / _MAX_POINTS) or 1].astype(object)
     columns = sample.where(sample.notna(), None).to_dict("list")
-    return Points(columns, len(transfers), Source.of(transfers).label, by or "").attach(table)
+    return Points(_Shared(columns), len(transfers), Source.of(transfers).label, by or "").attach(table)
 
 
 def ungrouped(table: pd.DataFrame) -> pd.DataFrame:

@@ -51,6 +51,7 @@ class StagedDraws:
         self._regimes = [regime for regime in fit.kv_regimes if regime.usual]
         self._memory = self._stage(Memory)
         self._overlap = 0.0
+        self._refits: dict[int, _Refits] = {}
         self.known = {}
         if self._memory:
             self.known["max_num_seqs" if self._memory.slots else "kv_cache_tokens"] = "inferred"
@@ -72,6 +73,11 @@ class StagedDraws:
         system, workload = self._with_local_prefill(self._with_prefill(self._with_decode(workload, rng), rng), rng)
         link, copy_factor = self._link(rng)
         return Draw(replace(system, link=link), replace(workload, copy_factor=copy_factor, between_s=self._between_s()))
+
+    def _refitted(self, whole: Fit, sample: Fit, rng: Rng) -> tuple[Server, Array]:
+        if id(whole) not in self._refits:
+            self._refits[id(whole)] = _Refits(whole, sample, self._rows)
+        return self._refits[id(whole)].draw(rng)
 
     def _stage(self, kind: type[S]) -> S | None:
         stages = (stage for regime in self._regimes for stage in regime.model.stages)
@@ -107,7 +113,7 @@ class StagedDraws:
     def _with_prefill(self, draw: Draw, rng: Rng) -> Draw:
         if not (self._prefill and self._queue):
             return draw
-        server, factor = _refitted(self._prefill.fit, self._prefill.search.best, self._rows, rng)
+        server, factor = self._refitted(self._prefill.fit, self._prefill.search.best, rng)
         pool, share = _prefill_pool(replace(self._queue, cost=server.cost), self._rows)
         serial = (1 - self._overlap) * error_factor(rng, _OVERLAP_ERROR * bool(self._overlap))
         workload = replace(draw.workload, prefill_factor=factor * share)
@@ -124,7 +130,7 @@ class StagedDraws:
         factor = np.ones(len(workload))
         in_steps = workload.offloaded.all() or system.decode.engine.cost.per_prefill_token_s
         if fit and not in_steps:
-            server, factor = _refitted(fit, fit, self._rows, rng)
+            server, factor = self._refitted(fit, fit, rng)
             assert isinstance(server, Prefill)
             pool, _ = _prefill_pool(server, self._rows)
         elif not in_steps:
@@ -148,7 +154,7 @@ class StagedDraws:
         regime = self._fit.copy_regime
         if not regime:
             return link, np.ones(len(rows))
-        transfer, factor = _refitted(regime.fit, regime.search.best, rows, rng)
+        transfer, factor = self._refitted(regime.fit, regime.search.best, rng)
         assert isinstance(transfer, Transfer)
         queue = self._stage(LinkQueue)
         link = replace(
@@ -231,18 +237,30 @@ def _slow(link: Transfer, rows: Run) -> dict[tuple[int | None, int | None], floa
     return {(source, target): factor for source, target, factor in transfers if factor != 1}
 
 
-def _refitted(whole: Fit, sample: Fit, rows: Run, rng: Rng) -> tuple[Server, Array]:
-    """Return a server, and for each of `rows` its service time over that cost. The `sample` gives the cost's error."""
-    server = whole.model.server
-    fitted = whole.interval.rows
-    costs = np.maximum(server.costs(fitted), server.delay_s / 10 + 1e-12)
-    ratio = np.maximum(split(whole).service_s - server.delay_s, 0) / costs
-    typical = np.flatnonzero(whole.observed & ~whole.late & ~whole.early)
-    if not len(typical):
-        return server, picked(ratio, fitted, rows, 1.0)
-    order = typical[costs[typical].argsort()]
-    within = min(_NEIGHBOURS, len(typical) // 2)
-    near = np.clip(costs[order].searchsorted(server.costs(rows)), within, len(order) - 1 - within)
-    drawn = order[np.clip(near + or_seeded(rng).integers(-within, within + 1, len(rows)), 0, len(order) - 1)]
-    cost = sample.regression.redrawn(rng) if rng and sample.observed.any() else server.cost
-    return replace(server, cost=tuple(cost)), ratio[drawn] * error_factor(rng, _COST_ERROR)
+class _Refits:
+    """A stage's server for each draw, and for each of `rows` its service time over that cost.
+
+    The residuals are those of the `whole` fit, and the `sample` gives the cost's error.
+    """
+
+    def __init__(self, whole: Fit, sample: Fit, rows: Run) -> None:
+        self._server = server = whole.model.server
+        self._sample = sample
+        fitted = whole.interval.rows
+        costs = np.maximum(server.costs(fitted), server.delay_s / 10 + 1e-12)
+        ratio = np.maximum(split(whole).service_s - server.delay_s, 0) / costs
+        typical = np.flatnonzero(whole.observed & ~whole.late & ~whole.early)
+        order = typical[costs[typical].argsort()]
+        self._by_cost = ratio[order]
+        self._within = min(_NEIGHBOURS, len(order) // 2)
+        self._near = costs[order].searchsorted(server.costs(rows)).clip(self._within, len(order) - 1 - self._within)
+        self._own = None if len(order) else picked(ratio, fitted, rows, 1.0)
+
+    def draw(self, rng: Rng) -> tuple[Server, Array]:
+        if self._own is not None:  # no request shows a typical service time
+            return self._server, self._own
+        drawn = self._near + or_seeded(rng).integers(-self._within, self._within + 1, len(self._near))
+        factor = self._by_cost.take(drawn, mode="clip")
+        sample = self._sample
+        cost = sample.regression.redrawn(rng) if rng and sample.observed.any() else self._server.cost
+        return replace(self._server, cost=tuple(cost)), factor * error_factor(rng, _COST_ERROR)
