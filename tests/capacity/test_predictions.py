@@ -1,6 +1,7 @@
 """Predictions and plans against a SimPy system, and real runs, in which the change was really made."""
 
 import json
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -12,7 +13,7 @@ from plain_engine import Server, serve, traffic
 from system import System, read, simulate, troubled
 
 import servebench_lib as sb
-from servebench_lib.capacity import predictions
+from servebench_lib.capacity import outcomes
 from servebench_lib.engine.link import ProcessorSharing
 
 MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
@@ -107,8 +108,8 @@ def test_more_clients_than_a_short_run_can_feed_are_as_uncertain_as_its_few_requ
 
 def test_a_usual_lever_that_moves_nothing_is_simulated_once(monkeypatch):
     budget, draws = budget_of(QUIET), []
-    simulated = predictions.outcome
-    monkeypatch.setattr(predictions, "outcome", lambda *args: draws.append(args[1].key) or simulated(*args))
+    simulated = outcomes.changed
+    monkeypatch.setattr(outcomes, "changed", lambda *args: draws.append(args[1].key) or simulated(*args))
     usual = {p.lever: p for p in sb.capacity.what_if(budget).made}["prefill_workers=4"]
     assert draws.count("prefill_workers=4") == 1 < draws.count("link_speed=2")
     asked = predict(budget, prefill_workers=4)
@@ -199,3 +200,12 @@ def test_the_spread_of_the_overhead_reaches_p90():
     budget = sb.explain(requests)
     assert budget.pipeline.engine.overhead_spread == pytest.approx(0.5, abs=0.15)
     assert predict(budget, traffic=1.01).p90_s == pytest.approx(requests["ttft_s"].quantile(0.9), rel=0.1)
+
+
+@pytest.mark.long
+def test_draws_in_other_processes_give_the_same_predictions():
+    budget = budget_of(replace(MIXED, transfers=1100))
+    with ProcessPoolExecutor(2) as pool:
+        parallel = sb.capacity.what_if(budget, link_speed=2, executor=pool)
+    pd.testing.assert_frame_equal(parallel.table, sb.capacity.what_if(budget, link_speed=2).table)
+    assert not parallel.baseline.unchanged(both_routes=True).empty  # after the pool is gone
