@@ -195,7 +195,7 @@ def _stretches(start: Array, first: Array, done: Array) -> Array:
 
 def closed_loop_of(start: Array, done: Array, stated: float | None) -> tuple[int, ClientsFrom]:
     """Return how many clients wait for their answers, or 0, and what shows that. `stated` is a benchmark's limit."""
-    levels = queues.levels_held(start, done, np.zeros(len(start), int), np.ones(len(start), int))
+    levels = np.arange(1, len(start) + 1) - np.sort(done).searchsorted(start, "right")
     if stated and stated <= max(levels.max(), 1):  # a limit that was never reached held nothing back
         return int(stated), "file"
     regular = regular_gaps(start, piece_numbers(start, done))
@@ -234,11 +234,14 @@ def _ceiling(start: Array, done: Array, levels: Array, mean_in_flight: float) ->
 
 def _request_seconds(start: Array, done: Array) -> Array:
     """Return the integral of the number in flight, up to each arrival."""
-    moments = np.r_[start, done] - start[0]
-    order = moments.argsort(kind="stable")
-    is_arrival = order < len(start)
-    in_flight = np.where(is_arrival, 1, -1).cumsum()
-    return np.asarray(np.r_[0, (in_flight[:-1] * np.diff(moments[order])).cumsum()][is_arrival])
+    moments = start - start[0]
+    return np.asarray(_seconds_since(moments, moments) - _seconds_since(np.sort(done) - start[0], moments))
+
+
+def _seconds_since(events: Array, moments: Array) -> Array:
+    """Return at each moment the summed ages of the sorted `events` that have happened."""
+    happened = events.searchsorted(moments)
+    return np.asarray(happened * moments - np.r_[0, events.cumsum()][happened])
 
 
 def _think_times(start: Array, done: Array, clients: int) -> Array:
