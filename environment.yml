@@ -11,14 +11,13 @@ dependencies:
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyterlab>=4.2
-  - loky>=3.5
   - matplotlib-base>=3.10
   - mistune>=3.0
   - msgspec>=0.19
-  - nbformat>=5.10
   - numpy>=2.0
   - orjson>=3.10
   - pandas>=2.3
+  - papermill>=2.6
   - psutil>=5.9
   - pyarrow>=17
   - pybase64>=1.4

@@ -34,7 +34,7 @@ def run_cells(cells, parameters, times=1):
 
 
 def run_chapters(chapters, folder, **_):
-    """Stands in for a review's processes."""
+    """Stands in for a review's kernels."""
     (folder / "notebooks").mkdir()
     backend = matplotlib.get_backend()
     try:

@@ -1,6 +1,5 @@
 """These execute the notebooks."""
 
-import copy
 import hashlib
 import json
 import os
@@ -14,13 +13,14 @@ import nbformat
 import pytest
 from builders import record, records_of
 from in_process import run_chapters
-from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import servebench_lib as sb
 from servebench_lib.core.bundled import ROOT
 from servebench_lib.review import write_review
-from servebench_lib.review.chapters import Inputs, choose
+from servebench_lib.review.chapters import Chapter, Inputs, choose
+from servebench_lib.review.forks import run_forked
+from servebench_lib.review.kernels import run_in_kernels
 from servebench_lib.review.writing import draft_folder, publish
 
 
@@ -192,31 +192,16 @@ def own_notebook(folder, *sources, **defaults):
 
 
 @pytest.mark.long
-def test_a_notebook_has_the_outputs_that_a_stock_kernel_gives(tmp_path):
-    mine = own_notebook(
-        tmp_path / "mine",
-        "%matplotlib inline\nimport asyncio, sys\nimport matplotlib.pyplot as plt\nimport pandas as pd",
-        "from beside import word\nprint(word)\ndisplay(pd.Series([1]).to_frame())\nprint('b', file=sys.stderr)\n3",
-        "await asyncio.sleep(0, value)",
-        "4;",
-        "shown = display('old', display_id=True)\nshown.update('new')",
-        "plt.plot([1, 2])\nplt.show()",
-        value=None,
-    )
-    (mine / "beside.py").write_text("word = 'a'")
+def test_a_parameter_arrives_as_it_was_given_and_an_earlier_runs_url_is_not_kept(tmp_path):
+    mine = own_notebook(tmp_path / "mine", "value", value=None)
+    notebook = nbformat.read(mine / "00_overview.ipynb", as_version=4)
+    notebook.metadata["papermill"] = {"parameters": {"url": "http://user:hunter2@host"}}
+    nbformat.write(notebook, mine / "00_overview.ipynb")
     value = {'it\'s\n"x"': [1.5, float("inf"), None, True]}
     write_review([], tmp_path / "out", notebooks=mine, parameters={"value": value})
-    ours = nbformat.read(tmp_path / "out/notebooks/00_overview.ipynb", as_version=4)
-    nbformat.validate(ours)
-    stock = NotebookClient(copy.deepcopy(ours), kernel_name="python3", resources={"metadata": {"path": mine}}).execute()
-
-    def shown(notebook):
-        outputs = (output for cell in notebook.cells for output in cell.outputs)
-        forms = (output.get("text") or output.data.get("image/png", "")[:5] or output.data for output in outputs)
-        return sorted(json.dumps(form, sort_keys=True) for form in forms)
-
-    assert shown(ours) == shown(stock) and len(shown(ours)) == 7
-    assert ours.cells[4].outputs[0].data["text/plain"] == repr(value)
+    executed = nbformat.read(tmp_path / "out/notebooks/00_overview.ipynb", as_version=4)
+    assert executed.cells[-1].outputs[0].data["text/plain"] == repr(value)
+    assert "hunter2" not in nbformat.writes(executed)
 
 
 @pytest.mark.long
@@ -229,16 +214,18 @@ def test_a_notebook_has_the_outputs_that_a_stock_kernel_gives(tmp_path):
         ("import os\nos._exit(9)", "its process died"),
     ],
 )
-def test_a_notebook_that_fails_is_named(source, message, tmp_path):
-    with pytest.raises(sb.InputError, match=f"notebook 00_overview.*{message}"):
-        write_review([], tmp_path / "out", notebooks=own_notebook(tmp_path / "mine", source))
-    assert not (tmp_path / "out").exists()
+@pytest.mark.parametrize("run", [run_forked, run_in_kernels])
+def test_a_notebook_that_fails_is_named(run, source, message, tmp_path):
+    chapter = Chapter(tmp_path / "mine.ipynb", new_notebook(cells=[new_code_cell("1"), new_code_cell(source)]))
+    with pytest.raises(sb.InputError, match=f"notebook mine.*{message}"):
+        run([chapter], tmp_path, 1, print)
 
 
 @pytest.mark.long
-def test_forked_notebooks_give_the_report_of_new_interpreters(tmp_path):
+def test_forked_notebooks_give_the_report_that_kernels_give(tmp_path):
     command = [sys.executable, "-m", "servebench_lib", "review", "-o", tmp_path / "forked"]
     subprocess.run(command, check=True, cwd=tmp_path)
     write_review([], tmp_path / "new")
+    nbformat.validate(nbformat.read(tmp_path / "forked/notebooks/00_overview.ipynb", as_version=4))
     for name in ("findings.md", "figures/summary.png", "figures/kv-fit.png", "trace.json"):
         assert (tmp_path / "forked" / name).read_bytes() == (tmp_path / "new" / name).read_bytes()

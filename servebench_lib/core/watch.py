@@ -19,7 +19,15 @@ def progress_bar(total: float, description: str, enabled: bool = True) -> tqdm[A
     from tqdm import tqdm
 
     shape = "{desc}: {percentage:3.0f}%|{bar:25}| {elapsed}<{remaining}{postfix}"
-    return tqdm(total=total, desc=description, disable=not enabled, bar_format=shape, mininterval=0.5, file=_screen())
+    return tqdm(
+        total=total,
+        desc=description,
+        disable=not enabled,
+        bar_format=shape,
+        mininterval=0.5,
+        file=_screen(),
+        position=0,
+    )
 
 
 class Tasks:
@@ -30,7 +38,9 @@ class Tasks:
 
         self._map = executor.map if executor else map
         shape = "{desc}: {n} done in {elapsed}"
-        self._bar = tqdm(desc=description, disable=not progress, bar_format=shape, mininterval=0.5, file=_screen())
+        self._bar = tqdm(
+            desc=description, disable=not progress, bar_format=shape, mininterval=0.5, file=_screen(), position=0
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -154,7 +154,7 @@ def engine_numbers(budget: Budget) -> dict[str, Any]:
     }
     if pipeline.engine:
         held = pipeline.engine.occupancy
-        numbers |= {"most_running": held.running.max(), "most_kv_tokens": held.tokens.max()}
+        numbers |= {"most_running": float(held.running.max()), "most_kv_tokens": held.tokens.max()}
     return numbers
 
 

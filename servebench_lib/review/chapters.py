@@ -85,6 +85,14 @@ class Chapter:
         """Whether it measures this machine, and so must have it to itself."""
         return self.file.stem in _TIMED
 
+    def failed(self, cell: int, kind: str, message: str) -> InputError:
+        """Return the error for a cell, counted from 1, that raised this kind of exception."""
+        cause = message if kind == InputError.__name__ else f"{kind}: {message}"
+        return InputError(f"notebook {self.name}, cell {cell}: {cause}")
+
+    def died(self) -> InputError:
+        return InputError(f"notebook {self.name}: its process died, perhaps for lack of memory")
+
 
 def has_tag(cell: NotebookNode, tag: str) -> bool:
     return tag in cell.metadata.get("tags", ())

@@ -17,7 +17,8 @@ def hidden_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def hide_in_notebook(notebook: NotebookNode) -> None:
-    """Hide the URL in the cells that set an executed notebook's parameters."""
+    """Hide the URL in the cells that set an executed notebook's parameters. papermill's record of them goes."""
+    notebook.metadata.pop("papermill", None)
     for cell in notebook.cells:
         sets_parameters = any(has_tag(cell, tag) for tag in (*TAGS, INJECTED))
         if sets_parameters and _is_secret(assigned(cell.source)):

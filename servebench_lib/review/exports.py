@@ -1,6 +1,7 @@
 """Save the figures that a review's notebook shows, as it runs."""
 
 import base64
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ from ..summary.answer import Summary
 Aside = Callable[[Callable[[], None]], object]  # runs a task, now or in the background
 
 
-def export_figures(shell: Any, folder: str, prefix: str, slide: str, aside: Aside) -> None:
+def export_figures(shell: Any, folder: str, prefix: str, slide: str, aside: Aside = operator.call) -> None:
     """Have this IPython shell save each figure that a cell draws, and a summary's slide and trace.
 
     No cell waits for the last two, so they are handed to `aside`.

@@ -60,7 +60,7 @@ def write_review(
         include: Any of "details", "wire", "balance", "load", "compare", "capacity", "engine" and "sessions", or "all".
         parameters: Each goes to the notebooks that have it.
         notebooks: A folder of your own notebooks, to run in place of the bundled ones.
-        fork: Start the bundled notebooks from copies of this process, which saves their imports. That is safe only
+        fork: Run the bundled notebooks in copies of this process, which start faster than kernels. That is safe only
             on Linux, in a script with no threads or figures of its own.
 
     Returns:
