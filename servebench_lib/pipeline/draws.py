@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
 
 class ColocatedDraws:
-    """The draws of a run whose requests were each served by one engine. Only the refits have residuals, resampled."""
+    """The draws of a run whose requests were each served by one engine. Each has resampled residuals."""
 
     def __init__(self, fit: EngineFit, traffic: Traffic, requests: pd.DataFrame, cache: CacheFit | None) -> None:
         self._fit = fit
@@ -47,7 +47,7 @@ class ColocatedDraws:
         fit = self._fit
         system = self._redrawn(rng) if rng else fit.system
         workload = workload_on(system, fit.steps, self._traffic)
-        ratio = _resampled_noise(fit.steps, len(workload), rng) if rng else np.ones(len(workload))
+        ratio = _resampled_noise(fit.steps, len(workload), or_seeded(rng))
         if fit.limit == "kv_cache":  # the simulation has its own preemptions
             ratio = np.minimum(ratio, 1)
         workload = replace(workload, steps=np.rint(workload.steps * ratio).astype(int), **self._blocks)
