@@ -140,6 +140,7 @@ class Batches:
 
     @cached_property
     def start(self) -> Array:
+        """When each request reached its engine. It is kept only for the fits that read it again."""
         return self._start()
 
     def _start(self) -> Array:

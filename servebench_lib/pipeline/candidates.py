@@ -33,6 +33,7 @@ _LEAST_A_LEVEL = 5
 _PERIODS = 12
 _BATCH_SIZES = np.array([2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024])
 _NEIGHBOURS = 41
+_ENOUGH_WINDOWS = 5000  # of neighbours
 _APART = 6  # standard deviations between two groups
 _STALL_STEPS = 4  # the shortest stall
 _MOST_STREAMS = 5000  # whose every token is looked at
@@ -131,7 +132,7 @@ def _slow_group(batches: Batches) -> Iterator[Pattern]:
 def _low_among_neighbours(values: Array) -> Array:
     """Return a low quantile of the values around each. In a long run it is interpolated between fewer places."""
     windows = sliding_window_view(np.pad(values, _NEIGHBOURS // 2, "symmetric"), _NEIGHBOURS)
-    stride = min(len(values) // _MOST_STREAMS + 1, _NEIGHBOURS)
+    stride = min(len(values) // _ENOUGH_WINDOWS + 1, _NEIGHBOURS)
     places = np.arange(len(values))
     return np.asarray(np.interp(places, places[::stride], np.quantile(windows[::stride], 0.15, axis=1)))
 

@@ -43,7 +43,7 @@ class ColocatedDraws:
         self.tuned_on = np.zeros(len(traffic.rows), bool)
 
     def draw(self, rng: Rng) -> Draw:
-        """Return the best guess, or with `rng` what another run might have given."""
+        """Return the fit itself, or with `rng` what another run might have given."""
         fit = self._fit
         system = self._redrawn(rng) if rng else fit.system
         workload = workload_on(system, fit.steps, self._traffic)
@@ -124,7 +124,7 @@ def picked(values: Array, of: Run, rows: Run, missing: float) -> Array:
 
 
 def error_factor(rng: Rng, spread: float) -> float:
-    """Return a random factor with this log-normal spread, or 1 for the best guess."""
+    """Return a random factor with this log-normal spread, or 1 for the fit itself."""
     return rng.lognormal(0, spread) if rng else 1.0
 
 

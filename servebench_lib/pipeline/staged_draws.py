@@ -66,7 +66,7 @@ class StagedDraws:
             self._fit_overlap(self._prefill)
 
     def draw(self, rng: Rng) -> Draw:
-        """Return the best guess, or with `rng` what another run might have given."""
+        """Return the fit itself, or with `rng` what another run might have given."""
         workload = self._traffic.workload()
         if self._fit.shows is Shows.CLIENT:  # all of a request's time until its first token is then the prefill stage
             workload = replace(workload, offloaded=np.ones(len(workload), bool))
