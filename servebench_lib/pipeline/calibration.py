@@ -37,6 +37,7 @@ SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _OVERHEAD_SPREADS: list[float] = np.linspace(0, 1, 11).tolist()
+_LUCKS = 15  # evenly spaced quantiles, which stand for a normal distribution
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
 _SLACK = 1.25  # by which a budget may make a lone prompt slower than the run shows it to be
@@ -346,10 +347,14 @@ class _Judge:
 
     def _spread(self, inside_s: Array, overhead_s: Array) -> float:
         """Return the overhead's spread that gives the quantiles of TTFT their shape, whatever their level."""
-        luck = np.random.default_rng(0).normal(size=len(inside_s))
-        return min(
-            _OVERHEAD_SPREADS, key=lambda spread: self._errors(inside_s + overhead_s * np.exp(spread * luck)).std()
-        )
+        from scipy.special import ndtri
+
+        luck = ndtri((np.arange(_LUCKS) + 0.5) / _LUCKS)[:, None]  # each request gets all, so chance plays no part
+
+        def miss(spread: float) -> float:
+            return float(self._errors(inside_s + overhead_s * np.exp(spread * luck)).std())
+
+        return min(_OVERHEAD_SPREADS, key=miss)
 
     def _overhead(self, design: Array, inside_s: Array) -> Array:
         """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""
