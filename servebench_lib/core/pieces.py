@@ -80,6 +80,11 @@ def regular_gaps(start: Array, piece: Array) -> Array:
     return np.asarray(within & (gaps_s <= _STRAY_GAP * gaps_s[inner].max()))
 
 
+def in_flight_at_starts(start: Array, end: Array) -> Array:
+    """Return the number of requests in flight just after each start. Both arrays are sorted."""
+    return np.asarray(np.arange(1, len(start) + 1) - end.searchsorted(start, "right"))
+
+
 def _in_order(requests: pd.DataFrame) -> tuple[Array, Array]:
     """Return the starts and the ends of the requests that are no outliers, in order of arrival."""
     start = start_times(requests)

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .pieces import idle_gaps, regular_gaps
+from .pieces import idle_gaps, in_flight_at_starts, regular_gaps
 from .source import Source
 from .stats import BLOCKS, Array
 from .table import is_outlier, start_times
@@ -269,7 +269,7 @@ def _closed_loop(timeline: Timeline, rows: Array) -> _Load:
     timed = np.isfinite(timeline.arrived) & np.isfinite(timeline.done)
     starts = np.sort(timeline.arrived[timed])
     ends = np.sort(timeline.done[timed])
-    in_flight = np.arange(1, len(starts) + 1) - ends.searchsorted(starts, "right")
+    in_flight = in_flight_at_starts(starts, ends)
     clients = int(np.quantile(in_flight, 0.5, method="higher"))
     last_full = starts[in_flight >= clients][-1]
     next_end = ends[min(ends.searchsorted(last_full, "right"), len(ends) - 1)]

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from ..core.pieces import longest_usual_gap_s, piece_numbers, regular_gaps
+from ..core.pieces import in_flight_at_starts, longest_usual_gap_s, piece_numbers, regular_gaps
 from ..core.stats import Array
 from ..engine.system import Workload
 from . import queues
@@ -195,7 +195,7 @@ def _stretches(start: Array, first: Array, done: Array) -> Array:
 
 def closed_loop_of(start: Array, done: Array, stated: float | None) -> tuple[int, ClientsFrom]:
     """Return how many clients wait for their answers, or 0, and what shows that. `stated` is a benchmark's limit."""
-    levels = np.arange(1, len(start) + 1) - np.sort(done).searchsorted(start, "right")
+    levels = in_flight_at_starts(start, np.sort(done))
     if stated and stated <= max(levels.max(), 1):  # a limit that was never reached held nothing back
         return int(stated), "file"
     regular = regular_gaps(start, piece_numbers(start, done))
