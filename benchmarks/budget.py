@@ -13,13 +13,16 @@ from system import read, simulate, troubled
 
 import servebench_lib as sb
 
+WORKERS = ("named", "in an unmapped column", "unnamed")
 WAITS = {"prefill": "prefill_wait", "memory": "memory_wait", "link": "link_wait", "busy": "worker_wait"}
 
 
-def trial(case: tuple[bool, int]) -> dict[str, object]:
-    named, seed = case
+def trial(case: tuple[str, int]) -> dict[str, object]:
+    workers, seed = case
     system = troubled(seed)
-    dump, seconds = simulate(system, named=named)
+    dump, seconds = simulate(system, named=workers != "unnamed")
+    if workers == "in an unmapped column":
+        dump = dump.rename(columns={"decode_worker": "routed_to"})
     requests = read(dump)
     truth = seconds.sum() / seconds.sum().sum()
     started = time.perf_counter()
@@ -29,7 +32,7 @@ def trial(case: tuple[bool, int]) -> dict[str, object]:
     invented = (error > 0.05) & (truth.reindex(error.index) < 0.02)
     absent = [part for bottleneck, part in WAITS.items() if bottleneck not in system.troubles]
     return {
-        "workers named": named,
+        "workers": workers,
         "bottlenecks": "one" if len(system.troubles) == 1 else "several",
         "an absent bottleneck gets 5%": invented[absent].any(),
         "a part under 2% gets 5 points more": invented.any(),
@@ -68,7 +71,7 @@ if __name__ == "__main__":
             runs = pd.DataFrame(pool.map(real, args.distserve))
             print(runs["cause"].value_counts().to_string(), runs.describe().round(6).to_string(), sep="\n")
         else:
-            trials = pd.DataFrame(pool.map(trial, product((True, False), seeds), chunksize=10))
-            groups = trials.groupby(["workers named", "bottlenecks"])
-            print(f"{args.seeds} synthetic runs of 600 transfers\n{groups.mean().T.round(3)}")
+            trials = pd.DataFrame(pool.map(trial, product(WORKERS, seeds), chunksize=10))
+            groups = trials.groupby(["workers", "bottlenecks"])
+            print(f"{args.seeds} synthetic runs of 600 transfers\n{groups.mean().T.round(3).to_string()}")
             print(groups[["worst error", "seconds"]].agg(["median", "max"]).round(3))

@@ -18,8 +18,8 @@ from .anomalies import Check, check_residuals
 from .anomaly import Anomaly
 from .attribution import Effect, effects_of
 from .causes import PART_NAMES, PARTS, RESOURCES, TPOT_PARTS
-from .episodes import find_episodes
 from .fitted import FittedRun, Scope, Shows
+from .periods import find_episodes
 from .sessions import Sessions
 from .settings import SETTINGS, RanWith
 from .thresholds import WORTH_NAMING

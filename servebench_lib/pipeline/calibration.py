@@ -37,6 +37,7 @@ SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _OVERHEAD_SPREADS: list[float] = np.linspace(0, 1, 11).tolist()
+_QUICKEST = 0.02  # of the requests
 _LUCKS = 15  # evenly spaced quantiles, which stand for a normal distribution
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
 _API_SERVER_S = 0.05  # may pass for the tokens' cost, since it tokenises them, and if all prompts have one length
@@ -47,11 +48,13 @@ class _Trial(NamedTuple):
     """A system with its overhead fitted, and the mean log error of the quantiles of TTFT that it gives.
 
     Attributes:
-        overhead_spread: The log-normal spread of the overhead from request to request that suits those best.
+        inside_s: Each request's simulated TTFT without that overhead.
+        overhead_spread: The log-normal spread of the overhead from request to request.
     """
 
     system: System
     miss: float
+    inside_s: Array
     overhead_spread: float = 0.0
 
     def beats(self, other: "_Trial") -> bool:
@@ -158,9 +161,10 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit
             if name == "front_end" and BUDGET not in (*ran_with.given, *shown):
                 known.pop(BUDGET, None)
 
-    trials = [best, judge.trial(_synchronous(best.system))]
-    # A closed loop's requests come just as a step ends, and miss the next under either scheduling. That is a tie.
-    if trials[1].miss < best.miss + _CLEARLY_BETTER * bool(traffic.clients):
+    trials = [judge.with_spread(best), judge.with_spread(judge.trial(_synchronous(best.system)))]
+    # A tie goes to the engines' default, except in a closed loop. Its requests come just as a step ends, and miss the
+    # next one under either scheduling.
+    if trials[1].miss < trials[0].miss + (_CLEARLY_BETTER if traffic.clients else -_MISS_PER_LOG_ODDS):
         trials.reverse()
     likelier, other = (trial.system for trial in trials)
     unseen = {}
@@ -316,6 +320,7 @@ class _Judge:
         self._rows = np.isfinite(traffic.rows.first)
         self._ttft_s = np.maximum(traffic.first - traffic.start, 1e-6)[self._rows]
         self._quantiles_s = np.quantile(self._ttft_s, _QUANTILES)
+        self._design = np.column_stack([np.ones(len(self._ttft_s)), traffic.workload().prompt[self._rows]])
         self._trials: dict[tuple[Engine, bool], _Trial] = {}
 
     def trial(self, system: System) -> _Trial:
@@ -332,12 +337,30 @@ class _Judge:
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
         if system.front_end_queues:
-            return _Trial(system, self._miss(ttft_s))
-        design = np.column_stack([np.ones(len(ttft_s)), workload.prompt[self._rows]])
-        overhead = self._overhead(design, ttft_s)
-        overhead_s = design @ overhead
-        system = replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))
-        return _Trial(system, self._miss(ttft_s + overhead_s), self._spread(ttft_s, overhead_s))
+            return _Trial(system, self._miss(ttft_s), ttft_s)
+        overhead = self._paid_by_all(self._overhead(ttft_s, self._ttft_s))
+        return _Trial(_with_overhead(system, overhead), self._miss(ttft_s + self._design @ overhead), ttft_s)
+
+    def with_spread(self, trial: _Trial) -> _Trial:
+        """Return the trial with an overhead that varies between requests as much as suits the run best."""
+        from scipy.special import ndtri
+
+        if trial.system.front_end_queues:
+            return trial
+        inside_s = trial.inside_s
+        # Weights by the measured times favour the quick requests, so the median takes weights by the fitted ones.
+        median = self._overhead(inside_s, inside_s + self._design @ self._overhead(inside_s, self._ttft_s))
+        luck = ndtri((np.arange(_LUCKS) + 0.5) / _LUCKS)[:, None]  # each request gets all, so chance plays no part
+
+        def overhead(spread: float) -> Array:
+            return self._paid_by_all(median, least=math.exp(spread * ndtri(_QUICKEST)))
+
+        def ttft_s(spread: float) -> Array:
+            return np.asarray(inside_s + self._design @ overhead(spread) * np.exp(spread * luck))
+
+        # The spread shows in the few outer quantiles, which count for more in squared errors.
+        spread = min(_OVERHEAD_SPREADS, key=lambda spread: (self._errors(ttft_s(spread)) ** 2).sum())
+        return _Trial(_with_overhead(trial.system, overhead(spread)), self._miss(ttft_s(spread)), inside_s, spread)
 
     def _errors(self, ttft_s: Array) -> Array:
         return np.asarray(np.log(np.quantile(ttft_s, _QUANTILES) / self._quantiles_s))
@@ -345,22 +368,19 @@ class _Judge:
     def _miss(self, ttft_s: Array) -> float:
         return float(np.abs(self._errors(ttft_s)).mean())
 
-    def _spread(self, inside_s: Array, overhead_s: Array) -> float:
-        """Return the overhead's spread that gives the quantiles of TTFT their shape, whatever their level."""
-        from scipy.special import ndtri
-
-        luck = ndtri((np.arange(_LUCKS) + 0.5) / _LUCKS)[:, None]  # each request gets all, so chance plays no part
-
-        def miss(spread: float) -> float:
-            return float(self._errors(inside_s + overhead_s * np.exp(spread * luck)).std())
-
-        return min(_OVERHEAD_SPREADS, key=miss)
-
-    def _overhead(self, design: Array, inside_s: Array) -> Array:
-        """Return a constant and a cost a prompt token. They are no wait, so even the quickest requests paid them."""
+    def _overhead(self, inside_s: Array, relative_to_s: Array) -> Array:
+        """Return the constant and the cost per prompt token that the engine leaves of TTFT."""
         left_s = self._ttft_s - inside_s
-        scale_s = np.maximum(inside_s, self._ttft_s)
-        regression = Regression(design, left_s, scale_s**-2, np.zeros(2), np.full(2, inf))
-        overhead = regression.solve_robustly(lambda cost: (left_s - design @ cost) / scale_s)
-        room = np.maximum(self._ttft_s - self.steps.cost.step_s, 0) / np.maximum(design @ overhead, 1e-12)
-        return np.asarray(overhead * min(1, np.quantile(room, 0.02)))
+        scale_s = np.maximum(inside_s, relative_to_s)
+        regression = Regression(self._design, left_s, scale_s**-2, np.zeros(2), np.full(2, inf))
+        return regression.solve_robustly(lambda cost: (left_s - self._design @ cost) / scale_s)
+
+    def _paid_by_all(self, overhead: Array, least: float = 1.0) -> Array:
+        """Return as much of an overhead as is no wait: even the quickest requests paid `least` times that."""
+        paid_s = np.maximum(self._design @ overhead * least, 1e-12)
+        room = np.maximum(self._ttft_s - self.steps.cost.step_s, 0) / paid_s
+        return np.asarray(overhead * min(1, np.quantile(room, _QUICKEST)))
+
+
+def _with_overhead(system: System, overhead: Array) -> System:
+    return replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))

@@ -21,6 +21,7 @@ from .causes import PARTS, TPOT_PARTS
 from .colocated import EngineFit
 from .decode import Poll
 from .link import Transfer
+from .periods import with_found_period
 from .prefill import Prefill
 from .regression import Fit, Stages, fit_model
 from .residuals import with_found_patterns
@@ -68,6 +69,12 @@ def _of_whole_run(fit: Callable[["FittedRun"], T]) -> "cached_property[T]":
         return getattr(self.selected_from, fit.__name__) if self.selected_from else fit(self)
 
     return cached_property(shared)
+
+
+def _checked_fits(interval: Interval) -> list[Regime]:
+    """Return an interval's model if it has one, and that of any period which its residuals show."""
+    usual = fit_interval(interval)
+    return with_found_period(usual) if usual else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +265,7 @@ class FittedRun:
             end = self.total_s - run.held_s
         passing = run.offloaded if run.offloaded[self.covered].any() else np.ones(len(run), bool)
         interval = replace(interval_of(run, "sent", closes, start, end, passing, self.covered), timed=timed)
-        return interval, fit_interval(interval)
+        return interval, _checked_fits(interval)
 
     @_of_whole_run
     def kv(self) -> list[tuple[Interval, list[Regime]]]:
@@ -268,11 +275,11 @@ class FittedRun:
 
     def _fit_kv(self, interval: Interval) -> list[Regime]:
         """Return an interval's models. An evenly spread wait that follows one of the user's columns is no polling."""
-        regimes = fit_interval(interval)
+        regimes = _checked_fits(interval)
         polls = [regime for regime in regimes if any(isinstance(stage, Poll) for stage in regime.model.waits)]
         if columns_followed(self.requests, residuals_of(polls)).empty:
             return regimes
-        return fit_interval(replace(interval, may_poll=False))
+        return _checked_fits(replace(interval, may_poll=False))
 
     @_of_whole_run
     def local_prefill(self) -> Fit | None:

@@ -229,6 +229,8 @@ class Fit:
         explained_s = np.minimum(service_s, (self.predicted + 2 * self.spread)[scored])
         if explained_s.sum() < SUPPORT * service_s.sum():
             return False
+        if self.predicted.sum() < SUPPORT * self.waits[self.model.server][scored].max():  # the outlier is not scored
+            return False
         return self.model.server.is_credible(self.interval, self.service, self.observed)
 
 

@@ -17,7 +17,7 @@ from ..core.stats import Array
 from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Stall, Step
 from .link import Handover, LinkQueue, Transfer
 from .prefill import Prefill
-from .regression import Fit, Split, Stages, fit_model, split
+from .regression import Fit, Mixture, Split, Stages, fit_model, split
 from .run import DECODE_WORKER, Interval
 from .stage import Server, Stage
 from .thresholds import MIN_REQUESTS
@@ -35,7 +35,6 @@ _FAR_BEHIND = 1.0  # loss per request, as of errors nearly three times as wide
 _STRETCH = 300
 _STRETCH_RANKS = np.array([0.1, 0.3, 0.5, 0.7, 0.85, 0.98])  # from the calmest to the most congested
 _MOST_NEIGHBOURS = 20_000
-_LEAST_FOR_OWN_MODEL = 5 * MIN_REQUESTS
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Regime:
     fit: Fit
     seconds: Split
     covers: Array  # a mask of the rows of `interval`
-    usual: bool = True  # False for the model of some stretches alone
+    usual: bool = True  # False for a period that the residual check found
 
     @property
     def interval(self) -> Interval:
@@ -73,46 +72,30 @@ class Regime:
         return {stage: waits[stage] + handover_s * np.any(stage.lag(self.interval)) for stage in waits}
 
 
-def fit_interval(interval: Interval) -> list[Regime]:
-    """Return the run's usual model, then another for any stretches that follow it badly and that one well.
+def fit_interval(interval: Interval) -> Regime | None:
+    """Return the model that a search of a sample finds, applied to the whole interval.
 
-    The list is empty if the interval has too few requests, or takes no time.
+    There is none if the interval has too few requests, or takes no time.
     """
     if interval.scored.sum() < MIN_REQUESTS or not interval.duration[interval.scored].any():
-        return []
-    usual = _fit_regime(interval)
-    odd = _badly_explained(usual)
-    if len(odd) < _LEAST_FOR_OWN_MODEL:
-        return [usual]
-    other = _fit_regime(interval.around(odd))
-    as_tight = other.fit.mixture.scale < 1.5 * usual.fit.mixture.scale + 0.03 and not other.fit.poor
-    far_fewer_outliers = other.fit.late[other.covers].sum() <= usual.fit.late[odd].sum() / 3
-    if not (as_tight and far_fewer_outliers):
-        return [usual]
-    covers = usual.covers.copy()
-    covers[odd] = False
-    return [replace(usual, covers=covers), replace(other, usual=False)]
-
-
-def _fit_regime(interval: Interval) -> Regime:
-    """Return the model that a search of a sample finds, applied to the whole interval."""
+        return None
     found = _Searcher(sample(interval)).search()
     fit = found.best
     if fit.interval is not interval:
-        fit = fit_model(interval, fit.model, rounds=_APPLY_ROUNDS, mixture=fit.mixture)
+        fit = applied(interval, fit.model, fit.mixture)
     fit = _with_last_resorts(_with_all_slow_workers(fit), found)
     if fit.model.server.sharing == "random order" and not (interval.is_prefill or interval.rows.named(DECODE_WORKER)):
         # Transfers also overtake each other if some wait for memory first, which that queue would count as its own.
         server = replace(fit.model.server.unqueued(), delay_s=fit.model.server.delay_s)
-        unqueued = _with_last_resorts(_applied(Stages(server), fit), found)
+        unqueued = _with_last_resorts(applied(interval, Stages(server), fit.mixture), found)
         if any(stage.part == "memory_wait" for stage in unqueued.model.waits):
             fit = unqueued
     return Regime(found, fit, split(fit), interval.scored)
 
 
-def _applied(model: Stages, fit: Fit) -> Fit:
-    """Return another model on the requests of `fit`, with its costs and the errors' distribution held fixed."""
-    return fit_model(fit.interval, model, rounds=_APPLY_ROUNDS, mixture=fit.mixture)
+def applied(interval: Interval, model: Stages, mixture: Mixture) -> Fit:
+    """Return a model on these requests, with its costs and the errors' distribution held fixed."""
+    return fit_model(interval, model, rounds=_APPLY_ROUNDS, mixture=mixture)
 
 
 def _with_all_slow_workers(fit: Fit) -> Fit:
@@ -123,7 +106,7 @@ def _with_all_slow_workers(fit: Fit) -> Fit:
     slow = link.slow_workers(fit)
     if slow is None or slow == link.slow:
         return fit
-    revised = _applied(with_stage(fit.model, replace(link, slow=slow)), fit)
+    revised = applied(fit.interval, with_stage(fit.model, replace(link, slow=slow)), fit.mixture)
     return revised if revised.loss < fit.loss - 2 * np.log(fit.n) else fit
 
 
@@ -148,27 +131,6 @@ def sample(interval: Interval) -> Interval:
     sampled = interval.around(stretches[picks].ravel())
     # Under a backlog that only grows, each request meets most of the others. The first ones do not.
     return sampled if len(sampled.start) <= _MOST_NEIGHBOURS else interval.around(rows[:most])
-
-
-def _badly_explained(usual: Regime) -> Array:
-    """Return the rows of the stretches in which far more is unexplained than in the typical block of requests."""
-    rows = np.flatnonzero(usual.covers)
-    late = usual.fit.late[rows]
-    block_size = int(np.clip(len(rows) // 40, MIN_REQUESTS, _STRETCH))
-    block = np.arange(len(rows)) // block_size
-    total_s = np.bincount(block, usual.interval.duration[rows])
-    unexplained = np.bincount(block, usual.seconds.rest_s[rows]) / np.maximum(total_s, 1e-12)
-    late_share = np.bincount(block, late) / np.bincount(block)
-    odd = (unexplained > 0.1 + 3 * np.median(unexplained)) & (late_share > 0.1) & usual.interval.timed
-    stretches = np.flatnonzero(np.diff(np.r_[False, odd, False])).reshape(-1, 2) * block_size
-    # A block at either edge also holds usual requests, so each stretch is cut back to where the outliers are dense.
-    dense = late & (np.convolve(late, np.ones(MIN_REQUESTS), "same") >= 3)
-    kept = np.zeros(len(rows), bool)
-    for begin, end in stretches:
-        inside = begin + np.flatnonzero(dense[begin:end])
-        if len(inside):
-            kept[inside[0] : inside[-1] + 1] = True
-    return rows[kept]
 
 
 class _Searcher:

@@ -246,19 +246,16 @@ class _Refits:
     def __init__(self, whole: Fit, sample: Fit, rows: Run) -> None:
         self._server = server = whole.model.server
         self._sample = sample
-        fitted = whole.interval.rows
-        costs = np.maximum(server.costs(fitted), server.delay_s / 10 + 1e-12)
+        costs = np.maximum(server.costs(whole.interval.rows), server.delay_s / 10 + 1e-12)
         ratio = np.maximum(split(whole).service_s - server.delay_s, 0) / costs
-        typical = np.flatnonzero(whole.observed & ~whole.late & ~whole.early)
-        order = typical[costs[typical].argsort()]
+        typical = whole.observed & ~whole.late & ~whole.early
+        resampled = np.flatnonzero(typical if typical.any() else whole.interval.scored)
+        order = resampled[costs[resampled].argsort()]
         self._by_cost = ratio[order]
         self._within = min(_NEIGHBOURS, len(order) // 2)
         self._near = costs[order].searchsorted(server.costs(rows)).clip(self._within, len(order) - 1 - self._within)
-        self._own = None if len(order) else picked(ratio, fitted, rows, 1.0)
 
     def draw(self, rng: Rng) -> tuple[Server, Array]:
-        if self._own is not None:  # no request shows a typical service time
-            return self._server, self._own
         drawn = self._near + or_seeded(rng).integers(-self._within, self._within + 1, len(self._near))
         factor = self._by_cost.take(drawn, mode="clip")
         sample = self._sample

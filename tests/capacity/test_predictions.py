@@ -198,9 +198,7 @@ def test_the_spread_of_the_overhead_reaches_p90():
     overhead_s = np.random.default_rng(1).lognormal(np.log(0.04), 0.5, len(dump))
     requests = read(dump.assign(t_proxy_recv=dump["t_proxy_recv"] - overhead_s))
     budget = sb.explain(requests)
-    assert budget.pipeline.engine.overhead_spread == pytest.approx(
-        0.5, abs=0.25
-    )  # it is fitted to TTFT, so only roughly
+    assert budget.pipeline.engine.overhead_spread == pytest.approx(0.5, abs=0.15)
     assert predict(budget, traffic=1.01).p90_s == pytest.approx(requests["ttft_s"].quantile(0.9), rel=0.1)
 
 
