@@ -180,6 +180,17 @@ def test_more_traffic_thrashes_the_cache_and_a_plan_finds_where():
     )
 
 
+@pytest.mark.long
+def test_a_plan_that_changes_only_the_router_draws_its_curve():
+    budget = budget_of(SCATTERED, 0.3)
+    sticky_s = read(dump_of(replace(SCATTERED, router="affinity"), 0.3))["ttft_s"].quantile(0.9)
+    plan = sb.capacity.plan(budget, slo_ttft_s=1.5 * sticky_s, progress=False)
+    option = plan.options.iloc[0]
+    point = plan.curve[plan.curve["system"] == option["change"]].set_index("traffic").loc[1]
+    assert (option["router"], option["replicas"]) == ("affinity", 3)
+    assert point["ttft_s"] == pytest.approx(sticky_s, rel=0.3)
+
+
 def test_the_cache_curve_needs_no_hashes_and_passes_through_the_run():
     run = read(dump_of(BUSY, 0.3))
     fitted_tokens = sb.capacity.cache_curve(run).fitted_tokens

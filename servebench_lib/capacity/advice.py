@@ -65,7 +65,8 @@ def ratio(prediction: Any, metric: str) -> float:
 def gains(result: WhatIf, prediction: Any) -> list[str]:
     """Return the metrics for which a change is worth trying.
 
-    Removing a fault is judged on TTFT and TPOT as well. A limit that few requests waited for is judged on p99.
+    Removing a fault is judged on TTFT and TPOT as well. Where few requests waited, a higher limit or more GPUs show
+    only in the tail, so those are judged on p99 too.
     """
     levers = result.changes[prediction.lever]
     metrics = metrics_of(result.optimize, prediction)
@@ -74,7 +75,8 @@ def gains(result: WhatIf, prediction: Any) -> list[str]:
         found = _improved(prediction, metrics)
     if levers.removes_a_fault:
         return list(dict.fromkeys(found + _improved(prediction, (*TTFT, *TPOT))))
-    if metrics == TTFT and lifts_the_limit(result, prediction) and score(result, prediction) < _CLEARLY_WORSE:
+    adds_room = lifts_the_limit(result, prediction) or prediction.gpus > 1
+    if metrics == TTFT and adds_room and score(result, prediction) < _CLEARLY_WORSE:
         return found or _improved(prediction, ["p99_s"])
     return found
 

@@ -12,6 +12,7 @@ from ..pipeline.run import DECODE_WORKER
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import FP8_GAIN, can_use_fp8
 from .baseline import Baseline
+from .chunks import chunk_cost_ends
 from .flags import accepted
 from .levers import BUDGET_STEP, Levers, counts, larger_budget
 from .sustained import Point, Slo, sustained
@@ -75,7 +76,8 @@ def fewest_replicas(model: Model, slo: Slo, guess: int, levers: Levers, most: in
     @cache
     def enough(count: int) -> bool:
         fleet = levers._replace(replicas=count)
-        return all(point_of(model, fleet, slo.q, draw, slo).excess(slo) <= 1 for draw in _MUST_MEET)
+        cases = [(fleet, draw) for draw in _MUST_MEET] + [(end, 0) for end in chunk_cost_ends(model, fleet)]
+        return all(point_of(model, each, slo.q, draw, slo).excess(slo) <= 1 for each, draw in cases)
 
     most = min(most, math.ceil(FACTORS[-1] * max(guess, levers.traffic)))
     low = 0

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from ..readers.limits import BUDGET, CAP, KV_CACHE
 from . import deployments
 from .actions import describe, engines, server_flags
 from .baseline import MODEL_ERROR, Baseline
+from .chunks import chunk_cost_ends, with_chunk_doubt
 from .deployments import FACTORS, point_of
 from .evidence import no_arrival_rate
 from .flags import known_settings
@@ -27,7 +28,14 @@ _JUST_PAST = 1.04  # times the most traffic, to see what gives out
 _WELL_WITHIN = 0.8  # of the SLOs
 _MOST_TUNED_OPTIONS = 3
 _CURVE = np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25])  # times a system's limit or target
-_CURVE_COLUMNS = ["requests_per_s", "output_tokens_per_s", "ttft_s", "tpot_s", "saturated", "hit_rate"]
+_CURVE_COLUMNS = [
+    "requests_per_s",
+    "output_tokens_per_s",
+    *with_ends("ttft_s"),
+    *with_ends("tpot_s"),
+    "saturated",
+    "hit_rate",
+]
 _RESOURCES = {
     "front_end": "queue",
     "replies": "queue",
@@ -53,6 +61,16 @@ _ESTIMATES = (
 _LIGHT = 0.25  # of the most traffic
 _THRASHING = 1.5  # times the prefill of a request under light load
 TODAY = "today's system"
+
+
+class _Latencies(NamedTuple):
+    point: Point
+    ttft: Estimate
+    tpot: Estimate
+
+    def columns(self) -> dict[str, float]:
+        """Return both times with the ends of their intervals."""
+        return dict(zip((*with_ends("ttft_s"), *with_ends("tpot_s")), (*self.ttft, *self.tpot), strict=True))
 
 
 @dataclass(frozen=True)
@@ -162,7 +180,7 @@ def make_plan(asked: Plan, tasks: Tasks) -> Plan:
     if reason:
         plan = replace(plan, declined=reason)
     else:
-        unchanged = ttft if plan.traffic == 1 else _latencies(plan, tasks, target)[1]
+        unchanged = ttft if plan.traffic == 1 else _latencies(plan, tasks, target).ttft
         plan = _with_options(replace(plan, unchanged=unchanged), tasks)
     return replace(plan, curve=_curve(plan, tasks))
 
@@ -174,15 +192,24 @@ def capacity_of(model: Model, slo: Slo, levers: Levers, tasks: Tasks, near: floa
     return [best, *others], point_of(model, levers._replace(traffic=best or 1), slo.q)
 
 
-def _latencies(plan: Plan, tasks: Tasks, levers: Levers) -> tuple[Point, Estimate, Estimate]:
+def _latencies(plan: Plan, tasks: Tasks, levers: Levers) -> _Latencies:
     """Return the best guess, and TTFT and TPOT with their intervals."""
-    model = plan.model
-    points = tasks.map(partial(point_of, model, levers, plan.slo.q), range(len(model.draws)))
-    past_busiest = np.fmax(points[0].most_decoding / model.most_decoding, 1)
+    points = tasks.map(partial(point_of, plan.model, levers, plan.slo.q), range(len(plan.model.draws)))
+    return _with_intervals(plan.model, plan.slo.q, levers, points)
+
+
+def _with_intervals(model: Model, q: float, levers: Levers, points: list[Point]) -> _Latencies:
+    """Return the first of a change's `points`, and the intervals that the others and the model's errors give."""
+    best = points[0]
+    ends = [point_of(model, end, q) for end in chunk_cost_ends(model, levers)]
+    past_busiest = np.fmax(best.most_decoding / model.most_decoding, 1)
     error = MODEL_ERROR * math.hypot(0.5, math.log(past_busiest))
-    ttft = interval_of_draws(np.array([point.ttft_s for point in points]), error)
-    tpot = interval_of_draws(np.array([point.tpot_s for point in points]), error)
-    return points[0], ttft, tpot
+
+    def estimate(name: str) -> Estimate:
+        of_draws = interval_of_draws(np.array([getattr(point, name) for point in points]), error)
+        return with_chunk_doubt(of_draws, (getattr(end, name) / of_draws.value for end in ends))
+
+    return _Latencies(best, estimate("ttft_s"), estimate("tpot_s"))
 
 
 def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
@@ -319,20 +346,19 @@ def _change_in(model: Model, levers: Levers) -> Levers:
 def _option(plan: Plan, tasks: Tasks, levers: Levers) -> dict[str, Any]:
     """Return a row of `options`. It leaves out the settings that stay as they are assumed to be."""
     model = plan.model
-    point, ttft, tpot = _latencies(plan, tasks, levers)
+    latencies = _latencies(plan, tasks, levers)
     change = _change_in(model, levers)
     return {
         **known_settings(model),
         **change.pulled,
         **counts(model, levers),
-        **dict(zip(with_ends("ttft_s"), ttft, strict=True)),
-        **dict(zip(with_ends("tpot_s"), tpot, strict=True)),
+        **latencies.columns(),
         "change": describe(model, change, as_advice=model.colocated),
         "link_speed": float(levers.link_speed),
         "decode_memory": float(levers.decode_memory),
         "fix_faults": levers.fix_faults,
         "gpus": plan.gpus * engines(model, levers),
-        "cost_per_million_tokens": plan.cost(engines(model, levers), point),
+        "cost_per_million_tokens": plan.cost(engines(model, levers), latencies.point),
         "flags": option_flags(model, levers),
         "size": _size(model, levers),
     }
@@ -357,12 +383,20 @@ def _curve(plan: Plan, tasks: Tasks) -> pd.DataFrame:
         factors = _factors_around(plan.model, plan.traffic)
         cases += [(name, plan.changes[0]._replace(traffic=factor)) for factor in factors]
     cases = [(name, levers) for name, levers in cases if not plan.baseline.declines(levers)]
-    points = tasks.map(partial(point_of, plan.model, q=plan.slo.q), [levers for _, levers in cases])
+    found = tasks.map(partial(_on_curve, plan.model, plan.slo.q), [levers for _, levers in cases])
     rows = [
-        {"system": name, "traffic": levers.traffic, **point._asdict()}
-        for (name, levers), point in zip(cases, points, strict=True)
+        {"system": name, "traffic": levers.traffic, **row} for (name, levers), row in zip(cases, found, strict=True)
     ]
     return pd.DataFrame(rows, columns=["system", "traffic", *_CURVE_COLUMNS])
+
+
+def _on_curve(model: Model, q: float, levers: Levers) -> dict[str, Any]:
+    """Return a row of the curve. While a backlog grows, the times have no steady value and so no interval."""
+    best = point_of(model, levers, q)
+    if best.saturated:
+        return best._asdict()
+    refits = [point_of(model, levers, q, draw) for draw in range(1, len(model.draws))]
+    return best._asdict() | _with_intervals(model, q, levers, [best, *refits]).columns()
 
 
 def _factors_around(model: Model, traffic: float) -> list[float]:

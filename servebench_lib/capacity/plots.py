@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from ..core.stats import Estimate
 from ..core.words import number, percent, seconds, times, with_interval
 from ..present import figures as f
 from .advice import TPOT, TTFT, gains, losses, metrics_of, ratio
@@ -103,51 +101,39 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
     if not plan.baseline.clients:
         lightest = curve[curve["system"] == TODAY].iloc[0]
         curve["offered_per_s"] = curve["traffic"] * lightest["requests_per_s"] / lightest["traffic"]
-    _draw_curves(ax, plan, curve, curve["ttft_s"])
-    _draw_intervals(ax, plan, curve, "ttft", 1)
+    _draw_curves(ax, plan, curve, "ttft_s", 1)
     if plan.slo_ttft_s:
         _draw_slo(ax, plan.slo_ttft_s, plan.slo_ttft_s)
     if plan.slo_tpot_s:
         below = f.panel_below(ax)
-        _draw_curves(below, plan, curve, curve["tpot_s"] * 1e3, prefix="_")
-        _draw_intervals(below, plan, curve, "tpot", 1e3, prefix="_")
+        _draw_curves(below, plan, curve, "tpot_s", 1e3, prefix="_")
         _draw_slo(below, plan.slo_tpot_s * 1e3, plan.slo_tpot_s)
         below.set(ylabel=f"TPOT {stat} (ms)", ylim=(0, None))
         f.set_height(ax, 6.5)
     ax.set_xlim(0, 1.05 * curve["offered_per_s"].max())
     f.log_axis(ax, "y")
-    note = f"Simulated until the queue settles. SLO: {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
+    note = "Simulated until the queue settles; bands are 95% intervals. "
+    note += f"SLO: {slo_of(plan)}. n = {plan.baseline.requests:,}; {plan.label}"
     return f.Chart(capacity_headline(plan), x="offered load (req/s)", y=f"TTFT {stat} (s, log)", note=note, data=curve)
 
 
-def _draw_curves(ax: Axes, plan: Plan, curve: pd.DataFrame, latency: pd.Series[float], prefix: str = "") -> None:
-    """Draw each system's latency and today's limit. The `prefix` "_" keeps them out of the legend."""
+def _draw_curves(ax: Axes, plan: Plan, curve: pd.DataFrame, metric: str, scale: float, prefix: str = "") -> None:
+    """Draw each system's latency and its interval, and today's limit. The `prefix` "_" hides their legend."""
     rate = curve["offered_per_s"]
+    latency, low, high = (curve[column] * scale for column in with_ends(metric))
     for index, system in enumerate(curve["system"].unique()):
         own = curve["system"] == system
         ax.plot(rate[own], latency[own], "o-", color=f.colour(index), ms=5, label=f"{prefix}{system}")
+        ax.fill_between(rate[own], low[own], high[own], color=f.colour(index), alpha=0.2, lw=0)
     saturated = curve["saturated"]
     if saturated.any():
         ax.plot(rate[saturated], latency[saturated], "x", color=f.INK, ms=9, label=f"{prefix}the backlog grows")
     limit = plan.max_requests_per_s
     if limit.value > 0:
-        ax.axvspan(limit.low, limit.high, color=f.BLUE, alpha=0.15, lw=0, label=f"{prefix}today's limit (95%)")
+        ax.axvspan(limit.low, limit.high, color=f.GREY, alpha=0.25, lw=0, label=f"{prefix}today's limit (95%)")
     if plan.thrash_sessions_per_s.value > 0 and limit.value > 0:
         onset = plan.thrash_sessions_per_s.value * limit.value / plan.max_sessions_per_s.value
         ax.axvline(onset, color=f.PINK, ls=":", label=f"{prefix}the cache thrashes")
-
-
-def _draw_intervals(ax: Axes, plan: Plan, curve: pd.DataFrame, metric: str, scale: float, prefix: str = "") -> None:
-    """Draw the latency's interval where every draw was simulated: at today's traffic, and for the first option."""
-    estimates = {(TODAY, 1.0): plan.today if metric == "ttft" else plan.today_tpot}
-    for option in plan.options.head(1).to_dict("records"):
-        estimates[option["change"], plan.traffic] = Estimate(*(option[name] for name in with_ends(f"{metric}_s")))
-    for (system, traffic), estimate in estimates.items():
-        rates = curve.loc[(curve["system"] == system) & np.isclose(curve["traffic"], traffic), "offered_per_s"]
-        if len(rates) and estimate.value > 0:
-            ends = [scale * estimate.low, scale * estimate.high]
-            ax.plot([rates.iloc[0]] * 2, ends, "_-", color=f.INK, lw=1.5, ms=10, label=f"{prefix}95% interval")
-            prefix = "_"
 
 
 def _draw_slo(ax: Axes, height: float, slo_s: float) -> None:

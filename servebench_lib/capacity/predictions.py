@@ -9,12 +9,13 @@ from typing import Any
 import pandas as pd
 
 from ..core.results import Findings, Result
-from ..core.stats import Estimate, alike, interval_of_draws
+from ..core.stats import Array, Estimate, alike, interval_of_draws
 from ..pipeline.model import Model
 from ..pipeline.settings import LOWER_BOUND
 from ..readers.limits import KV_CACHE
 from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
+from .chunks import chunk_cost_ends, with_chunk_doubt
 from .evidence import no_arrival_rate
 from .levers import Levers, effective
 from .outcomes import outcome, outcomes, pooled
@@ -166,19 +167,24 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
     first = outcome(model, levers, 0, among)
     unlimited = _with_unlimited_cache(model, levers, first)
     moved = (pd.Series(first) / baseline.unchanged_draws(both_routes=both_routes).iloc[0]).fillna(1)
+    ends = pd.DataFrame(columns=before.columns, dtype=float)
     if usual and all(abs(moved[key] - 1) < _LEAST_CHANGE for key in keys.values()):
         after = before * moved
     else:
         refits = outcomes(model, levers, among, baseline.executor, first=1)
         after = pooled(pd.concat([pd.DataFrame([first]), refits]))
+        ends = _at_chunk_cost_ends(model, levers, among, first)
 
     row: dict[str, Any] = {}
     effects = {}
     for name, key in keys.items():
         estimate = _reaching(baseline.estimate(key, after, both_routes=both_routes), unlimited.get(key))
+        estimate = with_chunk_doubt(estimate, ends[key])
         row |= dict(zip(with_ends(name), estimate, strict=True))
         row[f"baseline_{name}"] = before[key][0]
-        effects[name] = _effect(before[key], after[key], estimate, higher_is_better=name in RATES)
+        effects[name] = _effect(
+            before[key], after[key], ends[key] * estimate.value, estimate, higher_is_better=name in RATES
+        )
     missed = _reaching(baseline.estimate("miss_rate", after), unlimited.get("miss_rate")).clipped(0, 1)
     row |= dict(zip(with_ends("hit_rate"), (1 - missed.value, 1 - missed.high, 1 - missed.low), strict=True))
     row["baseline_hit_rate"] = 1 - before["miss_rate"][0]
@@ -204,6 +210,12 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
         "past_busiest": after["most_decoding"][0] / run["most_decoding"],
         **{name: after[name][0] for name in KV_RESOURCES if name in first},
     }
+
+
+def _at_chunk_cost_ends(model: Model, levers: Levers, among: Array, fitted: dict[str, float]) -> pd.DataFrame:
+    """Return the outcome at each of the `chunk_cost_ends`, as a ratio to that with the `fitted` costs."""
+    ends = [outcome(model, each, 0, among) for each in chunk_cost_ends(model, levers)]
+    return pd.DataFrame(ends, columns=list(fitted), dtype=float) / pd.Series(fitted)
 
 
 def _with_unlimited_cache(model: Model, levers: Levers, bounded: dict[str, float]) -> dict[str, float]:
@@ -239,11 +251,17 @@ def _ratio(before: "pd.Series[float]", after: "pd.Series[float]") -> Estimate:
 
 
 def _effect(
-    before: "pd.Series[float]", after: "pd.Series[float]", estimate: Estimate, *, higher_is_better: bool
+    before: "pd.Series[float]",
+    after: "pd.Series[float]",
+    ends: "pd.Series[float]",
+    estimate: Estimate,
+    *,
+    higher_is_better: bool,
 ) -> str:
     """Return "better", "worse", "none" or "unsure", or "" for a number that the run does not have.
 
-    The draws' gains can differ widely because their baselines do, and still all be gains.
+    The draws' gains can differ widely because their baselines do, and still all be gains. An effect must also hold
+    at the `ends` of what the run allows.
     """
     ratio = _ratio(before, after)
     if math.isnan(ratio.value):
@@ -252,6 +270,6 @@ def _effect(
         return "none"
     falls = ratio.high < 1 or (estimate.high < before[0] and (after < before).all())
     rises = ratio.low > 1 or (estimate.low > before[0] and (after > before).all())
-    if not (falls or rises):
+    if not ((falls and (ends < before[0]).all()) or (rises and (ends > before[0]).all())):
         return "unsure"
     return "better" if rises == higher_is_better else "worse"

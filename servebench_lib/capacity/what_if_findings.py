@@ -10,7 +10,8 @@ import pandas as pd
 from ..core.display import Column, display_table
 from ..core.errors import Option
 from ..core.results import Findings
-from ..core.words import counted, in_words, number, percent, seconds, times
+from ..core.stats import Estimate
+from ..core.words import counted, in_words, number, percent, seconds, times, with_interval
 from ..pipeline.budget import Budget
 from ..pipeline.causes import TIME_NAMES
 from ..readers.limits import BUDGET
@@ -47,6 +48,7 @@ _NAMES = {
     "output_tokens_per_s": "output tok/s",
     "requests_per_s": "req/s",
 }
+_ROUGH = 2.0  # times a prediction, at the high end of its interval
 _UNCLEAR = 0.02  # a smaller move than this is none
 
 
@@ -199,7 +201,7 @@ def tail_leads(prediction: Any, median: str, tail: str, factor: float) -> bool:
 
 
 def _movement(result: WhatIf, prediction: Any, metric: str) -> str:
-    """Return a clause such as "TTFT p50 falls to 164 ms"."""
+    """Return a clause such as "TTFT p50 falls to 164 ms". A time that may be far longer has its interval."""
     value = getattr(prediction, metric)
     change = value / getattr(prediction, f"baseline_{metric}") - 1
     if metric in prediction.better + prediction.worse:
@@ -208,7 +210,9 @@ def _movement(result: WhatIf, prediction: Any, metric: str) -> str:
         verb = "stays at" if abs(change) < _UNCLEAR else "may move to"
     if metric in RATES:
         return f"throughput {verb} {number(value)} {metric_name(result, metric)}"
-    return f"{metric_name(result, metric)} {verb} {seconds(value)}"
+    estimate = Estimate(*(getattr(prediction, column) for column in with_ends(metric)))
+    rough = estimate.high > _ROUGH * value
+    return f"{metric_name(result, metric)} {verb} {with_interval(estimate, seconds) if rough else seconds(value)}"
 
 
 def _matters(result: WhatIf, prediction: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.stats import Array
+from ..core.stats import Array, rank_correlation
 from ..engine.simulation import simulate
 from ..engine.system import PREFILL, Engine, Pool, StepCost, System
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -35,8 +35,11 @@ _RULED_OUT = 6  # in log odds
 _BUDGETS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 SGLANG_OUTPUT_RESERVE = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 _CLEARLY_BETTER = 0.03  # in the mean log error of the quantiles of TTFT, beyond a third of that error up to as much
+_EXPLAINED = 0.1  # in that error
+_SAME_ORDER = 0.7  # a rank correlation, which explains half of the variance
 _QUANTILES = np.linspace(0.025, 0.975, 20)
 _OVERHEAD_SPREADS: list[float] = np.linspace(0, 1, 11).tolist()
+_WIDEST_OWN_WORK = 0.5  # a time with a wider spread may as well be a wait in a queue that the file does not show
 _QUICKEST = 0.02  # of the requests
 _LUCKS = 15  # evenly spaced quantiles, which stand for a normal distribution
 _LEAST_DELAY = 0.3  # of the time that a prompt's tokens take, which the decoding requests lose on one engine
@@ -154,18 +157,15 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit
             break
         tried = [] if name in known else [judge.trial(each) for each in alternatives(best.system, steps, ran_with)]
         challenger = min(tried, key=lambda trial: trial.miss, default=best)
-        if challenger.beats(best):
+        # A small budget has no sign of its own, and can give any hidden delay its quantiles.
+        if challenger.beats(best) and (name != BUDGET or judge.delays_the_same(challenger)):
             best = challenger
             if name in SETTINGS:
                 known[name] = "inferred"
             if name == "front_end" and BUDGET not in (*ran_with.given, *shown):
                 known.pop(BUDGET, None)
 
-    trials = [judge.with_spread(best), judge.with_spread(judge.trial(_synchronous(best.system)))]
-    # A tie goes to the engines' default, except in a closed loop. Its requests come just as a step ends, and miss the
-    # next one under either scheduling.
-    if trials[1].miss < trials[0].miss + (_CLEARLY_BETTER if traffic.clients else -_MISS_PER_LOG_ODDS):
-        trials.reverse()
+    trials = _both_schedulings(judge, best)
     likelier, other = (trial.system for trial in trials)
     unseen = {}
     if CAP not in known:
@@ -177,6 +177,17 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit
     other_budget = None if BUDGET in known else other_budget
     system = likelier.with_decode(**unseen)
     return EngineFit(steps, system, known, ran_with, rival, other_budget, trials[0].overhead_spread)
+
+
+def _both_schedulings(judge: "_Judge", asynchronous: _Trial) -> list[_Trial]:
+    """Return the trial with either kind of scheduling and an overhead that varies, the likelier first."""
+    synchronous = judge.trial(_synchronous(asynchronous.system))
+    trials = [judge.with_spread(asynchronous), judge.with_spread(synchronous)]
+    lead = trials[0].miss - trials[1].miss
+    if abs(lead) < _MISS_PER_LOG_ODDS:  # a spread can stand in for either, so the fits without one decide
+        lead = asynchronous.miss - synchronous.miss
+    # A closed loop's requests come just as a step ends, and miss the next under either scheduling. That is a tie.
+    return trials[::-1] if lead > -_CLEARLY_BETTER * bool(judge.traffic.clients) else trials
 
 
 def _likelier_default(small: "_Judge", ran_with: RanWith, shown: dict[str, Any]) -> tuple["_Judge", float | None]:
@@ -341,8 +352,15 @@ class _Judge:
         overhead = self._paid_by_all(self._overhead(ttft_s, self._ttft_s))
         return _Trial(_with_overhead(system, overhead), self._miss(ttft_s + self._design @ overhead), ttft_s)
 
+    def delays_the_same(self, trial: _Trial) -> bool:
+        """Return whether the trial's slow requests are the run's. A closed loop's drift apart, and cannot tell."""
+        return bool(self.traffic.clients) or rank_correlation(trial.inside_s, self._ttft_s) > _SAME_ORDER
+
     def with_spread(self, trial: _Trial) -> _Trial:
-        """Return the trial with an overhead that varies between requests as much as suits the run best."""
+        """Return the trial with an overhead that varies between requests as much as suits the run best.
+
+        If that still does not reproduce the run, something else varies, and must not pass for overhead.
+        """
         from scipy.special import ndtri
 
         if trial.system.front_end_queues:
@@ -353,14 +371,15 @@ class _Judge:
         luck = ndtri((np.arange(_LUCKS) + 0.5) / _LUCKS)[:, None]  # each request gets all, so chance plays no part
 
         def overhead(spread: float) -> Array:
-            return self._paid_by_all(median, least=math.exp(spread * ndtri(_QUICKEST)))
+            return self._paid_by_all(median, least=math.exp(min(spread, _WIDEST_OWN_WORK) * ndtri(_QUICKEST)))
 
         def ttft_s(spread: float) -> Array:
             return np.asarray(inside_s + self._design @ overhead(spread) * np.exp(spread * luck))
 
         # The spread shows in the few outer quantiles, which count for more in squared errors.
         spread = min(_OVERHEAD_SPREADS, key=lambda spread: (self._errors(ttft_s(spread)) ** 2).sum())
-        return _Trial(_with_overhead(trial.system, overhead(spread)), self._miss(ttft_s(spread)), inside_s, spread)
+        varying = _Trial(_with_overhead(trial.system, overhead(spread)), self._miss(ttft_s(spread)), inside_s, spread)
+        return varying if varying.miss < _EXPLAINED else trial
 
     def _errors(self, ttft_s: Array) -> Array:
         return np.asarray(np.log(np.quantile(ttft_s, _QUANTILES) / self._quantiles_s))

@@ -132,6 +132,16 @@ def test_a_burst_that_ends_before_its_backlog_shows_is_saturated():
     assert today["saturated"].equals(today["traffic"] > 0.5)
 
 
+def test_the_curve_has_intervals_that_hold_the_truth_until_a_backlog_grows():
+    curve = sb.capacity.plan(one_server(), slo_ttft_s=5, progress=False).curve
+    steady = curve[~curve["saturated"]]
+    assert len(steady) >= 4 and curve.loc[curve["saturated"], "ttft_high_s"].isna().all()
+    for point in steady.iloc[[0, 3]].itertuples():
+        run = read(serve(SERVER, traffic(2000, point.requests_per_s, seed=1, **LENGTHS)))
+        assert point.ttft_low_s < run["ttft_s"].quantile(0.9) < point.ttft_high_s
+        assert point.tpot_low_s < (run["decode_s"] / (run["output_length"] - 1)).quantile(0.9) < point.tpot_high_s
+
+
 def test_a_quiet_run_gives_no_limit():
     plan = sb.capacity.plan(budget_of(System(transfers=150, per_s=0.01)), slo_ttft_s=60, traffic=5, progress=False)
     assert np.isnan(plan.max_traffic.value) and plan.options.empty and "no contention" in plan.headline

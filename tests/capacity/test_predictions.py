@@ -14,6 +14,7 @@ from system import System, read, simulate, troubled
 
 import servebench_lib as sb
 from servebench_lib.capacity import outcomes
+from servebench_lib.core.words import seconds
 from servebench_lib.engine.link import ProcessorSharing
 
 MIXED = replace(troubled(3, ("prefill", "memory", "link")), transfers=400, slow_factor=1.8)
@@ -191,6 +192,19 @@ def test_every_refit_keeps_the_stalls_of_colocated_prompts():
     model = sb.capacity.what_if(budget_of(troubled(2023)), link_speed=1).baseline.model
     assert model.shares["worker_wait"] > 0.05
     assert all(draw.system.local_prefill for draw in model.draws)
+
+
+def test_chunks_that_cost_more_than_the_run_could_show_are_inside_the_interval():
+    server = Server(step_s=0.02, per_prefill_token_s=2e-5, max_num_batched_tokens=8192)
+    requests = traffic(500, per_s=6.2, prompt=2000, output=30)
+    budget = sb.explain(read(serve(server, requests)), ran_with={"max_num_batched_tokens": 8192})
+    result = sb.capacity.what_if(budget, max_num_batched_tokens=512)
+    [prediction] = result.made
+    chunked = replace(server, max_num_batched_tokens=512)
+    costlier = replace(chunked, per_prefill_token_s=2.8e-5)
+    linear_s, costlier_s = (read(serve(each, requests))["ttft_s"].median() for each in (chunked, costlier))
+    assert costlier_s > 2 * linear_s and prediction.p50_s == pytest.approx(linear_s, rel=0.3)
+    assert prediction.p50_high_s > costlier_s and seconds(prediction.p50_high_s) in result.headline
 
 
 def test_the_spread_of_the_overhead_reaches_p90():

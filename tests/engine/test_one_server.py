@@ -101,10 +101,13 @@ def test_prompts_of_one_length_leave_the_split_of_a_step_open():
     )
 
 
-def test_unexplained_time_is_not_copied_into_a_prediction():
+@pytest.mark.parametrize("seed", [0, 3])
+def test_unexplained_time_is_no_token_budget_and_is_not_copied_into_a_prediction(seed):
     run = serve(LIGHT, traffic(200))
-    run["t_proxy_recv"] -= np.random.default_rng(0).exponential(1, len(run))
-    assert "unexplained" in sb.capacity.what_if(sb.explain(read(run)), traffic=2).predictions[0].declined
+    run["t_proxy_recv"] -= np.random.default_rng(seed).exponential(1, len(run))
+    budget = sb.explain(read(run))
+    assert budget.engine["max_num_batched_tokens"] is None and budget.largest == "unexplained"
+    assert "unexplained" in sb.capacity.what_if(budget, traffic=2).predictions[0].declined
 
 
 def test_replicas_split_a_prefix_cache():

@@ -128,14 +128,28 @@ def test_ordinary_bursts_are_rarely_episodes():
     assert sum(len(sb.explain(run).episodes) for run in runs) <= 1
 
 
-@pytest.mark.parametrize(("cause", "part"), [("shared_link", "link_wait"), ("decode_memory", "memory_wait")])
-@pytest.mark.long
-def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
+def one_after_another(*kinds):
+    """Return a synthetic piece for each cause and number of transfers, on one clock."""
     pieces, elapsed_s = [], 0
-    for seed, (kind, count) in enumerate([("size", 12_000), (cause, 1000), ("size", 7000)]):
+    for seed, (kind, count) in enumerate(kinds):
         piece = sb.kv.synthetic_dump(kind, transfers=count, seed=seed, utilisation=0.85)
         pieces.append(piece.assign(**{name: piece[name] + elapsed_s for name in STAMPS}))
         elapsed_s = pieces[-1]["t_done"].max()
+    return pieces
+
+
+def test_a_trouble_that_comes_twice_is_found_without_the_calm_between():
+    pieces = one_after_another(*[("size", 1000), ("shared_link", 300)] * 2, ("size", 1200))
+    budget = sb.explain(pd.concat(pieces, ignore_index=True))
+    stage = budget.to_dict()["stages"][0]
+    assert stage["cause"] == "shared_link" and stage["requests"] == pytest.approx(600, abs=20)
+    assert budget.anomalies["kind"].tolist() == ["time"] and budget.parts["share"]["unexplained"] < 0.01
+
+
+@pytest.mark.parametrize(("cause", "part"), [("shared_link", "link_wait"), ("decode_memory", "memory_wait")])
+@pytest.mark.long
+def test_a_trouble_in_a_twentieth_of_a_large_run_is_seen(cause, part):
+    pieces = one_after_another(("size", 12_000), (cause, 1000), ("size", 7000))
     waited_s = (pieces[1]["kv_s"] - 0.08 - 21e-6 * pieces[1]["input_length"]).sum()
     requests = pd.concat(pieces, ignore_index=True)
     budget = sb.explain(requests)

@@ -44,7 +44,9 @@ def test_aiperf(shared):
 
 
 def test_the_nixl_burst_is_an_episode(shared):
-    [episode] = sb.explain(sb.load_requests(shared / "data/measured/nixl_gpu.csv")).episodes.to_dict("records")
+    budget = sb.explain(sb.load_requests(shared / "data/measured/nixl_gpu.csv"))
+    [episode] = budget.episodes.to_dict("records")
+    assert budget.parts["share"]["link_wait"] == 0  # a stalled worker reports the ends in order, as a queue would
     assert (episode["start_s"], episode["end_s"], episode["share"]) == pytest.approx((16.3, 17.8, 0.93), abs=0.1)
 
 
