@@ -12,10 +12,10 @@ from ..pipeline.run import DECODE_WORKER
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from .actions import FP8_GAIN, can_use_fp8
 from .baseline import Baseline
-from .chunks import chunk_cost_ends
 from .flags import accepted
 from .levers import BUDGET_STEP, Levers, counts, larger_budget
 from .sustained import Point, Slo, sustained
+from .unseen import chunk_cost_ends
 
 FACTORS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 MOST_SIMULATED = 8  # replicas

@@ -49,11 +49,14 @@ def outcome(model: Model, levers: Levers, draw: int = 0, among: Array | None = N
         levers = levers._replace(replicas=replicas, traffic=levers.traffic / scale)
 
     system, workload, rows = changed(model, levers, draw)
-    stamps = _simulate_pieces(system, workload, model.traffic.piece[rows])
+    piece = model.traffic.piece[rows]
+    stamps = _simulate_pieces(system, workload, piece)
     numbers = summed_up(model, stamps, workload, rows, among)
     numbers["requests_per_s"] *= scale
     numbers["output_tokens_per_s"] *= scale
     numbers["most_decoding"] /= copies_of(model, levers)  # the copies have workers of their own
+    decoding = (stamps.done - stamps.first).sum() / max(busy_s(stamps.arrived, stamps.done, piece), _INSTANT_S)
+    numbers["mean_batch"] = 1 + decoding / (system.decode.count or 1)  # as a request finds it, with itself
     return numbers
 
 

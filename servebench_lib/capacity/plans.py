@@ -16,13 +16,13 @@ from ..readers.limits import BUDGET, CAP, KV_CACHE
 from . import deployments
 from .actions import describe, engines, server_flags
 from .baseline import MODEL_ERROR, Baseline
-from .chunks import chunk_cost_ends, with_chunk_doubt
 from .deployments import FACTORS, point_of
 from .evidence import no_arrival_rate
 from .flags import known_settings
 from .levers import CHANGES, Levers, counts
 from .predictions import with_ends
 from .sustained import Point, Slo, limit_of, most_traffic
+from .unseen import chunk_cost_ends, widened_by
 
 _JUST_PAST = 1.04  # times the most traffic, to see what gives out
 _WELL_WITHIN = 0.8  # of the SLOs
@@ -207,7 +207,7 @@ def _with_intervals(model: Model, q: float, levers: Levers, points: list[Point])
 
     def estimate(name: str) -> Estimate:
         of_draws = interval_of_draws(np.array([getattr(point, name) for point in points]), error)
-        return with_chunk_doubt(of_draws, (getattr(end, name) / of_draws.value for end in ends))
+        return widened_by(of_draws, (getattr(end, name) / of_draws.value for end in ends))
 
     return _Latencies(best, estimate("ttft_s"), estimate("tpot_s"))
 

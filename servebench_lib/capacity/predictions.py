@@ -15,11 +15,11 @@ from ..pipeline.settings import LOWER_BOUND
 from ..readers.limits import KV_CACHE
 from .actions import describe, relative_gpus, server_flags
 from .baseline import MODEL_ERROR, Baseline
-from .chunks import chunk_cost_ends, with_chunk_doubt
 from .evidence import no_arrival_rate
 from .levers import Levers, effective
 from .outcomes import outcome, outcomes, pooled
 from .sustained import Slo
+from .unseen import chunk_cost_ends, small_batch_end, widened_by
 
 _LEAST_CHANGE = 0.02
 _MORE_MISSES = 1.2
@@ -177,9 +177,11 @@ def _predicted(baseline: Baseline, levers: Levers, usual: bool, also: Sequence[s
 
     row: dict[str, Any] = {}
     effects = {}
+    small_batch = small_batch_end(model, after["mean_batch"][0] / before["mean_batch"][0])
     for name, key in keys.items():
         estimate = _reaching(baseline.estimate(key, after, both_routes=both_routes), unlimited.get(key))
-        estimate = with_chunk_doubt(estimate, ends[key])
+        has_steps = name.startswith("tpot") or (model.colocated and name not in RATES)
+        estimate = widened_by(estimate, [*ends[key], small_batch if has_steps else 1])
         row |= dict(zip(with_ends(name), estimate, strict=True))
         row[f"baseline_{name}"] = before[key][0]
         effects[name] = _effect(

@@ -17,6 +17,7 @@ from .run import DECODE_WORKER
 from .session_traffic import SessionTraffic, session_starts
 from .settings import RanWith
 from .staged_draws import StagedDraws
+from .steps import StepFit
 from .traffic import Routing, Traffic
 
 _DRAWS = 6
@@ -47,6 +48,7 @@ class Model:
         fits_local: Whether enough requests were colocated, beside offloaded ones, to fit that route.
         link_shown: As `FittedRun` has it, with `link_doubt`.
         most_decoding: On one engine, at the busiest moment of any run that was fitted.
+        small_batch: The smallest batch that the run often had, as a share of its usual one.
         offload_above: The run's own threshold, as `offload_threshold` gives it.
         kv_bytes_per_token: As the user gave it, or NaN.
         sessions: Those of a run whose engines each served whole turns. `cache_tokens` is what their hits show.
@@ -78,6 +80,7 @@ class Model:
     link_shown: bool
     link_doubt: str
     most_decoding: float
+    small_batch: float
     offload_above: float
     sessions: SessionTraffic | None
     cache_tokens: Estimate
@@ -136,6 +139,7 @@ class Model:
             link_shown=fit.link_shown,
             link_doubt=fit.link_doubt,
             most_decoding=fit.steps.batches.running.max() / replicas if fit.steps else np.nan,
+            small_batch=_small_batch(fit.steps) if fit.steps else np.nan,
             offload_above=offload_threshold(fit.requests.take(at)),
             sessions=sessions,
             cache_tokens=fit.session_cache.tokens if sessions and fit.session_cache else Estimate(),
@@ -201,6 +205,11 @@ def _traffic_of(fit: FittedRun, closed_loop: int | None, *, kv_only: bool) -> tu
     sessions = SessionTraffic.of(turns, traffic, starts, cache.distances.shared if cache else None)
     piece = starts.piece[np.maximum(starts.start.searchsorted(traffic.start, "right") - 1, 0)]
     return replace(traffic, piece=piece, clients=starts.clients, clients_from=starts.clients_from), sessions
+
+
+def _small_batch(steps: StepFit) -> float:
+    small, usual = np.quantile(steps.terms[:, 1], [0.1, 0.5])
+    return float(small / usual)
 
 
 def _hits_at_risk(fit: FittedRun) -> float:

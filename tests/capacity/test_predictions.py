@@ -207,6 +207,15 @@ def test_chunks_that_cost_more_than_the_run_could_show_are_inside_the_interval()
     assert prediction.p50_high_s > costlier_s and seconds(prediction.p50_high_s) in result.headline
 
 
+def test_a_cost_that_falls_away_below_the_runs_batches_is_inside_the_interval():
+    experts = Server(step_s=0.008, cliff=(15, 0.006), noise=0.02)  # the run's batches are all above the cliff
+    requests = traffic(1000, per_s=16)
+    prediction = predict(sb.explain(read(serve(experts, requests))), replicas=4)
+    truth = read(serve(replace(experts, replicas=4), requests))
+    tpot_s = (truth["decode_s"] / (truth["output_length"] - 1)).median()
+    assert prediction.tpot_p50_low_s < tpot_s < prediction.tpot_p50_s / 1.3
+
+
 def test_the_spread_of_the_overhead_reaches_p90():
     dump = serve(Server(), traffic(600, per_s=1, prompt=50))
     overhead_s = np.random.default_rng(1).lognormal(np.log(0.04), 0.5, len(dump))

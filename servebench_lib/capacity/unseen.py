@@ -1,7 +1,9 @@
-"""The doubt in a change of the token budget, which cuts prompts into chunks of a size that the run may never have had.
+"""Costs that a run cannot show, and how far they widen an interval on one side or the other.
 
-A step's time is only roughly linear in its prompt tokens, since kernels change with the size. Near saturation, a small
-error there is a large one in the queue, and only upwards. So both ends of the doubt are simulated.
+Another token budget cuts prompts into chunks of a size that the run may never have had. A step's time is only roughly
+linear in those, and near saturation a small error there is a large one in the queue. So both ends are simulated.
+
+Below the batches that the run had, an MoE model's step loads fewer experts, and may shrink as the batch's square root.
 """
 
 import math
@@ -31,8 +33,13 @@ def chunk_cost_ends(model: Model, levers: Levers) -> list[Levers]:
     return [levers._replace(prefill_speed=levers.prefill_speed * speed) for speed in (factor, 1 / factor)]
 
 
-def with_chunk_doubt(estimate: Estimate, ratios: Iterable[float]) -> Estimate:
-    """Return a positive estimate widened, on each side, by the ratio of the outcome at that end to the fitted one."""
+def small_batch_end(model: Model, batch_moved: float) -> float:
+    """Return the least ratio of a step's time to the fitted one, where the mean batch is this many times the run's."""
+    return math.sqrt(np.fmin(batch_moved / model.small_batch, 1))
+
+
+def widened_by(estimate: Estimate, ratios: Iterable[float]) -> Estimate:
+    """Return a positive estimate widened, on each side, by the `ratios` of other outcomes to the fitted one."""
     moved = [0.0, *(math.log(ratio) * (1 + MODEL_ERROR) for ratio in ratios if ratio > 0)]
     if not any(moved):
         return estimate
