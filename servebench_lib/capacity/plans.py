@@ -2,40 +2,33 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.results import Findings, Result
-from ..core.stats import Estimate, interval_of_draws
+from ..core.stats import Estimate
 from ..core.watch import Tasks
 from ..pipeline.model import Model
 from ..readers.limits import BUDGET, CAP, KV_CACHE
 from . import deployments
 from .actions import describe, engines, server_flags
-from .baseline import MODEL_ERROR, Baseline
+from .baseline import Baseline
 from .deployments import FACTORS, point_of
 from .evidence import no_arrival_rate
 from .flags import known_settings
 from .levers import CHANGES, Levers, counts
+from .plan_intervals import Latencies, latencies_of, with_intervals
 from .predictions import with_ends
 from .sustained import Point, Slo, limit_of, most_traffic
-from .unseen import chunk_cost_ends, widened_by
 
 _JUST_PAST = 1.04  # times the most traffic, to see what gives out
 _WELL_WITHIN = 0.8  # of the SLOs
 _MOST_TUNED_OPTIONS = 3
 _CURVE = np.array([0.2, 0.4, 0.6, 0.8, 0.9, 1, 1.1, 1.25])  # times a system's limit or target
-_CURVE_COLUMNS = [
-    "requests_per_s",
-    "output_tokens_per_s",
-    *with_ends("ttft_s"),
-    *with_ends("tpot_s"),
-    "saturated",
-    "hit_rate",
-]
+_CURVE_COLUMNS = ["requests_per_s", "output_tokens_per_s", "ttft_s", "tpot_s", "saturated", "hit_rate"]
 _RESOURCES = {
     "front_end": "queue",
     "replies": "queue",
@@ -61,16 +54,6 @@ _ESTIMATES = (
 _LIGHT = 0.25  # of the most traffic
 _THRASHING = 1.5  # times the prefill of a request under light load
 TODAY = "today's system"
-
-
-class _Latencies(NamedTuple):
-    point: Point
-    ttft: Estimate
-    tpot: Estimate
-
-    def columns(self) -> dict[str, float]:
-        """Return both times with the ends of their intervals."""
-        return dict(zip((*with_ends("ttft_s"), *with_ends("tpot_s")), (*self.ttft, *self.tpot), strict=True))
 
 
 @dataclass(frozen=True)
@@ -149,6 +132,12 @@ class Plan(Result):
         model = self.baseline.model
         return bool(model and 0 < model.traffic.rows.offloaded[model.succeeded].mean() < 1 and not model.colocated)
 
+    @cached_property
+    def curve_with_intervals(self) -> pd.DataFrame:
+        """The `curve` with `ttft_low_s` and the like. That takes a few seconds, since it simulates every refit."""
+        systems = dict(zip(self.options["change"], self.changes, strict=True)) | {TODAY: Levers()}
+        return with_intervals(self.curve, self.model, self.slo.q, systems)
+
     def cost(self, engines: float, point: Point) -> float:
         """Return the cost of a million output tokens."""
         an_hour = engines * self.gpus * (self.gpu_hour_price or math.nan)
@@ -192,24 +181,10 @@ def capacity_of(model: Model, slo: Slo, levers: Levers, tasks: Tasks, near: floa
     return [best, *others], point_of(model, levers._replace(traffic=best or 1), slo.q)
 
 
-def _latencies(plan: Plan, tasks: Tasks, levers: Levers) -> _Latencies:
+def _latencies(plan: Plan, tasks: Tasks, levers: Levers) -> Latencies:
     """Return the best guess, and TTFT and TPOT with their intervals."""
     points = tasks.map(partial(point_of, plan.model, levers, plan.slo.q), range(len(plan.model.draws)))
-    return _with_intervals(plan.model, plan.slo.q, levers, points)
-
-
-def _with_intervals(model: Model, q: float, levers: Levers, points: list[Point]) -> _Latencies:
-    """Return the first of a change's `points`, and the intervals that the others and the model's errors give."""
-    best = points[0]
-    ends = [point_of(model, end, q) for end in chunk_cost_ends(model, levers)]
-    past_busiest = np.fmax(best.most_decoding / model.most_decoding, 1)
-    error = MODEL_ERROR * math.hypot(0.5, math.log(past_busiest))
-
-    def estimate(name: str) -> Estimate:
-        of_draws = interval_of_draws(np.array([getattr(point, name) for point in points]), error)
-        return widened_by(of_draws, (getattr(end, name) / of_draws.value for end in ends))
-
-    return _Latencies(best, estimate("ttft_s"), estimate("tpot_s"))
+    return latencies_of(plan.model, plan.slo.q, levers, points)
 
 
 def _with_limit(plan: Plan, tasks: Tasks) -> Plan:
@@ -383,20 +358,12 @@ def _curve(plan: Plan, tasks: Tasks) -> pd.DataFrame:
         factors = _factors_around(plan.model, plan.traffic)
         cases += [(name, plan.changes[0]._replace(traffic=factor)) for factor in factors]
     cases = [(name, levers) for name, levers in cases if not plan.baseline.declines(levers)]
-    found = tasks.map(partial(_on_curve, plan.model, plan.slo.q), [levers for _, levers in cases])
+    points = tasks.map(partial(point_of, plan.model, q=plan.slo.q), [levers for _, levers in cases])
     rows = [
-        {"system": name, "traffic": levers.traffic, **row} for (name, levers), row in zip(cases, found, strict=True)
+        {"system": name, "traffic": levers.traffic, **point._asdict()}
+        for (name, levers), point in zip(cases, points, strict=True)
     ]
     return pd.DataFrame(rows, columns=["system", "traffic", *_CURVE_COLUMNS])
-
-
-def _on_curve(model: Model, q: float, levers: Levers) -> dict[str, Any]:
-    """Return a row of the curve. While a backlog grows, the times have no steady value and so no interval."""
-    best = point_of(model, levers, q)
-    if best.saturated:
-        return best._asdict()
-    refits = [point_of(model, levers, q, draw) for draw in range(1, len(model.draws))]
-    return best._asdict() | _with_intervals(model, q, levers, [best, *refits]).columns()
 
 
 def _factors_around(model: Model, traffic: float) -> list[float]:

@@ -97,7 +97,7 @@ def plot_plan(ax: Axes, plan: Plan) -> f.Chart:
     if plan.curve.empty or plan.curve["traffic"].nunique() < 2:
         raise f.NoFigure(f"{plan.declined or 'the run gives no evidence on other traffic'}.")
     stat = f"p{plan.percentile:g}"
-    curve = plan.curve.assign(offered_per_s=plan.curve["requests_per_s"])
+    curve = plan.curve_with_intervals.assign(offered_per_s=plan.curve["requests_per_s"])
     if not plan.baseline.clients:
         lightest = curve[curve["system"] == TODAY].iloc[0]
         curve["offered_per_s"] = curve["traffic"] * lightest["requests_per_s"] / lightest["traffic"]

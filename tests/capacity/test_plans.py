@@ -133,9 +133,10 @@ def test_a_burst_that_ends_before_its_backlog_shows_is_saturated():
 
 
 def test_the_curve_has_intervals_that_hold_the_truth_until_a_backlog_grows():
-    curve = sb.capacity.plan(one_server(), slo_ttft_s=5, progress=False).curve
+    curve = sb.capacity.plan(one_server(), slo_ttft_s=5, progress=False).curve_with_intervals
     steady = curve[~curve["saturated"]]
     assert len(steady) >= 4 and curve.loc[curve["saturated"], "ttft_high_s"].isna().all()
+    assert steady["ttft_low_s"].min() == steady["ttft_low_s"].iloc[0] > SERVER.step_s
     for point in steady.iloc[[0, 3]].itertuples():
         run = read(serve(SERVER, traffic(2000, point.requests_per_s, seed=1, **LENGTHS)))
         assert point.ttft_low_s < run["ttft_s"].quantile(0.9) < point.ttft_high_s
