@@ -1,7 +1,8 @@
 """What a table stores beside its rows: above all where it came from, and what became of each record."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field, fields
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -25,7 +26,7 @@ class Stored:
         return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
     def attach(self, table: pd.DataFrame) -> pd.DataFrame:
-        values: dict[Any, Any] = {name: value for name, value in asdict(self).items() if value is not None}
+        values: dict[Any, Any] = {name: value for name, value in deepcopy(vars(self)).items() if value is not None}
         table.attrs = table.attrs | ({self.key: values} if self.key else values)
         return table
 

@@ -4,7 +4,7 @@ import heapq
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -147,7 +147,7 @@ def _track_events(pid: int, visits: list[_Visit], thread_ids: Iterator[int]) -> 
     free: list[int] = []
     for visit in sorted(visit for visit in visits if visit.slices):
         names, lengths_s = zip(*visit.slices, strict=True)
-        edges = np.round(np.cumsum([visit.start_s, *lengths_s]) * 1e6).astype(int).tolist()
+        edges = [round(time_s * 1e6) for time_s in accumulate(lengths_s, initial=visit.start_s)]
         while busy and busy[0][0] <= edges[0]:
             heapq.heappush(free, heapq.heappop(busy)[1])
         if free:

@@ -22,7 +22,7 @@ from ..core.values import TEXT
 from .files import check_size, decode
 
 MAX_NESTING = 64
-_FIRST_CHUNK_BYTES = 1 << 17
+_END_BYTES = 1 << 17
 _CHUNK_BYTES = 1 << 22
 _BLOCK_BYTES = 1 << 19  # what one of Arrow's threads parses
 _OPENING = re.compile(rb"\s*\[")
@@ -62,7 +62,7 @@ def _chunks(data: bytes, source: Source) -> Iterator[pd.DataFrame]:
     boundary = _BETWEEN_ITEMS if opening else _BETWEEN_LINES
     types: dict[str, pa.DataType | None] = {}
     # A chunk that starts at a record and parses must also end at one.
-    while cut := boundary.search(data, position + (_CHUNK_BYTES if types else _FIRST_CHUNK_BYTES)):
+    while cut := boundary.search(data, position + _chunk_bytes(len(data) - position, first=not types)):
         body = data[position : cut.start() + 1]
         frame = _typed(body, cut[0], types)
         if frame is None:
@@ -80,6 +80,11 @@ def _chunks(data: bytes, source: Source) -> Iterator[pd.DataFrame]:
     records = _one_by_one(data, position, bool(opening), source)
     if records:
         yield _untyped(records, source)
+
+
+def _chunk_bytes(left: int, *, first: bool) -> int:
+    """Return a chunk's size. The first shows the types, and the last may be torn. Both are slow, and so small."""
+    return _END_BYTES if first else min(_CHUNK_BYTES, max(left - _END_BYTES, _END_BYTES))
 
 
 def _typed(body: bytes, separator: bytes, types: dict[str, pa.DataType | None]) -> pd.DataFrame | None:
@@ -132,7 +137,7 @@ def _one_by_one(data: bytes, start: int, in_list: bool, source: Source) -> list[
             lines_before = data.count(b"\n", 0, start)
             resume = None if in_list else _after_torn_line(text, position)
             if not resume:
-                _drop_last_record(error, lines_before, source, is_first=not records and start <= _FIRST_CHUNK_BYTES)
+                _drop_last_record(error, lines_before, source, is_first=not records and start <= _END_BYTES)
                 return records
             if _TORN not in source.dropped:
                 line = lines_before + text.count("\n", 0, position) + 1

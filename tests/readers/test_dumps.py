@@ -151,7 +151,7 @@ def test_chunked_reading_agrees_with_the_standard_library(runs, form):
     }[form]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK_BYTES", 60)
-        patch.setattr(json_records, "_FIRST_CHUNK_BYTES", 10)
+        patch.setattr(json_records, "_END_BYTES", 10)
         frame = json_records.read_json(text.encode(), Source())
     for row, read in zip(rows, frame.to_dict("records"), strict=True):
         for name, value in read.items():
