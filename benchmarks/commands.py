@@ -32,7 +32,7 @@ COMMANDS = [
 
 
 def write_inputs(folder: Path, size: int) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True)
     write_dump(folder / "staged.json", size)
     for seed, name in enumerate(["server", "other", "third"], 900):
         serve(Server(), traffic(size, per_s=4, seed=seed)).to_csv(folder / f"{name}.csv", index=False)

@@ -29,11 +29,14 @@ _CLEAR_GAIN = 0.5  # in the penalised log-likelihood, for each request
 
 
 def with_found_period(usual: Regime) -> list[Regime]:
-    """Return the fit, and another for the period in which its residuals gather, if there is one."""
+    """Return the fit, and another for the period in which its residuals gather, if there is one.
+
+    Residuals in most of the run are no period. They show a fit that failed, as under a backlog that keeps growing.
+    """
     rows = np.flatnonzero(usual.covers)
     share = usual.seconds.rest_s[rows] / np.maximum(usual.interval.duration[rows], 1e-12)
     period = rows[_much_unexplained(usual.interval.start[rows], share)]
-    if len(period) < _LEAST_FOR_OWN_MODEL or not usual.interval.timed:
+    if not _LEAST_FOR_OWN_MODEL <= len(period) <= len(rows) / 2 or not usual.interval.timed:
         return [usual]
     own = fit_interval(usual.interval.around(period))
     if own is None or own.fit.poor:
