@@ -83,7 +83,7 @@ class _Simulation:
         self.steps = workload.steps.tolist()
         self.copy_factor = workload.copy_factor.tolist()
         self.is_followed = [*workload.follows[1:].tolist(), False]
-        overhead_s = system.overhead_s + system.overhead_per_token_s * workload.prompt
+        overhead_s = workload.overhead_terms() @ system.overhead
         self.overhead_s = (overhead_s * workload.overhead_factor).tolist()
         self.delay_s = [0.0] * len(workload) if system.front_end_queues else self.overhead_s
         self.jobs = _jobs(system, workload)

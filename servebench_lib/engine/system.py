@@ -114,6 +114,8 @@ class System:
         local_prefill: Prefills those requests instead, beside each decode worker, so that its steps are not held up.
         local_memory: Whether they then count towards its KV memory and its sequence cap.
         overhead_s: Before an engine has a request, as in the HTTP server and the tokeniser.
+        slow_overhead_per_token_s: What a request adds to that for each unit of `slowness` beyond 1, as its prefill does
+            on a slow replica.
         front_end_queues: Whether one process does that work, for one request at a time.
         replies_queue: Whether one process handles every reply between a session's turns.
         slow_requests: Whether the workload's `slowness` applies.
@@ -126,10 +128,19 @@ class System:
     local_memory: bool = True
     overhead_s: float = 0.0
     overhead_per_token_s: float = 0.0
+    slow_overhead_per_token_s: float = 0.0
     front_end_queues: bool = False
     replies_queue: bool = True
     stalls: Stalls | None = None
     slow_requests: bool = True
+
+    @property
+    def overhead(self) -> tuple[float, float, float]:
+        return self.overhead_s, self.overhead_per_token_s, self.slow_overhead_per_token_s * self.slow_requests
+
+    def with_overhead(self, costs: ArrayLike) -> Self:
+        fixed_s, per_token_s, slow_s = np.asarray(costs, float).tolist()
+        return replace(self, overhead_s=fixed_s, overhead_per_token_s=per_token_s, slow_overhead_per_token_s=slow_s)
 
     def without_faults(self) -> Self:
         """Return the system with every fault that the residual check can find removed."""
@@ -198,6 +209,10 @@ class Workload:
 
     def __len__(self) -> int:
         return len(self.prompt)
+
+    def overhead_terms(self) -> Array:
+        """Return a row for each request, with what each cost in `System.overhead` multiplies."""
+        return np.column_stack([np.ones(len(self)), self.prompt, (self.slowness - 1) * self.prompt])
 
     def take(self, rows: Array) -> Self:
         arrays: dict[str, Any] = {

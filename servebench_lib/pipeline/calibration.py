@@ -241,7 +241,7 @@ def _behind_front_end(system: System, steps: StepFit, _: RanWith) -> Iterator[Sy
     left = batches.rows.first - _own_s(system, steps) - batches.step_s
     cost = serial_cost(batches.start - batches.offsets, left, batches.rows.size)
     if cost is not None and np.isnan(batches.rows.prefill_start).all():
-        yield replace(system, front_end_queues=True, overhead_s=cost[0], overhead_per_token_s=cost[1])
+        yield replace(system.with_overhead([*cost, 0]), front_end_queues=True)
 
 
 _ALTERNATIVES: dict[str, Callable[[System, StepFit, RanWith], Iterator[System]]] = {
@@ -331,7 +331,7 @@ class _Judge:
         self._rows = np.isfinite(traffic.rows.first)
         self._ttft_s = np.maximum(traffic.first - traffic.start, 1e-6)[self._rows]
         self._quantiles_s = np.quantile(self._ttft_s, _QUANTILES)
-        self._design = np.column_stack([np.ones(len(self._ttft_s)), traffic.workload().prompt[self._rows]])
+        self._design = workload_on(System(Pool(Engine(steps.cost))), steps, traffic).overhead_terms()[self._rows]
         self._trials: dict[tuple[Engine, bool], _Trial] = {}
 
     def trial(self, system: System) -> _Trial:
@@ -343,14 +343,14 @@ class _Judge:
 
     def _simulate(self, system: System) -> _Trial:
         if not system.front_end_queues:
-            system = replace(system, overhead_s=0.0, overhead_per_token_s=0.0)
+            system = system.with_overhead(np.zeros(3))
         workload = replace(workload_on(system, self.steps, self.traffic), shared_tokens=self.shared_tokens)
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
         if system.front_end_queues:
             return _Trial(system, self._miss(ttft_s), ttft_s)
         overhead = self._paid_by_all(self._overhead(ttft_s, self._ttft_s))
-        return _Trial(_with_overhead(system, overhead), self._miss(ttft_s + self._design @ overhead), ttft_s)
+        return _Trial(system.with_overhead(overhead), self._miss(ttft_s + self._design @ overhead), ttft_s)
 
     def delays_the_same(self, trial: _Trial) -> bool:
         """Return whether the trial's slow requests are the run's. A closed loop's drift apart, and cannot tell."""
@@ -378,7 +378,7 @@ class _Judge:
 
         # The spread shows in the few outer quantiles, which count for more in squared errors.
         spread = min(_OVERHEAD_SPREADS, key=lambda spread: (self._errors(ttft_s(spread)) ** 2).sum())
-        varying = _Trial(_with_overhead(trial.system, overhead(spread)), self._miss(ttft_s(spread)), inside_s, spread)
+        varying = _Trial(trial.system.with_overhead(overhead(spread)), self._miss(ttft_s(spread)), inside_s, spread)
         return varying if varying.miss < _EXPLAINED else trial
 
     def _errors(self, ttft_s: Array) -> Array:
@@ -388,10 +388,10 @@ class _Judge:
         return float(np.abs(self._errors(ttft_s)).mean())
 
     def _overhead(self, inside_s: Array, relative_to_s: Array) -> Array:
-        """Return the constant and the cost per prompt token that the engine leaves of TTFT."""
+        """Return the costs of the overhead, which is what the engine leaves of TTFT."""
         left_s = self._ttft_s - inside_s
         scale_s = np.maximum(inside_s, relative_to_s)
-        regression = Regression(self._design, left_s, scale_s**-2, np.zeros(2), np.full(2, inf))
+        regression = Regression(self._design, left_s, scale_s**-2, np.zeros(3), np.full(3, inf))
         return regression.solve_robustly(lambda cost: (left_s - self._design @ cost) / scale_s)
 
     def _paid_by_all(self, overhead: Array, least: float = 1.0) -> Array:
@@ -399,7 +399,3 @@ class _Judge:
         paid_s = np.maximum(self._design @ overhead * least, 1e-12)
         room = np.maximum(self._ttft_s - self.steps.cost.step_s, 0) / paid_s
         return np.asarray(overhead * min(1, np.quantile(room, _QUICKEST)))
-
-
-def _with_overhead(system: System, overhead: Array) -> System:
-    return replace(system, overhead_s=float(overhead[0]), overhead_per_token_s=float(overhead[1]))

@@ -53,8 +53,6 @@ def test_a_fault_leads_the_headline_and_the_run_is_predicted_without_it(name):
     truth = run_of(case._replace(server=fixed), seed=1)
     truth["ttft_s"] += case.server.front_end_per_token_s * truth["input_length"]  # more processes only end the queue
     expected = percentiles(truth)
-    if name == "drift":  # it is simulated in decoding only, so the gain in TTFT is understated
-        assert expected.pop("p50_s") < result.made[0].p50_s <= result.made[0].baseline_p50_s
     for key, value in expected.items():
         assert getattr(result.made[0], key) == pytest.approx(value, rel=0.15 if "tpot" in key else 0.3)
 
