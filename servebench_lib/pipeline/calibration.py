@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.stats import Array, rank_correlation
+from ..core.stats import Array, Estimate, rank_correlation
 from ..engine.simulation import simulate
 from ..engine.system import PREFILL, Engine, Pool, StepCost, System
 from ..readers.limits import BUDGET, CAP, KV_CACHE
@@ -23,7 +23,7 @@ from .run import DECODE_WORKER
 from .session_cache import CacheFit
 from .settings import LOWER_BOUND, SETTINGS, RanWith
 from .steps import INDEPENDENT, StepFit, solve
-from .thresholds import CLEARLY_MORE, MIN_REQUESTS
+from .thresholds import CAPACITY_ERROR, CLEARLY_MORE, MIN_REQUESTS
 from .traffic import Traffic
 from .ttft_patterns import late_workers, overtaken_s, serial_cost
 
@@ -147,6 +147,8 @@ def _search(steps: StepFit, traffic: Traffic, ran_with: RanWith, cache: CacheFit
     if BUDGET in shown:
         steps = solve(steps.problem._replace(token_budget=shown[BUDGET]))
     judge = _Judge(steps, traffic, cache.distances.shared if cache else None)
+    if cache and cache.vague and KV_CACHE in shown:
+        shown[KV_CACHE] = judge.likeliest_size(_assumed(steps, ran_with, shown), cache.tokens)
     other_budget = None
     if BUDGET not in known:
         judge, other_budget = _likelier_default(judge, ran_with, shown)
@@ -352,6 +354,18 @@ class _Judge:
         overhead = self._paid_by_all(self._overhead(ttft_s, self._ttft_s))
         return _Trial(system.with_overhead(overhead), self._miss(ttft_s + self._design @ overhead), ttft_s)
 
+    def likeliest_size(self, system: System, tokens: Estimate) -> float:
+        """Return the size of KV cache in this interval whose waits are clearly most like the run's, or its value."""
+        from scipy.optimize import minimize_scalar
+
+        def miss(log_size: float) -> float:
+            trial = self.trial(system.with_decode(kv_cache_tokens=round(math.exp(log_size))))
+            return self._miss(trial.inside_s)  # an overhead would make up for waits that are too short
+
+        bounds = math.log(tokens.low), math.log(tokens.high)
+        best = minimize_scalar(miss, bounds=bounds, options={"xatol": CAPACITY_ERROR})
+        return round(math.exp(best.x)) if best.fun < miss(math.log(tokens.value)) - _CLEARLY_BETTER else tokens.value
+
     def delays_the_same(self, trial: _Trial) -> bool:
         """Return whether the trial's slow requests are the run's. A closed loop's drift apart, and cannot tell."""
         return bool(self.traffic.clients) or rank_correlation(trial.inside_s, self._ttft_s) > _SAME_ORDER
@@ -388,11 +402,18 @@ class _Judge:
         return float(np.abs(self._errors(ttft_s)).mean())
 
     def _overhead(self, inside_s: Array, relative_to_s: Array) -> Array:
-        """Return the costs of the overhead, which is what the engine leaves of TTFT."""
+        """Return the costs of the overhead, which is what the engine leaves of TTFT.
+
+        In a long queue that is mostly the model's error, so more than an API server takes must clearly improve the fit.
+        """
         left_s = self._ttft_s - inside_s
         scale_s = np.maximum(inside_s, relative_to_s)
         regression = Regression(self._design, left_s, scale_s**-2, np.zeros(3), np.full(3, inf))
-        return regression.solve_robustly(lambda cost: (left_s - self._design @ cost) / scale_s)
+        overhead = regression.solve_robustly(lambda cost: (left_s - self._design @ cost) / scale_s)
+        overhead_s = self._design @ overhead
+        if self._miss(inside_s + overhead_s) < self._miss(inside_s) - _CLEARLY_BETTER:
+            return overhead
+        return np.asarray(overhead * _API_SERVER_S / max(np.median(overhead_s), _API_SERVER_S))
 
     def _paid_by_all(self, overhead: Array, least: float = 1.0) -> Array:
         """Return as much of an overhead as is no wait: even the quickest requests paid `least` times that."""

@@ -15,12 +15,12 @@ from .run import DECODE_WORKER, PREFILL_WORKER, Run
 from .session_cache import CacheFit
 from .settings import SETTINGS, RanWith
 from .steps import StepFit
+from .thresholds import CAPACITY_ERROR
 from .traffic import Traffic
 
 Rng = np.random.Generator | None
 _SLOPE_ERROR = 0.15  # of what a larger batch adds to a step, since real costs are only roughly linear
 _SECOND_TIER = 1.25  # times the KV cache
-CAPACITY_ERROR = 0.02  # of an inferred KV cache size, beyond what resampling shows
 
 
 class Draw(NamedTuple):
@@ -67,11 +67,19 @@ class ColocatedDraws:
         system = fit.rival if fit.rival and rng.random() < 1 / 3 else fit.system
         budget = fit.other_budget if fit.other_budget and rng.random() < 1 / 3 else fit.engine.max_num_batched_tokens
         system = with_budget(with_faults(system, steps), steps.tilted(error_factor(rng, _SLOPE_ERROR)), budget)
-        capacity_error = CAPACITY_ERROR * (fit.known.get("kv_cache_tokens") != "given")
-        capacity = fit.engine.kv_cache_tokens * error_factor(rng, capacity_error)
+        capacity = fit.engine.kv_cache_tokens * error_factor(rng, self._capacity_error())
         if rng.random() < 1 / 3:  # a concave cost must level off somewhere, and the run shows no larger batch
             system = system.with_decode(all_experts_batch=float(steps.batches.running.max()))
         return system.with_decode(free_tokens=steps.free_tokens, kv_cache_tokens=capacity)
+
+    def _capacity_error(self) -> float:
+        """Return the log-normal spread of the KV cache's size."""
+        if self.known.get("kv_cache_tokens") == "given":
+            return 0.0
+        if not (self._cache and self._cache.vague) or self._fit.limit == "kv_cache":  # whose waits show the size
+            return CAPACITY_ERROR
+        _, low, high = self._cache.tokens
+        return float(np.log(high / low)) / 4  # a 95% interval is four of them wide
 
 
 def _resampled_noise(steps: StepFit, count: int, rng: np.random.Generator) -> Array:

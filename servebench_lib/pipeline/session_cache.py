@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.stats import Array, Estimate
+from .thresholds import CAPACITY_ERROR
 from .turns import Turns
 
 _SIZES = 400  # that are tried
@@ -19,6 +20,7 @@ _BLOCKS = 12
 _REFITS = 200
 _MOST_ROWS = 20_000
 _RUNNING_OVERSTATED = 1.3  # at most, by requests that seem to run while they still wait for memory
+_VAGUE = 1.2  # times the low end of an interval
 _LOST = 0.05  # of a turn's history, from which it counts as evicted
 _LEAST_EVICTED = 3  # turns
 _MOST_UNEXPLAINED = 0.5  # of the tokens that were evicted
@@ -123,6 +125,11 @@ class CacheFit(NamedTuple):
         """Whether the run evicted nothing."""
         return math.isnan(self.tokens.value)
 
+    @property
+    def vague(self) -> bool:
+        """Whether the run did evict, and yet its hits suit a wide range of sizes."""
+        return not self.only_lower_bound and self.tokens.high > _VAGUE * self.tokens.low
+
 
 def fit_cache(turns: Turns) -> CacheFit | None:
     """Return the size that best reproduces the hits, or None if no size does or the file has no hits."""
@@ -135,17 +142,28 @@ def fit_cache(turns: Turns) -> CacheFit | None:
     evicted = lost > _LOST * np.maximum(distances.kept, 0.1 * turns.rows.size)
     least = float(np.quantile(distances.running, 0.9)) / _RUNNING_OVERSTATED
     sizes = np.geomspace(max(least, 1), max(needed.max(), least, 1), _SIZES)
-    errors = _errors(turns, distances, sizes)
-    best = int(errors.sum(axis=1).argmin())
-    left = float(np.abs(distances.hits(sizes[best]) - turns.hit).sum())
+    tokens = _best_size(sizes, _errors(turns, distances, sizes))
+    left = float(np.abs(distances.hits(tokens.value) - turns.hit).sum())
     if left > max(_MOST_UNEXPLAINED * lost.sum(), _NEGLIGIBLE * prompts):
         return None
-    if (evicted & (needed > sizes[best])).sum() < _LEAST_EVICTED:
+    if (evicted & (needed > tokens.value)).sum() < _LEAST_EVICTED:
         bound = max(needed[~evicted].max(initial=0), distances.running.max())
         return CacheFit(Estimate(math.nan, round(bound), math.inf), distances)
+    if tokens.low < least:  # the hits allow any smaller size too, but every request did fit
+        tokens = tokens._replace(low=min(tokens.low, float((turns.rows.size + turns.rows.output).max())))
+    return CacheFit(tokens, distances)
+
+
+def _best_size(sizes: Array, errors: Array) -> Estimate:
+    """Return the size with the least error. If many tie, as when every history was evicted, it is their middle."""
+    total = errors.sum(axis=1)
+    tied = sizes[np.isclose(total, total.min())]
     weights = np.random.default_rng(0).exponential(size=(_BLOCKS, _REFITS))
-    low, high = np.quantile(sizes[(errors @ weights).argmin(axis=0)], [0.025, 0.975])
-    return CacheFit(Estimate(round(sizes[best]), min(low, sizes[best]), max(high, sizes[best])), distances)
+    resampled = np.quantile(sizes[(errors @ weights).argmin(axis=0)], [0.025, 0.975])
+    likely = np.r_[tied, resampled]
+    low = likely.min() * (1 - CAPACITY_ERROR)
+    high = likely.max() * (1 + CAPACITY_ERROR)
+    return Estimate(round(tied[len(tied) // 2]), round(low), round(high))
 
 
 def _errors(turns: Turns, distances: Distances, sizes: Array) -> Array:

@@ -14,7 +14,7 @@ from ..engine.simulation import simulate
 from ..engine.system import Engine, Link, Pool, StepCost, System, Workload
 from .calibration import DEFAULT_BUDGET
 from .decode import EarlySetup, InPlacePrefill, Memory, Poll, Step
-from .draws import CAPACITY_ERROR, Draw, Rng, error_factor, or_seeded, picked
+from .draws import Draw, Rng, error_factor, or_seeded, picked
 from .fitted import FittedRun, Shows
 from .link import LinkQueue, Transfer
 from .prefill import Prefill
@@ -22,6 +22,7 @@ from .regression import Fit, split
 from .run import DECODE_WORKER, PREFILL_WORKER, Run
 from .selection import Regime
 from .stage import Server, Stage
+from .thresholds import CAPACITY_ERROR
 from .traffic import Traffic
 
 S = TypeVar("S", bound=Stage)

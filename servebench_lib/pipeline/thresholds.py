@@ -11,6 +11,7 @@ SUPPORT = 0.6  # a stage is kept if this share of the requests that it delays th
 CLEAR_LEAD = 2.0  # in penalised log-likelihood, over the best model without the cause: odds of 7 to 1
 WORTH_NAMING = 0.02  # of the time; the shares of a run of some hundred requests are no more exact
 SLOW_WORKER = 1.25  # a smaller difference between workers is not worth a repair
+CAPACITY_ERROR = 0.02  # of an inferred KV cache size, beyond what resampling shows
 
 # A client's timestamps can overlap a little more than the engine's own, and a preempted request seems to go on running.
 CLEARLY_MORE = 1.5  # times a limit, which a run must exceed in order to contradict it
