@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from agent_system import Fleet, serve_sessions, session_traffic
+from agent_system import ENGINE, Fleet, serve_sessions, session_traffic
 from sessions import TOLERANCES, measured, one_study
 from system import read
 
@@ -112,6 +112,17 @@ def test_the_cache_size_is_found_and_a_larger_one_is_predicted():
     assert "hit rate" in budget.headline and budget.sessions.misses["routed_elsewhere"].value == 0
     [larger] = sb.capacity.what_if(budget, kv_cache_tokens=180_000).predictions
     assert_close(larger, dump_of(replace(BUSY, kv_cache_tokens=180_000), 0.3))
+
+
+def test_a_step_that_evicts_every_history_shows_its_cache_by_its_waits():
+    cramped = Fleet(kv_cache_tokens=40_000)
+    budget = budget_of(cramped, math.inf)
+    by_hits = budget.pipeline.session_cache.tokens
+    assert by_hits.low < cramped.kv_cache_tokens < by_hits.high / 1.2
+    assert budget.engine["kv_cache_tokens"] == pytest.approx(cramped.kv_cache_tokens, rel=0.1)
+    assert budget.pipeline.steps.cost.step_s == pytest.approx(ENGINE.step_s, rel=0.15)
+    [larger] = sb.capacity.what_if(budget, replicas=2).predictions
+    assert_close(larger, dump_of(replace(cramped, replicas=2), math.inf))
 
 
 def test_a_router_that_scatters_sessions_is_told_to_keep_them_and_that_is_the_systems_merit(cli, write):

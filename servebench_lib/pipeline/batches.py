@@ -171,6 +171,12 @@ class Batches:
         spare = np.maximum(free_tokens - self._running_at_prefills, 0)
         return [np.maximum(tokens - spare * chunks, 0), pairs, prompts, chunks]
 
+    def _prefill_begin(self, terms: list[Array], cost: Array) -> Array:
+        """Return when each of `prefills` began at this cost. One that waited for a slot or memory began late."""
+        *_, chunks = terms
+        work_s = cost[PREFILL] @ terms + chunks * self.step_s
+        return np.asarray(np.maximum(self.prefills.begin, self.prefills.end - work_s))
+
     def design(self, rows: Array, free_tokens: float, token_budget: float | None, cost: Array | None) -> Array:
         """Return these requests' mean steps: the terms of `StepCost`, and then the sequences beyond `free_tokens`.
 
@@ -180,7 +186,9 @@ class Batches:
         timeline = self.timeline.during(rows)
         prefilled = np.zeros((PREFILL.stop - PREFILL.start, len(timeline.times)))
         if token_budget:
-            prefilled = self.prefills.so_far(self._prefill_terms(free_tokens, token_budget), timeline.times)
+            terms = self._prefill_terms(free_tokens, token_budget)
+            begin = None if cost is None else self._prefill_begin(terms, cost)
+            prefilled = self.prefills.so_far(terms, timeline.times, begin)
         levels = decode_terms(timeline.running, timeline.context, free_tokens)
         steps = np.diff(timeline.times)
         if cost is not None:
