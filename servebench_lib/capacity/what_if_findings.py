@@ -59,7 +59,7 @@ def what_if_findings(result: WhatIf, budget: Budget) -> Findings:
     others = [each for each in result.made if each.lever not in {row.lever for row in shown}]
     declined = pd.DataFrame(numbers["declined"], columns=["change", "reason"])
     return Findings.of(
-        _headline(result, numbers),
+        _headline(result, budget, numbers),
         context=f"{result.label}: simulated from {counted(result.baseline.requests, 'request')}",
         tables={
             "Measured and simulated (95% CI)": _table(result, rows_of_today(result, budget) + _rows(result, shown))
@@ -111,7 +111,7 @@ def _headline_numbers(result: WhatIf, budget: Budget) -> dict[str, Any]:
     }
 
 
-def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
+def _headline(result: WhatIf, budget: Budget, numbers: Mapping[str, Any]) -> str:
     leading = result.leading
     if leading:
         today = _now(result, numbers["setting_today"])
@@ -121,7 +121,9 @@ def _headline(result: WhatIf, numbers: Mapping[str, Any]) -> str:
             )
         if result.asked:
             return f"With {leading.change}{today}, {outcome_of(result, leading)}."
-        return f"Try {leading.change}{today}: {outcome_of(result, leading)}."
+        conditional = budget.assumes_remote_prefill and result.changes[leading.lever].prefill_workers
+        opening = "If prefill is disaggregated, try" if conditional else "Try"
+        return f"{opening} {leading.change}{today}: {outcome_of(result, leading)}."
     if result.baseline.declined or result.asked:
         reason = result.baseline.declined or result.predictions[0].declined
         return f"{_budget_advice(result, numbers.get('small_budget'))}No prediction: {reason}."

@@ -68,6 +68,11 @@ class Budget(Result):
         return self.pipeline.shows
 
     @property
+    def assumes_remote_prefill(self) -> bool:
+        """Whether prompts hardly delay decoding. To a client, one server with a small token budget looks the same."""
+        return self.shows is Shows.CLIENT and self.pipeline.steps is not None
+
+    @property
     def offloaded_only(self) -> bool:
         return bool(len(self.rows) and self.pipeline.run.offloaded[self.pipeline.covered].all())
 

@@ -253,8 +253,8 @@ def _model_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
 
 def _client_caveats(budget: Budget) -> Iterator[tuple[str, str]]:
     """Yield why no engine was fitted to a client's timestamps, and what they then cannot show."""
-    if budget.pipeline.steps:
-        yield "remote_prefill", f"Prefill seems to run elsewhere. For one server, pass {Option.LOGS}."
+    if budget.assumes_remote_prefill:
+        yield "remote_prefill", f"Prefill seems remote, or the token budget small. For one server, pass {Option.LOGS}."
     elif budget.pipeline.regimes:
         yield "no_tpot", "Without output lengths and end times, the engine's steps cannot be fitted."
     if budget.parts["basis"]["prefill_wait"] == "inferred":

@@ -173,6 +173,13 @@ def test_real_guidellm_files_agree_with_their_own_summaries(shared, name):
         assert ours_s.quantile(0.5, "lower") == pytest.approx(ttft["median"] / 1e3, rel=0.02)  # GuideLLM's median
 
 
+def test_a_real_small_token_budget_is_not_taken_for_prefill_workers_without_a_doubt(shared):
+    requests = sb.load_requests(shared / "data/otlp_guidellm/budget64.guidellm.json.gz", run=5)
+    assert "If prefill is disaggregated, try 2 prefill workers" in sb.summarise(sb.explain(requests)).headline
+    told = sb.explain(requests, ran_with={"max_num_batched_tokens": 64})
+    assert "Try --max-num-batched-tokens" in sb.summarise(told).headline
+
+
 @pytest.mark.parametrize(("name", "largest"), [("budget64", "prefill_wait"), ("kv_full", "memory_wait")])
 def test_a_clients_three_timestamps_name_the_part_that_the_spans_do(shared, name, largest):
     spans = sb.load_requests(shared / f"data/otlp_guidellm/{name}.traces.json.gz")
