@@ -163,13 +163,13 @@ def causes(split: Split) -> dict[str, str]:
     for kind in split.changed:
         first, *others = (each for each in split.differences if each.kind == kind)
         ratio = f"{times(first.ratio.value)} " if first.ratio.value > 0 else ""
-        name = difference_name(first)
+        name = ratio + difference_name(first)
         if kind == "system":  # an anomaly of the slower side is the best lead
             slower = split.anomalies["side"] == ("candidate" if first.worse else "baseline")
             if first.what != "unknown":
                 slower &= split.anomalies[["share_of_ttft", "share_of_tpot"]].max(axis="columns") >= LARGE
             name = next((f"{row.side} only: {row.label}" for row in split.anomalies[slower].itertuples()), name)
-        texts[kind] = and_more([ratio + name, *others])
+        texts[kind] = and_more([name, *others])
     return texts
 
 

@@ -146,6 +146,12 @@ def test_rebuilt_bug_reports(shared, name, kind):
     assert found["kind"].tolist() == [kind] * bool(kind)
 
 
+@pytest.mark.long
+def test_a_comparison_does_not_give_an_anomaly_the_ratio_of_another_difference(shared):
+    runs = [sb.load_requests(shared / f"faults/engine/{name}.json.gz") for name in ("cliff_mended", "cliff")]
+    assert "The system changed (candidate only: Steps take" in sb.compare.compare_runs(*runs).headline
+
+
 def test_a_worker_with_a_slow_link_is_an_anomaly_and_its_repair_is_the_advice():
     summary = sb.summarise(sb.explain(sb.kv.synthetic_dump("slow_worker", transfers=200, slow_factor=3)))
     [anomaly] = summary.subject.anomalies.to_dict("records")
