@@ -52,12 +52,15 @@ class Prefills(NamedTuple):
         chunks = self.terms[:, 0] / token_budget
         return np.asarray(np.where(self.alone, np.ceil(chunks), chunks).clip(1))
 
-    def so_far(self, terms: Sequence[Array], times: Array, begin: Array | None = None) -> Array:
-        """Return each term's sum over the rows up to these times. A row's is spread evenly from `begin` to its end."""
+    def so_far(self, terms: Sequence[Array], times: Array, work_s: Array | float = np.inf) -> Array:
+        """Return each term's sum over the rows up to these times.
+
+        A row's is spread evenly over at most its last `work_s`, since one that waited for a slot or memory began late.
+        """
         count = len(self.end)
         if not count:
             return np.zeros((len(terms), len(times)))
-        begin = self.begin if begin is None else begin
+        begin = np.maximum(self.begin, self.end - work_s)
         row = np.minimum(self.end.searchsorted(times), count - 1)
         still_to_do = np.clip((self.end[row] - times) / np.maximum(self.end[row] - begin[row], 1e-12), 0, 1)
         return np.array([term.cumsum()[row] - term[row] * still_to_do for term in terms])
@@ -171,12 +174,6 @@ class Batches:
         spare = np.maximum(free_tokens - self._running_at_prefills, 0)
         return [np.maximum(tokens - spare * chunks, 0), pairs, prompts, chunks]
 
-    def _prefill_begin(self, terms: list[Array], cost: Array) -> Array:
-        """Return when each of `prefills` began at this cost. One that waited for a slot or memory began late."""
-        *_, chunks = terms
-        work_s = cost[PREFILL] @ terms + chunks * self.step_s
-        return np.asarray(np.maximum(self.prefills.begin, self.prefills.end - work_s))
-
     def design(self, rows: Array, free_tokens: float, token_budget: float | None, cost: Array | None) -> Array:
         """Return these requests' mean steps: the terms of `StepCost`, and then the sequences beyond `free_tokens`.
 
@@ -187,8 +184,9 @@ class Batches:
         prefilled = np.zeros((PREFILL.stop - PREFILL.start, len(timeline.times)))
         if token_budget:
             terms = self._prefill_terms(free_tokens, token_budget)
-            begin = None if cost is None else self._prefill_begin(terms, cost)
-            prefilled = self.prefills.so_far(terms, timeline.times, begin)
+            *_, chunks = terms
+            work_s = np.inf if cost is None else cost[PREFILL] @ terms + chunks * self.step_s
+            prefilled = self.prefills.so_far(terms, timeline.times, work_s)
         levels = decode_terms(timeline.running, timeline.context, free_tokens)
         steps = np.diff(timeline.times)
         if cost is not None:

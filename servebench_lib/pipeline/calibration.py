@@ -345,7 +345,7 @@ class _Judge:
 
     def _simulate(self, system: System) -> _Trial:
         if not system.front_end_queues:
-            system = system.with_overhead(np.zeros(3))
+            system = system.with_overhead(np.zeros_like(system.overhead))
         workload = replace(workload_on(system, self.steps, self.traffic), shared_tokens=self.shared_tokens)
         stamps = simulate(system, workload)
         ttft_s = np.maximum(stamps.first - stamps.arrived, 1e-6)[self._rows]
@@ -408,7 +408,8 @@ class _Judge:
         """
         left_s = self._ttft_s - inside_s
         scale_s = np.maximum(inside_s, relative_to_s)
-        regression = Regression(self._design, left_s, scale_s**-2, np.zeros(3), np.full(3, inf))
+        costs = self._design.shape[1]
+        regression = Regression(self._design, left_s, scale_s**-2, np.zeros(costs), np.full(costs, inf))
         overhead = regression.solve_robustly(lambda cost: (left_s - self._design @ cost) / scale_s)
         overhead_s = self._design @ overhead
         if self._miss(inside_s + overhead_s) < self._miss(inside_s) - _CLEARLY_BETTER:

@@ -189,9 +189,8 @@ class EngineFit:
         work_s = prefill_s(self.steps, self.engine, prefills.terms, prefills.end)
         np.maximum.at(work_s, prefills.step_of[stamped], own_s[stamped])
         work_s = np.where(stamped.any(), np.minimum(work_s, prefills.end - prefills.begin), work_s)
-        begin = np.maximum(prefills.end - work_s, prefills.begin)
         until = np.where(stamped, batches.first - own_s, batches.first)
-        [ahead_s] = prefills.so_far([work_s], until, begin) - prefills.so_far([work_s], batches.start, begin)
+        [ahead_s] = prefills.so_far([work_s], until, work_s) - prefills.so_far([work_s], batches.start, work_s)
         return np.asarray(np.maximum(ahead_s - self.own_s * ~stamped, 0))
 
 
